@@ -1,0 +1,99 @@
+"""Times random large cases against the floor, beside PyTorch and CuPy."""
+
+import json
+import statistics
+from functools import partial
+
+import cupy
+
+import kgen
+from benchmarks import peers
+from benchmarks.cases import draw_case
+from benchmarks.timing import (
+    as_cupy,
+    floor_microseconds,
+    free_memory,
+    listed,
+    microseconds,
+    random_tensor,
+    verify,
+)
+
+
+def tensors_of(case):
+    (dtype, shape), *others = case.inputs
+    memory = random_tensor(dtype, (case.offset + shape[0] * case.strides[0],))
+    # Labels are in range, and a divisor is far from zero.
+    rest = [random_tensor(d, s, below=shape[-1]) for d, s in others]
+    rest = [t.abs() + 0.5 if case.op == "normalize_image" else t for t in rest]
+    return [memory.as_strided(shape, case.strides, case.offset), *rest]
+
+
+def measure(case, chosen_peers):
+    """Each library's time as a multiple of the floor."""
+    tensors = tensors_of(case)
+    arrays, op = list(map(as_cupy, tensors)), getattr(kgen.ops, case.op)
+    results = op(*arrays, **case.keywords)
+    verify(case.title, results, peers.expected(case.op, tensors, case.keywords))
+    floor = floor_microseconds([*arrays, *listed(results)])
+    calls = {"kgen": (op, arrays)}
+    if "eager" in chosen_peers:
+        calls["PyTorch"] = peers.TORCH[case.op], tensors
+    if (
+        "cupy" in chosen_peers
+        and case.op in peers.numpy_like(cupy)
+        and case.op != "min_max_loc"
+        and case.inputs[0][0] != "bfloat16"
+    ):
+        calls["CuPy"] = peers.numpy_like(cupy)[case.op], arrays
+    return {
+        name: microseconds(partial(call, **case.keywords), [inputs], round_seconds=0.003) / floor
+        for name, (call, inputs) in calls.items()
+    }
+
+
+def run(count, chosen_peers, folder):
+    ratios = {}
+    for case in map(draw_case, range(count)):
+        ratios[case.title] = measure(case, chosen_peers)
+        free_memory()
+    print("| library | cases | median | 90th percentile | worst |\n| --- | --: | --: | --: | --: |")
+    curves = {
+        name: sorted(r[name] for r in ratios.values() if name in r) for name in ("kgen", "PyTorch", "CuPy")
+    }
+    curves = {name: curve for name, curve in curves.items() if curve}
+    for name, curve in curves.items():
+        print(
+            f"| {name} | {len(curve)} | {statistics.median(curve):.2f} | {curve[len(curve) * 9 // 10]:.2f} | {curve[-1]:.2f} |"
+        )
+    for title in sorted(ratios, key=lambda title: -ratios[title]["kgen"])[:10]:
+        print(f"{ratios[title]['kgen']:.2f}  {title}")
+    if folder:
+        (folder / "sweep.json").write_text(json.dumps(ratios, indent=1))
+        plot(curves, folder / "sweep.png")
+
+
+def plot(curves, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for name, curve in curves.items():
+        axes.plot(
+            [100 * i / (len(curve) - 1) for i in range(len(curve))],
+            curve,
+            label=f"{name} ({len(curve)} cases)",
+        )
+    ticks = [1, 1.5, 3, 10, 30, 100]
+    axes.set(
+        yscale="log",
+        ylim=(0.9, 100),
+        xlim=(0, 100),
+        xlabel="cases, fastest first (%)",
+        ylabel="time / memory floor",
+    )
+    axes.set_yticks(ticks, map(str, ticks))
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=130)

@@ -1,0 +1,97 @@
+"""How a call is timed, and how one array is shared between libraries."""
+
+import statistics
+import time
+from functools import cache
+
+import cupy
+import torch
+
+from kgen.dtypes import DTYPES
+
+ROUNDS = 5
+# Input sets are rotated until they add up to this, well past the L2 cache.
+ROTATED_BYTES = 200 * 2**20
+MOST_SETS = 256
+
+
+def microseconds(call, input_sets, wait=torch.cuda.synchronize, round_seconds=0.03):
+    """The median over five rounds of back-to-back calls, with the output's allocation."""
+
+    def timed(count):
+        start = time.perf_counter()
+        for i in range(count):
+            result = call(*input_sets[i % len(input_sets)])
+        wait() if wait is torch.cuda.synchronize else wait(result)
+        return (time.perf_counter() - start) / count
+
+    timed(1)
+    once = timed(1)
+    if once > round_seconds:
+        return once * 1e6
+    count = max(int(round_seconds / timed(4)), 4)
+    return statistics.median(timed(count) for _ in range(ROUNDS)) * 1e6
+
+
+@cache
+def copy_bytes_per_microsecond():
+    source = torch.empty(2**30, dtype=torch.uint8, device="cuda").random_()
+    target = torch.empty_like(source)
+    return 2 * source.numel() / microseconds(target.copy_, [(source,)])
+
+
+def floor_microseconds(arrays):
+    return sum(array.nbytes for array in arrays) / copy_bytes_per_microsecond()
+
+
+def random_tensor(dtype, shape, below=None):
+    if dtype == "bool":
+        return torch.rand(shape, device="cuda") < 0.5
+    kind = getattr(torch, dtype)
+    if kind.is_floating_point:
+        return torch.randn(shape, dtype=kind, device="cuda")
+    low, high = (
+        (0, below) if below else (max(torch.iinfo(kind).min, -(2**15)), min(torch.iinfo(kind).max, 2**15))
+    )
+    return torch.randint(low, high, shape, dtype=kind, device="cuda")
+
+
+def as_cupy(tensor):
+    """The same memory and strides."""
+    storage, size = tensor.untyped_storage(), tensor.element_size()
+    memory = cupy.cuda.UnownedMemory(storage.data_ptr(), storage.nbytes(), tensor)
+    pointer = cupy.cuda.MemoryPointer(memory, tensor.storage_offset() * size)
+    dtype = DTYPES[str(tensor.dtype).removeprefix("torch.")].numpy
+    return cupy.ndarray(tensor.shape, dtype, pointer, [stride * size for stride in tensor.stride()])
+
+
+def as_torch(array):
+    """The same memory, of a dense array."""
+    raw = torch.as_tensor(array.reshape(-1).view(cupy.uint8), device="cuda")
+    return raw.view(getattr(torch, array.dtype.name.replace("uint64", "int64"))).reshape(array.shape)
+
+
+def listed(result):
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def verify(name, results, expected):
+    """Raises unless kgen's results are PyTorch's, which were worked out in more precision."""
+    for result, wanted in zip(map(as_torch, listed(results)), listed(expected), strict=True):
+        assert result.shape == wanted.shape, f"{name}: shape {result.shape}, expected {wanted.shape}"
+        if result.is_floating_point():
+            error = torch.linalg.vector_norm(result.to(wanted.dtype) - wanted, dtype=torch.float64)
+            scale = torch.linalg.vector_norm(wanted, dtype=torch.float64)
+            allowed = max(torch.finfo(result.dtype).eps, 2e-4 if result.numel() < 100 else 1e-5) * scale
+            assert error <= allowed, f"{name}: relative error {error / scale:.1e}"
+        else:
+            # Only a near tie between two rounded distances may pick another index.
+            wrong = torch.count_nonzero(result != wanted.to(result.dtype)).item()
+            assert wrong <= result.numel() * 1e-5 * name.startswith("nearest"), (
+                f"{name}: {wrong} elements differ"
+            )
+
+
+def free_memory():
+    cupy.get_default_memory_pool().free_all_blocks()
+    torch.cuda.empty_cache()

@@ -1,0 +1,254 @@
+"""Checks a call's arguments against the spec, and finds the Program and the shapes that they mean."""
+
+import inspect
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from kgen.dtypes import BOOL, DTYPES, FROM_NUMPY, INT64, Array, DType, Number, convert
+from kgen.errors import CallError, did_you_mean
+from kgen.lang.preconditions import check_preconditions
+from kgen.lang.program import Program, Variant, bind, resolve_types
+from kgen.lang.scalars import Scalars
+from kgen.lang.shapes import Shapes, match_shapes
+from kgen.lang.spec import Parameter, ParamValue, Schedule, Spec
+from kgen.runtime.arrays import HOST, Layout, layout_of
+
+
+@dataclass(frozen=True)
+class Call:
+    program: Program
+    shapes: Shapes
+    scalars: Scalars
+    # The inputs that were given. Numbers and lists have become NumPy arrays, and are `constants`.
+    arrays: Mapping[str, Any]
+    constants: frozenset[str]
+    outs: tuple[Any, ...]
+    device: int
+    schedule: Schedule
+
+
+@lru_cache(maxsize=1024)
+def signature(spec: Spec) -> inspect.Signature:
+    defaults: dict[str, Any] = {
+        name: None if t.optional else inspect.Parameter.empty for name, t in spec.inputs.items()
+    }
+    defaults |= {name: param.default for name, param in spec.params.items()}
+    defaults |= {name: spec.types[name][0].name for name in spec.free_types}
+    if spec.axis:
+        axes = spec.axis.default
+        defaults["axis"] = axes[0] if axes and len(axes) == 1 else axes
+    if spec.takes_keepdims:
+        defaults["keepdims"] = False
+    parameters, optional = [], False
+    for name, default in defaults.items():
+        # Python allows no required parameter after an optional one, so None stands for "missing".
+        optional |= default is not inspect.Parameter.empty
+        shown = None if optional and default is inspect.Parameter.empty else default
+        parameters.append(inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=shown))
+    return inspect.Signature(
+        [*parameters, inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)]
+    )
+
+
+def resolve(spec: Spec, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Call:
+    values = _bound(spec, args, keywords)
+    given = {
+        name: values[name]
+        for name, tensor in spec.inputs.items()
+        if values[name] is not None or not tensor.optional
+    }
+    layouts = {name: layout for name, value in given.items() if (layout := layout_of(value))}
+    bound = _bind_types(spec, given, layouts) | {
+        name: _free_type(spec, name, values[name]) for name in spec.free_types
+    }
+    types = resolve_types(spec, bound)
+    for name, layout in layouts.items():
+        if _dtype_of(layout) is not types[declared := spec.inputs[name].type]:
+            raise CallError(f"{spec.name}: `{name}` takes {types[declared]}, but got {layout.dtype}.")
+    constants = {
+        n: _constant(spec, n, v, types[spec.inputs[n].type]) for n, v in given.items() if n not in layouts
+    }
+    params = {name: _param(spec, name, param, values[name]) for name, param in spec.params.items()}
+    switches = {name: value for name, value in params.items() if isinstance(value, str | bool)}
+    variant = Variant(
+        tuple((name, types[name]) for name in spec.types),
+        tuple(switches.items()),
+        frozenset(spec.inputs.keys() - given.keys()),
+    )
+    program = bind(spec, variant)
+    arrays = {name: constants.get(name, value) for name, value in given.items()}
+    lengths = {
+        name: None if name in constants and not array.ndim else array.shape for name, array in arrays.items()
+    }
+    keepdims = _param(
+        spec, "keepdims", Parameter(False), values.get("keepdims") if spec.takes_keepdims else False
+    )
+    shapes = match_shapes(
+        program, lengths, params, _axes(spec, values["axis"]) if spec.axis else None, bool(keepdims)
+    )
+    scalars = Scalars(shapes.sizes, params)
+    check_preconditions(program, scalars)
+    outs = _outs(program, shapes, values["out"])
+    layouts |= {
+        name: layout for name, out in zip(spec.outputs, outs, strict=True) if (layout := layout_of(out))
+    }
+    applying = (s for s, when in zip(spec.schedules, program.conditions, strict=True) if scalars.value(when))
+    schedule = replace(next(applying, Schedule()), when=None)
+    return Call(
+        program, shapes, scalars, arrays, frozenset(constants), outs, _device(spec, layouts), schedule
+    )
+
+
+def _bound(spec: Spec, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    form = signature(spec)
+    try:
+        bound = form.bind(*args, **keywords)
+    except TypeError as error:
+        hints = (did_you_mean(name, form.parameters) for name in keywords.keys() - form.parameters.keys())
+        raise CallError(f"{spec.name}{form}: {error}.{next(hints, '')}") from None
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def _dtype_of(layout: Layout) -> DType | None:
+    return FROM_NUMPY.get(layout.dtype if layout.dtype.isnative else layout.dtype.newbyteorder("="))
+
+
+def _bind_types(spec: Spec, given: Mapping[str, Any], layouts: Mapping[str, Layout]) -> dict[str, DType]:
+    bound: dict[str, DType] = {}
+    owners: dict[str, str] = {}
+    for name, layout in layouts.items():
+        if type(given[name]).__name__ == "MaskedArray":
+            raise CallError(
+                f"{spec.name}: `{name}` is a masked array, whose mask would be ignored. Use `.filled()`."
+            )
+        variable, dtype = spec.inputs[name].type, _dtype_of(layout)
+        if variable not in spec.types:
+            continue
+        if dtype is None or dtype not in spec.types[variable]:
+            allowed = ", ".join(map(str, spec.types[variable]))
+            raise CallError(f"{spec.name}: `{name}` takes {allowed}, but got {layout.dtype}.")
+        if bound.setdefault(variable, dtype) is not dtype:
+            raise CallError(
+                f"{spec.name}: `{name}` takes {bound[variable]}, as `{owners[variable]}` is, but got {dtype}."
+            )
+        owners.setdefault(variable, name)
+    for name, value in given.items():
+        variable = spec.inputs[name].type
+        if isinstance(value, np.generic) and FROM_NUMPY.get(value.dtype) in spec.types.get(variable, ()):
+            bound.setdefault(variable, FROM_NUMPY[value.dtype])
+    return bound
+
+
+def _free_type(spec: Spec, name: str, value: Any) -> DType:
+    try:
+        dtype = (
+            DTYPES.get(value) or FROM_NUMPY.get(np.dtype(value)) if value is not None else spec.types[name][0]
+        )
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is None or dtype not in spec.types[name]:
+        raise CallError(
+            f"{spec.name}: `{name}` takes {', '.join(map(str, spec.types[name]))}, but got {value!r}."
+        )
+    return dtype
+
+
+def _number(value: Any) -> Number | None:
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        value = value.item()
+    return value if isinstance(value, int | float) else None
+
+
+def _constant(spec: Spec, name: str, value: Any, dtype: DType) -> Array:
+    if not isinstance(value, int | float | np.generic | list | tuple):
+        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+        raise CallError(
+            f"{spec.name}: `{name}` takes a NumPy or CuPy array, a number or a list, but got {kind}."
+        )
+    try:
+        items = np.array(value, dtype=object)
+    except (TypeError, ValueError) as error:
+        raise CallError(f"{spec.name}: `{name}` takes a list of numbers: {error}") from None
+    for item in items.flat:
+        if (number := _number(item)) is None or not dtype.holds(number):
+            raise CallError(f"{spec.name}: `{name}` takes {dtype}, but got {item!r}.")
+    return convert(items.astype(np.float64 if dtype.is_float else dtype.numpy), dtype)
+
+
+def _param(spec: Spec, name: str, param: Parameter, value: Any) -> ParamValue:
+    default = param.default
+    if isinstance(default, str):
+        if not (isinstance(value, str) and value in param.choices):
+            raise CallError(f"{spec.name}: `{name}` takes one of {param.choices}, but got {value!r}.")
+        return str(value)
+    kind = type(default[0] if isinstance(default, tuple) else default)
+
+    def checked(item: Any) -> Number:
+        number = _number(item)
+        fits = DTYPES["float64"] if kind is float else BOOL if kind is bool else INT64
+        if number is None or not fits.holds(number) or (kind is not float and isinstance(number, float)):
+            wanted = {bool: "True or False", int: "an integer", float: "a number"}[kind]
+            raise CallError(f"{spec.name}: `{name}` takes {wanted}, but got {item!r}.")
+        result: Number = kind(number)
+        return result
+
+    if not isinstance(default, tuple):
+        return checked(value)
+    items = list(value) if isinstance(value, list | tuple) or np.ndim(value) else [value] * len(default)
+    if len(items) != len(default):
+        raise CallError(f"{spec.name}: `{name}` takes one number or {len(default)}, but got {len(items)}.")
+    return tuple(map(checked, items))
+
+
+def _axes(spec: Spec, value: Any) -> tuple[int, ...] | None:
+    if value is None:
+        return None
+    items = value if isinstance(value, tuple | list) else [value]
+    if not all(isinstance(item, int | np.integer) and not isinstance(item, bool) for item in items):
+        raise CallError(f"{spec.name}: `axis` takes an integer, a tuple of them or None, but got {value!r}.")
+    return tuple(map(operator.index, items))
+
+
+def _outs(program: Program, shapes: Shapes, value: Any) -> tuple[Any, ...]:
+    name, count = program.spec.name, len(program.outputs)
+    outs = (None,) * count if value is None else tuple(value) if isinstance(value, tuple | list) else (value,)
+    if len(outs) != count:
+        raise CallError(
+            f"{name}: `out` takes {count} arrays ({', '.join(program.outputs)}), but got {len(outs)}."
+        )
+    seen: list[Layout] = []
+    for out, (output, declared) in zip(outs, program.outputs.items(), strict=True):
+        if out is None:
+            continue
+        layout, wanted = layout_of(out), f"{name}: `out` for `{output}` takes"
+        if layout is None:
+            raise CallError(f"{wanted} an array, but got {type(out).__name__}.")
+        if layout.dtype != declared.dtype.numpy or layout.shape != shapes.of(output):
+            raise CallError(
+                f"{wanted} {declared.dtype} of shape {shapes.of(output)}, but got {layout.dtype} of shape {layout.shape}."
+            )
+        if layout.device == HOST and not out.flags.writeable:
+            raise CallError(f"{wanted} a writable array, but got a read-only one.")
+        if layout.may_overlap_itself or any(map(layout.overlaps, seen)):
+            raise CallError(
+                f"{wanted} memory of its own, but got an array that overlaps itself or another output."
+            )
+        seen.append(layout)
+    return outs
+
+
+def _device(spec: Spec, layouts: Mapping[str, Layout]) -> int:
+    places = {layout.device: name for name, layout in layouts.items()}
+    if len(places) > 1:
+        found = (
+            f"`{name}` is on {'the host' if device == HOST else f'GPU {device}'}"
+            for device, name in places.items()
+        )
+        raise CallError(f"{spec.name}: the arrays must be in one place, but {' and '.join(found)}.")
+    return next(iter(places), HOST)

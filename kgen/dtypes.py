@@ -1,0 +1,135 @@
+"""The 13 element types, their groups, and conversion between them with one rounding."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Number = bool | int | float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DType:
+    name: str
+    kind: Literal["bool", "signed", "unsigned", "float"]
+    size: int
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> str:
+        return self.name.upper()
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(ml_dtypes.bfloat16 if self.name == "bfloat16" else self.name)
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_int(self) -> bool:
+        return self.kind in ("signed", "unsigned")
+
+    @property
+    def computed(self) -> "DType":
+        """The type that arithmetic on this one works in."""
+        if self.is_float:
+            return FLOAT64 if self is FLOAT64 else FLOAT32
+        return self if self in (BOOL, UINT64) else INT64
+
+    @cached_property
+    def limits(self) -> tuple[int, int]:
+        """The lowest and highest finite value."""
+        if self is BOOL:
+            return 0, 1
+        info = ml_dtypes.finfo(self.numpy) if self.is_float else np.iinfo(self.numpy)
+        return int(info.min), int(info.max)
+
+    @cached_property
+    def precision(self) -> int:
+        """The bits in a float's significand."""
+        return int(ml_dtypes.finfo(self.numpy).nmant) + 1
+
+    @cached_property
+    def tiniest(self) -> float:
+        """A float's smallest subnormal."""
+        return float(ml_dtypes.finfo(self.numpy).smallest_subnormal)
+
+    def holds(self, value: Number) -> bool:
+        """Whether the value survives a conversion. A float may round, but not overflow."""
+        if isinstance(value, float) and not np.isfinite(value):
+            return self.is_float
+        if self.is_float:
+            return abs(value) <= FLOAT64.limits[1] and bool(
+                np.isfinite(convert(np.array(float(value)), self))
+            )
+        return value == int(value) and self.limits[0] <= value <= self.limits[1]
+
+
+BOOL = DType("bool", "bool", 1)
+INT8 = DType("int8", "signed", 1)
+INT16 = DType("int16", "signed", 2)
+INT32 = DType("int32", "signed", 4)
+INT64 = DType("int64", "signed", 8)
+UINT8 = DType("uint8", "unsigned", 1)
+UINT16 = DType("uint16", "unsigned", 2)
+UINT32 = DType("uint32", "unsigned", 4)
+UINT64 = DType("uint64", "unsigned", 8)
+FLOAT16 = DType("float16", "float", 2)
+BFLOAT16 = DType("bfloat16", "float", 2)
+FLOAT32 = DType("float32", "float", 4)
+FLOAT64 = DType("float64", "float", 8)
+
+# A group's first entry is what an unbound type variable takes.
+_FLOATS = (FLOAT32, FLOAT64, FLOAT16, BFLOAT16)
+_SIGNED = (INT32, INT64, INT8, INT16)
+_UNSIGNED = (UINT32, UINT64, UINT8, UINT16)
+GROUPS = {
+    "floats": _FLOATS,
+    "signed": _SIGNED,
+    "unsigned": _UNSIGNED,
+    "ints": _SIGNED + _UNSIGNED,
+    "numbers": _FLOATS + _SIGNED + _UNSIGNED,
+    "any": (*_FLOATS, *_SIGNED, *_UNSIGNED, BOOL),
+}
+DTYPES = {dtype.name: dtype for dtype in GROUPS["any"]}
+FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
+
+
+def convert(values: Array, to: DType) -> Array:
+    """A cast by the language's rules: one rounding, wrapping integers, saturating floats."""
+    source = FROM_NUMPY[values.dtype]
+    with np.errstate(all="ignore"):
+        if source.is_float and source.size == 2:
+            values = values.astype(np.float32)
+        if source.is_float and to.is_int:
+            return _saturate(values.astype(np.float64), to)
+        if to is BFLOAT16:
+            values = _round_to_odd(values)
+        return values.astype(to.numpy)
+
+
+def _saturate(values: Array, to: DType) -> Array:
+    low, high = to.limits
+    above, below = values >= float(high), values <= float(low)
+    inside = np.where(above | below | np.isnan(values), 0, values).astype(to.numpy)
+    return np.where(above, to.numpy.type(high), np.where(below, to.numpy.type(low), inside))
+
+
+def _round_to_odd(values: Array) -> Array:
+    """To float32 with a sticky last bit, so that a second rounding equals a single one."""
+    if FROM_NUMPY[values.dtype] in (INT64, UINT64):
+        # Fold the bits that float64 would drop into a sticky one.
+        sticky = np.where(values & 0x7FF != 0, (values & ~values.dtype.type(0x7FF)) | 0x800, values)
+        values = np.where(np.abs(values.astype(np.float64)) >= 2.0**53, sticky, values)
+    exact = values.astype(np.float64)
+    nearest = exact.astype(np.float32)
+    truncated = np.where(np.abs(nearest) > np.abs(exact), np.nextafter(nearest, 0), nearest)
+    inexact = (nearest != exact) & ~np.isnan(exact)
+    return np.asarray(truncated.view(np.uint32) | inexact).view(np.float32)

@@ -1,0 +1,1 @@
+"""Prints expressions and renders templates."""

@@ -1,0 +1,69 @@
+"""Turns the spec's names into C++ identifiers that clash with nothing."""
+
+import re
+import unicodedata
+from collections.abc import Container, Hashable
+from functools import cache
+from itertools import chain, count
+
+from kgen.emit.library import primitive_names
+from kgen.functions import FUNCTIONS
+
+_CPP = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t
+    char32_t class co_await co_return co_yield compl concept const const_cast consteval constexpr
+    constinit continue decltype default delete do double dynamic_cast else enum explicit export
+    extern false float for friend goto if inline int long mutable namespace new noexcept not not_eq
+    nullptr operator or or_eq private protected public register reinterpret_cast requires restrict
+    return short signed sizeof static static_assert static_cast struct switch template this
+    thread_local throw true try typedef typeid typename typeof union unsigned using virtual void
+    volatile wchar_t while xor xor_eq
+    errno linux unix i386 stdin stdout stderr math_errhandling assert offsetof
+    threadIdx blockIdx blockDim gridDim warpSize
+"""
+# What the skeletons declare for themselves.
+_SKELETON = """
+    u v r item first step edge head fresh block tile split other member team live slot lhs rhs
+    across down states
+"""
+
+
+@cache
+def _reserved() -> frozenset[str]:
+    spellings = (name for f in FUNCTIONS.values() for name in (f.cuda, f.cuda_int or f.cuda))
+    functions = {name.format(f=suffix) for name in spellings for suffix in ("", "f")}
+    return frozenset({*_CPP.split(), *_SKELETON.split(), *functions, *primitive_names()})
+
+
+def identifier(text: str) -> str:
+    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
+    name = "_".join(re.findall(r"[A-Za-z0-9]+", plain)) or "unnamed"
+    # Any longer name with a capital may be a macro of some header: EOF, M_PI, L_tmpnam.
+    if name[0].isdigit() or name.startswith("cuda"):
+        return f"n_{name}"
+    return name.lower() if len(name) > 1 else name
+
+
+class Names:
+    """The identifiers of one kernel."""
+
+    def __init__(self) -> None:
+        self._given: dict[Hashable, str] = {}
+        self._locals: set[str] = set()
+
+    def of(self, key: Hashable, label: str) -> str:
+        """A name that holds for the whole kernel."""
+        if key not in self._given:
+            self._given[key] = self._free(label, self._locals)
+        return self._given[key]
+
+    def local(self, label: str, visible: Container[str]) -> str:
+        name = self._free(label, visible)
+        self._locals.add(name)
+        return name
+
+    def _free(self, label: str, taken: Container[str]) -> str:
+        base, given = identifier(label), set(self._given.values())
+        numbered = (f"{base}{'_' * base[-1].isdigit()}{n}" for n in count(2))
+        options = chain([base, f"{base}_"] if base in _reserved() else [base], numbered)
+        return next(n for n in options if n not in taken and n not in given and n not in _reserved())

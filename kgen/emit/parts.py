@@ -1,0 +1,133 @@
+"""What templates are told about a walk: its packs in registers, and the statements that use them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from kgen.dtypes import FLOAT32
+from kgen.emit.printer import Scope
+from kgen.emit.spelling import SUM, Code, c_type, is_half, spell_element, spell_sum
+from kgen.lang.graph import Node
+from kgen.lower.nest import Read, Store
+from kgen.plan.kernel import Patch, Walk
+
+# An unrolled loop's variable and extent.
+Unrolled = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Lane:
+    """The loop along which a thread takes `vector` points at once, as `v`."""
+
+    loop: str | None
+    vector: int
+
+    def unrolled(self, scope: Scope, loops: Iterable[str]) -> list[Unrolled]:
+        found = []
+        for loop in loops:
+            extent = self.vector if loop == self.loop else scope.symbols.serial.get(loop)
+            if isinstance(extent, int) and extent > 1:
+                found.append((self.variable(scope, loop), extent))
+        return found
+
+    def variable(self, scope: Scope, loop: str) -> str:
+        return "v" if loop == self.loop else scope.symbols.loop(loop)
+
+    def entered(self, scope: Scope) -> Scope:
+        """A block inside the loop over `v`."""
+        inner = scope.block()
+        if self.loop and self.vector > 1:
+            inner.indices = {**scope.indices, self.loop: Code(f"{scope.symbols.loop(self.loop)} + v", SUM)}
+        return inner
+
+
+def lane_of(walk: Walk) -> Lane:
+    return Lane(walk.loops[-1] if walk.loops else None, walk.vector)
+
+
+@dataclass(frozen=True)
+class Registers:
+    """A patch, as the array that a thread keeps it in."""
+
+    patch: Patch
+    name: str
+    # The type of an element in memory, and in the array.
+    stored: str
+    element_type: str
+    dimensions: str
+    repeats: Sequence[Unrolled]
+    # One run in the array, its first element in memory, and the current element in the array.
+    run: str
+    memory: str
+    element: str
+    guard: str
+    guard_setup: str
+
+    @property
+    def is_read(self) -> bool:
+        return isinstance(self.patch.access, Read)
+
+
+def registers_for(scope: Scope, patch: Patch, lane: Lane, unroll: int | None, noun: str) -> Registers:
+    access, symbols = patch.access, scope.symbols
+    dtype, is_read = access.buffer.dtype, isinstance(access, Read)
+    name = symbols.names.of((access, noun), f"{access.buffer.name}_{noun}")
+    repeats = lane.unrolled(scope, patch.repeats)
+    levels = [("u", unroll)] * bool(unroll and is_read) + repeats
+    run = name + "".join(f"[{variable}]" for variable, _ in levels)
+    inside = spell_sum(
+        [*((Code(lane.variable(scope, loop)), s) for loop, s in reversed(patch.run)), (None, -patch.start)]
+    )
+    here = lane.entered(scope) if lane.loop in patch.repeats else scope.block()
+    guard = here.values([access.guard])[0].text if isinstance(access, Read) and access.guard else ""
+    offset = here.address(access.at, dict(patch.run).keys() - {lane.loop}, patch.start)
+    return Registers(
+        patch=patch,
+        name=name,
+        stored=c_type(dtype),
+        element_type=c_type(FLOAT32 if is_half(dtype) else dtype),
+        dimensions="".join(f"[{extent}]" for _, extent in levels),
+        repeats=repeats,
+        run=run,
+        memory=f"{symbols.buffer(access.buffer)}[{offset}]",
+        element=f"{run}[{inside}]" if patch.run else run,
+        guard=guard,
+        guard_setup=here.text(),
+    )
+
+
+class Part:
+    """One walk's share of the work. `looped` says that its steps are taken in a loop over `u`."""
+
+    def __init__(
+        self, scope: Scope, walk: Walk, lane: Lane, patches: Iterable[Patch], looped: bool, noun: str
+    ) -> None:
+        self.walk, self.lane, self.looped, self.noun = walk, lane, looped, noun
+        unroll = walk.unroll if looped else None
+        self.registers = [registers_for(scope, patch, lane, unroll, noun) for patch in patches]
+        self.stores = [r for r in self.registers if not r.is_read and r.patch.run]
+        self.head = ""
+        if peel := walk.peel:
+            inner = _unrolled(scope) | {walk.loops[-1]}
+            self.head = f"{scope.symbols.buffer(peel.access.buffer)}[{scope.address(peel.access.at, inner, peel.start)}]"
+
+    @property
+    def known(self) -> Mapping[Node, Code]:
+        reads = (r for r in self.registers if r.is_read)
+        return {
+            r.patch.access: spell_element(r.element, r.patch.access.buffer.dtype, r.patch.access.dtype)
+            for r in reads
+        }
+
+    def entered(self, scope: Scope) -> Scope:
+        """A block for one element, in which this part's registers stand for memory."""
+        inner = self.lane.entered(scope)
+        inner.known.update(self.known)
+        targets = {r.patch.access: r.element for r in self.stores if isinstance(r.patch.access, Store)}
+        return replace(inner, targets=targets)
+
+    def loads(self, used: set[Node]) -> list[Registers]:
+        return [r for r in self.registers if r.is_read and r.patch.access in used]
+
+
+def _unrolled(scope: Scope) -> set[str]:
+    return {loop for loop, extent in scope.symbols.serial.items() if isinstance(extent, int)}

@@ -1,0 +1,332 @@
+"""Prints values as statements: a variable for each that is named or shared, a loop for each fold."""
+
+from collections import ChainMap, Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
+
+from kgen.dtypes import BOOL, INT64, DType
+from kgen.emit.names import Names
+from kgen.emit.spelling import (
+    SUM,
+    Code,
+    c_type,
+    is_half,
+    spell_apply,
+    spell_cast,
+    spell_constant,
+    spell_element,
+    spell_sum,
+)
+from kgen.lang.graph import TRUE, Apply, Cast, Const, Node, Owner, Reducer, Slot, Sweep, apply, is_call, walk
+from kgen.lower.loops import label_of
+from kgen.lower.nest import Buffer, Field, Fold, Read, Scalar, Store
+from kgen.plan.kernel import Address, Int, Kernel
+
+# A longer expression gets a variable.
+_LONGEST = 56
+_MASK = Slot(BOOL, "arg", "is selected")
+
+# The C++ place that holds each field of a state.
+State = Mapping[str, str]
+
+
+class Symbols:
+    """The names of a kernel's parameters and loops."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.names = kernel, Names()
+        self.labels = dict(kernel.labels)
+        self.serial = dict(kernel.serial)
+        # The spec's own names go first, so that made-up ones give way.
+        for buffer in (*kernel.reads, *kernel.writes):
+            self.buffer(buffer)
+        for scalar in kernel.scalars:
+            self.scalar(scalar)
+        for loop in (*kernel.parallel, *kernel.row, *self.serial):
+            self.loop(loop)
+        for arg in kernel.integers:
+            self.number(arg)
+
+    def buffer(self, buffer: Buffer) -> str:
+        return self.names.of(buffer, buffer.name)
+
+    def scalar(self, scalar: Scalar) -> str:
+        return self.names.of(scalar, scalar.source.label)
+
+    def loop(self, loop: str) -> str:
+        return self.names.of(loop, label_of(loop))
+
+    def number(self, number: Int) -> int | str:
+        return number if isinstance(number, int) else self.names.of(number, number.label)
+
+    @cached_property
+    def outputs(self) -> set[str]:
+        return {buffer.name for buffer in self.kernel.writes}
+
+
+def invariants(roots: Iterable[Node], loops: Collection[str]) -> list[Node]:
+    """The largest values under the roots that stay the same along `loops`."""
+    found: dict[Node, None] = {}
+    seen = set()
+    pending = [(root, frozenset(loops)) for root in reversed(list(roots))]
+    while pending:
+        node, bound = entry = pending.pop()
+        if entry in seen:
+            continue
+        seen.add(entry)
+        if node.axes.isdisjoint(bound):
+            found[node] = None
+        else:
+            inner = bound.union(node.loops) if isinstance(node, Fold) else bound
+            pending += [(child, inner) for child in reversed(node.children)]
+    return list(found)
+
+
+def operands(node: Node) -> Sequence[Node]:
+    """What must be known before a value's own statement. For a fold, before its loops."""
+    return invariants(node.children, node.loops) if isinstance(node, Fold) else node.children
+
+
+def schedule(roots: Iterable[Node], stop: Callable[[Node], bool]) -> list[Node]:
+    """The values that the roots need, operands first, short of those that `stop`."""
+    done: dict[Node, None] = {}
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        node, entered = pending.pop()
+        if entered:
+            done[node] = None
+        elif node not in done and not stop(node):
+            pending += [(node, True), *((operand, False) for operand in reversed(operands(node)))]
+    return list(done)
+
+
+@dataclass
+class Scope:
+    """A block of statements, and what is known inside it."""
+
+    symbols: Symbols
+    known: ChainMap[Node, Code] = field(default_factory=ChainMap)
+    states: ChainMap[Node, State] = field(default_factory=ChainMap)
+    # Where a loop stands, if that is not just its variable.
+    indices: Mapping[str, Code] = field(default_factory=dict)
+    # Where a store goes, if it is collected in registers first.
+    targets: Mapping[Node, str] = field(default_factory=dict)
+    labels: Mapping[Node, str] = field(default_factory=dict)
+    variables: set[str] = field(default_factory=set)
+    lines: list[str] = field(default_factory=list)
+    # Every known value that was asked for, here or in a block inside.
+    used: set[Node] = field(default_factory=set)
+
+    def block(self) -> "Scope":
+        inner = replace(self, known=self.known.new_child(), states=self.states.new_child())
+        return replace(inner, variables=set(self.variables), lines=[])
+
+    def text(self) -> str:
+        """Hands over the statements so far."""
+        text = "\n".join(self.lines)
+        self.lines.clear()
+        return text
+
+    def variable(self, label: str) -> str:
+        label = f"{label}_value" if label in self.symbols.outputs else label
+        name = self.symbols.names.local(label, self.variables)
+        self.variables.add(name)
+        return name
+
+    def define(self, label: str, dtype: DType, code: Code) -> Code:
+        name = self.variable(label)
+        self.lines.append(f"const {c_type(dtype)} {name} = {code};")
+        return Code(name)
+
+    def label(self, node: Node) -> str | None:
+        label = self.labels.get(node) or self.symbols.labels.get(node)
+        return label or (self.symbols.labels.get(node.value) if isinstance(node, Cast) else None)
+
+    def address(self, at: Node, without: Collection[str] = (), plus: int = 0) -> Code:
+        assert isinstance(at, Address)
+        number = self.symbols.number
+        terms = [(self.index(loop), number(stride)) for loop, stride in at.strides if loop not in without]
+        offset = number(at.offset)
+        rest = [(None, offset + plus)] if isinstance(offset, int) else [(None, offset), (None, plus)]
+        return spell_sum([*terms, *rest])
+
+    def index(self, loop: str) -> Code:
+        return self.indices.get(loop) or Code(self.symbols.loop(loop))
+
+    def values(self, roots: Sequence[Node], keep: bool = False) -> list[Code]:
+        """Prints what the roots need. With `keep`, the roots get variables too."""
+        order = schedule(roots, self._is_known)
+        uses = Counter([*roots, *(operand for node in order for operand in operands(node))])
+        kept = {*(roots if keep else ()), *(o for n in order if isinstance(n, Fold) for o in operands(n))}
+        inline: dict[Node, Code] = {}
+
+        def code_of(node: Node) -> Code:
+            self.used.add(node)
+            return self.known.get(node) or inline.get(node) or self._spell(node, code_of)
+
+        for node in order:
+            if isinstance(node, Fold):
+                self._fold(node)
+                continue
+            code = self._spell(node, code_of)
+            label = self.labels.get(node) or self.symbols.labels.get(node)
+            named = label is not None and label not in self.symbols.outputs
+            long = len(code.text) > _LONGEST and node not in roots
+            if named or long or uses[node] > 1 or node in kept:
+                code = self.known[node] = self.define(self.label(node) or _hint(node), node.dtype, code)
+            inline[node] = code
+        return [code_of(root) for root in roots]
+
+    def _is_known(self, node: Node) -> bool:
+        fold = node.fold if isinstance(node, Field) else node
+        return node in self.known or fold in self.states or isinstance(node, Const | Scalar | Address)
+
+    def _spell(self, node: Node, code_of: Callable[[Node], Code]) -> Code:
+        match node:
+            case Const():
+                return spell_constant(node)
+            case Scalar():
+                return Code(self.symbols.scalar(node))
+            case Address():
+                code = self.address(node)
+                return Code(f"int64({code})") if node.dtype is INT64 else code
+            case Field():
+                return Code(self.states[node.fold][node.name])
+            case Cast():
+                return spell_cast(node, code_of(node.value))
+            case Read():
+                offset = self.address(node.at).text
+                if node.gather is not None:
+                    offset = f"{offset} + {code_of(node.gather).inside(SUM)}".removeprefix("0 + ")
+                element = f"{self.symbols.buffer(node.buffer)}[{offset}]"
+                code = spell_element(element, node.buffer.dtype, node.dtype)
+                return code if node.guard is None else Code(f"({code_of(node.guard)} ? {code} : 0)")
+        assert isinstance(node, Apply)
+        return spell_apply(node, [code_of(arg) for arg in node.args])
+
+    def loops(self, loops: Sequence[str], body: str) -> None:
+        for loop in reversed(loops):
+            name, extent = self.symbols.loop(loop), self.symbols.number(self.symbols.serial[loop])
+            unrolled = isinstance(extent, int)
+            counter = "int" if unrolled else c_type(self.symbols.kernel.index)
+            header = f"for ({counter} {name} = 0; {name} < {extent}; ++{name})"
+            body = "#pragma unroll\n" * unrolled + f"{header} {{\n{body}\n}}"
+        self.lines.append(body)
+
+    def stores(self, stores: Sequence[Node], loops: Sequence[str] = ()) -> None:
+        """Prints stores, inside those of the serial `loops` that they vary along."""
+        here = [s for s in stores if isinstance(s, Store) and s.at.axes.isdisjoint(loops)]
+        deeper = [store for store in stores if store not in here]
+        hoisted = invariants(deeper, loops)
+        codes = self.values([*(store.value for store in here), *hoisted], keep=bool(hoisted))
+        for store, code in zip(here, codes, strict=False):
+            dtype, target = store.buffer.dtype, self.targets.get(store)
+            value = f"to_{dtype.name}({code})" if is_half(dtype) and not target else code
+            target = target or f"{self.symbols.buffer(store.buffer)}[{self.address(store.at)}]"
+            self.lines.append(f"{target} = {value};")
+        if deeper:
+            loop = next(loop for loop in loops if any(loop in store.children[0].axes for store in deeper))
+            inner = self.block()
+            inner.stores(deeper, [other for other in loops if other != loop])
+            self.loops([loop], inner.text())
+
+    def _fold(self, fold: Fold) -> None:
+        reducer = fold.reducer
+        state = self.states[fold] = self.start(reducer)
+        for sweep in reducer.sweeps or [None]:
+            inner = self.block()
+            inner.take_in(fold, reducer, sweep, state)
+            self.loops(fold.loops, inner.text())
+            if sweep and sweep.then:
+                self.update(reducer, sweep.then, state, {})
+
+    def start(self, reducer: Reducer) -> State:
+        """Declares an empty state as local variables."""
+        state = {}
+        for slot, code in zip(reducer.fields, self.rule(reducer, reducer.empty, {}), strict=True):
+            state[slot.name] = self.variable(slot.name)
+            self.lines.append(f"{c_type(slot.dtype)} {state[slot.name]} = {code};")
+        return state
+
+    def rule(self, reducer: Reducer, rule: Sequence[Node], slots: Mapping[Node, Code]) -> list[Code]:
+        return self._applying(reducer, slots).values(rule)
+
+    def _applying(self, reducer: Reducer, slots: Mapping[Node, Code]) -> "Scope":
+        return replace(self, known=ChainMap(dict(slots)), labels=dict(reducer.labels))
+
+    def take_in(self, fold: Fold, reducer: Reducer, sweep: Sweep | None, state: State) -> None:
+        """Adds the current element to a state: by a sweep's step, or by `lift` and `combine`."""
+        uses = Counter(
+            child for node in walk(sweep.step if sweep else reducer.lift) for child in node.children
+        )
+        uses.update(sweep.step if sweep else reducer.lift)
+        wanted = [(slot, arg) for slot, arg in zip(reducer.args, fold.args, strict=True) if uses[slot]]
+        self.values([arg for slot, arg in wanted if uses[slot] > 1], keep=True)
+        *args, mask = self.values([*(arg for _, arg in wanted), fold.where or TRUE])
+        slots: dict[Node, Code] = {slot: code for (slot, _), code in zip(wanted, args, strict=True)}
+        if sweep:
+            pairs = zip(sweep.step, reducer.fields, strict=True)
+            step = [_masked(rule, slot) for rule, slot in pairs] if fold.where else sweep.step
+            self.update(reducer, step, state, slots | {_MASK: mask})
+            return
+        inner = self.block() if fold.where else self
+        lifted = inner._applying(reducer, slots).values(reducer.lift, keep=True)
+        inner.merge(reducer, state, dict(zip((slot.name for slot in reducer.fields), lifted, strict=True)))
+        if fold.where:
+            self.lines.append(f"if ({mask}) {{\n{inner.text()}\n}}")
+
+    def merge(self, reducer: Reducer, state: State, other: Mapping[str, Code]) -> None:
+        slots: dict[Node, Code] = {replace(slot, owner="b"): other[slot.name] for slot in reducer.fields}
+        self.update(reducer, reducer.combine, state, slots, "a")
+
+    def update(
+        self,
+        reducer: Reducer,
+        rule: Sequence[Node],
+        state: State,
+        slots: Mapping[Node, Code],
+        owner: Owner = "state",
+    ) -> None:
+        """Assigns every field at once: no rule sees another's new value."""
+        own = [replace(slot, owner=owner) for slot in reducer.fields]
+        changes = [(slot, node) for slot, node in zip(own, rule, strict=True) if node is not slot]
+        scope = self._applying(reducer, {**slots, **{slot: Code(state[slot.name]) for slot in own}})
+        codes = scope.values([node for _, node in changes])
+        later = []
+        for i, ((slot, node), code) in enumerate(zip(changes, codes, strict=True)):
+            place = state[slot.name]
+            if slot in walk([other for _, other in changes[i + 1 :]], scope.known.__contains__):
+                later.append(f"{place} = {self.define(f'new_{slot.name}', slot.dtype, code)};")
+            elif is_call(node, "add") and node.children[0] is slot and code.text.startswith(f"{place} + "):
+                self.lines.append(f"{place} += {_bare(code.text.removeprefix(f'{place} + '))};")
+            else:
+                self.lines.append(f"{place} = {code};")
+        self.lines += later
+
+
+def _masked(rule: Node, slot: Slot) -> Node:
+    """The rule as a selection, since a branch for each element would cost more than the rule does."""
+    if is_call(rule, "where") and rule.children[2] is slot:
+        return apply(
+            "where", slot.dtype, apply("logical_and", BOOL, _MASK, rule.children[0]), *rule.children[1:]
+        )
+    return slot if rule is slot else apply("where", slot.dtype, _MASK, rule, slot)
+
+
+def _bare(text: str) -> str:
+    """Without parentheses around the whole."""
+    depths = accumulate({"(": 1, ")": -1}.get(character, 0) for character in text[:-1])
+    return text[1:-1] if text.startswith("(") and all(depths) else text
+
+
+def _hint(node: Node) -> str:
+    match node:
+        case Read():
+            return f"{node.buffer.name}_value"
+        case Field() | Slot():
+            return node.name
+        case Cast():
+            return _hint(node.value)
+    return "holds" if node.dtype is BOOL else "t"

@@ -1,0 +1,116 @@
+"""Kernels to one CUDA source file."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import jinja2
+
+from kgen.dtypes import INT32, UINT32, UINT64
+from kgen.emit.library import primitives_for
+from kgen.emit.maps import describe_map, describe_plain, describe_tile
+from kgen.emit.names import identifier
+from kgen.emit.printer import Scope, Symbols
+from kgen.emit.reductions import describe_reduce
+from kgen.emit.spelling import c_type
+from kgen.emit.tidy import tidy
+from kgen.lang.program import Program
+from kgen.plan.kernel import CELLS, COUNTERS, PARTIALS, Kernel, Map, Patch, Plain, Reduce, Tile, parts_of
+from kgen.resources import TEMPLATES
+
+_SKELETONS: dict[type, tuple[str, Any]] = {
+    Plain: ("plain.cu.j2", describe_plain),
+    Map: ("map.cu.j2", describe_map),
+    Tile: ("tile.cu.j2", describe_tile),
+    Reduce: ("reduce.cu.j2", describe_reduce),
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    # The name of each kernel's function.
+    entries: tuple[str, ...]
+
+
+@cache
+def environment() -> jinja2.Environment:
+    jinja = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    jinja.filters |= {"c_type": c_type, "comment": _comment}
+    return jinja
+
+
+@lru_cache(maxsize=1024)
+def render(program: Program, kernels: tuple[Kernel, ...]) -> Source:
+    stem = f"{identifier(program.spec.name)}_kernel"
+    entries = tuple(stem + str(i + 1) * (len(kernels) > 1) for i in range(len(kernels)))
+    bodies = [_render_kernel(kernel, entry) for kernel, entry in zip(kernels, entries, strict=True)]
+    text = (
+        environment()
+        .get_template("file.cu.j2")
+        .render(
+            spec=program.spec,
+            program=program,
+            primitives=primitives_for("\n".join(bodies)),
+            kernels=bodies,
+        )
+    )
+    return Source(text, entries)
+
+
+def _render_kernel(kernel: Kernel, entry: str) -> str:
+    symbols = Symbols(kernel)
+    template, describe = _SKELETONS[type(kernel.tiling)]
+    written = {buffer.name: symbols.buffer(buffer) for buffer in kernel.writes}
+    return tidy(
+        environment()
+        .get_template(template)
+        .render(
+            template=template,
+            entry=entry,
+            kernel=kernel,
+            tiling=kernel.tiling,
+            symbols=symbols,
+            name=symbols.loop,
+            number=symbols.number,
+            index=c_type(kernel.index),
+            count=c_type(UINT32 if kernel.index is INT32 else UINT64),
+            partials=written.get(PARTIALS),
+            counters=written.get(COUNTERS),
+            cells=written.get(CELLS),
+            alignments=dict(_alignments(kernel, symbols)),
+            **describe(Scope(symbols), kernel.tiling),
+        )
+    )
+
+
+def _alignments(kernel: Kernel, symbols: Symbols) -> Iterator[tuple[str, int]]:
+    for patch in parts_of(kernel.tiling):
+        if isinstance(patch, Patch) and patch.alignment > patch.access.buffer.dtype.size:
+            yield symbols.buffer(patch.access.buffer), patch.alignment
+
+
+def _comment(text: str, indent: int = 0) -> str:
+    """Users' text as `//` lines that nothing in it can break out of."""
+    lines: Sequence[str] = [
+        line
+        for paragraph in text.split("\n")
+        for line in textwrap.wrap(
+            "".join(c if c.isprintable() else " " for c in paragraph),
+            96 - indent,
+            subsequent_indent="    " * bool(indent),
+        )
+        or [""]
+    ]
+    # A backslash at the end of a line, or its trigraph, would swallow the next line.
+    closed = (line + " ." * line.endswith(("\\", "??/")) for line in lines)
+    return "\n".join(f"// {' ' * indent}{line}".rstrip() for line in closed)

@@ -1,0 +1,1 @@
+"""TOML and expressions to a typed graph over named axes."""

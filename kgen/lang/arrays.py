@@ -1,0 +1,174 @@
+"""The expressions that work across axes: reductions and `.at`."""
+
+import ast
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from kgen.dtypes import BOOL, INT64, DType
+from kgen.errors import did_you_mean
+from kgen.lang.expressions import Reader
+from kgen.lang.graph import TRUE, At, Const, Input, Node, Reduce, cast, walk
+from kgen.lang.reducers import type_reducer
+from kgen.lang.spec import ReducerSpec
+from kgen.lang.values import Invalid, Value, derived, truth
+
+PADDING_MODES = ("edge", "reflect", "symmetric", "wrap")
+# Each built-in reduction, and the keywords that it takes beside `over` and `where`.
+REDUCTIONS: dict[str, tuple[str, ...]] = {
+    "sum": (), "prod": (), "mean": (), "var": ("ddof",), "std": ("ddof",), "logsumexp": (),
+    "min": ("empty",), "max": ("empty",), "argmin": ("empty",), "argmax": ("empty",),
+    "any": (), "all": (),
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Fill:
+    """An `outside=` or `empty=` that only the call's params can show to fit its type."""
+
+    value: Node
+    held: DType
+    keyword: str
+
+
+@dataclass(frozen=True)
+class ArrayReader(Reader):
+    reducers: Mapping[str, ReducerSpec] = field(default_factory=dict)
+    fills: list[Fill] = field(default_factory=list)
+
+    def callables(self) -> list[str]:
+        return [*super().callables(), *self.reducers, *REDUCTIONS]
+
+    def call(self, tree: ast.Call) -> Value:
+        keywords = {str(keyword.arg): keyword.value for keyword in tree.keywords}
+        if isinstance(tree.func, ast.Attribute) and tree.func.attr == "at":
+            if tree.args:
+                raise Invalid("`.at` takes its indices by axis name, as in `x.at(i=i + 1)`.")
+            return self._at(self.value(tree.func.value), keywords)
+        name = self.called_name(tree)
+        if name in self.reducers or (name in REDUCTIONS and name not in self.context.functions):
+            return self._reduction(name, [self.value(arg) for arg in tree.args], keywords)
+        return super().call(tree)
+
+    def _reduction(self, name: str, args: list[Value], keywords: dict[str, ast.expr]) -> Value:
+        user = self.reducers.get(name)
+        _check_form(name, user, len(args), keywords)
+        listed = keywords["over"]
+        over = tuple(map(self.axis, listed.elts if isinstance(listed, ast.Tuple) else [listed]))
+        if not over or len(set(over)) < len(over):
+            raise Invalid("`over` takes one or more different axes.")
+        mask = self.value(keywords["where"]) if "where" in keywords else None
+        axes = frozenset().union(*(value.axes for value in [*args, *([mask] if mask else [])]))
+        for axis in over:
+            if axis not in axes:
+                has = ", ".join(sorted(axes)) or "none"
+                raise Invalid(f"the value has no axis `{axis}` to reduce. Its axes are: {has}.")
+        args = [self._strong(arg) for arg in args]
+        where = truth(mask) if mask and truth(mask) is not TRUE else None
+        if user:
+            reducer, result = type_reducer(user, args, self.context, self.arithmetic)
+            node = Reduce(result.dtype, reducer, tuple(arg.node for arg in args), over, where)
+            result = self._strong(replace(result, node=node))
+        else:
+            result = self._builtin(name, args[0], over, where, keywords)
+        return replace(result, axes=axes - set(over), weak=False)
+
+    def _strong(self, value: Value) -> Value:
+        if not (value.weak and value.dtype.is_float):
+            return replace(value, weak=False)
+        dtype = self.arithmetic.float_type([value])
+        return Value(cast(value.node, dtype), dtype, value.axes)
+
+    def _builtin(
+        self,
+        name: str,
+        x: Value,
+        over: tuple[str, ...],
+        where: Node | None,
+        keywords: dict[str, ast.expr],
+    ) -> Value:
+        operand, dtype, held = x.node, x.dtype, None
+        empty = ddof = None
+        if name in ("any", "all"):
+            operand, dtype = truth(x), BOOL
+        elif name in ("sum", "prod"):
+            dtype = INT64 if dtype is BOOL else self.arithmetic.common_type([x])
+            operand = cast(operand, dtype)
+        elif name in ("min", "max"):
+            held = x.held
+            if "empty" in keywords:
+                empty = self._fill("empty", self.value(keywords["empty"]), x)
+            elif "where" in keywords:
+                raise Invalid(f"beside `where=`, `{name}` needs `empty=`: its result if nothing is selected.")
+        elif name in ("argmin", "argmax"):
+            dtype, x = INT64, Value(operand, INT64)
+            if "empty" in keywords:
+                empty = self._fill("empty", self.value(keywords["empty"]), Value(Const(INT64, 0), INT64))
+            elif "where" in keywords:
+                empty = Const(INT64, -1)
+        else:
+            # Integers stay as they are for `mean` and `var`, which can then add them exactly.
+            dtype = self.arithmetic.float_type([x])
+            exact = not operand.dtype.is_float and name != "logsumexp"
+            operand = operand if exact else cast(operand, dtype)
+            if "ddof" in keywords:
+                given = self.value(keywords["ddof"])
+                if not given.weak:
+                    raise Invalid("`ddof` must be a number or a param.")
+                ddof = cast(given.node, dtype)
+        if empty is not None and empty.axes & set(over):
+            raise Invalid("`empty=` cannot vary along an axis that is reduced.")
+        return derived(Reduce(dtype, name, (operand,), over, where, empty, ddof), [x], held)
+
+    def _fill(self, keyword: str, fill: Value, value: Value) -> Node:
+        """The value of an `outside=` or `empty=`, in the type of the value that it stands in for."""
+        if fill.axes:
+            raise Invalid(f"`{keyword}=` takes a scalar, and this has axes. Use `where(...)`.")
+        if isinstance(fill.node, Const):
+            if not value.held.holds(fill.node.value):
+                raise Invalid(f"`{keyword}=` is {fill.node.value}, which {value.held} cannot hold.")
+        elif fill.node.uniform:
+            self.fills.append(Fill(fill.node, value.held, keyword))
+        elif not value.held.is_float:
+            (low, high), (least, most) = value.held.limits, fill.held.limits
+            if fill.held.is_float or least < low or most > high:
+                raise Invalid(f"`{keyword}=` is {fill.held}, which {value.held} cannot hold. Cast it.")
+        else:
+            return cast(fill.node, value.dtype)
+        return cast(fill.node, value.held)
+
+    def _at(self, value: Value, keywords: dict[str, ast.expr]) -> Value:
+        value = self._strong(value)
+        outside: Node | str | None = None
+        if "outside" in keywords:
+            tree = keywords.pop("outside")
+            word = self.meaning(tree)
+            if isinstance(word, str) and word not in PADDING_MODES:
+                raise Invalid(f"`outside=` takes a value or one of {PADDING_MODES}, not {word!r}.")
+            outside = word if isinstance(word, str) else self._fill("outside", self.value(tree), value)
+        if not keywords:
+            raise Invalid("`.at` needs an axis and its index, as in `x.at(i=i + 1)`.")
+        indices = [self.value(tree) for tree in keywords.values()]
+        for axis, index in zip(keywords, indices, strict=True):
+            if axis not in value.axes:
+                raise Invalid(f"the value has no axis `{axis}`.{did_you_mean(axis, value.axes)}")
+            if index.dtype.is_float:
+                raise Invalid(f"the index for `{axis}` is a float. Use `//`, or cast it to int64.")
+            if outside is None and any(isinstance(n, Input | Reduce | At) for n in walk([index.node])):
+                raise Invalid(f"the index for `{axis}` depends on data, so it needs `outside=`.")
+        nodes = tuple(cast(index.node, INT64) for index in indices)
+        axes = (value.axes - keywords.keys()).union(*(index.axes for index in indices))
+        return replace(value, node=At(value.dtype, value.node, tuple(keywords), nodes, outside), axes=axes)
+
+
+def _check_form(name: str, user: ReducerSpec | None, count: int, keywords: Mapping[str, object]) -> None:
+    if "axis" in keywords or "dim" in keywords:
+        raise Invalid(f"axes have names here: write `{name}(x, over=k)`.")
+    if name in ("min", "max") and count == 2 and not keywords and not user:
+        raise Invalid(f"`{name}` reduces over an axis. For two values, use `{name}imum(a, b)`.")
+    operands = user.args if user else ("x",)
+    if count != len(operands) or "over" not in keywords:
+        raise Invalid(f"write it as `{name}({', '.join(operands)}, over=k)`.")
+    allowed = ("over", "where", *(() if user else REDUCTIONS[name]))
+    for keyword in keywords:
+        if keyword not in allowed:
+            raise Invalid(f"`{name}` takes {', '.join(allowed)}, and no `{keyword}`.")

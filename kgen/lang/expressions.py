@@ -1,0 +1,245 @@
+"""Scalar expressions, from Python's syntax to typed values."""
+
+import ast
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, reduce
+
+from kgen.dtypes import DTYPES, INT64, DType
+from kgen.errors import did_you_mean
+from kgen.functions import FORMULAS, FUNCTIONS
+from kgen.lang.graph import BATCH, Const, Size
+from kgen.lang.parse import parse_function
+from kgen.lang.syntax import Expression, Site
+from kgen.lang.values import Arithmetic, Invalid, Value, converted, literal, weak
+
+MAX_DEPTH = 200
+MAX_OPERATIONS = 50_000
+MAX_CALL_NESTING = 150
+
+# A value, a word, a list param, or a reducer's state.
+Meaning = Value | str | tuple[Value, ...] | Mapping[str, Value]
+
+_OPERATORS: dict[type[ast.AST], str] = {
+    ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide",
+    ast.FloorDiv: "floor_divide", ast.Mod: "remainder", ast.Pow: "power",
+    ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor",
+    ast.LShift: "left_shift", ast.RShift: "right_shift",
+    ast.USub: "negative", ast.Invert: "invert", ast.Not: "logical_not",
+    ast.And: "logical_and", ast.Or: "logical_or",
+    ast.Lt: "less", ast.LtE: "less_equal", ast.Gt: "greater", ast.GtE: "greater_equal",
+    ast.Eq: "equal", ast.NotEq: "not_equal",
+}  # fmt: skip
+_CONSTANTS = {"inf": math.inf, "nan": math.nan, "pi": math.pi}
+_PUBLIC = tuple(name for name, function in FUNCTIONS.items() if function.public)
+
+
+@dataclass
+class Context:
+    """What every expression of one spec can see."""
+
+    params: Mapping[str, Meaning] = field(default_factory=dict)
+    choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    types: Mapping[str, DType] = field(default_factory=dict)
+    axes: tuple[str, ...] = ()
+    functions: Mapping[str, Expression] = field(default_factory=dict)
+    builtins: tuple[str, ...] = _PUBLIC
+    operations: int = 0
+    nesting: int = 0
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads one expression. This one knows scalars; ArrayReader adds reductions and `.at`."""
+
+    context: Context
+    expression: Expression
+    names: Mapping[str, Meaning]
+    arithmetic: Arithmetic = field(default_factory=Arithmetic)
+    callers: tuple[str, ...] = ()
+
+    def read(self) -> Value:
+        return self.value(self.expression.tree)
+
+    def value(self, tree: ast.expr) -> Value:
+        meaning = self.meaning(tree)
+        if isinstance(meaning, Value):
+            return meaning
+        if isinstance(meaning, str):
+            problem = "a word can only be compared, called or given to `outside=`."
+        elif isinstance(meaning, tuple):
+            problem = f"this is a list. Pick an item, as in `{ast.unparse(tree)}[0]`."
+        else:
+            problem = f"this is a state. Pick a field: {', '.join(meaning)}."
+        raise self.expression.error(tree, problem)
+
+    def meaning(self, tree: ast.expr) -> Meaning:
+        context = self.context
+        context.operations += 1
+        context.nesting += 1
+        try:
+            if context.operations > MAX_OPERATIONS:
+                raise Invalid(f"a spec may expand to {MAX_OPERATIONS:,} operations.")
+            if context.nesting > MAX_CALL_NESTING:
+                raise Invalid(f"expressions and the functions in them may nest {MAX_CALL_NESTING} deep.")
+            meaning = self._dispatch(tree)
+            if isinstance(meaning, Value) and meaning.node.depth > MAX_DEPTH:
+                raise Invalid(f"a value may be a chain of {MAX_DEPTH} operations.")
+            return meaning
+        except Invalid as problem:
+            raise self.expression.error(tree, str(problem)) from None
+        finally:
+            context.nesting -= 1
+
+    def _dispatch(self, tree: ast.expr) -> Meaning:
+        call = self.arithmetic.call
+        match tree:
+            case ast.Constant(value=str(word)):
+                return word
+            case ast.Constant(value=int(number) | float(number)):
+                return literal(number)
+            case ast.Name(id=name):
+                return self._lookup(name)
+            case ast.UnaryOp(op=ast.UAdd(), operand=operand):
+                return self.value(operand)
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(number))):
+                return literal(-number)
+            case ast.UnaryOp(op=op, operand=operand):
+                return call(_OPERATORS[type(op)], self.value(operand))
+            case ast.BinOp(op=ast.MatMult()):
+                raise Invalid("there is no `@`. Name the shared axis: `sum(a * b, over=k)`.")
+            case ast.BinOp(left=left, op=op, right=right):
+                return call(_OPERATORS[type(op)], self.value(left), self.value(right))
+            case ast.BoolOp(op=op, values=values):
+                return reduce(lambda a, b: call(_OPERATORS[type(op)], a, b), map(self.value, values))
+            case ast.Compare(left=left, ops=ops, comparators=rest):
+                links = map(self._compare, [left, *rest], ops, rest)
+                return reduce(lambda a, b: call("logical_and", a, b), links)
+            case ast.IfExp(test=test, body=body, orelse=orelse):
+                return call("where", *map(self.value, (test, body, orelse)))
+            case ast.Subscript(value=owner, slice=item):
+                return self._item(owner, item)
+            case ast.Attribute(value=owner, attr=name):
+                return self._field(owner, name)
+            case ast.Call():
+                if any(keyword.arg is None for keyword in tree.keywords):
+                    raise Invalid("`**` is not part of the language.")
+                if len({keyword.arg for keyword in tree.keywords}) < len(tree.keywords):
+                    raise Invalid("a keyword is given twice.")
+                return self.call(tree)
+        raise Invalid("this is not part of the language.")
+
+    def _lookup(self, name: str) -> Meaning:
+        for scope in (self.names, self.context.params):
+            if name in scope:
+                return scope[name]
+        if name in _CONSTANTS:
+            return literal(_CONSTANTS[name])
+        if name in self.context.axes:
+            raise Invalid(f"the index `{name}` cannot be used here, though `size({name})` can.")
+        known = [*self.names, *self.context.params, *_CONSTANTS, "True", "False"]
+        raise Invalid(f"`{name}` is not defined here.{did_you_mean(name, known)}")
+
+    def _compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Value:
+        if type(op) not in _OPERATORS:
+            raise Invalid("`in` and `is` are not part of the language. Use `==` and `or`.")
+        a, b = self.meaning(left), self.meaning(right)
+        if isinstance(a, Value) and isinstance(b, Value):
+            return self.arithmetic.call(_OPERATORS[type(op)], a, b)
+        if not (isinstance(a, str) and isinstance(b, str) and isinstance(op, ast.Eq | ast.NotEq)):
+            raise Invalid("only two numbers can be compared, or two words with `==` or `!=`.")
+        for param, word in ((left, right), (right, left)):
+            if isinstance(param, ast.Name) and isinstance(word, ast.Constant):
+                choices = self.context.choices.get(param.id)
+                if choices and word.value not in choices:
+                    raise Invalid(f"`{param.id}` is one of {choices}, never {word.value!r}.")
+        return literal((a == b) == isinstance(op, ast.Eq))
+
+    def _item(self, owner: ast.expr, item: ast.expr) -> Value:
+        items = self.meaning(owner)
+        if not isinstance(items, tuple):
+            raise Invalid("values need no indexing: axes match by name. To move, use `x.at(i=...)`.")
+        position = self.value(item).node
+        if not (isinstance(position, Const) and position.dtype is INT64):
+            raise Invalid("a list param is indexed by a literal integer.")
+        if not -len(items) <= position.value < len(items):
+            raise Invalid(f"the list has {len(items)} items.")
+        return items[int(position.value)]
+
+    def _field(self, owner: ast.expr, name: str) -> Value:
+        if isinstance(owner, ast.Name) and owner.id in ("np", "numpy", "math", "torch"):
+            raise Invalid(f"write `{name}`, with no `{owner.id}.` before it.")
+        state = self.meaning(owner)
+        if not isinstance(state, Mapping):
+            raise Invalid("a value has no attributes, only the method `.at(...)`.")
+        if name not in state:
+            raise Invalid(f"the state has no field `{name}`.{did_you_mean(name, state)}")
+        return state[name]
+
+    def called_name(self, tree: ast.Call) -> str:
+        if not isinstance(tree.func, ast.Name):
+            if isinstance(tree.func, ast.Attribute) and tree.func.attr != "at":
+                raise Invalid(f"write `{tree.func.attr}(...)`, as a plain function.")
+            raise Invalid("only a named scalar function can be called here.")
+        word = self.names.get(tree.func.id, self.context.params.get(tree.func.id))
+        return word if isinstance(word, str) else tree.func.id
+
+    def callables(self) -> list[str]:
+        context = self.context
+        return [*context.functions, *context.builtins, *FORMULAS, *context.types, *DTYPES, "size"]
+
+    def call(self, tree: ast.Call) -> Value:
+        name, context = self.called_name(tree), self.context
+        if name in context.functions:
+            return self._inline(name, context.functions[name], tree)
+        if name in context.types or name in DTYPES:
+            (value,) = self._positional(name, 1, tree)
+            return converted(self.value(value), context.types.get(name) or DTYPES[name])
+        if name in FORMULAS:
+            return self._inline(name, _formula(name), tree)
+        if name in context.builtins:
+            args = self._positional(name, FUNCTIONS[name].arity, tree)
+            return self.arithmetic.call(name, *map(self.value, args))
+        if name == "size":
+            (axis,) = self._positional(name, 1, tree)
+            return weak(Size(INT64, self.axis(axis)))
+        if any(keyword.arg == "over" for keyword in tree.keywords) and type(self) is Reader:
+            raise Invalid("a reduction can only stand in [compute].")
+        raise Invalid(f"there is no function `{name}`.{did_you_mean(name, self.callables())}")
+
+    def axis(self, tree: ast.expr) -> str:
+        is_batch = isinstance(tree, ast.Constant) and tree.value is ...
+        name = BATCH if is_batch else ast.unparse(tree)
+        if name not in self.context.axes:
+            axes = ", ".join(self.context.axes) or "none"
+            raise self.expression.error(tree, f"`{name}` is not an axis. The axes are: {axes}.")
+        return name
+
+    def _positional(self, name: str, count: int, tree: ast.Call) -> Sequence[ast.expr]:
+        if tree.keywords or len(tree.args) != count:
+            raise Invalid(f"`{name}` takes {count} argument{'s' * (count != 1)}, by position.")
+        return tree.args
+
+    def _inline(self, name: str, function: Expression, tree: ast.Call) -> Value:
+        if name in self.callers:
+            raise Invalid(f"`{name}` calls itself, and functions cannot recurse.")
+        definition = function.tree
+        assert isinstance(definition, ast.Lambda)
+        parameters = [arg.arg for arg in definition.args.args]
+        given = dict(zip(parameters, map(self.meaning, tree.args), strict=False))
+        named = {str(keyword.arg): self.meaning(keyword.value) for keyword in tree.keywords}
+        inner = Reader(self.context, function, {}, self.arithmetic, (*self.callers, name))
+        defaults = zip(reversed(parameters), reversed(definition.args.defaults), strict=False)
+        bound = {key: inner.meaning(default) for key, default in defaults} | given | named
+        if len(tree.args) > len(given) or given.keys() & named or bound.keys() != set(parameters):
+            raise Invalid(f"`{name}` takes ({ast.unparse(definition.args)}).")
+        if name not in self.context.functions:
+            # A spec's own `maximum` must not change what the built-in `relu` means.
+            inner = replace(inner, context=Context())
+        return replace(inner, names=bound).value(definition.body)
+
+
+@cache
+def _formula(name: str) -> Expression:
+    return parse_function(FORMULAS[name], Site(f"the built-in function {name}"))

@@ -1,0 +1,278 @@
+"""The typed expression graph.
+
+Nodes are interned: two that are built alike are one object. So comparing and hashing cost nothing,
+and a subexpression that is written twice is one value.
+"""
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from kgen.dtypes import BOOL, INT64, DType, Number, convert
+from kgen.functions import FUNCTIONS, Function
+
+BATCH = "..."
+Owner = Literal["arg", "state", "a", "b"]
+
+_N = TypeVar("_N")
+_interned: "WeakValueDictionary[tuple[Any, ...], Any]" = WeakValueDictionary()
+_interning = threading.Lock()
+
+
+class _Interned(type):
+    def __call__(cls: type[_N], *args: Any, **keywords: Any) -> _N:
+        node = type.__call__(cls, *args, **keywords)
+        # repr tells the two zeros apart, and makes NaN equal to itself.
+        fields = [repr(v) if isinstance(v, float) else v for v in vars(node).values()]
+        node.derive()
+        with _interning:
+            found: _N = _interned.setdefault((cls, *fields), node)
+        return found
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node(metaclass=_Interned):
+    dtype: DType
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.dtype}{sorted(self.axes)}>"
+
+    @property
+    def children(self) -> tuple["Node", ...]:
+        return tuple(vars(self)["_children"])
+
+    @property
+    def axes(self) -> frozenset[str]:
+        """The axes, or after lowering the loops, that the value varies along."""
+        return frozenset(vars(self)["_axes"])
+
+    @property
+    def depth(self) -> int:
+        return int(vars(self)["_depth"])
+
+    @property
+    def uniform(self) -> bool:
+        """Made of literals, params and sizes alone, so the host can work it out."""
+        return bool(vars(self)["_uniform"])
+
+    def derive(self) -> None:
+        groups = (v if isinstance(v, tuple) else (v,) for v in vars(self).values())
+        children = tuple(item for group in groups for item in group if isinstance(item, Node))
+        vars(self).update(
+            _children=children,
+            _axes=self.own_axes(frozenset().union(*(child.axes for child in children))),
+            _depth=1 + max((child.depth for child in children), default=0),
+            _uniform=isinstance(self, Const | Param | Size | Apply | Cast)
+            and all(child.uniform for child in children),
+        )
+
+    def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
+        return inherited
+
+    def with_children(self, new: Callable[["Node"], "Node"]) -> "Node":
+        def swap(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(map(swap, value))
+            return new(value) if isinstance(value, Node) else value
+
+        if all(new(child) is child for child in self.children):
+            return self
+        return type(self)(*(swap(getattr(self, name)) for name in self.__dataclass_fields__))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Const(Node):
+    value: Number
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Param(Node):
+    name: str
+    item: int | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Size(Node):
+    axis: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Index(Node):
+    axis: str
+
+    def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
+        return frozenset([self.axis])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Node):
+    name: str
+    stored: DType
+    declared: tuple[str, ...]
+
+    def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
+        return frozenset(self.declared)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Node):
+    function: Function
+    args: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cast(Node):
+    """`value` converted to `to`, and held in `dtype`, which is wide enough for all of `to`."""
+
+    value: Node
+    to: DType
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Slot(Node):
+    """In a reducer's rules: an argument, or a field of one of the states."""
+
+    owner: Owner
+    name: str
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One pass over a batch of elements: `step` for each of them, and `then` once."""
+
+    step: tuple[Node, ...]
+    then: tuple[Node, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reducer:
+    """A typed reducer. Each rule has one expression for each field."""
+
+    name: str
+    args: tuple[Slot, ...]
+    fields: tuple[Slot, ...]
+    empty: tuple[Node, ...]
+    lift: tuple[Node, ...]
+    combine: tuple[Node, ...]
+    finish: Node
+    # A cheaper way than `lift` and `combine` to take in elements. One sweep can extend any state.
+    # Several turn a batch into a state, starting from `empty`.
+    sweeps: tuple[Sweep, ...] = ()
+    # The sweeps are right only if the elements come in the order of the last argument.
+    ordered: bool = False
+    labels: tuple[tuple[Node, str], ...] = ()
+
+    @property
+    def rules(self) -> tuple[Node, ...]:
+        swept = (node for sweep in self.sweeps for node in (*sweep.step, *sweep.then))
+        return (*self.empty, *self.lift, *self.combine, self.finish, *swept)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Node):
+    how: str | Reducer
+    args: tuple[Node, ...]
+    over: tuple[str, ...]
+    where: Node | None = None
+    empty: Node | None = None
+    ddof: Node | None = None
+
+    def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
+        return inherited - set(self.over)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class At(Node):
+    """`value` with each axis of `along` replaced by its index. `outside` may name a padding mode."""
+
+    value: Node
+    along: tuple[str, ...]
+    indices: tuple[Node, ...]
+    outside: Node | str | None
+
+    def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
+        fill = [self.outside] if isinstance(self.outside, Node) else []
+        kept = self.value.axes - set(self.along)
+        return kept.union(*(node.axes for node in (*self.indices, *fill)))
+
+
+TRUE, FALSE = Const(BOOL, True), Const(BOOL, False)
+
+
+def constant(value: Number, dtype: DType = INT64) -> Const:
+    return Const(dtype, np.array(value, dtype.numpy).item())
+
+
+def apply(name: str, dtype: DType, *args: Node) -> Node:
+    """A function of operands that already have their types, folded where they are constants."""
+    function = FUNCTIONS[name]
+    constants = [arg for arg in args if isinstance(arg, Const)]
+    if len(constants) == len(args):
+        with np.errstate(all="ignore"):
+            result = function.numpy(*(np.array(c.value, c.dtype.numpy) for c in constants))
+        return constant(result.item(), dtype)
+    if name == "where" and isinstance(args[0], Const):
+        return args[1] if args[0].value else args[2]
+    if name in ("logical_and", "logical_or") and constants:
+        decides = constants[0].value == (name == "logical_or")
+        return constants[0] if decides else args[1 - args.index(constants[0])]
+    return Apply(dtype, function, args)
+
+
+def cast(node: Node, to: DType) -> Node:
+    if node.dtype is to or (isinstance(node, Input) and node.stored is to):
+        return node
+    if isinstance(node, Cast) and node.to is to:
+        return node
+    if isinstance(node, Const):
+        return constant(convert(np.array(node.value, node.dtype.numpy), to).item(), to.computed)
+    return Cast(to.computed, node, to)
+
+
+def is_call(node: Node, *names: str) -> bool:
+    return isinstance(node, Apply) and node.function.name in names
+
+
+def merges_by(reducer: Reducer, index: int) -> str | None:
+    """The function that alone combines a field, as in `a.total + b.total`, if there is one."""
+    slot, rule = reducer.fields[index], reducer.combine[index]
+    operands = {Slot(slot.dtype, "a", slot.name), Slot(slot.dtype, "b", slot.name)}
+    if not (isinstance(rule, Apply) and set(rule.args) == operands):
+        return None
+    return "add" if is_call(rule, "wrapping_add") else rule.function.name
+
+
+def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+    """Every node under the roots, children first, without looking inside those that `stop`."""
+    done: dict[Node, None] = {}
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        node, entered = pending.pop()
+        if node in done:
+            continue
+        if entered or stop(node):
+            done[node] = None
+        else:
+            pending.append((node, True))
+            pending.extend((child, False) for child in reversed(node.children))
+    return list(done)
+
+
+def rewrite(
+    roots: Iterable[Node],
+    change: Callable[[Node, Node], Node],
+    stop: Callable[[Node], bool] = lambda _: False,
+) -> dict[Node, Node]:
+    """Maps each node to `change(node, node with its children already rewritten)`."""
+    new: dict[Node, Node] = {}
+    for node in walk(roots, stop):
+        new[node] = change(node, node if stop(node) else node.with_children(new.__getitem__))
+    return new
+
+
+def substitute(root: Node, replacements: dict[Node, Node]) -> Node:
+    return rewrite([root], replacements.get, replacements.__contains__)[root]

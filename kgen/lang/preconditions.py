@@ -1,0 +1,127 @@
+"""What must hold for a call's sizes and params before anything runs."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from kgen.errors import CallError
+from kgen.lang.graph import Apply, At, Index, Node, Reduce, is_call, walk
+from kgen.lang.program import Program
+from kgen.lang.ranges import Range, hull, range_of, within
+from kgen.lang.scalars import Scalars
+from kgen.lang.shapes import describe
+
+# An index that interval arithmetic cannot clear is tried at every point, up to this many.
+MAX_ENUMERATED = 1 << 26
+
+_Region = Mapping[str, Range]
+
+
+def check_preconditions(program: Program, scalars: Scalars) -> None:
+    spec = program.spec
+    for expression, condition in zip(spec.require, program.require, strict=True):
+        if not scalars.value(condition):
+            raise CallError(f"{spec.name}: requires `{expression.text}`, but got {describe(scalars)}.")
+    for fill in program.fills:
+        if not fill.held.holds(value := scalars.value(fill.value)):
+            raise CallError(f"{spec.name}: `{fill.keyword}=` is {value}, which {fill.held} cannot hold.")
+    for node in program.nodes:
+        picks = isinstance(node, Reduce) and node.how in ("min", "max", "argmin", "argmax")
+        if isinstance(node, Reduce) and picks and node.empty is None:
+            for axis in node.over:
+                if scalars.sizes[axis] == 0:
+                    raise CallError(f"{spec.name}: `{node.how}` needs an element, but `{axis}` has length 0.")
+    _check_index_outputs(program, scalars)
+    _check_indices(program, scalars)
+
+
+def _check_index_outputs(program: Program, scalars: Scalars) -> None:
+    for name, output in program.outputs.items():
+        dtype = output.dtype
+        limits = (-(2**dtype.precision), 2**dtype.precision) if dtype.is_float else dtype.limits
+        pending = [output.value]
+        while pending:
+            node = pending.pop()
+            needed: list[int] = []
+            if isinstance(node, Apply) and is_call(node, "where"):
+                pending += [arg for arg in node.args[1:] if not is_call(arg, "where")]
+            elif isinstance(node, Index):
+                needed = [max(scalars.sizes[node.axis] - 1, 0)]
+            elif isinstance(node, Reduce) and node.how in ("argmin", "argmax"):
+                count = math.prod(scalars.sizes[axis] for axis in node.over)
+                needed = [max(count - 1, 0)]
+                if node.empty is not None and node.empty.uniform and (node.where or not count):
+                    needed.append(int(scalars.value(node.empty)))
+            for index in needed:
+                if not within((index, index), limits):
+                    raise CallError(
+                        f"{program.spec.name}: `{name}` is {dtype}, which cannot hold the index {index}."
+                    )
+
+
+def _check_indices(program: Program, scalars: Scalars) -> None:
+    """Follows the region that is read of each value, from the outputs down, through each `.at`."""
+    if not any(isinstance(node, At) for node in program.nodes):
+        return
+    whole = {axis: (0, size - 1) for axis, size in scalars.sizes.items()}
+    regions: dict[Node, _Region] = {}
+
+    def read(node: Node, region: _Region) -> None:
+        if all(low <= high for low, high in region.values()):
+            mine = {axis: region[axis] for axis in node.axes}
+            before = regions.get(node, mine)
+            regions[node] = {axis: hull(mine[axis], before[axis]) for axis in mine}
+
+    for output in program.outputs.values():
+        read(output.value, {axis: whole[axis] for axis in output.axes})
+    for node in reversed(program.nodes):
+        if node not in regions:
+            continue
+        region = dict(regions[node])
+        if isinstance(node, At):
+            moved = {
+                axis: _reach(program, node, axis, region, scalars) if axis in node.along else region[axis]
+                for axis in {*node.along, *node.value.axes}
+            }
+            read(node.value, moved)
+            for child in node.children[1:]:
+                read(child, region)
+        elif isinstance(node, Reduce):
+            for child in node.children:
+                inside = child is not node.empty or child in node.args
+                read(child, region | {axis: whole[axis] for axis in node.over if inside})
+        else:
+            for child in node.children:
+                read(child, region)
+
+
+def _reach(program: Program, at: At, axis: str, region: _Region, scalars: Scalars) -> Range:
+    """The part of an axis that an `.at` reads. Raises if that goes outside and may not."""
+    index, size = at.indices[at.along.index(axis)], scalars.sizes[axis]
+    valid = (0, size - 1)
+    name = program.spec.name
+    if isinstance(at.outside, str) and size == 0:
+        raise CallError(f"{name}: outside={at.outside!r} needs an element, but `{axis}` has length 0.")
+    if at.outside is not None:
+        return valid
+    ranges: dict[Node, Range] = {}
+    for node in walk([index], lambda node: node.uniform):
+        if node.uniform and not node.dtype.is_float:
+            ranges[node] = (int(scalars.value(node)),) * 2
+        else:
+            ranges[node] = (
+                region[node.axis] if isinstance(node, Index) else range_of(node, ranges.__getitem__)
+            )
+    reach = ranges[index]
+    spans = {a: range(region[a][0], region[a][1] + 1) for a in index.axes}
+    if not within(reach, valid) and math.prod(map(len, spans.values())) <= MAX_ENUMERATED:
+        grid = np.ix_(*(np.arange(span.start, span.stop) for span in spans.values()))
+        values = scalars.array(index, dict(zip(spans, grid, strict=True)))
+        reach = int(values.min()), int(values.max())
+    if not within(reach, valid):
+        raise CallError(
+            f"{name}: `.at` reads `{axis}` from {reach[0]} to {reach[1]}, but its length is {size}. "
+            "Give the `.at` an `outside=`, or change the sizes."
+        )
+    return reach

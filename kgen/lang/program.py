@@ -1,0 +1,205 @@
+"""A Spec and a choice of dtypes to a Program: the typed graph of every output."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import islice, product
+
+from kgen.dtypes import BOOL, DTYPES, FLOAT64, INT64, DType
+from kgen.errors import SpecError
+from kgen.lang.arrays import ArrayReader, Fill
+from kgen.lang.expressions import Context, Meaning, Reader
+from kgen.lang.graph import BATCH, Index, Input, Node, Param, Reduce, cast, constant, is_call, walk
+from kgen.lang.spec import Parameter, Spec
+from kgen.lang.syntax import Expression
+from kgen.lang.values import Arithmetic, Value, data, literal, truth, weak
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The choices of a call that change the graph."""
+
+    types: tuple[tuple[str, DType], ...]
+    # The params that are words or bools. Numbers stay variables.
+    switches: tuple[tuple[str, str | bool], ...]
+    omitted: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Output:
+    dtype: DType
+    axes: tuple[str, ...]
+    # Not yet rounded to `dtype`.
+    value: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    spec: Spec
+    variant: Variant
+    inputs: Mapping[str, DType]
+    outputs: Mapping[str, Output]
+    labels: Mapping[Node, str]
+    sizes: Mapping[str, Node]
+    require: tuple[Node, ...]
+    fills: tuple[Fill, ...]
+    # The `when` of each schedule.
+    conditions: tuple[Node, ...]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return walk(output.value for output in self.outputs.values())
+
+    @cached_property
+    def fusable(self) -> frozenset[Node]:
+        """The products whose one use is an addition. They may skip their rounding, since no other use could disagree."""
+        uses = Counter(child for node in self.nodes for child in node.children)
+        uses.update(output.value for output in self.outputs.values())
+        added = [arg for node in self.nodes if is_call(node, "add", "subtract") for arg in node.children]
+        added += [
+            node.args[0] for node in self.nodes if isinstance(node, Reduce) and node.how in ("sum", "mean")
+        ]
+        return frozenset(
+            n for n in added if is_call(n, "multiply") and n.dtype.is_float and not n.uniform and uses[n] == 1
+        )
+
+
+def switch_options(spec: Spec) -> dict[str, tuple[str | bool, ...]]:
+    """The values that each word or bool param can take, its default first."""
+    return {
+        name: param.choices or (bool(param.default), not param.default)
+        for name, param in spec.params.items()
+        if isinstance(param.default, str | bool)
+    }
+
+
+def variants(spec: Spec) -> Iterator[Variant]:
+    """Every variant with all its inputs given, the default one first."""
+    switches = switch_options(spec)
+    for words in product(*switches.values()):
+        for dtypes in product(*spec.types.values()):
+            types = tuple(zip(spec.types, dtypes, strict=True))
+            yield Variant(types, tuple(zip(switches, words, strict=True)), frozenset())
+
+
+def typical_program(spec: Spec) -> Program:
+    """The first variant that type-checks. Raises the default variant's error if none does."""
+    errors = []
+    for variant in islice(variants(spec), 200):
+        try:
+            return bind(spec, variant)
+        except SpecError as error:
+            errors.append(error)
+            if "may expand" in str(error):
+                break
+    raise errors[0]
+
+
+def validate(spec: Spec) -> None:
+    """Raises what is wrong with a spec before any call, under each of its words too."""
+    typical = typical_program(spec).variant
+    for name, param in spec.params.items():
+        for word in param.choices[1:]:
+            switches = tuple((dict(typical.switches) | {name: word}).items())
+            params = {**spec.params, name: Parameter(word, (word, *param.choices))}
+            try:
+                bind(spec, replace(typical, switches=switches))
+            except SpecError:
+                # A word may suit only some of the dtypes.
+                if dict(typical_program(replace(spec, params=params)).variant.switches)[name] != word:
+                    raise
+
+
+def resolve_types(spec: Spec, bound: Mapping[str, DType]) -> dict[str, DType]:
+    """Every name of a type: the dtypes, the variables (unbound, their first entry) and the derived."""
+    types = DTYPES | {name: bound.get(name, options[0]) for name, options in spec.types.items()}
+    for name, derived in spec.derived_types.items():
+        matches = (result for dtypes, result in derived.cases if types[derived.of] in dtypes)
+        types[name] = types[next(matches, derived.of)]
+    return types
+
+
+@lru_cache(maxsize=1024)
+def bind(spec: Spec, variant: Variant) -> Program:
+    types = resolve_types(spec, dict(variant.types))
+    switches = dict(variant.switches)
+    context = Context(
+        params={name: _param(name, param, switches) for name, param in spec.params.items()},
+        choices={name: param.choices for name, param in spec.params.items()},
+        types=types,
+        axes=spec.axes,
+        functions=spec.functions,
+    )
+    names: dict[str, Meaning] = {
+        axis: Value(Index(INT64, axis), INT64, frozenset([axis])) for axis in spec.axes if axis != BATCH
+    }
+    names |= {name: _input(spec, name, types, variant) for name in spec.inputs}
+    wide = _feeding_float64(spec, types)
+    labels: dict[Node, str] = {}
+    fills: list[Fill] = []
+    outputs = {}
+    for name, expression in spec.compute.items():
+        arithmetic = Arithmetic(name in wide)
+        reader = ArrayReader(context, expression, names, arithmetic, (), spec.reducers, fills)
+        names[name] = value = reader.read()
+        labels.setdefault(value.node, name)
+        if declared := spec.outputs.get(name):
+            if extra := sorted(value.axes - set(declared.axes)):
+                raise expression.error(
+                    expression.tree,
+                    f"the value has the axis `{extra[0]}`, and `{name}` is declared {declared}. "
+                    f"Reduce it, as in `sum(..., over={extra[0]})`, or declare it.",
+                )
+            outputs[name] = Output(types[declared.type], declared.axes, value.node)
+
+    def scalar(expression: Expression) -> Value:
+        return Reader(context, expression, {}).read()
+
+    sizes = {axis: scalar(expression).node for axis, expression in spec.sizes.items()}
+    for axis, size in sizes.items():
+        if size.dtype.is_float:
+            expression = spec.sizes[axis]
+            raise expression.error(expression.tree, "a length is an integer. Use `//`, not `/`.")
+    return Program(
+        spec=spec,
+        variant=variant,
+        inputs={n: types[t.type] for n, t in spec.inputs.items() if n not in variant.omitted},
+        outputs={name: outputs[name] for name in spec.outputs},
+        labels=labels,
+        sizes=sizes,
+        require=tuple(truth(scalar(expression)) for expression in spec.require),
+        fills=tuple(fills),
+        conditions=tuple(truth(scalar(s.when) if s.when else literal(True)) for s in spec.schedules),
+    )
+
+
+def _param(name: str, param: Parameter, switches: Mapping[str, str | bool]) -> Meaning:
+    if name in switches:
+        switch = switches[name]
+        return switch if isinstance(switch, str) else literal(switch)
+    dtypes = {bool: BOOL, int: INT64, float: FLOAT64}
+    if isinstance(param.default, tuple):
+        return tuple(weak(Param(dtypes[type(v)], name, i)) for i, v in enumerate(param.default))
+    return weak(Param(dtypes[type(param.default)], name))
+
+
+def _input(spec: Spec, name: str, types: Mapping[str, DType], variant: Variant) -> Value:
+    tensor = spec.inputs[name]
+    dtype = types[tensor.type]
+    node: Node = Input(dtype.computed, name, dtype, tensor.axes)
+    if tensor.default is not None:
+        if not dtype.holds(tensor.default):
+            message = f"the default is {tensor.default}, which {dtype} cannot hold."
+            raise (spec.site / "inputs" / name).error(message)
+        if name in variant.omitted:
+            node = cast(constant(tensor.default, FLOAT64 if dtype.is_float else dtype.computed), dtype)
+    return data(node, dtype, frozenset(tensor.axes))
+
+
+def _feeding_float64(spec: Spec, types: Mapping[str, DType]) -> set[str]:
+    wide = {name for name, tensor in spec.outputs.items() if types[tensor.type] is FLOAT64}
+    for name, expression in reversed(list(spec.compute.items())):
+        if name in wide:
+            wide |= expression.names
+    return wide

@@ -1,0 +1,43 @@
+"""Works out, on the host, the expressions that read no data: sizes, conditions and indices."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from kgen.dtypes import Array, Number, convert
+from kgen.lang.graph import Apply, Cast, Const, Index, Node, Param, Size, walk
+from kgen.lang.spec import ParamValue
+
+
+@dataclass(frozen=True)
+class Scalars:
+    sizes: Mapping[str, int]
+    params: Mapping[str, ParamValue]
+
+    def value(self, node: Node) -> Number:
+        number: Number = self.array(node, {}).item()
+        return number
+
+    def array(self, root: Node, indices: Mapping[str, Array]) -> Array:
+        values: dict[Node, Array] = {}
+        for node in walk([root]):
+            result: object
+            match node:
+                case Const():
+                    result = node.value
+                case Param():
+                    param = self.params[node.name]
+                    result = param[node.item or 0] if isinstance(param, tuple) else param
+                case Size():
+                    result = self.sizes[node.axis]
+                case Index():
+                    result = indices[node.axis]
+                case Cast():
+                    result = convert(values[node.value], node.to)
+                case _:
+                    assert isinstance(node, Apply)
+                    with np.errstate(all="ignore"):
+                        result = node.function.numpy(*(values[arg] for arg in node.args))
+            values[node] = np.asarray(result).astype(node.dtype.numpy)
+        return values[root]

@@ -1,0 +1,108 @@
+"""A spec as it was written: checked for form, with no dtypes chosen yet."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from kgen.dtypes import DType, Number
+from kgen.lang.syntax import Expression, Site
+
+Combine = Literal["last_block", "two_pass", "atomic"]
+ParamValue = Number | str | tuple[Number, ...]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An input or output. `type` names a dtype or a type variable."""
+
+    type: str
+    axes: tuple[str, ...]
+    default: Number | None = None
+
+    @property
+    def optional(self) -> bool:
+        return self.default is not None
+
+    def __str__(self) -> str:
+        return f"{self.type}[{', '.join(self.axes)}]"
+
+
+@dataclass(frozen=True)
+class DerivedType:
+    of: str
+    # The dtypes that each key matches, and the dtype or type variable that it gives.
+    cases: tuple[tuple[tuple[DType, ...], str], ...]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    default: ParamValue
+    choices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ReducerSpec:
+    name: str
+    args: tuple[str, ...]
+    empty: Mapping[str, Expression]
+    lift: Mapping[str, Expression]
+    combine: Mapping[str, Expression]
+    finish: Expression
+    # Only built-in reducers have these: names for parts of `combine` or `finish`, and the
+    # `step` and `then` rules of each Sweep.
+    parts: Mapping[str, Expression] = field(default_factory=dict)
+    sweeps: tuple[tuple[Mapping[str, Expression], Mapping[str, Expression]], ...] = ()
+
+
+@dataclass(frozen=True)
+class Schedule:
+    threads: int | None = None
+    vector: int | None = None
+    tile: tuple[tuple[str, int], ...] = ()
+    combine: Combine | None = None
+    when: Expression | None = None
+
+
+@dataclass(frozen=True)
+class AxisOption:
+    """The axis that the call's `axis=` places. A default of None is all dimensions."""
+
+    name: str
+    default: tuple[int, ...] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    name: str
+    site: Site
+    # The keys as they were given, from which `define` makes the same spec.
+    keys: Mapping[str, Any]
+    doc: str
+    axis: AxisOption | None
+    require: tuple[Expression, ...]
+    types: Mapping[str, tuple[DType, ...]]
+    derived_types: Mapping[str, DerivedType]
+    inputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Tensor]
+    params: Mapping[str, Parameter]
+    sizes: Mapping[str, Expression]
+    compute: Mapping[str, Expression]
+    functions: Mapping[str, Expression]
+    reducers: Mapping[str, ReducerSpec]
+    schedules: tuple[Schedule, ...]
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        tensors = (*self.inputs.values(), *self.outputs.values())
+        return tuple(dict.fromkeys([*(a for t in tensors for a in t.axes), *self.sizes]))
+
+    @property
+    def free_types(self) -> tuple[str, ...]:
+        """The type variables that are call keywords."""
+        bound = {tensor.type for tensor in self.inputs.values()}
+        return tuple(name for name in self.types if name not in bound)
+
+    @property
+    def takes_keepdims(self) -> bool:
+        axis = self.axis
+        return axis is not None and any(axis.name not in t.axes for t in self.outputs.values())

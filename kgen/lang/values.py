@@ -1,0 +1,189 @@
+"""The Numbers rules: which type each operation works in, and what it gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kgen.dtypes import BOOL, FLOAT32, FLOAT64, FROM_NUMPY, INT64, UINT64, DType, Number
+from kgen.functions import FUNCTIONS, Rule
+from kgen.lang.graph import FALSE, TRUE, Const, Node, apply, cast, constant
+
+
+class Invalid(Exception):
+    """An expression breaks a rule. Whoever knows where it was written makes this a SpecError."""
+
+
+@dataclass(frozen=True)
+class Value:
+    """A node, and what the type rules must know about where it came from."""
+
+    node: Node
+    # The narrowest declared type that holds it: uint8 for an input that is computed as int64.
+    held: DType
+    # The axes that it has by declaration. An omitted input has these, though it is a constant.
+    axes: frozenset[str] = frozenset()
+    # The dtypes of the integer data that it was computed from.
+    sources: frozenset[DType] = frozenset()
+    # Made of literals, params and sizes alone. It takes the type of the data beside it.
+    weak: bool = False
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+
+def weak(node: Node) -> Value:
+    return Value(node, node.dtype, weak=True)
+
+
+def literal(number: Number) -> Value:
+    if isinstance(number, bool | float):
+        return weak(constant(number, BOOL if isinstance(number, bool) else FLOAT64))
+    for dtype in (INT64, UINT64):
+        if dtype.holds(number):
+            return weak(constant(number, dtype))
+    raise Invalid("this integer does not fit in 64 bits. Write it as a float.")
+
+
+def data(node: Node, held: DType, axes: frozenset[str] = frozenset()) -> Value:
+    return Value(node, held, axes, frozenset([held] if held.is_int else []))
+
+
+def converted(value: Value, to: DType) -> Value:
+    return data(cast(value.node, to), to, value.axes)
+
+
+def truth(value: Value) -> Node:
+    return cast(value.node, BOOL)
+
+
+def derived(node: Node, operands: Sequence[Value], held: DType | None = None) -> Value:
+    sources = frozenset().union(*(operand.sources for operand in operands))
+    return Value(
+        node,
+        held or node.dtype,
+        frozenset().union(*(operand.axes for operand in operands)),
+        sources if node.dtype.is_int else frozenset(),
+        all(operand.weak for operand in operands),
+    )
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """The rules within one line of a spec. `wide` says that it feeds a float64 output."""
+
+    wide: bool = False
+
+    def float_type(self, operands: Sequence[Value]) -> DType:
+        floats = {v.dtype for v in operands if v.dtype.is_float and not v.weak}
+        long_ints = any(source.size >= 4 for v in operands for source in v.sources)
+        return FLOAT64 if self.wide or FLOAT64 in floats or (long_ints and not floats) else FLOAT32
+
+    def common_type(self, operands: Sequence[Value], real: bool = False) -> DType:
+        types = {operand.dtype for operand in operands}
+        if real or any(dtype.is_float for dtype in types):
+            return self.float_type(operands)
+        if UINT64 in types:
+            if any(source.kind == "signed" for v in operands for source in v.sources):
+                raise Invalid("uint64 and signed data have no common type. Cast one of them.")
+            return UINT64
+        return BOOL if types == {BOOL} else INT64
+
+    def call(self, name: str, *args: Value) -> Value:
+        rule = FUNCTIONS[name].rule
+        if rule is Rule.LOGIC:
+            return derived(apply(name, BOOL, *map(truth, args)), args)
+        if name == "power":
+            return self._power(*args)
+        operands = args[1:] if name == "where" else args
+        dtype = self._working_type(rule, operands, all(arg.weak for arg in args))
+        if rule in (Rule.BITWISE, Rule.SHIFT) and dtype.is_float:
+            raise Invalid("this operator takes integers or bools, and an operand is a float.")
+        if not dtype.is_float:
+            if rule is Rule.ROUNDING or (name == "abs" and dtype is UINT64):
+                return args[0]
+            if rule is Rule.PREDICATE:
+                return derived(TRUE if name == "isfinite" else FALSE, args)
+            if name == "invert":
+                return _invert(args[0])
+        if dtype is UINT64 and rule is Rule.COMPARISON:
+            return derived(_compare_unsigned(name, *(arg.node for arg in args)), args)
+        if dtype is UINT64 and (rule is Rule.CHOICE or name in ("floor_divide", "remainder")):
+            _refuse_negative(operands)
+        nodes = [cast(operand.node, dtype) for operand in operands]
+        if name == "where":
+            chosen = derived(apply(name, dtype, truth(args[0]), *nodes), operands)
+            axes, is_weak = chosen.axes | args[0].axes, chosen.weak and args[0].weak
+            return replace(chosen, held=_held(operands, dtype), axes=axes, weak=is_weak)
+        if dtype is BOOL:
+            name = _ON_BOOLS.get(name, name)
+        result = BOOL if rule in (Rule.COMPARISON, Rule.PREDICATE) else dtype
+        held = _held(operands, dtype) if rule in (Rule.CHOICE, Rule.BITWISE) else result
+        return derived(apply(name, result, *nodes), args, held)
+
+    def _working_type(self, rule: Rule, operands: Sequence[Value], on_host: bool) -> DType:
+        dtype = self.common_type(operands, real=rule is Rule.REAL)
+        if dtype.is_float and on_host:
+            return FLOAT64  # As Python would work it out, so `1 - beta` loses nothing.
+        return INT64 if dtype is BOOL and rule in (Rule.ARITHMETIC, Rule.SHIFT) else dtype
+
+    def _power(self, base: Value, exponent: Value) -> Value:
+        known = exponent.node.value if isinstance(exponent.node, Const) else None
+        rule = Rule.REAL if known is not None and known < 0 else Rule.ARITHMETIC
+        dtype = self._working_type(rule, [base, exponent], base.weak and exponent.weak)
+        x = cast(base.node, dtype)
+        if known == 2:
+            node = apply("multiply", dtype, x, x)
+        elif known == 3:
+            node = apply("multiply", dtype, apply("multiply", dtype, x, x), x)
+        else:
+            node = apply("power", dtype, x, cast(exponent.node, dtype))
+        return derived(node, [base, exponent])
+
+
+_ON_BOOLS = {
+    "bitwise_and": "logical_and",
+    "minimum": "logical_and",
+    "bitwise_or": "logical_or",
+    "maximum": "logical_or",
+    "bitwise_xor": "not_equal",
+}
+
+
+def _held(operands: Sequence[Value], dtype: DType) -> DType:
+    """The narrowest type that holds whichever operand is chosen."""
+    strong = {operand.held for operand in operands if not operand.weak}
+    if len(strong) > 1 and not dtype.is_float:
+        strong = {FROM_NUMPY[np.result_type(*(held.numpy for held in strong))]}
+    if len(strong) != 1 or (held := strong.pop()).computed is not dtype:
+        return dtype
+    others = (operand.node for operand in operands if operand.weak)
+    return held if all(isinstance(n, Const) and held.holds(n.value) for n in others) else dtype
+
+
+def _invert(value: Value) -> Value:
+    if value.dtype is BOOL:
+        node = apply("logical_not", BOOL, value.node)
+    elif value.held.kind == "unsigned":
+        node = apply("bitwise_xor", value.dtype, value.node, constant(value.held.limits[1], value.dtype))
+    else:
+        node = apply("invert", value.dtype, value.node)
+    return replace(value, node=node)
+
+
+def _compare_unsigned(name: str, a: Node, b: Node) -> Node:
+    """A negative literal, param or index is below every uint64."""
+    result = apply(name, BOOL, cast(a, UINT64), cast(b, UINT64))
+    for node, when_negative in ((a, (-1, 0)), (b, (0, -1))):
+        if node.dtype is INT64:
+            negative = apply("less", BOOL, node, constant(0))
+            answer = apply(name, BOOL, *map(constant, when_negative))
+            result = apply("where", BOOL, negative, answer, result)
+    return result
+
+
+def _refuse_negative(operands: Sequence[Value]) -> None:
+    for operand in operands:
+        if isinstance(operand.node, Const) and operand.node.value < 0:
+            raise Invalid(f"uint64 cannot hold {operand.node.value}. Cast the uint64 operand.")

@@ -1,0 +1,1 @@
+"""The graph to loop nests: fusion, index algebra and integer ranges."""

@@ -1,0 +1,153 @@
+"""Decides which outputs and reductions share a nest.
+
+A nest has parallel axes P and row axes R. It stores outputs over P and outputs over P and R, and
+folds each reduction over R once for each point of P. Another reduction runs as a serial loop
+inside, unless that would repeat it or it deserves a nest of its own: then it is stored first.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from kgen.lang.graph import At, Input, Node, Reduce, cast, walk
+from kgen.lang.program import Program
+from kgen.lang.scalars import Scalars
+from kgen.lang.shapes import Shapes
+from kgen.lower.inline import Inliner, Scopes, View
+from kgen.lower.loops import simplify_loops
+from kgen.lower.nest import Buffer, Nest, Store, dense_strides
+
+# A reduction that shrinks its input by more than this gets a nest of its own. Storing it then
+# costs little, and it may need more than one thread for each result.
+SHRINKS_MUCH = 32
+
+_Axes = frozenset[str]
+
+
+@dataclass(frozen=True)
+class _Result:
+    view: View
+    axes: tuple[str, ...]
+    value: Node
+
+
+def lower(
+    program: Program, shapes: Shapes, scalars: Scalars, strides: Mapping[str, tuple[int, ...]]
+) -> list[Nest]:
+    """The nests in running order. Buffers that are no input or output are scratch."""
+    dtypes = {**program.inputs, **{name: output.dtype for name, output in program.outputs.items()}}
+    views = {
+        name: View(
+            Buffer(name, dtype),
+            {dim: step for dim, step in zip(shapes.dims[name], strides[name], strict=True) if dim},
+        )
+        for name, dtype in dtypes.items()
+    }
+    shared: set[Reduce] = set()
+    while True:
+        fusion = _Fusion(program, shapes, scalars, views, shared)
+        fusion.run([_Result(views[name], out.axes, out.value) for name, out in program.outputs.items()])
+        # Two copies of a reduction could round differently, and a value must be the same everywhere.
+        repeated = [node for node in reversed(program.nodes) if len(fusion.homes.get(node, ())) > 1]
+        if not repeated:
+            return [simplify_loops(nest) for nest in fusion.nests]
+        assert isinstance(repeated[0], Reduce)
+        shared.add(repeated[0])
+
+
+class _Fusion:
+    def __init__(
+        self,
+        program: Program,
+        shapes: Shapes,
+        scalars: Scalars,
+        views: Mapping[str, View],
+        shared: set[Reduce],
+    ) -> None:
+        self.program, self.shapes, self.scalars, self.views = program, shapes, scalars, views
+        self.shared = shared
+        self.nests: list[Nest] = []
+        self.scratch: dict[Reduce, View] = {}
+        self.homes: dict[Node, set[object]] = defaultdict(set)
+
+    def size(self, axes: Iterable[str]) -> int:
+        return math.prod(self.shapes.sizes[axis] for axis in axes)
+
+    def spanning(self, axes: Iterable[str]) -> _Axes:
+        return frozenset(axis for axis in axes if self.shapes.sizes[axis] != 1)
+
+    def run(self, results: Sequence[_Result]) -> None:
+        pending = sorted((r for r in results if self.size(r.axes)), key=lambda r: -len(self.spanning(r.axes)))
+        while pending:
+            parallel, row = self._form(self.spanning(pending[0].axes), pending)
+            group = [r for r in pending if self.spanning(r.axes) in (parallel, parallel | row)]
+            pending = [result for result in pending if result not in group]
+            self._build(group, parallel, row)
+
+    def _form(self, axes: _Axes, pending: Sequence[_Result]) -> tuple[_Axes, _Axes]:
+        """The P and R for a nest that stores an output over `axes`."""
+        forms = []
+        for result in pending:
+            for node in self._outermost(result.value):
+                parallel, row = self.spanning(node.axes), self.spanning(node.over)
+                fits = {axes, self.spanning(result.axes)} <= {parallel, parallel | row}
+                if fits and row and self.size(row):
+                    forms.append((parallel, row))
+        return max(forms, key=lambda form: (form[0] != axes, self.size(form[1])), default=(axes, frozenset()))
+
+    def _outermost(self, root: Node) -> list[Reduce]:
+        """The reductions that a value uses directly and in place."""
+        found: dict[Node, list[Reduce]] = {}
+        for node in walk([root], lambda node: isinstance(node, Reduce)):
+            if isinstance(node, Reduce):
+                found[node] = [] if node in self.shared else [node]
+            else:
+                below = dict.fromkeys(r for child in node.children for r in found[child])
+                found[node] = [r for r in below if not (isinstance(node, At) and r.axes & set(node.along))]
+        return found[root]
+
+    def _build(
+        self, group: Sequence[_Result], parallel: _Axes, row: _Axes, root: Reduce | None = None
+    ) -> None:
+        def stored(node: Reduce, scopes: Scopes | None) -> View | None:
+            if node is root or (scopes is not None and self._fuses(node, scopes, parallel, row)):
+                self.homes[node].add(inliner if node is not root else "scratch")
+                return None
+            return self._store(node)
+
+        inliner = Inliner(self.program, self.shapes, self.scalars, self.views, stored)
+        stores = []
+        for result in group:
+            bindings = inliner.identity(result.axes)
+            scopes = (parallel,) if self.spanning(result.axes) == parallel else (parallel, parallel | row)
+            value, buffer = inliner.lower(result.value, bindings, scopes), result.view.buffer
+            at = inliner.offset(result.view, bindings)[0]
+            stores.append(Store(buffer.dtype, buffer, at, cast(value, buffer.dtype)))
+        order = [axis for axis in self.program.spec.axes]
+        loops = [inliner.loops(axis for axis in order if axis in axes) for axes in (parallel, row)]
+        self.nests.append(Nest(inliner.extents, loops[0], loops[1], tuple(stores), inliner.labels))
+
+    def _fuses(self, node: Reduce, scopes: Scopes, parallel: _Axes, row: _Axes) -> bool:
+        kept, over = self.spanning(node.axes), self.spanning(node.over)
+        if node in self.shared or kept not in scopes:
+            return False
+        if (kept, over) == (parallel, row) or self.size(over) <= SHRINKS_MUCH:
+            return True
+        inputs = [self.size(n.declared) for n in walk([node]) if isinstance(n, Input)]
+        return self.size(kept) * SHRINKS_MUCH > max(inputs, default=self.size(kept | over))
+
+    def _store(self, node: Reduce) -> View:
+        if node not in self.scratch:
+            axes = tuple(axis for axis in self.program.spec.axes if axis in node.axes)
+            dims = [(axis, i) for axis in axes for i in range(len(self.shapes.lengths[axis]))]
+            strides = dense_strides(self.shapes.lengths[axis][i] for axis, i in dims)
+            # The space keeps the name apart from the spec's own.
+            name = f"{self.program.labels.get(node, 'reduced')} {len(self.scratch) + 1}"
+            view = View(Buffer(name, node.dtype), dict(zip(dims, strides, strict=True)))
+            self.scratch[node] = view
+            self.homes[node].add("scratch")
+            if self.size(axes):
+                row = self.spanning(node.over) if self.size(node.over) else frozenset()
+                self._build([_Result(view, axes, node)], self.spanning(axes), row, node)
+        return self.scratch[node]

@@ -1,0 +1,337 @@
+"""Turns a graph value over named axes into a value over loops.
+
+Each axis is bound to an index for each of its dimensions. `.at` rebinds axes, so
+`x.at(i=2 * i + 1)` becomes one read whose position is affine in the loop `i`.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from kgen.dtypes import BOOL, INT64
+from kgen.lang.graph import (
+    BATCH,
+    TRUE,
+    Apply,
+    At,
+    Cast,
+    Const,
+    Index,
+    Input,
+    Node,
+    Param,
+    Reduce,
+    Reducer,
+    Size,
+    Sweep,
+    apply,
+    cast,
+    constant,
+    is_call,
+    rewrite,
+)
+from kgen.lang.program import Program
+from kgen.lang.ranges import within
+from kgen.lang.scalars import Scalars
+from kgen.lang.shapes import Dim, Shapes
+from kgen.lower.nest import (
+    Buffer,
+    Field,
+    Fold,
+    HostValue,
+    Position,
+    Read,
+    Scalar,
+    dense_strides,
+    position,
+    weighted_sum,
+)
+from kgen.lower.ranges import Ranges
+from kgen.lower.reductions import Reduction, finished
+
+MAX_INLINED = 20_000
+_AFFINE_LIMIT = (-(2**60), 2**60)
+
+# The sets of axes that the enclosing loops range over, outermost first.
+Scopes = tuple[frozenset[str], ...]
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: Buffer
+    strides: Mapping[Dim, int]
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Where an axis stands. If `guard` is false it is outside, and nothing may be read."""
+
+    indices: tuple[Node, ...]
+    guard: Node = TRUE
+
+
+def loop_name(dim: Dim) -> str:
+    return f"{dim[0]}#{dim[1]}"
+
+
+class Inliner:
+    """Lowers the values of one nest. `stored` gives the view of a reduction that is not inlined."""
+
+    def __init__(
+        self,
+        program: Program,
+        shapes: Shapes,
+        scalars: Scalars,
+        views: Mapping[str, View],
+        stored: Callable[[Reduce, Scopes | None], View | None],
+    ) -> None:
+        self.program, self.shapes, self.scalars = program, shapes, scalars
+        self.views, self.stored = views, stored
+        self.extents = {
+            loop_name((axis, i)): length
+            for axis, lengths in shapes.lengths.items()
+            for i, length in enumerate(lengths)
+            if length != 1
+        }
+        self.ranges = Ranges(self.extents, scalars)
+        self.labels: dict[Node, str] = {}
+        self.done: dict[object, Node] = {}
+
+    def loops(self, axes: Iterable[str]) -> tuple[str, ...]:
+        names = (loop_name((a, i)) for a in axes for i in range(len(self.shapes.lengths[a])))
+        return tuple(name for name in names if name in self.extents)
+
+    def spanning(self, axes: Iterable[str]) -> frozenset[str]:
+        return frozenset(axis for axis in axes if self.shapes.sizes[axis] != 1)
+
+    def identity(self, axes: Iterable[str]) -> dict[str, Binding]:
+        def index(loop: str) -> Node:
+            return position(0, [(loop, 1)] if loop in self.extents else [])
+
+        return {
+            axis: Binding(tuple(index(loop_name((axis, i))) for i in range(len(self.shapes.lengths[axis]))))
+            for axis in axes
+        }
+
+    def lower(self, node: Node, bindings: Mapping[str, Binding], scopes: Scopes) -> Node:
+        key = (node, tuple(bindings[axis] for axis in sorted(node.axes)), scopes)
+        if key in self.done:
+            return self.done[key]
+        if len(self.done) > MAX_INLINED:
+            raise self.program.spec.site.error(f"`.at` may expand a kernel to {MAX_INLINED:,} operations.")
+        match node:
+            case _ if node.uniform:
+                result = self._scalar(node)
+            case Index():
+                result = self._flat([node.axis], bindings)
+            case Input():
+                result = self.read(self.views[node.name], node.declared, bindings)
+            case Cast():
+                result = cast(self.lower(node.value, bindings, scopes), node.to)
+            case At():
+                result = self._at(node, bindings, scopes)
+            case Reduce():
+                result = self._reduce(node, bindings, scopes)
+            case _:
+                assert isinstance(node, Apply)
+                name, operands = self._contracted(node)
+                args = []
+                for operand in operands:  # A comprehension would cost a stack frame for each level.
+                    args.append(self.lower(operand, bindings, scopes))  # noqa: PERF401
+                result = self._affine(name, args) or apply(name, node.dtype, *args)
+        if node in self.program.labels:
+            self.labels[result] = self.program.labels[node]
+        elif isinstance(node, Reduce) and not isinstance(result, Field):
+            self.labels.setdefault(result, node.how if isinstance(node.how, str) else node.how.name)
+        self.done[key] = result
+        return result
+
+    def offset(self, view: View, bindings: Mapping[str, Binding]) -> tuple[Position, Node | None]:
+        """The affine part of an offset into a view, and the rest."""
+        terms = [(bindings[axis].indices[i], stride) for (axis, i), stride in view.strides.items()]
+        gathered = [
+            index if stride == 1 else apply("multiply", INT64, index, position(stride))
+            for index, stride in terms
+            if stride and not isinstance(index, Position)
+        ]
+        gather = reduce(lambda a, b: apply("add", INT64, a, b), gathered) if gathered else None
+        return weighted_sum((i, stride) for i, stride in terms if isinstance(i, Position)), gather
+
+    def read(self, view: View, axes: Iterable[str], bindings: Mapping[str, Binding]) -> Node:
+        guard = _all(bindings[axis].guard for axis in sorted(axes))
+        at, gather = self.offset(view, bindings)
+        return Read(view.buffer.dtype.computed, view.buffer, at, gather, None if guard is TRUE else guard)
+
+    def _scalar(self, node: Node) -> Node:
+        if isinstance(node, Const):
+            return node
+        plain = node.value if isinstance(node, Cast) else node
+        label = self.program.labels.get(node) or self.program.labels.get(plain) or "scalar"
+        if isinstance(plain, Param):
+            label = plain.name if plain.item is None else f"{plain.name}_{plain.item}"
+        elif isinstance(plain, Size):
+            label = f"size_{'batch' if plain.axis == BATCH else plain.axis}"
+        return Scalar(node.dtype, HostValue(node, label))
+
+    def _contracted(self, node: Apply) -> tuple[str, tuple[Node, ...]]:
+        if is_call(node, "add", "subtract"):
+            left, right = node.args
+
+            def signed(value: Node) -> Node:
+                return apply("negative", node.dtype, value) if is_call(node, "subtract") else value
+
+            if left in self.program.fusable:
+                return "fma", (*left.children, signed(right))
+            if right in self.program.fusable:
+                return "fma", (signed(right.children[0]), right.children[1], left)
+        return node.function.name, node.args
+
+    def _as_position(self, node: Node) -> Position | None:
+        if isinstance(node, Const | Scalar) and node.dtype is INT64:
+            return position(self.ranges(node)[0])
+        return node if isinstance(node, Position) else None
+
+    def _affine(self, name: str, args: list[Node]) -> Position | None:
+        weights = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,), "multiply": ()}.get(name)
+        terms = [term for term in map(self._as_position, args) if term] if weights is not None else []
+        if weights is None or len(terms) < len(args):
+            return None
+        if name == "multiply":
+            factor, other = sorted(terms, key=lambda term: bool(term.strides))
+            if factor.strides:
+                return None
+            terms, weights = [other], (factor.offset,)
+        result = weighted_sum(zip(terms, weights, strict=True))
+        return result if within(self.ranges(result), _AFFINE_LIMIT) else None
+
+    def _integer(self, name: str, *args: Node) -> Node:
+        return self._affine(name, list(args)) or apply(name, INT64, *args)
+
+    def _flat(self, axes: Iterable[str], bindings: Mapping[str, Binding]) -> Node:
+        dims = [pair for a in axes for pair in zip(bindings[a].indices, self.shapes.lengths[a], strict=True)]
+        flat = dims[0][0] if dims else position(0)
+        for index, length in dims[1:]:
+            flat = self._integer("add", self._integer("multiply", flat, position(length)), index)
+        return flat
+
+    def _at(self, node: At, bindings: Mapping[str, Binding], scopes: Scopes) -> Node:
+        moved, inside = dict(bindings), []
+        for axis, expression in zip(node.along, node.indices, strict=True):
+            index, size = self.lower(expression, bindings, scopes), self._scalar(Size(INT64, axis))
+            low, high = self.ranges(index)
+            checks = [apply("greater_equal", BOOL, index, constant(0))] * (low < 0)
+            checks += [apply("less", BOOL, index, size)] * (high >= self.shapes.sizes[axis])
+            if checks and isinstance(node.outside, str) and self.shapes.sizes[axis]:
+                index, checks = self._padded(index, size, node.outside), []
+            # With no `outside=` the call has been checked, and a guard only stays where these
+            # coarser ranges cannot show that too.
+            indices = self._unravelled(self._as_position(index) or index, axis)
+            moved[axis] = Binding(indices, _all(checks))
+            inside += checks
+        value = self.lower(node.value, moved, scopes)
+        if not isinstance(node.outside, Node):
+            return value
+        return apply("where", node.dtype, _all(inside), value, self.lower(node.outside, bindings, scopes))
+
+    def _padded(self, index: Node, size: Node, mode: str) -> Node:
+        integer, one = self._integer, constant(1)
+        last = integer("subtract", size, one)
+        if mode == "edge":
+            return integer("minimum", integer("maximum", index, constant(0)), last)
+        if mode == "wrap":
+            return integer("remainder", index, size)
+        mirror = integer("add", last, last if mode == "reflect" else size)
+        period = mirror if mode == "reflect" else integer("add", mirror, one)
+        limit = self.ranges(mirror)[0]
+        if not within(self.ranges(index), (-limit, limit)):
+            index = integer("remainder", index, period)
+        elif mode == "reflect":
+            index = integer("abs", index)
+        else:
+            index = integer("maximum", index, integer("invert", index))
+        return integer("minimum", index, integer("subtract", mirror, index))
+
+    def _unravelled(self, index: Node, axis: str) -> tuple[Node, ...]:
+        lengths = self.shapes.lengths[axis]
+        if len(lengths) == 1:
+            return (index,)
+        return tuple(
+            apply("remainder", INT64, apply("floor_divide", INT64, index, position(step)), position(length))
+            for length, step in zip(lengths, dense_strides(lengths), strict=True)
+        )
+
+    def _reduce(self, node: Reduce, bindings: Mapping[str, Binding], scopes: Scopes) -> Node:
+        in_place = self.identity(node.axes).items() <= bindings.items()
+        if view := self.stored(node, scopes if in_place else None):
+            return self.read(view, node.axes, bindings)
+        outer = self.spanning(node.axes)
+        scopes = (*scopes[: scopes.index(outer) + 1], outer | self.spanning(node.over))
+        inner = {**bindings, **self.identity(node.over)}
+
+        def lowered(value: Node | None) -> Node | None:
+            return value and self.lower(value, inner, scopes)
+
+        fused = node.args[0] in self.program.fusable
+        args = tuple(
+            self.lower(arg, inner, scopes) for arg in (node.args[0].children if fused else node.args)
+        )
+        loops = self.loops(node.over)
+        if isinstance(node.how, Reducer):
+            return finished(Fold(BOOL, self._with_scalars(node.how), loops, args, lowered(node.where)))
+        size = reduce(
+            lambda a, b: apply("multiply", INT64, a, b), [cast(Size(INT64, a), INT64) for a in node.over]
+        )
+        twin = (f"arg{node.how}", node.args, node.over, node.where)
+        return Reduction(
+            node=node,
+            loops=loops,
+            args=args,
+            where=lowered(node.where),
+            empty=lowered(node.empty),
+            ddof=lowered(node.ddof),
+            position=self._flat(node.over, inner),
+            count=int(self.scalars.value(size)),
+            size=self._count(size),
+            real_size=self._count(cast(size, node.dtype)),
+            span=_covering(self.ranges(args[0]), args[0]),
+            located=any(
+                isinstance(n, Reduce) and (n.how, n.args, n.over, n.where) == twin for n in self.program.nodes
+            ),
+        ).result()
+
+    def _count(self, node: Node) -> Node:
+        return Scalar(node.dtype, HostValue(node, "length"))
+
+    def _with_scalars(self, reducer: Reducer) -> Reducer:
+        new = rewrite(
+            reducer.rules, lambda old, node: self._scalar(old) if old.uniform else node, lambda n: n.uniform
+        )
+        return map_rules(reducer, new.__getitem__)
+
+
+def map_rules(reducer: Reducer, change: Callable[[Node], Node]) -> Reducer:
+    def each(rule: tuple[Node, ...]) -> tuple[Node, ...]:
+        return tuple(map(change, rule))
+
+    return replace(
+        reducer,
+        empty=each(reducer.empty),
+        lift=each(reducer.lift),
+        combine=each(reducer.combine),
+        finish=change(reducer.finish),
+        sweeps=tuple(Sweep(each(sweep.step), each(sweep.then)) for sweep in reducer.sweeps),
+    )
+
+
+def _all(conditions: Iterable[Node]) -> Node:
+    start: Node = TRUE
+    return reduce(lambda a, b: apply("logical_and", BOOL, a, b), dict.fromkeys(conditions), start)
+
+
+def _covering(span: tuple[int, int], node: Node) -> tuple[int, int]:
+    """A round range around this one, so that a kernel does not spell out a call's lengths."""
+    for bits in (8, 16, 32):
+        for limits in ((0, 2**bits - 1), (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)):
+            if within(span, limits) and within(limits, node.dtype.limits):
+                return limits
+    return node.dtype.limits

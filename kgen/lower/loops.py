@@ -1,0 +1,66 @@
+"""Orders a nest's loops as memory runs, and merges the neighbours that every position allows.
+
+for h in 512, w in 512:  y[512 * h + w] = x[1536 * h + 3 * w]
+for hw in 262144:        y[hw] = x[3 * hw]
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from itertools import permutations
+
+from kgen.lang.graph import BATCH, Node
+from kgen.lower.nest import Fold, Nest, Position, position, where_of
+
+
+def simplify_loops(nest: Nest) -> Nest:
+    groups = [nest.parallel, nest.row, *(n.loops for n in nest.nodes if isinstance(n, Fold))]
+    positions = [node for node in nest.nodes if isinstance(node, Position)]
+    by_size = [where_of(access) for access in sorted(nest.accesses, key=nest.footprint, reverse=True)]
+
+    def outermost_first(loop: str) -> int:
+        return -next((abs(at.stride(loop)) for at in by_size if loop in at.axes), 0)
+
+    def continues(outer: str, inner: str) -> bool:
+        return all((outer in group) == (inner in group) for group in groups) and all(
+            at.stride(outer) == at.stride(inner) * nest.extents[inner] for at in positions
+        )
+
+    loops = sorted(dict.fromkeys(loop for group in groups for loop in group), key=outermost_first)
+    runs = [[loop] for loop in loops]
+    while pair := next((p for p in permutations(runs, 2) if continues(p[0][-1], p[1][0])), None):
+        runs.remove(pair[0])
+        pair[1][:0] = pair[0]
+
+    # A run keeps its innermost loop's strides. Its name lists its axes, and never a length.
+    names: dict[str, str] = {}
+    seen: Counter[str] = Counter()
+    for run in runs:
+        axes = " ".join(dict.fromkeys(axis for loop in run for axis in axes_of(loop)))
+        names[run[-1]] = f"{axes}#{seen[axes]}"
+        seen[axes] += 1
+    return replace(_renamed(nest, names), extents={names[run[-1]]: nest.points(run) for run in runs})
+
+
+def axes_of(loop: str) -> list[str]:
+    """The axes of the spec that a loop runs over."""
+    return loop.partition("#")[0].split(" ")
+
+
+def label_of(loop: str) -> str:
+    """What a person would call a loop: `hw`, `batch`, or `batch2` for the second of that name."""
+    axes = ["batch" if axis == BATCH else axis for axis in axes_of(loop)]
+    ordinal = int(loop.partition("#")[2])
+    return ("" if max(map(len, axes)) == 1 else "_").join(axes) + (str(ordinal + 1) if ordinal else "")
+
+
+def _renamed(nest: Nest, names: Mapping[str, str]) -> Nest:
+    def kept(loops: Iterable[str]) -> tuple[str, ...]:
+        return tuple(new for old, new in names.items() if old in loops)
+
+    def change(_: Node, node: Node) -> Node:
+        if isinstance(node, Position):
+            return position(node.offset, ((names[loop], s) for loop, s in node.strides if loop in names))
+        return replace(node, loops=kept(node.loops)) if isinstance(node, Fold) else node
+
+    return replace(nest.rewritten(change), parallel=kept(nest.parallel), row=kept(nest.row))

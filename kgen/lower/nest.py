@@ -1,0 +1,192 @@
+"""A loop nest: what one kernel computes, with nothing yet said about threads.
+
+Its values are the graph's Const, Apply and Cast over new leaves. `image / 255` on [h, w, c] is
+
+    for hw in 262144, c in 3:  tensor[hw + 262144 * c] = image[3 * hw + c] / 255
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from kgen.dtypes import INT64, DType
+from kgen.lang.graph import Node, Reducer, rewrite, walk
+from kgen.lang.ranges import Range
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Position(Node):
+    """An affine function of the loops: an index as a value, or an offset into a buffer."""
+
+    offset: int
+    strides: tuple[tuple[str, int], ...] = ()
+
+    def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
+        return frozenset(loop for loop, _ in self.strides)
+
+    def stride(self, loop: str) -> int:
+        return dict(self.strides).get(loop, 0)
+
+    def range(self, extents: Mapping[str, int]) -> Range:
+        reaches = [stride * max(extents[loop] - 1, 0) for loop, stride in self.strides]
+        return (
+            self.offset + sum(reach for reach in reaches if reach < 0),
+            self.offset + sum(reach for reach in reaches if reach > 0),
+        )
+
+
+def position(offset: int, strides: Iterable[tuple[str, int]] = ()) -> Position:
+    total: dict[str, int] = {}
+    for loop, stride in strides:
+        total[loop] = total.get(loop, 0) + stride
+    return Position(INT64, offset, tuple(sorted(item for item in total.items() if item[1])))
+
+
+def weighted_sum(terms: Iterable[tuple[Position, int]]) -> Position:
+    terms = list(terms)
+    return position(
+        sum(term.offset * weight for term, weight in terms),
+        ((loop, stride * weight) for term, weight in terms for loop, stride in term.strides),
+    )
+
+
+def dense_strides(lengths: Iterable[int]) -> tuple[int, ...]:
+    lengths = list(lengths)
+    return tuple(math.prod(lengths[i + 1 :]) for i in range(len(lengths)))
+
+
+@dataclass(frozen=True)
+class HostValue:
+    """An expression of params and sizes, which the host works out for each call."""
+
+    node: Node
+    label: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scalar(Node):
+    source: HostValue
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Read(Node):
+    """`buffer[at + gather]`, or 0 where `guard` is false."""
+
+    buffer: Buffer
+    at: Node
+    gather: Node | None = None
+    guard: Node | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fold(Node):
+    """A reducer's state after it has taken in `args` at every point of `loops`."""
+
+    reducer: Reducer
+    loops: tuple[str, ...]
+    args: tuple[Node, ...]
+    where: Node | None = None
+    # The reducer again, typed for at most MAX_BATCH elements, where its integers can be narrower.
+    batch: Reducer | None = None
+
+    def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
+        return inherited - set(self.loops)
+
+
+MAX_BATCH = 2048
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Field(Node):
+    fold: Node
+    name: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Store(Node):
+    """Writes `value` at every point of the loops that `at` varies along."""
+
+    buffer: Buffer
+    at: Node
+    value: Node
+
+
+Access = Read | Store
+
+
+@dataclass(frozen=True)
+class Nest:
+    extents: Mapping[str, int]
+    # One result, or one row of results, for each point of these.
+    parallel: tuple[str, ...]
+    # The loops that the nest's outer folds share. Any other loop belongs to an inner fold.
+    row: tuple[str, ...]
+    stores: tuple[Node, ...]
+    labels: Mapping[Node, str]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return walk(self.stores)
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        return [node for node in self.nodes if isinstance(node, Read | Store)]
+
+    @cached_property
+    def levels(self) -> dict[Node, int]:
+        """How many outer folds must finish, one after another, before each value is known."""
+        levels: dict[Node, int] = {}
+        for node in self.nodes:
+            below = max((levels[child] for child in node.children), default=0)
+            levels[node] = below + self.is_outer(node)
+        return levels
+
+    @cached_property
+    def stages(self) -> tuple[tuple[Fold, ...], ...]:
+        """The outer folds, grouped into passes over the row."""
+        folds = [node for node in self.nodes if isinstance(node, Fold) and self.is_outer(node)]
+        count = max((self.levels[fold] for fold in folds), default=0)
+        return tuple(tuple(f for f in folds if self.levels[f] == i + 1) for i in range(count))
+
+    def is_outer(self, node: Node) -> bool:
+        return (
+            isinstance(node, Fold)
+            and bool(self.row)
+            and set(node.loops) == set(self.row)
+            and node.axes <= set(self.parallel)
+        )
+
+    def along_row(self, node: Node) -> bool:
+        return not node.axes.isdisjoint(self.row)
+
+    def points(self, loops: Iterable[str]) -> int:
+        return math.prod(self.extents[loop] for loop in loops)
+
+    def footprint(self, access: Access) -> int:
+        """About how many different bytes an access touches."""
+        points = self.points(access.at.axes)
+        if isinstance(access, Read) and access.gather is not None:
+            points = self.points(access.axes)
+        elif isinstance(access.at, Position):
+            low, high = access.at.range(self.extents)
+            points = min(points, high - low + 1)
+        return points * access.buffer.dtype.size
+
+    def rewritten(
+        self, change: Callable[[Node, Node], Node], stop: Callable[[Node], bool] = lambda _: False
+    ) -> "Nest":
+        new = rewrite(self.stores, change, stop)
+        labels = {new[node]: label for node, label in self.labels.items() if node in new}
+        return replace(self, stores=tuple(new[store] for store in self.stores), labels=labels)
+
+
+def where_of(access: Access) -> Position:
+    assert isinstance(access.at, Position)
+    return access.at

@@ -1,0 +1,81 @@
+"""The range of every integer in a nest, from the dtypes of its buffers and its loops' extents."""
+
+import math
+from collections.abc import Mapping
+
+from kgen.lang.graph import Node, Reducer, Slot, merges_by, walk
+from kgen.lang.ranges import Range, hull, range_of, wrapped
+from kgen.lang.scalars import Scalars
+from kgen.lower.nest import Field, Fold, Position, Read, Scalar
+
+_ROUNDS = 4
+
+
+class Ranges:
+    def __init__(self, extents: Mapping[str, int], scalars: Scalars) -> None:
+        self.extents = extents
+        self.scalars = scalars
+        self.known: dict[Node, Range] = {}
+
+    def __call__(self, root: Node) -> Range:
+        if root not in self.known:
+            for node in walk([root], self.known.__contains__):
+                if node not in self.known:
+                    self.known[node] = self._range(node)
+        return self.known[root]
+
+    def _range(self, node: Node) -> Range:
+        if node.dtype.is_float:
+            return node.dtype.limits
+        match node:
+            case Position():
+                return node.range(self.extents)
+            case Read():
+                return node.buffer.dtype.limits
+            case Scalar():
+                return (int(self.scalars.value(node.source.node)),) * 2
+            case Field(fold=Fold() as fold):
+                count = math.prod(self.extents[loop] for loop in fold.loops)
+                return self.inside(fold, count)(Slot(node.dtype, "state", node.name))
+        return range_of(node, self.known.__getitem__)
+
+    def inside(self, fold: Fold, count: int) -> "Ranges":
+        """The ranges within the rules of a fold that takes in at most `count` elements."""
+        reducer = fold.reducer
+
+        def given(fields: Mapping[Slot, Range]) -> Ranges:
+            ranges = Ranges(self.extents, self.scalars)
+            ranges.known.update(zip(reducer.args, map(self, fold.args), strict=True))
+            for slot, span in fields.items():
+                ranges.known.update(
+                    {Slot(slot.dtype, owner, slot.name): span for owner in ("state", "a", "b")}
+                )
+            # Two parts of a sum never add up to more than the whole, whatever their own ranges.
+            for rule in updates(reducer):
+                ranges.known.update({rule[i]: fields[reducer.fields[i]] for i in summed if fields})
+            return ranges
+
+        summed: list[int] = []
+        start = given({})
+        fields = {}
+        for i, slot in enumerate(reducer.fields):
+            low, high = fields[slot] = hull(start(reducer.empty[i]), start(reducer.lift[i]))
+            if merges_by(reducer, i) == "add" and start(reducer.empty[i]) == (0, 0):
+                fields[slot] = wrapped((low * count, high * count), slot.dtype)
+                if fields[slot] != slot.dtype.limits:
+                    summed.append(i)
+        for attempt in range(_ROUNDS + len(fields)):
+            ranges = given(fields)
+            for i, slot in enumerate(reducer.fields):
+                grown = hull(fields[slot], *(ranges(rule[i]) for rule in updates(reducer)))
+                if grown != fields[slot]:
+                    fields[slot] = grown if attempt < _ROUNDS else slot.dtype.limits
+            if all(ranges(slot) == span for slot, span in fields.items()):
+                return ranges
+        return given(fields)
+
+
+def updates(reducer: Reducer) -> list[tuple[Node, ...]]:
+    """The rules that make a new state from an old one."""
+    swept = (rule for sweep in reducer.sweeps for rule in (sweep.step, sweep.then) if rule)
+    return [reducer.combine, *swept]

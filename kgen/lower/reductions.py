@@ -1,0 +1,246 @@
+"""The built-in reductions, as reducers in the language that users write theirs in."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+
+from kgen.dtypes import BOOL, FLOAT64, INT64, DType, Number
+from kgen.functions import FUNCTIONS
+from kgen.lang.expressions import Context
+from kgen.lang.graph import Node, Reduce, Reducer, Slot, apply, cast, constant, substitute
+from kgen.lang.parse import parse_reducer, parse_rules
+from kgen.lang.ranges import Range
+from kgen.lang.reducers import type_reducer
+from kgen.lang.spec import ReducerSpec
+from kgen.lang.syntax import Site
+from kgen.lang.values import Arithmetic, Value
+from kgen.lower.nest import Field, Fold
+
+_Rules = dict[str, str]
+
+
+def _define(
+    name: str,
+    args: list[str],
+    *,
+    sweeps: Sequence[tuple[_Rules, _Rules]],
+    parts: _Rules | None = None,
+    **rules: _Rules | str,
+) -> ReducerSpec:
+    site = Site(f"the built-in reducer {name}")
+    return replace(
+        parse_reducer(name, {"args": args, **rules}, site),
+        parts=parse_rules(parts or {}, site),
+        sweeps=tuple((parse_rules(step, site), parse_rules(then, site)) for step, then in sweeps),
+    )
+
+
+def _simple(name: str, field: str, empty: str, operation: str) -> ReducerSpec:
+    return _define(
+        name,
+        ["x"],
+        empty={field: empty},
+        lift={field: "x"},
+        combine={field: operation.format(f"a.{field}", f"b.{field}")},
+        finish=field,
+        sweeps=[({field: operation.format(field, "x")}, {})],
+    )
+
+
+def _arg(name: str, beats: str, masked: bool) -> ReducerSpec:
+    # With no mask, `nowhere` is 0: if nothing beats the starting value, the first element is it.
+    loses = {"<": ">=", ">": "<="}[beats]
+    return _define(
+        name,
+        ["x", "position"],
+        empty={"best": "highest" if beats == "<" else "lowest", "index": "nowhere"},
+        lift={"best": "x", "index": "position"},
+        parts={
+            "ahead": f"not b.best {loses} a.best and not isnan(a.best)",
+            "behind": f"not a.best {loses} b.best and not isnan(b.best)",
+            "wins": "ahead or (not behind and b.index < a.index)",
+            "better": f"(not x {loses} best and not isnan(best))" + " or index == nowhere" * masked,
+        },
+        combine={"best": "b.best if wins else a.best", "index": "b.index if wins else a.index"},
+        finish="index",
+        # This keeps the first of equals only if the elements come in the order of their positions.
+        sweeps=[({"best": "x if better else best", "index": "position if better else index"}, {})],
+    )
+
+
+@cache
+def _library() -> dict[str, ReducerSpec]:
+    dot = _define(
+        "sum",
+        ["x", "y"],
+        empty={"total": "0"},
+        lift={"total": "x * y"},
+        combine={"total": "a.total + b.total"},
+        finish="total",
+        sweeps=[({"total": "fma(x, y, total)"}, {})],
+    )
+    logsumexp = _define(
+        "logsumexp",
+        ["x"],
+        empty={"peak": "-inf", "total": "0"},
+        lift={"peak": "x", "total": "F(1)"},
+        parts={
+            "rescale": "1 if a.peak == b.peak else exp(-abs(a.peak - b.peak))",
+            "base": "0 if isinf(peak) else peak",
+        },
+        combine={
+            "peak": "maximum(a.peak, b.peak)",
+            "total": "fma(b.total, rescale, a.total) if a.peak > b.peak else fma(a.total, rescale, b.total)",
+        },
+        finish="peak + log(total)",
+        sweeps=[({"peak": "maximum(peak, x)"}, {}), ({"total": "total + exp(x - base)"}, {})],
+    )
+    # The mean is `pivot + offset`. The pivot is one of the elements, so at a large mean every
+    # difference from it is exact.
+    spread = _define(
+        "spread",
+        ["x"],
+        empty={"count": "0", "pivot": "0", "offset": "0", "squares": "0"},
+        lift={"count": "1", "pivot": "x", "offset": "F(0)", "squares": "x - x"},
+        parts={
+            "both": "a.count > 0 and b.count > 0",
+            "gap": "(b.pivot - a.pivot) + (b.offset - a.offset)",
+            "shift": "gap * (F(b.count) / F(a.count + b.count))",
+            "deviation": "x - pivot - offset",
+        },
+        combine={
+            "count": "a.count + b.count",
+            "pivot": "a.pivot if a.count > 0 else b.pivot",
+            "offset": "a.offset + (shift if both else b.offset)",
+            "squares": "a.squares + b.squares + (gap * shift * F(a.count) if both else 0)",
+        },
+        finish="squares",
+        sweeps=[
+            ({"count": "count + 1", "pivot": "x"}, {}),
+            ({"offset": "offset + (x - pivot)"}, {"offset": "offset / F(maximum(count, 1))"}),
+            ({"squares": "fma(deviation, deviation, squares)"}, {}),
+        ],
+    )
+    moments = _define(
+        "moments",
+        ["x"],
+        empty={"count": "0", "total": "0", "squares": "0"},
+        lift={"count": "1", "total": "x", "squares": "x * x"},
+        parts={"centre": "(total + count // 2) // count", "rest": "total - centre * count"},
+        combine={name: f"a.{name} + b.{name}" for name in ("count", "total", "squares")},
+        finish="F(squares - centre * (total + rest)) - F(rest) * F(rest) / F(count)",
+        sweeps=[({"count": "count + 1", "total": "total + x", "squares": "squares + x * x"}, {})],
+    )
+    return {
+        "sum": _simple("sum", "total", "0", "{} + {}"),
+        "prod": _simple("prod", "product", "1", "{} * {}"),
+        "min": _simple("min", "least", "highest", "minimum({}, {})"),
+        "max": _simple("max", "most", "lowest", "maximum({}, {})"),
+        "any": _simple("any", "found", "False", "{} or {}"),
+        "all": _simple("all", "every", "True", "{} and {}"),
+        "argmin": _arg("argmin", "<", masked=False),
+        "argmax": _arg("argmax", ">", masked=False),
+        "masked argmin": _arg("argmin", "<", masked=True),
+        "masked argmax": _arg("argmax", ">", masked=True),
+        "dot": dot,
+        "logsumexp": logsumexp,
+        "spread": spread,
+        "moments": moments,
+    }
+
+
+@lru_cache(maxsize=1024)
+def builtin(
+    name: str, args: tuple[DType, ...], real: DType = FLOAT64, given: tuple[tuple[str, Node], ...] = ()
+) -> Reducer:
+    context = Context(
+        params={key: Value(node, node.dtype) for key, node in given},
+        types={"F": real},
+        builtins=tuple(FUNCTIONS),
+    )
+    values = [Value(Slot(dtype, "arg", ""), dtype) for dtype in args]
+    spec = _library()[name]
+    return replace(type_reducer(spec, values, context, Arithmetic())[0], ordered="position" in spec.args)
+
+
+def field(fold: Fold, name: str) -> Node:
+    return Field(next(slot.dtype for slot in fold.reducer.fields if slot.name == name), fold, name)
+
+
+def finished(fold: Fold) -> Node:
+    fields: Mapping[Node, Node] = {slot: field(fold, slot.name) for slot in fold.reducer.fields}
+    return substitute(fold.reducer.finish, dict(fields))
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """One built-in reduction with its operands lowered."""
+
+    node: Reduce
+    loops: tuple[str, ...]
+    # The operand, or the two factors of a product that can be fused into the additions.
+    args: tuple[Node, ...]
+    where: Node | None
+    empty: Node | None
+    ddof: Node | None
+    # The flat index of an element, and how many there are, as an integer and in the result's type.
+    position: Node
+    count: int
+    size: Node
+    real_size: Node
+    # The operand's range, if it is an integer.
+    span: Range
+    # The program also wants the index of this minimum or maximum, and finding that finds both.
+    located: bool
+
+    def result(self) -> Node:
+        how, dtype = str(self.node.how), self.node.dtype
+        if self.count == 0 and self.empty is not None:
+            return self.empty
+        if how in ("min", "max", "argmin", "argmax"):
+            return self._extreme(how)
+        if how in ("var", "std"):
+            return self._variance() if how == "var" else apply("sqrt", dtype, self._variance())
+        if how == "mean":
+            exact = self._sums_exactly(power=1)
+            total = self._sum(self.args if exact else [cast(arg, dtype) for arg in self.args])
+            count = self.real_size if self.where is None else self._sum([constant(1)])
+            return apply("divide", dtype, cast(total, dtype), cast(count, dtype))
+        return self._sum(self.args) if how == "sum" else finished(self._fold(how, self.args))
+
+    def _fold(self, name: str, args: Sequence[Node], **given: Node) -> Fold:
+        real = self.node.dtype if self.node.dtype.is_float else FLOAT64
+        reducer = builtin(name, tuple(arg.dtype for arg in args), real, tuple(given.items()))
+        return Fold(BOOL, reducer, self.loops, tuple(args), self.where)
+
+    def _sum(self, args: Sequence[Node]) -> Node:
+        return finished(self._fold("dot" if len(args) == 2 else "sum", args))
+
+    def _sums_exactly(self, power: int) -> bool:
+        largest = max(-self.span[0], self.span[1]) + 1
+        return self.args[0].dtype is INT64 and largest**power * self.count < 2**61
+
+    def _variance(self) -> Node:
+        dtype, x = self.node.dtype, self.args[0]
+        exact = self._sums_exactly(power=2)
+        fold = self._fold("moments", [cast(x, INT64)]) if exact else self._fold("spread", [cast(x, dtype)])
+        count = self.real_size if self.where is None else cast(field(fold, "count"), dtype)
+        if self.ddof is not None:
+            count = apply("maximum", dtype, apply("subtract", dtype, count, self.ddof), constant(0, dtype))
+        return apply("divide", dtype, finished(fold), count)
+
+    def _extreme(self, how: str) -> Node:
+        x, masked = self.args[0], self.where is not None
+        limits: tuple[Number, Number] = (-math.inf, math.inf) if x.dtype.is_float else self.span
+        lowest, highest = (constant(limit, x.dtype) for limit in limits)
+        if how.startswith("arg") or self.located:
+            nowhere = self.size if masked else constant(0)
+            name = "masked " * masked + "arg" + how[-3:]
+            fold = self._fold(name, [x, self.position], lowest=lowest, highest=highest, nowhere=nowhere)
+            best = field(fold, "index" if how.startswith("arg") else "best")
+            found = apply("not_equal", BOOL, field(fold, "index"), nowhere)
+        else:
+            best = finished(self._fold(how, [x], lowest=lowest, highest=highest))
+            found = finished(self._fold("any", [constant(True, BOOL)]))
+        return apply("where", best.dtype, found, best, self.empty) if masked and self.empty else best

@@ -1,0 +1,73 @@
+"""Rewrites for a nest whose row is too long to keep between its stages."""
+
+from dataclasses import replace
+
+from kgen.dtypes import BOOL
+from kgen.lang.graph import Apply, Node, apply, constant, is_call
+from kgen.lower.loops import simplify_loops
+from kgen.lower.nest import Buffer, Field, Fold, Nest, Read, Store, dense_strides, position
+from kgen.lower.reductions import builtin, field
+
+
+def merge_exponential_sums(nest: Nest) -> Nest:
+    """`m = max(x)` and then `sum(exp(x - m))` become one pass, which rescales as `m` grows."""
+    merged: dict[Node, Node] = {}
+    for total in nest.nodes:
+        match total:
+            case Field(fold=Fold(args=(Apply(args=(Apply(args=(x, peak)) as shifted,)) as term,)) as fold):
+                if not (is_call(term, "exp") and is_call(shifted, "subtract") and nest.is_outer(fold)):
+                    continue
+                if _is(fold, "sum", term) and _is_maximum(peak, x, fold):
+                    online = Fold(
+                        BOOL, builtin("logsumexp", (x.dtype,), x.dtype), fold.loops, (x,), fold.where
+                    )
+                    merged[peak] = field(online, "peak")
+                    # An infinite maximum minus itself is NaN, and the online form never takes that.
+                    finite = apply("isfinite", BOOL, merged[peak])
+                    nan = constant(float("nan"), x.dtype)
+                    merged[total] = apply("where", x.dtype, finite, field(online, "total"), nan)
+                    break
+    if not merged:
+        return nest
+    return merge_exponential_sums(nest.rewritten(merged.get, merged.__contains__))
+
+
+def _is(fold: Fold, name: str, arg: Node) -> bool:
+    # Only built-in reducers have sweeps, so a user's own `sum` is not mistaken for ours.
+    return fold.reducer.name == name and bool(fold.reducer.sweeps) and fold.args == (arg,)
+
+
+def _is_maximum(peak: Node, x: Node, beside: Fold) -> bool:
+    if not (isinstance(peak, Field) and isinstance(fold := peak.fold, Fold)):
+        return False
+    return _is(fold, "max", x) and fold.loops == beside.loops and fold.where is beside.where is None
+
+
+def split_first_stage(nest: Nest, tag: str) -> tuple[Nest, Nest]:
+    """A nest that stores what the first stage finds, and one that reads it and does the rest."""
+    levels, parallel = nest.levels, set(nest.parallel)
+
+    def is_found(node: Node) -> bool:
+        inner = isinstance(node, Fold) and not nest.is_outer(node)
+        return levels[node] == 1 and node.axes <= parallel and not inner
+
+    def is_early(store: Node) -> bool:
+        return levels[store] <= 1 and not nest.along_row(store)
+
+    at = position(
+        0, zip(nest.parallel, dense_strides(nest.extents[loop] for loop in nest.parallel), strict=True)
+    )
+    stores = list(filter(is_early, nest.stores))
+
+    def read_back(old: Node, node: Node) -> Node:
+        if not is_found(old):
+            return node
+        buffer = Buffer(f"{nest.labels.get(old, 'found')} {tag}.{len(stores)}", old.dtype)
+        stores.append(Store(old.dtype, buffer, at, old))
+        return Read(old.dtype, buffer, at)
+
+    late = tuple(store for store in nest.stores if not is_early(store))
+    rest = replace(nest, stores=late).rewritten(read_back, is_found)
+    if not rest.stages:
+        rest = replace(rest, parallel=nest.parallel + nest.row, row=())
+    return simplify_loops(replace(nest, stores=tuple(stores))), simplify_loops(rest)

@@ -1,0 +1,105 @@
+"""A checked call, through lowering, planning and rendering, to what a device runs."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from kgen.call import Call
+from kgen.emit.render import render
+from kgen.lang.graph import Reduce, Reducer, walk
+from kgen.lang.program import Program
+from kgen.lower.fuse import lower
+from kgen.lower.nest import dense_strides
+from kgen.plan.kernel import CELLS, COUNTERS, Plan
+from kgen.plan.packing import PACK_BYTES
+from kgen.plan.planner import plan
+from kgen.plan.target import Target
+from kgen.runtime.arrays import layout_of
+from kgen.runtime.executable import Executable, Step
+
+
+def plan_call(call: Call, target: Target) -> Plan:
+    program, shapes = call.program, call.shapes
+    arrays: Mapping[str, Any] = {**call.arrays, **dict(zip(program.outputs, call.outs, strict=True))}
+    # What has no layout yet will be allocated: dense and aligned.
+    layouts = {name: None if name in call.constants else layout_of(array) for name, array in arrays.items()}
+    strides = {n: layout.steps if layout else dense_strides(shapes.of(n)) for n, layout in layouts.items()}
+    misalignment = {name: layout.address % PACK_BYTES if layout else 0 for name, layout in layouts.items()}
+    return _plan(_Request(call, strides, misalignment, target))
+
+
+def compile_call(call: Call, target: Target) -> Executable:
+    program, shapes, scalars = call.program, call.shapes, call.scalars
+    planned = plan_call(call, target)
+    source = render(program, planned.kernels)
+    entries = dict(zip(planned.kernels, source.entries, strict=True))
+    steps = []
+    for launch in planned.launches:
+        kernel = launch.kernel
+        numbers = [kernel.index.numpy.type(integer) for integer in launch.integers]
+        numbers += [np.array(scalars.value(s.source.node), s.dtype.numpy)[()] for s in kernel.scalars]
+        buffers = tuple(buffer.name for buffer in (*kernel.reads, *kernel.writes))
+        steps.append(
+            Step(entries[kernel], launch.blocks, kernel.threads, kernel.cluster, buffers, tuple(numbers))
+        )
+    zeroed = {name: size for name, size in planned.scratch.items() if name in (COUNTERS, CELLS)}
+    return Executable(
+        source=source.text,
+        steps=tuple(steps),
+        inputs=tuple(call.arrays),
+        outputs={name: (shapes.of(name), output.dtype.numpy) for name, output in program.outputs.items()},
+        scratch={name: size for name, size in planned.scratch.items() if name not in zeroed},
+        zeroed=zeroed,
+    )
+
+
+class _Request:
+    """Equal to any other that gets the same plan. Float params alone make no difference."""
+
+    def __init__(
+        self,
+        call: Call,
+        strides: Mapping[str, tuple[int, ...]],
+        misalignment: Mapping[str, int],
+        target: Target,
+    ) -> None:
+        # It must not keep the call's arrays alive.
+        self.program, self.shapes, self.scalars, self.schedule = (
+            call.program,
+            call.shapes,
+            call.scalars,
+            call.schedule,
+        )
+        self.strides, self.misalignment, self.target = strides, misalignment, target
+        integers = tuple(call.scalars.value(node) for node in _host_integers(call.program))
+        tables = (call.shapes.lengths, call.shapes.dims, strides, misalignment)
+        self.key = (
+            call.program,
+            self.schedule,
+            target,
+            integers,
+            *(tuple(table.items()) for table in tables),
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Request) and self.key == other.key
+
+
+@lru_cache(maxsize=1024)
+def _plan(request: _Request) -> Plan:
+    nests = lower(request.program, request.shapes, request.scalars, request.strides)
+    return plan(nests, request.scalars, request.misalignment, request.schedule, request.target)
+
+
+@lru_cache(maxsize=1024)
+def _host_integers(program: Program) -> list[Any]:
+    """The integers that the host works out, whose values lowering relies on."""
+    reducers = (node.how for node in program.nodes if isinstance(node, Reduce))
+    rules = [rule for reducer in reducers if isinstance(reducer, Reducer) for rule in reducer.rules]
+    nodes = walk([*(output.value for output in program.outputs.values()), *rules], lambda node: node.uniform)
+    return [node for node in nodes if node.uniform and not node.dtype.is_float]

@@ -1,0 +1,187 @@
+"""One nest on its way to a kernel: the facts that every skeleton's planner needs."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from kgen.dtypes import INT32, INT64, DType
+from kgen.lang.graph import Node, walk
+from kgen.lang.scalars import Scalars
+from kgen.lang.spec import Schedule
+from kgen.lower.loops import label_of
+from kgen.lower.narrow import narrow
+from kgen.lower.nest import Access, Buffer, Fold, Nest, Position, Read, Scalar, Store, where_of
+from kgen.plan.kernel import Address, Arg, Int, Kernel, Launch, Patch, Tiling, Walk, parts_of
+from kgen.plan.target import Target
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_above(n: int) -> int:
+    """The least power of two that is at least n."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def power_below(n: int) -> int:
+    return 1 << max(n, 1).bit_length() - 1
+
+
+@dataclass
+class Job:
+    nest: Nest
+    scalars: Scalars
+    # The address of each argument, modulo 16. Scratch is aligned.
+    misalignment: Mapping[str, int]
+    schedule: Schedule
+    target: Target
+    values: dict[Arg, int] = field(default_factory=dict)
+
+    def with_nest(self, nest: Nest) -> "Job":
+        return replace(self, nest=nest, values={})
+
+    @property
+    def threads(self) -> int:
+        return self.schedule.threads or self.target.threads
+
+    @cached_property
+    def folds(self) -> list[Fold]:
+        return [node for node in self.nest.nodes if isinstance(node, Fold)]
+
+    @cached_property
+    def points(self) -> int:
+        nest = self.nest
+        inner = (nest.points({*nest.parallel, *fold.axes, *fold.loops}) for fold in self.folds)
+        return max(nest.points(nest.parallel + nest.row), *inner, 0)
+
+    @property
+    def is_small(self) -> bool:
+        return self.points < self.target.small_points
+
+    @cached_property
+    def major(self) -> list[Access]:
+        """The accesses that make up most of the traffic, largest first."""
+        size = self.nest.footprint
+        ranked = sorted(self.nest.accesses, key=lambda access: (-size(access), isinstance(access, Read)))
+        return [access for access in ranked if 16 * size(access) >= size(ranked[0])]
+
+    @cached_property
+    def index(self) -> DType:
+        nest = self.nest
+        reaches = (
+            abs(node.offset) + sum(abs(stride) * (nest.extents[loop] - 1) for loop, stride in node.strides)
+            for node in nest.nodes
+            if isinstance(node, Position)
+        )
+        counts = (nest.points(nest.parallel + nest.row), *nest.extents.values())
+        return INT32 if max(*reaches, *counts) < self.target.index_limit else INT64
+
+    def arg(self, label: str, value: int) -> Arg:
+        same = [arg for arg in self.values if arg.label == label]
+        found = next((arg for arg in same if self.values[arg] == value), Arg(label, len(same)))
+        self.values[found] = value
+        return found
+
+    def extent(self, loop: str) -> Arg:
+        return self.arg(f"{label_of(loop)}_size", self.nest.extents[loop])
+
+    def walk(self, loops: Iterable[str], label: str, lane_steps: tuple[str, int] | None = None) -> Walk:
+        """A walk over `loops`, the last of them in `lane_steps` (a noun and a number) if given."""
+        loops = tuple(loops)
+        if not loops:
+            return Walk((), (), 1)
+        noun, steps = lane_steps or ("size", self.nest.extents[loops[-1]])
+        last = self.arg(f"{label_of(loops[-1])}_{noun}", steps)
+        if len(loops) == 1:
+            return Walk(loops, (), last)
+        count = self.arg(label, self.nest.points(loops[:-1]) * steps)
+        return Walk(loops, (*map(self.extent, loops[1:-1]), last), count)
+
+    def value(self, number: Int) -> int:
+        return number if isinstance(number, int) else self.values[number]
+
+    def launches(
+        self,
+        tiling: Tiling,
+        *,
+        blocks: int,
+        threads: int,
+        reason: str,
+        unrolled: Iterable[str] = (),
+        serial: Iterable[str] = (),
+        workspace: tuple[Buffer, ...] = (),
+    ) -> list[Launch]:
+        """Narrows the nest, leaves its numbers to the launch, and cuts the grid to the limit."""
+        nest = self.nest
+        new = self._generalised(tiling)
+        tiling = _with_nodes(tiling, new)
+        inner = [loop for fold in self.folds if not nest.is_outer(fold) for loop in fold.loops]
+        own: dict[str, Int] = {loop: nest.extents[loop] for loop in unrolled}
+        own |= {loop: self.extent(loop) for loop in (*serial, *inner) if loop not in own}
+        order = [*nest.parallel, *nest.row, *inner]
+        stores = tuple(new[store] for store in nest.stores)
+        nodes = walk(stores)
+        rules = [rule for node in nodes if isinstance(node, Fold) for rule in node.reducer.rules]
+        addresses = [node for node in nodes if isinstance(node, Address)]
+        used = {part for part in parts_of((tiling, *own.values())) if isinstance(part, Arg)}
+        used |= {n for a in addresses for n in (a.offset, *dict(a.strides).values()) if isinstance(n, Arg)}
+        integers = [arg for arg in self.values if arg in used]
+        # A whole number of clusters, whatever their size.
+        most = self.target.max_blocks // self.target.max_cluster * self.target.max_cluster
+        first_block = Arg("first_block", 0) if blocks > most else None
+        kernel = Kernel(
+            tiling=tiling,
+            threads=threads,
+            index=self.index,
+            stores=stores,
+            labels=tuple({new[node]: label for node, label in nest.labels.items() if node in new}.items()),
+            parallel=nest.parallel,
+            row=nest.row,
+            serial=tuple(sorted(own.items(), key=lambda item: order.index(item[0]))),
+            reads=tuple(dict.fromkeys(node.buffer for node in nodes if isinstance(node, Read))),
+            writes=(*(node.buffer for node in stores if isinstance(node, Store)), *workspace),
+            integers=(*integers, *([first_block] if first_block else [])),
+            scalars=tuple(node for node in walk([*stores, *rules]) if isinstance(node, Scalar)),
+            first_block=first_block,
+        )
+        numbers = tuple(self.values[arg] for arg in integers)
+        return [
+            Launch(kernel, min(most, blocks - first), (*numbers, first) if first_block else numbers, reason)
+            for first in range(0, blocks, most)
+        ]
+
+    def _generalised(self, tiling: Tiling) -> dict[Node, Node]:
+        nest = self.nest
+        owners = {access.at: access.buffer.name.split()[0] for access in reversed(nest.accesses)}
+        in_runs = {
+            (where_of(part.access), loop)
+            for part in parts_of(tiling)
+            if isinstance(part, Patch)
+            for loop, _ in part.run
+        }
+
+        def address(at: Position) -> Node:
+            owner = owners.get(at, "index")
+
+            def number(label: str, value: int, fixed: bool = False) -> Int:
+                return value if fixed or abs(value) <= 1 else self.arg(f"{owner}_{label}", value)
+
+            strides = tuple(
+                (loop, number(f"{label_of(loop)}_stride", stride, (at, loop) in in_runs))
+                for loop, stride in sorted(at.strides, key=lambda term: (-abs(term[1]), term[0]))
+            )
+            return Address(self.index, number("offset", at.offset), strides)
+
+        return narrow(nest, self.scalars, address)
+
+
+def _with_nodes(value: Any, new: Mapping[Node, Node]) -> Any:
+    if isinstance(value, Node):
+        return new[value]
+    if isinstance(value, tuple):
+        return tuple(_with_nodes(item, new) for item in value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{f.name: _with_nodes(getattr(value, f.name), new) for f in fields(value)})
+    return value

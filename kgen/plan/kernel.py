@@ -1,0 +1,205 @@
+"""What the planner hands on.
+
+A Kernel is all that a template sees, and it holds no lengths but the very short ones. A Launch
+holds the rest, so a new shape rarely compiles anything.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from kgen.dtypes import DType
+from kgen.lang.graph import Node
+from kgen.lower.nest import Access, Buffer, Nest, Scalar
+
+WARP = 32
+
+
+@dataclass(frozen=True)
+class Arg:
+    """An integer that the launch supplies."""
+
+    label: str
+    number: int
+
+
+Int = int | Arg
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Address(Node):
+    """A Position whose numbers may be left to the launch."""
+
+    offset: Int
+    strides: tuple[tuple[str, Int], ...]
+
+    def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
+        return frozenset(loop for loop, _ in self.strides)
+
+
+@dataclass(frozen=True)
+class Patch:
+    """The elements of one access that a thread moves together, and keeps in registers."""
+
+    access: Access
+    # The loops that stay within one contiguous run, with their strides.
+    run: tuple[tuple[str, int], ...]
+    # Where the run starts, relative to the first element, and how long it is.
+    start: int
+    length: int
+    # The bytes that the run's start is aligned to. Below 4, the run is put together from words.
+    alignment: int
+    # The loops that take one run each.
+    repeats: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Peel:
+    """Skips to the first point at which a patch is aligned: `-address / unit * inverse % period`."""
+
+    access: Access
+    start: int
+    unit: int
+    inverse: int
+    period: int
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Numbers the points of some loops, so that threads can share them out.
+
+    The last loop is the lane. It advances `vector` points at a step.
+    """
+
+    loops: tuple[str, ...]
+    # The steps along each loop but the first.
+    radices: tuple[Int, ...]
+    count: Int
+    vector: int = 1
+    patches: tuple[Patch, ...] = ()
+    peel: Peel | None = None
+    # On a walk over the edges that packs leave: the points that packs cover, after the peeled ones.
+    skip: Int | None = None
+    # Where the last pack of a ragged lane starts, if it overlaps the one before.
+    last: Int | None = None
+    # The steps that a thread takes at once.
+    unroll: int = 1
+
+
+@dataclass(frozen=True)
+class Plain:
+    """One thread for each result, and serial loops inside."""
+
+    results: Walk
+
+
+@dataclass(frozen=True)
+class Map:
+    packs: Walk
+    edges: Walk | None
+    # The packs and the edge points in one row of the lane.
+    row_packs: Int = 0
+    row_edges: Int = 0
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A map whose operands run along different loops. Reads cross over in shared memory."""
+
+    tiles: Walk
+    # Along the loop that stores follow, and along the one that staged reads follow.
+    shape: tuple[int, int]
+    extents: tuple[Int, Int]
+    vectors: tuple[int, int]
+    staged: tuple[Patch, ...]
+    patches: tuple[Patch, ...]
+
+
+@dataclass(frozen=True)
+class Split:
+    """How the blocks that share a result combine their states."""
+
+    how: Literal["last_block", "atomic", "first_pass", "second_pass", "cluster"]
+    blocks: Int
+    tiles: Int = 0
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """A team of threads for each step of `results`, whose members share out the steps of `packs`."""
+
+    results: Walk
+    packs: Walk
+    edges: Walk | None
+    team: int
+    # Neighbouring threads are in neighbouring teams, since the contiguous loop is not reduced.
+    across: bool
+    # One batch of loads covers the row, which stays in registers for every stage.
+    held: bool
+    split: Split | None
+
+
+Tiling = Plain | Map | Tile | Reduce
+
+PARTIALS, COUNTERS, CELLS = "block partials", "block counters", "atomic cells"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    tiling: Tiling
+    threads: int
+    index: DType
+    stores: tuple[Node, ...]
+    labels: tuple[tuple[Node, str], ...]
+    parallel: tuple[str, ...]
+    row: tuple[str, ...]
+    # The loops that a thread runs by itself. Those with a known extent are unrolled.
+    serial: tuple[tuple[str, Int], ...]
+    # The parameters, in order.
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    integers: tuple[Arg, ...]
+    scalars: tuple[Scalar, ...]
+    # Set when the grid is too large for one launch.
+    first_block: Arg | None
+
+    @cached_property
+    def nest(self) -> Nest:
+        return Nest({}, self.parallel, self.row, self.stores, dict(self.labels))
+
+    @property
+    def cluster(self) -> int:
+        split = self.tiling.split if isinstance(self.tiling, Reduce) else None
+        return split.blocks if split and isinstance(split.blocks, int) and split.how == "cluster" else 1
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    blocks: int
+    integers: tuple[int, ...]
+    # Why the kernel is tiled as it is, in words.
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    launches: tuple[Launch, ...]
+    # The bytes of each buffer that is no argument. COUNTERS and CELLS are zero before and after.
+    scratch: Mapping[str, int]
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return tuple(dict.fromkeys(launch.kernel for launch in self.launches))
+
+
+def parts_of(value: Any) -> Iterator[Any]:
+    """Everything inside a tiling, without entering its nodes."""
+    yield value
+    if isinstance(value, tuple):
+        for item in value:
+            yield from parts_of(item)
+    elif is_dataclass(value) and not isinstance(value, Node):
+        for entry in fields(value):
+            yield from parts_of(getattr(value, entry.name))

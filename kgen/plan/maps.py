@@ -1,0 +1,140 @@
+"""Plans for nests in which each thread works alone: the plain, map and tile skeletons."""
+
+from dataclasses import replace
+
+from kgen.lang.graph import Node
+from kgen.lower.loops import axes_of, label_of
+from kgen.lower.nest import Fold, Position, Read, Store, where_of
+from kgen.plan.job import Job, ceil_div, power_above, power_below
+from kgen.plan.kernel import Int, Launch, Map, Plain, Tile, Walk
+from kgen.plan.packing import (
+    PACK_BYTES,
+    WORD,
+    Packing,
+    best_packing,
+    fastest,
+    short_loops,
+    unrolled_inner_loops,
+)
+
+_MOST_UNROLL = 8
+
+
+def serialised(job: Job) -> Job:
+    """The nest with its row run serially, so that its outer folds are inner ones."""
+    return job.with_nest(replace(job.nest, row=()))
+
+
+def in_position_order(job: Job) -> Job:
+    """Runs each serial fold's loops so that positions only grow, and the first of equals wins."""
+
+    def change(old: Node, node: Node) -> Node:
+        if not (isinstance(node, Fold) and node.reducer.ordered) or job.nest.is_outer(old):
+            return node
+        at = node.args[-1]
+        assert isinstance(at, Position)
+        return replace(node, loops=tuple(sorted(node.loops, key=lambda loop: -at.stride(loop))))
+
+    return job.with_nest(job.nest.rewritten(change))
+
+
+def plan_plain(job: Job, reason: str) -> list[Launch]:
+    row = job.nest.row
+    job = in_position_order(serialised(job))
+    results = job.walk(job.nest.parallel, "results")
+    blocks = ceil_div(job.value(results.count), job.threads)
+    return job.launches(Plain(results), blocks=blocks, threads=job.threads, reason=reason, serial=row)
+
+
+def plan_map(job: Job) -> list[Launch]:
+    """A nest with no row, or with one so short that a thread unrolls it."""
+    row = job.nest.row
+    job = in_position_order(serialised(job))
+    nest = job.nest
+    inner = [*row, *(loop for loop in unrolled_inner_loops(job, nest.points(row)) if loop not in row)]
+    short = short_loops(job, nest.parallel, inner)
+    if len(short) == len(nest.parallel) or nest.points([*short, *inner]) > job.target.unrolled_points:
+        short = []
+    walked = [loop for loop in nest.parallel if loop not in short]
+    stores = [access for access in job.major if isinstance(access, Store)]
+    lane = next(filter(None, (fastest(job, a, walked) for a in (*stores, *job.major, *nest.accesses))), None)
+    if lane and not short and not job.folds and not row and (launches := _plan_tile(job, lane)):
+        return launches
+    loops = (*(loop for loop in walked if loop != lane), *([lane] if lane else []))
+    packing = best_packing(Packing(job, loops, lane, (*short, *inner), tuple(nest.accesses)), ragged="edges")
+    loaded = packing.bytes(packing.loads([lane or ""]))
+    room = job.target.pack_registers // max(packing.registers(packing.loads()), 1)
+    stored = packing.bytes(packing.patches) - packing.bytes(packing.loads())
+    # Stores need no waiting for, so a map that mostly writes has enough in flight sooner.
+    wanted = job.target.map_bytes // max(loaded, stored // 2, 1)
+    unroll = 1 if job.is_small or not loaded else power_below(min(wanted, room, _MOST_UNROLL))
+    packs, edges = packing.walks(loops, unroll)
+    tiling = Map(packs, edges)
+    if edges:
+        tiling = Map(packs, edges, _lane_steps(packs), _lane_steps(edges))
+        tiling = replace(tiling, edges=replace(edges, radices=(), count=0))
+    blocks = ceil_div(job.value(packs.count), job.threads * unroll)
+    reason = (
+        f"Each thread takes {unroll} x {packing.vector} points along `{label_of(lane)}`."
+        if lane
+        else "One point."
+    )
+    return job.launches(tiling, blocks=blocks, threads=job.threads, reason=reason, unrolled=packing.unrolled)
+
+
+def _lane_steps(walk: Walk) -> Int:
+    return walk.radices[-1] if walk.radices else walk.count
+
+
+def _plan_tile(job: Job, lane: str) -> list[Launch]:
+    """Nothing, unless a major read is contiguous along another loop than the stores are."""
+    nest = job.nest
+
+    def crossing(read: Read) -> str | None:
+        plain = read.gather is None and read.guard is None and lane in read.axes
+        loop = fastest(job, read, nest.parallel)
+        at = where_of(read)
+        return loop if plain and loop and abs(at.stride(lane)) > 2 * abs(at.stride(loop)) else None
+
+    reads = [access for access in job.major if isinstance(access, Read)]
+    cross = next(filter(None, map(crossing, reads)), None)
+    if job.is_small or not cross:
+        return []
+    staged = tuple(read for read in reads if crossing(read) == cross)
+    loops = (*(loop for loop in nest.parallel if loop not in (lane, cross)), cross, lane)
+    others = tuple(access for access in nest.accesses if access not in staged)
+    shape = _tile_shape(job, lane, cross, [read.buffer.dtype.size for read in staged])
+    if not shape:
+        return []
+    along, across = (
+        best_packing(Packing(job, loops, loop, (), accesses), ragged=None, most=min(side, PACK_BYTES // 2))
+        for loop, accesses, side in ((lane, others, shape[0]), (cross, staged, shape[1]))
+    )
+    counts = [ceil_div(nest.extents[loop], side) for loop, side in zip((lane, cross), shape, strict=True)]
+    radices = [job.arg(f"{label_of(loop)}_tiles", n) for loop, n in zip((lane, cross), counts, strict=True)]
+    tiles = Walk(loops, (*map(job.extent, loops[:-2]), radices[1], radices[0])[1:], 0)
+    extents = (job.extent(lane), job.extent(cross))
+    tiling = Tile(tiles, shape, extents, (along.vector, across.vector), across.patches, along.patches)
+    reason = f"Reads run along `{label_of(cross)}` and stores along `{label_of(lane)}`, so tiles cross in shared memory."
+    blocks = nest.points(loops[:-2]) * counts[0] * counts[1]
+    return job.launches(tiling, blocks=blocks, threads=job.threads, reason=reason)
+
+
+def _tile_shape(job: Job, lane: str, cross: str, sizes: list[int]) -> tuple[int, int] | None:
+    """As square as the extents allow, with rows of at least a cache line, and no larger than fits."""
+    extents, asked = job.nest.extents, dict(job.schedule.tile)
+    area = job.target.tile_elements * (WORD if max(sizes) == 1 else 1)
+    while area >= WORD:
+        square = 1 << (area.bit_length() - 1) // 2
+        width = min(power_above(extents[lane]), max(square, area // power_above(extents[cross])))
+        shape = [width, min(area // width, power_above(extents[cross]) if width < square else area)]
+        for i, loop in enumerate((lane, cross)):
+            given = [asked[axis] for axis in axes_of(loop) if axis in asked]
+            shape[i] = min(power_below(given[-1]), area) if given else shape[i]
+        fits = (
+            sum(shape[1] * (shape[0] * size + max(size, WORD)) for size in sizes) <= job.target.shared_bytes
+        )
+        if fits:
+            return shape[0], shape[1]
+        area //= 2
+    return None

@@ -1,0 +1,248 @@
+"""How threads move memory: which loops are unrolled, how wide packs are, and where they start.
+
+A thread takes `vector` points of the lane loop and every point of the unrolled loops. For
+`uint8[hw, 3]` with a vector of 4, that is one run of 12 bytes, loaded as three words.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from kgen.lang.graph import walk
+from kgen.lower.loops import label_of
+from kgen.lower.nest import Access, Fold, Read, Store, where_of
+from kgen.plan.job import Job, ceil_div
+from kgen.plan.kernel import WARP, Patch, Peel, Walk
+
+PACK_BYTES = 16
+WORD = 4
+_LINE_BYTES = 128
+# Costs, in the cycles that the L1 cache takes to serve one line.
+_ISSUE_COST = 1.0
+_STEP_COST = 2.0
+# A store is not merged in L1, so one that covers part of a line costs the L2 a request.
+_STORE_WEIGHT = 2.0
+
+
+def fastest(job: Job, access: Access, loops: Iterable[str]) -> str | None:
+    """The one of `loops` along which an access moves least, if it moves along any."""
+    at = where_of(access)
+    moving = [loop for loop in loops if loop in at.axes]
+    return min(moving, key=lambda loop: abs(at.stride(loop)), default=None)
+
+
+def short_loops(job: Job, loops: Sequence[str], unrolled: Sequence[str] = ()) -> list[str]:
+    """The short loops that lie innermost in a major access. Packs must run across them."""
+    nest, found = job.nest, list[str]()
+    for access in [] if job.is_small else job.major:
+        while loop := fastest(job, access, (loop for loop in loops if loop not in found)):
+            stride = abs(where_of(access).stride(loop))
+            fits = nest.points([*found, loop]) <= job.target.short_loop
+            if not fits or stride > nest.points([*found, *unrolled]):
+                break
+            found.append(loop)
+    return found
+
+
+def unrolled_inner_loops(job: Job, around: int) -> list[str]:
+    """The loops of inner folds that can be unrolled, inside `around` points that already are."""
+    nest = job.nest
+    inner = [fold for fold in job.folds if not nest.is_outer(fold)]
+    chosen: list[str] = []
+    for fold in [] if job.is_small else inner:
+        fresh = [loop for loop in fold.loops if loop not in chosen]
+        shared = set(fresh) & {*nest.parallel, *nest.row}
+        if not shared and 0 < around * nest.points([*chosen, *fresh]) <= job.target.unrolled_points:
+            chosen += fresh
+    return chosen
+
+
+@dataclass(frozen=True)
+class Packing:
+    """One way to move the accesses of a nest, along `lane` and across `unrolled`."""
+
+    job: Job
+    # The loops that are shared out among threads.
+    walked: tuple[str, ...]
+    lane: str | None
+    unrolled: tuple[str, ...]
+    accesses: tuple[Access, ...]
+    vector: int = 1
+    peel: Peel | None = None
+    # A ragged lane ends with a pack that overlaps the one before, in place of edges.
+    overlap: bool = False
+
+    @property
+    def length(self) -> int:
+        return self.job.nest.extents[self.lane] if self.lane else 1
+
+    @property
+    def steps(self) -> int:
+        if self.overlap:
+            return ceil_div(self.length, self.vector)
+        return (self.length - (self.peel.period - 1 if self.peel else 0)) // self.vector
+
+    @property
+    def edges(self) -> int:
+        return 0 if self.overlap else self.length - self.steps * self.vector
+
+    def points(self, loops: Iterable[str]) -> int:
+        return math.prod(self.vector if loop == self.lane else self.job.nest.extents[loop] for loop in loops)
+
+    @cached_property
+    def patches(self) -> tuple[Patch, ...]:
+        return tuple(self._patch(access) for access in self.accesses if self._can_patch(access))
+
+    def loads(self, only: Iterable[str] | None = None) -> list[Patch]:
+        """The patches that are read, or those of them that vary along one of `only`."""
+        loops = set(self.walked if only is None else only)
+        return [
+            p for p in self.patches if isinstance(p.access, Read) and (only is None or p.access.axes & loops)
+        ]
+
+    def bytes(self, patches: Iterable[Patch]) -> int:
+        return sum(self.points(p.repeats) * p.length * p.access.buffer.dtype.size for p in patches)
+
+    def registers(self, patches: Iterable[Patch]) -> int:
+        return sum(
+            self.points(p.repeats) * ceil_div(p.length * p.access.buffer.dtype.size, WORD) for p in patches
+        )
+
+    def _can_patch(self, access: Access) -> bool:
+        if isinstance(access, Store):
+            return True
+        computed = access.guard and any(isinstance(n, Read | Fold) for n in walk([access.guard]))
+        return access.gather is None and not computed and access.axes <= {*self.walked, *self.unrolled}
+
+    def _patch(self, access: Access) -> Patch:
+        at, size = where_of(access), access.buffer.dtype.size
+        varying = access.axes if isinstance(access, Read) else at.axes
+        own = [self.lane] if self.lane and self.vector > 1 else []
+        loops = [loop for loop in (*own, *self.unrolled) if loop in varying]
+        guarded = access.guard.axes if isinstance(access, Read) and access.guard else frozenset()
+        run, start, length = [], 0, 1
+        for loop in sorted(set(loops) & at.axes - guarded, key=lambda loop: (abs(at.stride(loop)), loop)):
+            reach = at.stride(loop) * (self.points([loop]) - 1)
+            if abs(at.stride(loop)) <= length:
+                run.append((loop, at.stride(loop)))
+                start, length = start + min(reach, 0), length + abs(reach)
+        alignment = math.gcd(self._alignment(access, dict(run), start), length * size)
+        shifted = alignment < WORD and isinstance(access, Read) and length * size >= 2 * WORD
+        if length == 1 or length * size % WORD or (alignment < WORD and not shifted):
+            return Patch(access, (), 0, 1, size, tuple(loops))
+        repeats = tuple(loop for loop in loops if loop not in dict(run))
+        return Patch(
+            access, tuple(run), start, length, max(alignment, size) if not shifted else size, repeats
+        )
+
+    def _first_byte(self, access: Access, start: int) -> int:
+        offset = (where_of(access).offset + start) * access.buffer.dtype.size
+        return self.job.misalignment.get(access.buffer.name, 0) + offset
+
+    def _alignment(self, access: Access, run: dict[str, int], start: int) -> int:
+        """The alignment of every run. A peeled head is linear in the loops, modulo its period."""
+        at, size = where_of(access), access.buffer.dtype.size
+        step = at.stride(self.lane or "") * size
+        first = self._first_byte(access, start)
+        moves = {loop: at.stride(loop) * size for loop in (*self.walked, *self.unrolled) if loop not in run}
+        others = [step * self.vector, step * (self.length - self.vector) * self.overlap]
+        if self.vector == 1 or self.lane in run:
+            moves.pop(self.lane or "", None)
+        if peel := self.peel:
+            lead, lead_size = where_of(peel.access), peel.access.buffer.dtype.size
+            first -= step * (self._first_byte(peel.access, peel.start) // peel.unit * peel.inverse)
+            for loop in set(self.walked) - {self.lane}:
+                moves[loop] -= step * (lead.stride(loop) * lead_size // peel.unit * peel.inverse)
+            others.append(step * peel.period)
+        return math.gcd(PACK_BYTES, first, *moves.values(), *others)
+
+    def peeled(self, access: Access) -> "Packing | None":
+        """The same, starting each row where `access` is aligned, if that is possible and needed."""
+        at, size = where_of(access), access.buffer.dtype.size
+        step = at.stride(self.lane or "") * size
+        if not step or not self._can_patch(access) or (isinstance(access, Read) and access.guard):
+            return None
+        unit = math.gcd(step, PACK_BYTES)
+        period = math.gcd(step * self.vector, PACK_BYTES) // unit
+        inner = (at.stride(loop) * (self.points([loop]) - 1) for loop in (self.lane or "", *self.unrolled))
+        start = sum(reach for reach in inner if reach < 0)
+        rows = (at.stride(loop) * size for loop in self.walked if loop != self.lane)
+        already = math.gcd(unit * period, self._first_byte(access, start), *rows)
+        if already % unit or already == unit * period:
+            return None
+        return replace(self, peel=Peel(access, start, unit, pow(step // unit, -1, period), period))
+
+    @cached_property
+    def cost(self) -> float:
+        """The load and store unit's work for each point of the lane."""
+        nest = self.job.nest
+        patches = {patch.access: patch for patch in self.patches}
+        total = _STEP_COST * len(self.walked)
+        for access in self.accesses:
+            size = access.buffer.dtype.size
+            apart = abs(where_of(access).stride(self.lane or "")) * self.vector * size
+            if patch := patches.get(access):
+                width = patch.alignment if patch.alignment >= WORD or not patch.run else WORD
+                ends = WORD // size - 1 if patch.run and patch.alignment < WORD else 0
+                count = self.points(patch.repeats) * (patch.length * size / width + ends)
+            else:
+                width = size
+                count = self.points(
+                    loop for loop in access.axes if loop == self.lane or loop not in self.walked
+                )
+            lines = min(max(WARP * max(apart, width) / _LINE_BYTES, 1), WARP)
+            weight = _STORE_WEIGHT if isinstance(access, Store) else 1
+            # An access that stays put along the row is made once for all of it.
+            often = 1 / max(
+                nest.points(set(self.walked) & set(nest.row) - access.axes - {self.lane or ""}), 1
+            )
+            hoisted = often if nest.stages and not nest.along_row(access) else 1
+            total += count * (_ISSUE_COST + weight * lines) * hoisted
+        packs = total * self.steps
+        # A warp that has one edge point pays for all of its lanes.
+        edges = self.edges and self.scalar.cost * (self.edges + WARP / 2)
+        return (packs + edges) / self.length
+
+    @cached_property
+    def scalar(self) -> "Packing":
+        return replace(self, vector=1, peel=None, overlap=False)
+
+    def walks(self, loops: Sequence[str], unroll: int) -> tuple[Walk, Walk | None]:
+        """The walks over the packs and over the edges of `loops`, which end with the lane."""
+        job = self.job
+        steps = ("packs", self.steps) if self.vector > 1 else None
+        packs = replace(
+            job.walk(loops, "packs", steps), vector=self.vector, patches=self.patches, unroll=unroll
+        )
+        label = label_of(self.lane) if self.lane else ""
+        if self.overlap:
+            return replace(packs, last=job.arg(f"{label}_last", self.length - self.vector)), None
+        if not self.edges:
+            return packs, None
+        edges = replace(
+            job.walk(loops, "edges", ("edges", self.edges)),
+            patches=self.scalar.patches,
+            peel=self.peel,
+            skip=job.arg(f"{label}_packed", self.steps * self.vector),
+        )
+        return replace(packs, peel=self.peel), edges
+
+
+def best_packing(base: Packing, *, ragged: str | None, most: int = PACK_BYTES) -> Packing:
+    """The cheapest packing. `ragged` is what may finish a lane: "edges", "overlap" or nothing."""
+    job = base.job
+    widest = 1 if job.is_small or not base.lane else min(most, job.schedule.vector or most, base.length)
+    options = [base]
+    for vector in (2**power for power in range(1, widest.bit_length())):
+        packing = replace(base, vector=vector)
+        if packing.registers(packing.patches) > job.target.pack_registers:
+            break
+        if not packing.edges or ragged == "edges":
+            options.append(packing)
+        elif ragged == "overlap":
+            options.append(replace(packing, overlap=True))
+        if ragged == "edges":
+            leads = (access for access in job.major[:3] if access in base.accesses)
+            options += [p for p in map(packing.peeled, leads) if p and p.steps > 0]
+    return min(options, key=lambda packing: round(packing.cost, 6))

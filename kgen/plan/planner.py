@@ -1,0 +1,59 @@
+"""Nests to a Plan."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from kgen.lang.scalars import Scalars
+from kgen.lang.spec import Schedule
+from kgen.lower.nest import Nest, Store
+from kgen.lower.stages import merge_exponential_sums, split_first_stage
+from kgen.plan.job import Job
+from kgen.plan.kernel import Launch, Plan
+from kgen.plan.maps import plan_map, plan_plain
+from kgen.plan.reductions import RowPlanner, row_is_short
+from kgen.plan.target import Target
+
+_Step = tuple[list[Launch], Mapping[str, int]]
+
+
+def plan(
+    nests: Sequence[Nest],
+    scalars: Scalars,
+    misalignment: Mapping[str, int],
+    schedule: Schedule,
+    target: Target,
+) -> Plan:
+    """`misalignment` has the address of every argument, modulo 16."""
+    launches: list[Launch] = []
+    scratch: dict[str, int] = {}
+    for number, nest in enumerate(nests):
+        for more, needs in _steps(Job(nest, scalars, misalignment, schedule, target), str(number)):
+            launches += more
+            # Kernels run one after another, so they can share what they use for combining.
+            scratch |= {name: max(size, scratch.get(name, 0)) for name, size in needs.items()}
+    return Plan(tuple(launches), scratch)
+
+
+def _steps(job: Job, tag: str) -> Iterator[_Step]:
+    nest = job.nest
+    stored = _scratch_stored(nest, job.misalignment)
+    if not job.target.tuned or (nest.row and not nest.stages):
+        yield plan_plain(job, "The plain skeleton runs any nest."), stored
+    elif not nest.row or row_is_short(job):
+        yield plan_map(job), stored
+    else:
+        stores_rows = any(map(nest.along_row, nest.stores))
+        online = merge_exponential_sums(nest)
+        if found := RowPlanner(job if stores_rows else job.with_nest(online)).plan():
+            yield found[0], {**found[1], **stored}
+        else:
+            for part in split_first_stage(online, tag):
+                if part.stores:
+                    yield from _steps(job.with_nest(part), f"{tag}+")
+
+
+def _scratch_stored(nest: Nest, arguments: Collection[str]) -> dict[str, int]:
+    return {
+        store.buffer.name: nest.points(store.at.axes) * store.buffer.dtype.size
+        for store in nest.stores
+        if isinstance(store, Store) and store.buffer.name not in arguments
+    }

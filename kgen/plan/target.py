@@ -1,0 +1,54 @@
+"""Every hardware limit and threshold that the planner goes by, as one value."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    """The defaults describe an H100."""
+
+    arch: int = 90
+    multiprocessors: int = 132
+    threads_per_multiprocessor: int = 2048
+    # The most that a kernel can declare statically.
+    shared_bytes: int = 48 * 1024
+    most_threads: int = 1024
+    max_blocks: int = 2**31 - 1
+    max_cluster: int = 8
+    # Positions below this are 32-bit. The margin lets a loop's counter step past its end.
+    index_limit: int = 2**31 - 2**27
+
+    # False sends every nest to the plain skeleton.
+    tuned: bool = True
+    # Below this many points the launch is the cost, so one kernel serves every layout.
+    small_points: int = 2**14
+    threads: int = 256
+    # A loop this short can be unrolled into each thread, so that packs run across it.
+    short_loop: int = 8
+    # The most points of a window or an inner reduction that are unrolled.
+    unrolled_points: int = 64
+    # The most registers that a thread's loads may fill at once.
+    pack_registers: int = 80
+    # What a thread asks for before it waits. Memory is busy at about 32 KB a multiprocessor.
+    map_bytes: int = 32
+    reduce_bytes: int = 64
+    # A row that several stages read stays in registers, this many elements in each thread.
+    held_elements: int = 32
+    held_threads: int = 512
+    # A reduction with few results is split until it has this many blocks for each that can run.
+    waves: float = 2
+    # Each thread of a split reduction gets at least this many batches of loads.
+    batches_per_split: int = 1
+    # Partial states may take this share of the bytes that are read.
+    scratch_share: float = 1 / 128
+    tile_elements: int = 64 * 64
+
+    @property
+    def resident_threads(self) -> int:
+        return self.multiprocessors * self.threads_per_multiprocessor
+
+
+def target_for(arch: int, multiprocessors: int, threads_per_multiprocessor: int) -> Target:
+    # Hopper and the data-centre Blackwells schedule clusters of eight.
+    cluster = 8 if arch // 10 in (9, 10) else 1
+    return Target(arch, multiprocessors, threads_per_multiprocessor, max_cluster=cluster)

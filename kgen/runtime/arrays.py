@@ -1,0 +1,106 @@
+"""An array as a kernel sees it: an address, a shape and strides."""
+
+import math
+import sys
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from kgen.dtypes import Array
+
+HOST = -1
+
+
+@dataclass(frozen=True)
+class Layout:
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    # In bytes.
+    strides: tuple[int, ...]
+    address: int
+    # A GPU's number, or HOST.
+    device: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The strides in elements."""
+        return tuple(stride // self.dtype.itemsize for stride in self.strides)
+
+    @property
+    def is_addressable(self) -> bool:
+        """Whether every element is aligned and native, unlike a field of a packed record."""
+        offsets = (self.address, *(s for s, n in zip(self.strides, self.shape, strict=True) if n > 1))
+        return self.dtype.isnative and (not self.size or math.gcd(*offsets) % self.dtype.itemsize == 0)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The address of its first byte, and the one after its last."""
+        if not self.size:
+            return self.address, self.address
+        reaches = [stride * (length - 1) for stride, length in zip(self.strides, self.shape, strict=True)]
+        low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+        return self.address + low, self.address + high + self.dtype.itemsize
+
+    @property
+    def moves(self) -> list[tuple[int, int]]:
+        """The size of each stride that is ever taken, and its length, smallest stride first."""
+        return sorted((abs(s), n) for s, n in zip(self.strides, self.shape, strict=True) if n > 1)
+
+    @property
+    def may_overlap_itself(self) -> bool:
+        reach = self.dtype.itemsize
+        for stride, length in self.moves if self.size else []:
+            if stride < reach:
+                return True
+            reach += stride * (length - 1)
+        return False
+
+    def overlaps(self, other: "Layout") -> bool:
+        (low, high), (other_low, other_high) = self.span, other.span
+        if max(low, other_low) >= min(high, other_high):
+            return False
+        try:
+            return bool(np.shares_memory(self._phantom(), other._phantom(), max_work=10_000))
+        except np.exceptions.TooHardError:
+            return True
+
+    def _phantom(self) -> Array:
+        return phantom(self.dtype, self.shape, self.strides, self.address)
+
+
+def phantom(
+    dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...] | None = None, address: int = 256
+) -> Array:
+    """A NumPy array with no memory behind it. It stands for a layout, and must never be read."""
+    interface = {
+        "data": (address, True),
+        "shape": shape,
+        "strides": strides,
+        "typestr": f"V{dtype.itemsize}",
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
+
+
+def layout_of(value: Any) -> Layout | None:
+    """None for what is not an array of a library that kgen knows."""
+    if isinstance(value, np.ndarray):
+        return Layout(value.dtype, value.shape, value.strides, value.ctypes.data, HOST)
+    # Whoever has a CuPy array has imported CuPy, so there is no need to.
+    if isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        return Layout(value.dtype, value.shape, value.strides, value.data.ptr, value.data.device_id)
+    return None
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """A host array that is aligned as a fresh device array is."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + 16, np.uint8)
+    start = -memory.ctypes.data % 16
+    return memory[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,148 @@
+"""Runs a kernel's CUDA source on the CPU, checking every access that it makes."""
+
+import ctypes
+import re
+import shutil
+import subprocess
+import threading
+from collections.abc import Mapping, Sequence
+from ctypes import c_char_p, c_int64, c_uint64, c_void_p
+from functools import cache, lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from kgen.dtypes import Array
+from kgen.errors import KernelFault
+from kgen.runtime.arrays import aligned_empty, layout_of
+from kgen.runtime.executable import Executable, Step
+from kgen.runtime.host_compiler import KERNEL_FILE, build_kernels, build_runtime
+
+_INPUT, _OUTPUT, _SCRATCH, _ZEROED = range(4)
+_MAX_RANK = 64
+# The emulator is one machine, with one set of fibers.
+_running = threading.Lock()
+
+
+class _Region(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("begin", "end", "item_size", "elements", "role", "rank")),
+        *((name, c_int64 * _MAX_RANK) for name in ("lengths", "strides")),
+    )
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("entry", c_void_p),
+        ("arguments", ctypes.POINTER(c_uint64)),
+        *((name, c_int64) for name in ("blocks", "threads", "cluster")),
+    )
+
+
+class _Fault(ctypes.Structure):
+    _fields_ = (
+        ("what", c_char_p),
+        *((name, c_int64) for name in ("launch", "block", "thread", "code", "region", "offset", "is_write")),
+    )
+
+
+@cache
+def _runtime() -> ctypes.CDLL:
+    return ctypes.CDLL(str(build_runtime()), ctypes.RTLD_GLOBAL)
+
+
+@lru_cache(maxsize=4096)
+def _library(source: str, entries: tuple[str, ...]) -> tuple[ctypes.CDLL, Path]:
+    _runtime()
+    path = build_kernels(source, entries)
+    return ctypes.CDLL(str(path)), path
+
+
+def emulate(
+    executable: Executable, inputs: Sequence[Array], outs: Sequence[Array | None], seed: int = 0
+) -> list[Array]:
+    """`seed` picks the order in which blocks and threads run."""
+    outputs = [
+        aligned_empty(*form) if out is None else out
+        for out, form in zip(outs, executable.outputs.values(), strict=True)
+    ]
+    if not executable.steps:
+        return outputs
+    zeroed = {name: aligned_empty((size,), np.dtype(np.uint8)) for name, size in executable.zeroed.items()}
+    for array in zeroed.values():
+        array.fill(0)
+    groups = {
+        _INPUT: dict(zip(executable.inputs, inputs, strict=True)),
+        _OUTPUT: dict(zip(executable.outputs, outputs, strict=True)),
+        _SCRATCH: {
+            name: aligned_empty((size,), np.dtype(np.uint8)) for name, size in executable.scratch.items()
+        },
+        _ZEROED: zeroed,
+    }
+    arrays = {name: array for group in groups.values() for name, array in group.items()}
+    regions = [_region(array, role) for role, group in groups.items() for array in group.values()]
+    library, path = _library(executable.source, executable.entries)
+    launches = [_launch(library, step, arrays) for step in executable.steps]
+    fault = _Fault()
+    with _running:
+        _runtime().kgen_run(
+            ctypes.byref(c_void_p.in_dll(library, "kgen_module")),
+            (_Launch * len(launches))(*launches),
+            len(launches),
+            (_Region * len(regions))(*regions),
+            len(regions),
+            seed % 2**31,
+            ctypes.byref(fault),
+        )
+    if fault.what:
+        raise KernelFault(_report(fault, executable, list(arrays), regions, path))
+    for name, array in zeroed.items():
+        if array.any():
+            raise KernelFault(f"the kernel did not leave its {name} as zeros for the next launch.")
+    return outputs
+
+
+def _region(array: Array, role: int) -> _Region:
+    layout = layout_of(array)
+    assert layout is not None
+    region = _Region(*layout.span, array.itemsize, array.size, role)
+    if not layout.may_overlap_itself and region.end - region.begin > array.nbytes:
+        region.rank = len(layout.moves)
+        for i, (stride, length) in enumerate(reversed(layout.moves)):
+            region.strides[i], region.lengths[i] = stride, length
+    return region
+
+
+def _launch(library: ctypes.CDLL, step: Step, arrays: Mapping[str, Array]) -> _Launch:
+    slots = [arrays[name].ctypes.data for name in step.buffers]
+    slots += [int.from_bytes(number.tobytes(), "little") for number in step.numbers]
+    entry = ctypes.cast(library[f"launch_{step.entry}"], c_void_p)
+    return _Launch(entry, (c_uint64 * len(slots))(*slots), step.blocks, step.threads, step.cluster)
+
+
+def _report(
+    fault: _Fault, executable: Executable, names: Sequence[str], regions: Sequence[_Region], library: Path
+) -> str:
+    what = str(fault.what.decode())
+    if fault.launch < 0:
+        return f"{what}: nothing wrote {fault.offset} of the elements of `{names[fault.region]}`."
+    if fault.region >= 0:
+        region = regions[fault.region]
+        what += (
+            f" ({'writing' if fault.is_write else 'reading'} byte {fault.offset} of `{names[fault.region]}`,"
+            f" which spans {region.end - region.begin})"
+        )
+    lines = executable.source.split("\n")
+    shown = "".join(f"\n  line {n}: {lines[n - 1].strip()}" for n in _source_lines(library, fault.code))
+    return f"{what}, in thread {fault.thread} of block {fault.block} of {executable.steps[fault.launch].entry}.{shown}"
+
+
+@lru_cache(maxsize=256)
+def _source_lines(library: Path, code: int) -> list[int]:
+    """The line of the kernel that a place in its library came from, then those of what it called."""
+    if not shutil.which("addr2line"):
+        return []
+    found = subprocess.run(
+        ["addr2line", "-i", "-e", library, hex(code)], capture_output=True, text=True, check=False
+    )
+    return [int(line) for line in reversed(re.findall(rf"{re.escape(KERNEL_FILE)}:(\d+)", found.stdout))]

@@ -1,0 +1,33 @@
+"""A compiled call, in the terms that a device needs and no others."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Step:
+    entry: str
+    blocks: int
+    threads: int
+    cluster: int
+    # The kernel's parameters: pointers to these buffers, and then these numbers.
+    buffers: tuple[str, ...]
+    numbers: tuple[np.generic, ...]
+
+
+@dataclass(frozen=True)
+class Executable:
+    source: str
+    steps: tuple[Step, ...]
+    inputs: tuple[str, ...]
+    outputs: Mapping[str, tuple[tuple[int, ...], np.dtype[Any]]]
+    # The bytes of each buffer that is no argument. The zeroed ones are left as zeros too.
+    scratch: Mapping[str, int]
+    zeroed: Mapping[str, int]
+
+    @property
+    def entries(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(step.entry for step in self.steps))

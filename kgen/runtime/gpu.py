@@ -1,0 +1,171 @@
+"""Launches kernels through CuPy, on its current stream and without waiting for them."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+from kgen.errors import Error
+from kgen.runtime.executable import Executable
+from kgen.runtime.nvrtc import INSTALL_HINT, cubin_path
+
+_SCRATCH_ALIGNMENT = 256
+_MOST_WORKSPACES = 256
+_PER_THREAD_STREAM = 2
+
+
+@cache
+def load_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise Error(f"Running on a GPU needs CuPy ({error}). {INSTALL_HINT}") from None
+    try:
+        cupy.cuda.runtime.getDevice()
+    except RuntimeError as error:
+        raise Error(f"CuPy found no GPU ({error}). Install an NVIDIA driver, or use the emulator.") from None
+    return cupy
+
+
+def has_gpu() -> bool:
+    try:
+        load_cupy()
+    except Error:
+        return False
+    return True
+
+
+@cache
+def properties(device: int) -> tuple[int, int, int]:
+    """The architecture, the multiprocessors, and the threads that each of them holds."""
+    found = load_cupy().cuda.runtime.getDeviceProperties(device)
+    return (
+        10 * found["major"] + found["minor"],
+        found["multiProcessorCount"],
+        found["maxThreadsPerMultiProcessor"],
+    )
+
+
+@lru_cache(maxsize=4096)
+def _function(source: str, entry: str, device: int) -> Any:
+    cupy = load_cupy()
+    with cupy.cuda.Device(device):
+        return cupy.RawModule(path=str(cubin_path(source, properties(device)[0]))).get_function(entry).kernel
+
+
+def _offsets(sizes: Mapping[str, int]) -> tuple[list[int], int]:
+    starts, end = [], 0
+    for size in sizes.values():
+        starts.append(end)
+        end += -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+    return starts, end
+
+
+class _Workspace:
+    """Memory for the kernels of one stream, which run one after another and so can share it."""
+
+    def __init__(self, cupy: Any, stream: Any, scratch_bytes: int, zeroed_bytes: int) -> None:
+        self.scratch_bytes, self.zeroed_bytes = scratch_bytes, zeroed_bytes
+        self.scratch = cupy.cuda.alloc(scratch_bytes)
+        self.zeroed = cupy.cuda.alloc(zeroed_bytes)
+        self.zeroed.memset_async(0, zeroed_bytes, stream)
+        self.stream = stream  # While this lives, no other stream can get its handle.
+
+
+_workspaces: dict[tuple[int, int, int], _Workspace] = {}
+# A graph replays its launches at any later time, on any stream, so its memory is never shared or freed.
+_captured: list[_Workspace] = []
+
+
+class Launcher:
+    """An executable that is ready to run on one GPU, with all but the arrays worked out."""
+
+    def __init__(self, executable: Executable, device: int) -> None:
+        self.cupy, self.device = load_cupy(), device
+        self.outputs = list(executable.outputs.values())
+        self.scratch_offsets, self.scratch_bytes = _offsets(executable.scratch)
+        self.zeroed_offsets, self.zeroed_bytes = _offsets(executable.zeroed)
+        names = [*executable.inputs, *executable.outputs, *executable.scratch, *executable.zeroed]
+        self.steps = [
+            (
+                _function(executable.source, step.entry, device),
+                (step.blocks,),
+                (step.threads,),
+                [names.index(name) for name in step.buffers],
+                step.numbers,
+            )
+            for step in executable.steps
+        ]
+
+    def __call__(self, inputs: Sequence[Any], outs: Sequence[Any] | None = None) -> Sequence[Any]:
+        cupy = self.cupy
+        if cupy.cuda.runtime.getDevice() != self.device:
+            with cupy.cuda.Device(self.device):
+                return self(inputs, outs)
+        if outs is None:
+            outs = [cupy.ndarray(shape, dtype) for shape, dtype in self.outputs]
+        else:
+            outs = [
+                cupy.ndarray(*form) if out is None else out
+                for out, form in zip(outs, self.outputs, strict=True)
+            ]
+        buffers = [*inputs, *outs]
+        if self.scratch_bytes or self.zeroed_bytes:
+            buffers += self._scratch()
+        for function, grid, block, positions, numbers in self.steps:
+            function(grid, block, (*[buffers[position] for position in positions], *numbers))
+        return outs
+
+    def _scratch(self) -> list[Any]:
+        cupy = self.cupy
+        stream = cupy.cuda.get_current_stream()
+        # Another thread's launch could come between two of ours, so those keep their scratch private.
+        shared_bytes = self.scratch_bytes if len(self.steps) == 1 else 0
+        if stream.is_capturing():
+            workspace = _Workspace(cupy, stream, shared_bytes := self.scratch_bytes, self.zeroed_bytes)
+            _captured.append(workspace)
+        else:
+            key = (self.device, stream.ptr, threading.get_ident() if stream.ptr == _PER_THREAD_STREAM else 0)
+            old = _workspaces.get(key)
+            if old and old.scratch_bytes >= shared_bytes and old.zeroed_bytes >= self.zeroed_bytes:
+                workspace = old
+            else:
+                if len(_workspaces) >= _MOST_WORKSPACES:
+                    _workspaces.clear()
+                sizes = (old.scratch_bytes, old.zeroed_bytes) if old else (0, 0)
+                workspace = _Workspace(
+                    cupy, stream, max(sizes[0], shared_bytes), max(sizes[1], self.zeroed_bytes)
+                )
+                _workspaces[key] = workspace
+        scratch = workspace.scratch if shared_bytes else cupy.cuda.alloc(self.scratch_bytes)
+        return [
+            *[scratch + offset if offset else scratch for offset in self.scratch_offsets],
+            *[workspace.zeroed + offset if offset else workspace.zeroed for offset in self.zeroed_offsets],
+        ]
+
+
+def upload(array: Any, device: int) -> Any:
+    """A small host array on a GPU, ready for any stream to read."""
+    cupy = load_cupy()
+    with cupy.cuda.Device(device):
+        # Its own allocation: a pool would hand it out again while another stream still reads it.
+        memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(max(array.nbytes, 1)), 0)
+        copy = cupy.ndarray(array.shape, array.dtype, memory)
+        stream = cupy.cuda.Stream(non_blocking=True)
+        copy.set(array, stream)
+        stream.synchronize()
+    return copy
+
+
+def may_share_memory(inputs: Sequence[Any], outs: Sequence[Any]) -> bool:
+    """A quick test, by the allocations that the arrays are views of."""
+    spans = [
+        (memory.ptr, memory.ptr + memory.size)
+        for memory in (a.data.mem for a in (*outs, *inputs) if a is not None)
+    ]
+    return any(
+        # Memory that CuPy only borrows may have no size, and then nothing can be ruled out.
+        (low < other_high and other_low < high) or low == high or other_low == other_high
+        for i, (low, high) in enumerate(spans[: len(outs)])
+        for other_low, other_high in spans[i + 1 :]
+    )

@@ -1,0 +1,50 @@
+"""CUDA source to a CUBIN. This needs no GPU and no driver.
+
+CuPy's own compile path adds -ftz=true, which would flush subnormals, so NVRTC is called directly.
+"""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from kgen.errors import Error
+from kgen.runtime.cache import cached
+
+INSTALL_HINT = "Install kgen-cuda with the extra `cuda13`, or `cuda12` for an older driver."
+# Contraction is off, or one product could be rounded in one use and not in another.
+FLAGS = ("--std=c++17", "--fmad=false")
+
+
+@cache
+def _nvrtc() -> tuple[Any, str]:
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise Error(f"NVRTC was not found ({error}). {INSTALL_HINT}") from None
+    return nvrtc, f"nvrtc {major}.{minor}"
+
+
+def compile_cubin(source: str, arch: int, *more_flags: str) -> tuple[bytes, str]:
+    """The CUBIN and the compiler's log."""
+    nvrtc, version = _nvrtc()
+    flags = [flag.encode() for flag in (*FLAGS, f"--gpu-architecture=sm_{arch}", *more_flags)]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        text = log.rstrip(b"\0").decode(errors="replace")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise Error(f"{version} could not compile the kernel for sm_{arch}:\n{text}")
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return bytes(cubin), text
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cubin_path(source: str, arch: int) -> Path:
+    key = (_nvrtc()[1], f"sm_{arch}", *FLAGS, source)
+    return cached(key, ".cubin", lambda: compile_cubin(source, arch)[0])

@@ -1,0 +1,1 @@
+"""The NumPy evaluator, error bounds, Hypothesis strategies and reports."""

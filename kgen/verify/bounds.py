@@ -1,0 +1,140 @@
+"""Derives from a Program the results that a correct kernel can give. No one sets a tolerance."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from kgen.dtypes import Array, DType
+from kgen.functions import FUNCTIONS
+from kgen.lang.graph import Apply, At, Cast, Node, Reduce, Reducer
+from kgen.verify import intervals, row_bounds
+from kgen.verify.intervals import Interval, anything, either, point, select
+from kgen.verify.reducers import fold_bounds
+from kgen.verify.reference import Arguments
+
+
+@dataclass(frozen=True)
+class Allowed:
+    """What one output may hold."""
+
+    dtype: DType
+    range: Interval
+    # For an index that rounding may decide: whether each position is a possible answer.
+    choices: Array | None = None
+
+    def accepts(self, values: Array) -> Array:
+        values = values.astype(self.range.low.dtype)
+        inside = self.range.contains(values)
+        if self.choices is None or not self.choices.size:
+            return inside
+        at = np.clip(values, 0, self.choices.shape[-1] - 1).astype(np.int64)
+        listed = np.take_along_axis(self.choices, at[..., None], -1)[..., 0]
+        return np.asarray(inside & (listed | ~self.choices.any(-1) | (at != values)))
+
+    @property
+    def undecided(self) -> Array:
+        """The elements for which the bounds say next to nothing."""
+        if self.choices is not None:
+            return np.asarray(self.choices.sum(-1) > max(self.choices.shape[-1] // 2, 2))
+        low, high = self.range.low.astype(np.float64), self.range.high.astype(np.float64)
+        with np.errstate(all="ignore"):
+            sizes = np.minimum(np.abs(low), np.abs(high))
+            typical = np.median(sizes[np.isfinite(sizes)]) if np.isfinite(sizes).any() else 0
+            step = 2.0 ** (2 - self.dtype.precision) if self.dtype.is_float else 1
+            wide = high - low > np.maximum(np.maximum(sizes, typical) / 16, step)
+        return np.asarray(wide | (self.range.maybe_nan & ~np.isnan(low)))
+
+
+class _Bounder:
+    def __init__(self, arguments: Arguments) -> None:
+        self.arguments, self.grid = arguments, arguments.grid
+        self.values: dict[Node, Interval] = {}
+        self.choices: dict[Node, Array] = {}
+
+    def bound(self, node: Node) -> Interval:
+        if (leaf := self.arguments.leaf(node)) is not None:
+            return point(leaf)
+        match node:
+            case Cast():
+                return intervals.cast(self.values[node.value], node.to)
+            case At():
+                return self._at(node)
+            case Reduce():
+                return self._reduce(node)
+        assert isinstance(node, Apply)
+        args, fusable = [self.values[arg] for arg in node.args], self.arguments.program.fusable
+        if fusable.intersection(node.args):
+            return intervals.fused_sum(node.function, args, node.dtype)
+        result = intervals.call(node.function, args, node.dtype)
+        return (
+            intervals.union(result, intervals.unrounded_product(args[0], args[1], node.dtype))
+            if node in fusable
+            else result
+        )
+
+    def _at(self, node: At) -> Interval:
+        spans = [self.values[index] for index in node.indices]
+        indices = {axis: span.low for axis, span in zip(node.along, spans, strict=True)}
+        if isinstance(node.outside, str):
+            indices = {axis: self.grid.padded(axis, index, node.outside) for axis, index in indices.items()}
+        value = self.values[node.value].map(lambda part: self.grid.take(part, indices))
+        if isinstance(node.outside, Node):
+            value = select(self.grid.inside(indices), value, self.values[node.outside])
+        return select(reduce(np.logical_and, (span.is_point for span in spans)), value, anything(node.dtype))
+
+    def _reduce(self, node: Reduce) -> Interval:
+        def rows(value: Interval) -> Interval:
+            return value.map(lambda part: self.grid.rows(part, node.axes, node.over))
+
+        args = [rows(self.values[arg]) for arg in node.args]
+        mask = rows(self.values[node.where] if node.where else point(self.grid.scalar(np.array(True))))
+        x, how, dtype = args[0], node.how, node.dtype
+        if isinstance(how, Reducer):
+            return fold_bounds(self.arguments, how, args, mask, dtype)
+        if how in ("var", "std"):
+            variance = row_bounds.variance(
+                x, mask, self.values[node.ddof] if node.ddof else point(np.array(0.0)), dtype
+            )
+            return variance if how == "var" else intervals.call(FUNCTIONS["sqrt"], [variance], dtype)
+        if how in ("argmin", "argmax"):
+            self.choices[node] = row_bounds.winners(x, mask, smallest=how == "argmin")
+            found = row_bounds.index_range(self.choices[node])
+        elif how in ("min", "max", "all", "any"):
+            found = row_bounds.extreme(x, mask, smallest=how in ("min", "all"))
+        else:
+            return _ARITHMETIC[how](x, mask, dtype)
+        selects = Interval(mask.low.any(-1), mask.high.any(-1), mask.maybe_nan.any(-1))
+        return found if node.empty is None else either(selects, found, self.values[node.empty])
+
+    def allowed(self, name: str) -> Allowed:
+        output = self.arguments.program.outputs[name]
+        stored = intervals.cast(self.values[output.value], output.dtype)
+        result = stored.map(lambda part: self.grid.to_output(name, part, output.axes))
+        node = output.value
+        if (
+            not (isinstance(node, Reduce) and node in self.choices and node.where is None)
+            or stored.is_point.all()
+        ):
+            return Allowed(output.dtype, result)
+        choices = self.choices[node]
+        rows = np.arange(choices[..., 0].size).reshape(choices.shape[:-1])
+        return Allowed(
+            output.dtype, result, choices.reshape(rows.size, -1)[self.grid.to_output(name, rows, output.axes)]
+        )
+
+
+_ARITHMETIC = {
+    "sum": row_bounds.total,
+    "prod": row_bounds.product,
+    "mean": row_bounds.mean,
+    "logsumexp": row_bounds.logsumexp,
+}
+
+
+def bounds(arguments: Arguments) -> list[Allowed]:
+    bounder = _Bounder(arguments)
+    with np.errstate(all="ignore"):
+        for node in arguments.nodes:
+            bounder.values[node] = bounder.bound(node)
+        return [bounder.allowed(name) for name in arguments.program.outputs]

@@ -1,0 +1,269 @@
+"""Fuzzes an op against its own definition.
+
+Compiling costs far more than running. So many calls are drawn and planned, the most varied of their
+kernels are built, and each of those runs on several lengths and kinds of values.
+"""
+
+import inspect
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Any
+
+import hypothesis
+import numpy as np
+from hypothesis import strategies as st
+
+from kgen.call import resolve
+from kgen.dtypes import FROM_NUMPY, Array
+from kgen.errors import CallError, Error, KernelFault, Mismatch, SpecError
+from kgen.lang.spec import Schedule, Spec
+from kgen.op import Op, prepared
+from kgen.pipeline import compile_call, plan_call
+from kgen.verify.choices import Choices
+from kgen.verify.coverage import Features, features, most_varied
+from kgen.verify.devices import Device, find_device
+from kgen.verify.drawing import Drawer
+from kgen.verify.judge import Judge
+from kgen.verify.reducers import broken_law
+from kgen.verify.reference import Arguments
+from kgen.verify.report import Report, describe_failure, write_script
+from kgen.verify.shrink import shrink
+from kgen.verify.trial import Trial
+from kgen.verify.values import KINDS, RANDOM_KINDS
+from kgen.verify.views import View
+
+__all__ = ["Report", "Schedule", "Trial", "View", "check", "replay"]
+
+EXAMPLES = 500
+_CALLS_FOR_EACH_KERNEL = 8
+_DRAWS_FOR_EACH_KERNEL = 8
+# A check that leaves more than this share of elements undecided has shown too little to pass.
+_MOST_UNDECIDED = 0.5
+
+Reference = Callable[..., Any]
+
+
+def check(
+    op: Op,
+    reference: Reference | None = None,
+    *,
+    device: str | None = None,
+    examples: int = EXAMPLES,
+    seed: int = 0,
+    progress: Callable[[int], object] | None = None,
+) -> Report:
+    """Runs `examples` calls and returns what they covered, or raises Mismatch with a shrunk case.
+
+    `reference` is your own NumPy function, which the spec must then agree with too. `progress` is
+    told how many calls are done.
+    """
+    if examples < 1:
+        raise Error(f"`examples` takes 1 or more, but got {examples}.")
+    return Checker(op.spec, find_device(device), reference).run(examples, seed, progress)
+
+
+def replay(op: Op, trial: Trial, device: str | None = None) -> None:
+    """Raises Mismatch if the op is wrong on this one call."""
+    checker = Checker(op.spec, find_device(device))
+    if problem := checker.problem(trial, accuracy=True):
+        raise Mismatch(describe_failure(op.spec, trial, problem, checker.device.name, trial.seed, None))
+
+
+@dataclass
+class Checker:
+    spec: Spec
+    device: Device
+    reference: Reference | None = None
+    shrinks: bool = True
+    elements: int = 0
+    undecided: int = 0
+
+    def run(self, examples: int, seed: int, progress: Callable[[int], object] | None = None) -> Report:
+        # A long check spends more of its calls on each kernel.
+        count = math.ceil(min(examples, math.sqrt(examples * EXAMPLES)) / _CALLS_FOR_EACH_KERNEL)
+        drawn = self._draw(count * _DRAWS_FOR_EACH_KERNEL, seed)
+        chosen = [drawn[i] for i in most_varied([found for _, found in drawn], count)]
+        random, done, sources = Random(seed), 0, set()
+        pool = ThreadPoolExecutor(os.cpu_count())
+        try:
+            executables = (
+                compile_call(prepared(t.call(self.spec)), t.target(self.device.target)) for t, _ in chosen
+            )
+            builds = [
+                (executable.source, pool.submit(self.device.build, executable)) for executable in executables
+            ]
+            for i, ((base, _), (source, build)) in enumerate(zip(chosen, builds, strict=True)):
+                build.result()
+                sources.add(source)
+                for trial, kinds in self._variations(
+                    base, examples * (i + 1) // len(chosen) - done, done, random
+                ):
+                    accuracy = kinds <= set(RANDOM_KINDS)
+                    if self.problem(trial, accuracy):
+                        raise self._mismatch(trial, accuracy, seed)
+                    done += 1
+                    if progress:
+                        progress(done)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        if self.undecided > _MOST_UNDECIDED * self.elements:
+            raise Mismatch(
+                f"{self.spec.name}: rounding could move {self.undecided / self.elements:.0%} of the results almost anywhere, "
+                "so the kernel cannot be shown to be right. Look for a cancellation in the spec, or compute in float64."
+            )
+        covered = frozenset().union(*(found for _, found in chosen))
+        return Report(
+            self.spec.name, self.device.name, seed, done, len(sources), self.elements, self.undecided, covered
+        )
+
+    def _draw(self, count: int, seed: int) -> list[tuple[Trial, Features]]:
+        on_gpu = self.device.name == "gpu"
+        drawn: list[tuple[Trial, Features]] = []
+        refusals: list[Error] = []
+
+        @st.composite
+        def trials(draw: st.DrawFn) -> Trial | None:
+            try:
+                return Drawer(
+                    self.spec, Choices(draw), 2**17 if on_gpu else 2**15, self._passable(), far=not on_gpu
+                ).trial()
+            except (CallError, SpecError) as error:
+                refusals.append(error)
+                return None
+
+        trials_drawn: list[Trial | None] = []
+
+        @hypothesis.seed(seed)
+        @hypothesis.settings(
+            max_examples=count,
+            database=None,
+            deadline=None,
+            derandomize=False,
+            phases=[hypothesis.Phase.generate],
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+        @hypothesis.given(trials())
+        def collect(trial: Trial | None) -> None:
+            trials_drawn.append(trial)
+
+        collect()
+        for trial in filter(None, trials_drawn):
+            call = prepared(trial.call(self.spec))
+            drawn.append((trial, features(trial, call, plan_call(call, trial.target(self.device.target)))))
+        if not drawn:
+            raise Error(f"none of the calls that were drawn is valid. The last gave: {refusals[-1]}")
+        return drawn
+
+    def _passable(self) -> list[str] | None:
+        """The keywords that the user's reference takes. The others keep their defaults."""
+        if self.reference is None:
+            return None
+        try:
+            parameters = inspect.signature(self.reference).parameters.values()
+        except ValueError:
+            return []
+        return None if any(p.kind is p.VAR_KEYWORD for p in parameters) else [p.name for p in parameters]
+
+    def _variations(
+        self, base: Trial, count: int, first: int, random: Random
+    ) -> Iterator[tuple[Trial, set[str]]]:
+        for number in range(first, first + count):
+            kind = KINDS[number % len(KINDS)]
+            kinds = {
+                name: kind if i == 0 or random.random() < 0.6 else random.choice(KINDS)
+                for i, name in enumerate(base.inputs)
+            }
+            trial = base if number - first < 2 else self._neighbour(base, random)
+            yield (
+                trial.filled(kinds.__getitem__, random.getrandbits(31), extreme=self.reference is None),
+                set(kinds.values()),
+            )
+
+    def _neighbour(self, base: Trial, random: Random) -> Trial:
+        """The call with another length along one dimension, if that needs no other kernel."""
+        call, target = prepared(base.call(self.spec)), base.target(self.device.target)
+        dims = sorted({dim for name in base.inputs for dim in call.shapes.dims[name] if dim})
+        if not dims:
+            return base
+        dim = random.choices(dims, [math.log2(call.shapes.lengths[axis][i] + 2) for axis, i in dims])[0]
+        length = call.shapes.lengths[dim[0]][dim[1]]
+        length = max(
+            length + random.choice([-1, 1]) * random.choice([1, 2, 4, 16, 16 * (length // 64) or 1]), 0
+        )
+        inputs = {
+            name: np.zeros(
+                [
+                    length if own == dim else n
+                    for own, n in zip(call.shapes.dims[name], values.shape, strict=True)
+                ],
+                values.dtype,
+            )
+            for name, values in base.inputs.items()
+        }
+        trial = replace(base, inputs=inputs)
+        try:
+            return (
+                trial
+                if plan_call(prepared(trial.call(self.spec)), target).kernels
+                == plan_call(call, target).kernels
+                else base
+            )
+        except CallError:
+            return base
+
+    def problem(self, trial: Trial, accuracy: bool) -> str | None:
+        call = trial.call(self.spec)
+        arguments = Arguments(call.program, call.shapes, call.scalars, call.arrays)
+        judge = Judge(arguments)
+        if problem := broken_law(arguments) or self._disagreement(judge, trial):
+            return problem
+        try:
+            results = self.device.run(self.spec, trial)
+        except KernelFault as fault:
+            return str(fault)
+        if problem := judge.fault_in(results) or (judge.inaccuracy_in(results) if accuracy else None):
+            return broken_law(arguments, any_values=True) or problem
+        if all(np.isfinite(array).all() for array in call.arrays.values()):
+            self.elements += sum(result.size for result in results)
+            self.undecided += sum(np.count_nonzero(allowed.undecided) for allowed in judge.allowed)
+        return None
+
+    def _disagreement(self, judge: Judge, trial: Trial) -> str | None:
+        reference, arrays = self.reference, judge.arguments.arrays
+        if reference is None:
+            return None
+
+        def attempt(convert: Callable[[Array], Array]) -> str | None:
+            given = {name: convert(array) for name, array in arrays.items()}
+            required = [given.pop(name) for name, tensor in self.spec.inputs.items() if not tensor.optional]
+            try:
+                with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+                    answer = reference(*required, **given, **trial.keywords)
+            except Exception as error:  # noqa: BLE001
+                # NumPy refuses many empty arrays for which the language has an answer.
+                return f"your reference raised {error!r}." if all(a.size for a in arrays.values()) else None
+            return judge.disagreement_with(answer)
+
+        def precise(array: Array) -> Array:
+            return array.astype(np.float64) if FROM_NUMPY[array.dtype].is_float else array.copy()
+
+        # The question is what the spec means, so the reference's own rounding should not decide it.
+        return attempt(precise) and attempt(np.copy)
+
+    def _mismatch(self, trial: Trial, accuracy: bool, seed: int) -> Mismatch:
+        if self.shrinks:
+            trial = shrink(self.spec, trial, lambda smaller: bool(self.problem(smaller, accuracy)))
+        problem = self.problem(trial, accuracy) or "a call gave a wrong result once, and then a right one."
+        script = write_script(self.spec, trial, self.device.name, self.reference is not None)
+        return Mismatch(describe_failure(self.spec, trial, problem, self.device.name, seed, script))
+
+
+def judge_of(op: Op, *args: Any, **keywords: Any) -> Judge:
+    """The judge of one call on NumPy arrays."""
+    call = resolve(op.spec, args, keywords)
+    return Judge(Arguments(call.program, call.shapes, call.scalars, call.arrays))

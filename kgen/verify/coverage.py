@@ -1,0 +1,106 @@
+"""Names the code paths that a call takes, so that a few kernels can be picked to cover them all."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+from kgen.call import Call
+from kgen.lower.nest import Read
+from kgen.plan.kernel import WARP, Kernel, Patch, Plan, Reduce, Walk, parts_of
+from kgen.plan.packing import WORD
+from kgen.verify.trial import Trial
+from kgen.verify.views import View
+
+Features = frozenset[tuple[str, str]]
+
+
+def features(trial: Trial, call: Call, plan: Plan) -> Features:
+    found = {("dtypes", dtype.name) for dtype in call.program.inputs.values()}
+    found |= {("params", f"{name}={value}") for name, value in call.program.variant.switches}
+    found |= {("params", f"{name} omitted") for name in call.program.variant.omitted}
+    found |= {("layouts", layout) for layout in _layouts(trial, call)}
+    found |= {("paths", path) for kernel in plan.kernels for path in paths(kernel)}
+    if len(plan.kernels) > 1:
+        found.add(("paths", "several kernels"))
+    return frozenset(found)
+
+
+def _layouts(trial: Trial, call: Call) -> Iterator[str]:
+    if 0 in call.shapes.sizes.values():
+        yield "empty"
+    for out in trial.outs.values():
+        yield "out=" if isinstance(out, View) else "overlapping out="
+    for view in trial.views.values():
+        kinds = {
+            "transposed": view.order,
+            "reversed": view.reverse,
+            "broadcast": view.broadcast,
+            "sliced": view.gap,
+            "misaligned": view.offset,
+        }
+        yield from (kind for kind, present in kinds.items() if present)
+    if any(
+        max(array.strides, default=0) * max(array.shape, default=0) > 2**31 for array in call.arrays.values()
+    ):
+        yield "offsets past 2**31"
+
+
+def paths(kernel: Kernel) -> Iterator[str]:
+    tiling = kernel.tiling
+    yield type(tiling).__name__.lower()
+    yield f"{8 * kernel.index.size}-bit indices"
+    if kernel.first_block:
+        yield "several launches"
+    if any(isinstance(extent, int) for _, extent in kernel.serial):
+        yield "unrolled loops"
+    if isinstance(tiling, Reduce):
+        team = (
+            "thread" if tiling.team == 1 else "warp" if tiling.team <= WARP and not tiling.across else "block"
+        )
+        yield f"{team} {'across' if tiling.across else 'along'} rows"
+        yield "held rows" if tiling.held else "streamed rows"
+        if tiling.split:
+            yield "two_pass" if tiling.split.how.endswith("pass") else tiling.split.how
+    for part in parts_of(tiling):
+        if isinstance(part, Walk):
+            kinds = {
+                "peeled heads": part.peel,
+                "edges": part.skip,
+                "overlapping packs": part.last,
+                "batched loads": part.unroll > 1,
+            }
+            yield from (kind for kind, present in kinds.items() if present)
+        elif isinstance(part, Patch) and part.run:
+            yield (
+                "unaligned loads"
+                if part.alignment < WORD
+                else "packed loads"
+                if isinstance(part.access, Read)
+                else "packed stores"
+            )
+
+
+def most_varied(candidates: Sequence[Features], count: int) -> list[int]:
+    """Picks greedily: first what has not been seen, then what has not been seen together."""
+    seen: Counter[object] = Counter()
+    items = [
+        {
+            **dict.fromkeys(combinations(sorted(found), 2), 1.0),
+            **{f: 12.0 if f[0] != "layouts" else 6.0 for f in found},
+        }
+        for found in candidates
+    ]
+    left, chosen = set(range(len(candidates))), []
+    while left and len(chosen) < count:
+        # Dividing by the size keeps simple calls in the running.
+        best = max(
+            left,
+            key=lambda i: (
+                sum(w / 8 ** seen[item] for item, w in items[i].items()) / (len(candidates[i]) + 1),
+                -i,
+            ),
+        )
+        left.remove(best)
+        chosen.append(best)
+        seen.update(items[best].keys())
+    return chosen

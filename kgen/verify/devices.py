@@ -1,0 +1,138 @@
+"""Where a trial runs. Both devices take NumPy arguments, and give NumPy results."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from kgen.call import resolve
+from kgen.dtypes import Array
+from kgen.errors import Error, KernelFault
+from kgen.lang.spec import Spec
+from kgen.op import Op, prepared, run
+from kgen.plan.target import Target, target_for
+from kgen.runtime import emulator, gpu, host_compiler, nvrtc
+from kgen.runtime.executable import Executable
+from kgen.verify.trial import Trial
+from kgen.verify.views import View, memory_of
+
+DEVICES = ("gpu", "emulator")
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    target: Target
+    # Changes the CUDA before it is built. This is how the checker itself is tested.
+    edit: Callable[[str], str] = str
+
+    def build(self, executable: Executable) -> None:
+        """Fills the compile cache. Several threads can do this at once."""
+        if not executable.steps:
+            return
+        if self.name == "gpu":
+            nvrtc.cubin_path(self.edit(executable.source), self.target.arch)
+        else:
+            host_compiler.build_kernels(self.edit(executable.source), executable.entries)
+
+    def call(self, op: Op, arguments: Mapping[str, Any]) -> list[Array]:
+        """An ordinary call, with the arrays taken to this device and the results brought back."""
+        call = prepared(resolve(op.spec, (), arguments))
+        if self.name != "gpu":
+            return list(run(call, self.target, emulator.emulate))
+        cupy = gpu.load_cupy()
+        on_gpu = replace(
+            call,
+            arrays={name: cupy.asarray(array, order="C") for name, array in call.arrays.items()},
+            constants=frozenset(),
+        )
+        return [result.get() for result in run(on_gpu, self.target, self._launch)]
+
+    def run(self, spec: Spec, trial: Trial) -> list[Array]:
+        arguments = trial.arguments(spec)
+        if self.name == "gpu":
+            return self._run_on_gpu(spec, trial, arguments)
+        return list(
+            run(trial.call(spec, arguments), trial.target(self.target), partial(self._emulate, trial.seed))
+        )
+
+    def _emulate(
+        self, seed: int, executable: Executable, inputs: Sequence[Any], outs: Sequence[Any]
+    ) -> Sequence[Any]:
+        return emulator.emulate(replace(executable, source=self.edit(executable.source)), inputs, outs, seed)
+
+    def _launch(self, executable: Executable, inputs: Sequence[Any], outs: Sequence[Any]) -> Sequence[Any]:
+        cupy = gpu.load_cupy()
+        return gpu.Launcher(
+            replace(executable, source=self.edit(executable.source)), cupy.cuda.runtime.getDevice()
+        )(inputs, outs)
+
+    def _run_on_gpu(self, spec: Spec, trial: Trial, arguments: Mapping[str, Any]) -> list[Array]:
+        mirror = Mirror()
+        outs = arguments.get("out") or (None,) * len(spec.outputs)
+        if any(out is None for out in outs):
+            # Poisoned outputs show what a kernel leaves unwritten.
+            call = trial.call(spec, arguments)
+            forms = (
+                (call.shapes.of(name), output.dtype.numpy) for name, output in call.program.outputs.items()
+            )
+            outs = tuple(
+                View().empty(*form) if out is None else out for out, form in zip(outs, forms, strict=True)
+            )
+        on_gpu = {name: mirror.view(v) if isinstance(v, np.ndarray) else v for name, v in arguments.items()}
+        run(
+            trial.call(spec, on_gpu | {"out": tuple(map(mirror.view, outs))}),
+            trial.target(self.target),
+            self._launch,
+        )
+        results = [mirror.fetched(out) for out in outs]
+        for out, result in zip(outs, results, strict=True):
+            out[...] = result
+        if not mirror.is_faithful():
+            raise KernelFault("the kernel wrote outside its outputs.")
+        return results
+
+
+class Mirror:
+    """Copies host allocations to the GPU, so that a view there has the same strides and alignment."""
+
+    def __init__(self) -> None:
+        self.copies: dict[int, tuple[Array, Any, int]] = {}
+
+    def _copy(self, array: Array) -> tuple[Any, int]:
+        """The device's bytes, and where the array starts in them."""
+        memory = memory_of(array)
+        if memory.ctypes.data not in self.copies:
+            shift = memory.ctypes.data % 16
+            copy = gpu.load_cupy().asarray(np.concatenate([np.zeros(shift, np.uint8), memory]))
+            self.copies[memory.ctypes.data] = memory, copy, shift
+        _, copy, shift = self.copies[memory.ctypes.data]
+        return copy, array.ctypes.data - memory.ctypes.data + shift
+
+    def view(self, array: Array) -> Any:
+        if not array.size:
+            return gpu.load_cupy().ndarray(array.shape, array.dtype)
+        copy, start = self._copy(array)
+        return gpu.load_cupy().ndarray(array.shape, array.dtype, copy.data + start, array.strides)
+
+    def fetched(self, array: Array) -> Array:
+        """What the GPU's copy of a view now holds."""
+        if not array.size:
+            return array.copy()
+        copy, start = self._copy(array)
+        return np.ndarray(array.shape, array.dtype, copy.get(), start, array.strides).copy()
+
+    def is_faithful(self) -> bool:
+        return all(np.array_equal(copy.get()[shift:], memory) for memory, copy, shift in self.copies.values())
+
+
+def find_device(name: str | None) -> Device:
+    """The GPU if there is one, unless told otherwise."""
+    if name not in (None, *DEVICES):
+        raise Error(f"the device is one of {', '.join(DEVICES)}, not {name!r}.")
+    if name == "gpu" or (name is None and gpu.has_gpu()):
+        return Device("gpu", target_for(*gpu.properties(gpu.load_cupy().cuda.runtime.getDevice())))
+    host_compiler.compiler()
+    return Device("emulator", Target())

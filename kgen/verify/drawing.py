@@ -1,0 +1,246 @@
+"""Draws calls of any spec, with every choice made by Hypothesis."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+import numpy as np
+
+from kgen.call import Call
+from kgen.dtypes import DType
+from kgen.errors import CallError, SpecError
+from kgen.lang.graph import BATCH
+from kgen.lang.program import resolve_types
+from kgen.lang.shapes import Dim, WrongLength
+from kgen.lang.spec import Combine, Parameter, Schedule, Spec
+from kgen.verify.choices import Choices
+from kgen.verify.trial import Trial
+from kgen.verify.views import View
+
+_ATTEMPTS = 40
+_SHORT = (1, 2, 3, 4, 5, 7, 8, 9, 3, 2, 12, 16, 17)
+
+# Each keeps every code path, at a hundredth of the size that selects it on a real GPU.
+TOY = {
+    "multiprocessors": 2,
+    "threads_per_multiprocessor": 256,
+    "small_points": 0,
+    "threads": 64,
+    "scratch_share": 1.0,
+}
+_TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (
+    {"index_limit": 0},
+    {"max_blocks": 8},
+    {"held_elements": 8, "held_threads": 64, "most_threads": 64},
+    {"held_elements": 4, "held_threads": 32, "most_threads": 32, "max_cluster": 1},
+    {"tile_elements": 256, "shared_bytes": 4096},
+    {"reduce_bytes": 32, "map_bytes": 64},
+    {"reduce_bytes": 16, "map_bytes": 16},
+)
+
+
+def draw_view(choose: Choices, rank: int, is_input: bool, far: bool = False) -> View:
+    if not choose.chance(0.65):
+        return View()
+    dims = list(range(rank))
+    order = tuple(choose.sample(dims, rank)) if choose.chance(0.3) else ()
+    gap = choose.pick([0, 0, 0, 1, 3, 16])
+    return View(
+        order=order if list(order) != dims else (),
+        reverse=tuple(d for d in dims if choose.chance(0.08)),
+        broadcast=tuple(d for d in dims if is_input and choose.chance(0.05)),
+        padded=choose.pick([1, 1, 1, 2, 2, 0]) if gap else 0,
+        gap=gap,
+        offset=choose.pick([0, 0, 1, 2, 3, 5]),
+        far=far and choose.chance(0.12),
+    )
+
+
+@dataclass(frozen=True)
+class Drawer:
+    spec: Spec
+    choose: Choices
+    # The most points that the spec's axes may span together.
+    most_points: int = 2**15
+    # The keywords and optional inputs that may be passed. None is all of them.
+    allowed: Collection[str] | None = None
+    far: bool = False
+
+    def passes(self, name: str) -> bool:
+        return self.allowed is None or name in self.allowed
+
+    def trial(self) -> Trial:
+        """A call, and what to plan it for. A toy target needs smaller arrays than a real one."""
+        toy = self.toy()
+        trial = replace(self, most_points=self.most_points // 2 if toy else self.most_points * 2).call(
+            out=True
+        )
+        return replace(trial, toy=toy, schedule=self.schedule() if self.choose.chance(0.4) else None)
+
+    def call(self, out: bool) -> Trial:
+        """A valid call, on zeros. Raises the last error if none is found."""
+        most = self.most_points
+        for attempt in range(_ATTEMPTS):
+            try:
+                trial, call = self._attempt(max(most >> attempt // 4, 16), plain=attempt % 4 == 3)
+            except (CallError, SpecError):
+                if attempt == _ATTEMPTS - 1:
+                    raise
+                continue
+            if (
+                math.prod(max(size, 1) for size in call.shapes.sizes.values()) <= 16 * most
+                or attempt == _ATTEMPTS - 1
+            ):
+                break
+        views = {
+            name: draw_view(self.choose, values.ndim, is_input=True, far=self.far)
+            for name, values in trial.inputs.items()
+        }
+        trial = replace(trial, views=views)
+        return replace(trial, outs=self._outs(trial, call) if out and self.choose.chance(0.25) else {})
+
+    def toy(self) -> dict[str, Any]:
+        if not self.choose.chance(0.8):
+            return {}
+        if self.choose.chance(0.04):
+            return {"tuned": False}
+        toy: dict[str, Any] = dict(TOY)
+        for extra in _TOY_EXTRAS:
+            toy |= extra if self.choose.chance(0.22) else {}
+        return toy
+
+    def schedule(self) -> Schedule:
+        axes = [axis for axis in self.spec.axes if axis != BATCH]
+        return Schedule(
+            threads=self.choose.pick([None, None, 32, 96, 128]),
+            vector=self.choose.pick([None, None, None, 1, 2, 4]),
+            tile=tuple((axis, self.choose.pick([4, 16, 32])) for axis in axes if self.choose.chance(0.2)),
+            combine=self.choose.pick([None, *get_args(Combine), "two_pass", "atomic"]),
+        )
+
+    def _outs(self, trial: Trial, call: Call) -> dict[str, View | str]:
+        outs: dict[str, View | str] = {}
+        for name, output in call.program.outputs.items():
+            shape = call.shapes.of(name)
+            alike = [
+                other
+                for other, values in trial.inputs.items()
+                if (values.shape, values.dtype) == (shape, output.dtype.numpy)
+                if not trial.views[other].broadcast
+                and not trial.views[other].far
+                and other not in outs.values()
+            ]
+            outs[name] = (
+                self.choose.pick(alike)
+                if alike and self.choose.chance(0.4)
+                else draw_view(self.choose, len(shape), is_input=False)
+            )
+        return outs
+
+    def _param(self, param: Parameter) -> Any:
+        def number(default: Any) -> Any:
+            if isinstance(default, bool):
+                return self.choose.chance(0.5)
+            if isinstance(default, int):
+                return self.choose.pick([default, default + 1, 1, 2, 3, 0, -1, 5])
+            return self.choose.pick([default, default * 3, 0.5, 1.0, 2.0, 0.1, 0.0, -1.5])
+
+        if param.choices:
+            return self.choose.pick(param.choices)
+        return (
+            tuple(map(number, param.default)) if isinstance(param.default, tuple) else number(param.default)
+        )
+
+    def _attempt(self, most: int, plain: bool) -> tuple[Trial, Call]:
+        spec = self.spec
+        bound = {
+            name: self.choose.pick(options)
+            for name, options in spec.types.items()
+            if name not in spec.free_types or self.passes(name)
+        }
+        keywords: dict[str, Any] = {name: bound[name].name for name in spec.free_types if name in bound}
+        keywords |= {
+            name: self._param(p)
+            for name, p in spec.params.items()
+            if self.passes(name) and not plain and self.choose.chance(0.7)
+        }
+        dims = self._dims(keywords)
+        lengths = self._lengths(list(dict.fromkeys(dim for own in dims.values() for dim in own)), most)
+        types = resolve_types(spec, bound)
+        broadcasts = self.choose.chance(0.2)
+        shapes = {
+            name: [
+                1 if broadcasts and self._may_broadcast(name, dim) and self.choose.chance(0.4) else None
+                for dim in own
+            ]
+            for name, own in dims.items()
+        }
+
+        def build() -> Trial:
+            def zeros(name: str, dtype: DType) -> Any:
+                return np.zeros(
+                    [one or lengths[dim] for one, dim in zip(shapes[name], dims[name], strict=True)],
+                    dtype.numpy,
+                )
+
+            return Trial({name: zeros(name, types[spec.inputs[name].type]) for name in dims}, keywords)
+
+        # [sizes] may fix the length of an input's axis, and the error says what it must be.
+        for _ in spec.sizes:
+            try:
+                return build(), build().call(spec)
+            except WrongLength as error:
+                if error.length > most:
+                    raise
+                lengths[error.axis, 0] = error.length
+        return build(), build().call(spec)
+
+    def _may_broadcast(self, name: str, dim: Dim) -> bool:
+        return self.spec.inputs[name].optional or dim[0] == BATCH
+
+    def _dims(self, keywords: dict[str, Any]) -> dict[str, list[Dim]]:
+        """The dimensions of each input that is passed. Sets `axis` and `keepdims` to suit."""
+        spec = self.spec
+        counts = dict.fromkeys(spec.axes, 1) | {BATCH: self.choose.pick([0, 1, 1, 1, 2])}
+        placed: list[Dim] = []
+        if spec.axis:
+            rank = self.choose.pick([1, 2, 2, 2, 3, 3, 4] * 3 + [0])
+            axis = spec.axis.default
+            if self.passes("axis") and self.choose.chance(0.8):
+                axis = tuple(
+                    d - rank * self.choose.chance(0.3)
+                    for d in self.choose.sample(range(rank), self.choose.pick([1, 1, 1, 2]))
+                )
+                keywords["axis"] = axis[0] if len(axis) == 1 else axis
+            if spec.takes_keepdims and self.passes("keepdims") and self.choose.chance(0.2):
+                keywords["keepdims"] = True
+            picked = [axis is None or d in axis or d - rank in axis for d in range(rank)]
+            placed = [(spec.axis.name if p else BATCH, picked[:d].count(p)) for d, p in enumerate(picked)]
+            counts |= {spec.axis.name: sum(picked), BATCH: rank - sum(picked)}
+        return {
+            name: placed
+            if spec.axis and tensor.axes == (BATCH, spec.axis.name)
+            else [(a, i) for a in tensor.axes for i in range(counts[a])]
+            for name, tensor in spec.inputs.items()
+            if not tensor.optional or (self.passes(name) and self.choose.chance(0.65))
+        }
+
+    def _lengths(self, dims: list[Dim], most: int) -> dict[Dim, int]:
+        """Short lengths, and one or two at the edge of a pack, a warp, a tile or a batch of loads."""
+        lengths = dict.fromkeys(dims, 1)
+        long = self.choose.sample(dims, self.choose.pick([1, 1, 2, 2, 2, 0]))
+        for dim in [*(dim for dim in dims if dim not in long), *long]:
+            room = most // math.prod(lengths.values())
+            if dim in long:
+                top = max(room.bit_length() - 1 - 4 * (dim != long[-1]), 0)
+                power = self.choose.pick([top, max(top - 1, 0), *range(min(4, top), top + 1)])
+                length = 2**power * self.choose.pick([4, 4, 3]) // 4 + self.choose.pick(
+                    [0, 0, 0, 1, -1, 2, -4, 4, 7, -16, 16]
+                )
+            else:
+                length = self.choose.pick([n for n in _SHORT if n * 64 ** len(long) <= room * 8] or [1])
+            lengths[dim] = max(length, 1)
+        if dims and self.choose.chance(0.04):
+            lengths[self.choose.pick(dims)] = 0
+        return lengths

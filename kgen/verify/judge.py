@@ -1,0 +1,119 @@
+"""Says what is wrong with a call's results, if anything is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from kgen.dtypes import FLOAT32, Array, convert
+from kgen.verify.bounds import Allowed, bounds
+from kgen.verify.intervals import ulp
+from kgen.verify.reference import Arguments, Evaluator
+
+# A kernel's RMS error may be this many times that of NumPy in the same precision.
+_RMS_FACTOR = 8
+_RMS_SAMPLES = 32
+# Another formula for the same thing rounds differently, by about this many ulps.
+_FORMULA_ULPS = 64
+
+
+def show(values: Array) -> str:
+    plain = values.astype(np.float32) if values.dtype.kind == "V" else values
+    return np.array2string(plain, separator=", ", threshold=100, max_line_width=96, floatmode="unique")
+
+
+@dataclass(frozen=True)
+class Judge:
+    arguments: Arguments
+
+    @cached_property
+    def allowed(self) -> list[Allowed]:
+        return bounds(self.arguments)
+
+    @cached_property
+    def exact(self) -> list[Array]:
+        return Evaluator(self.arguments).outputs()
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.arguments.program.outputs)
+
+    def fault_in(self, results: Sequence[Array]) -> str | None:
+        for i, (result, allowed) in enumerate(zip(results, self.allowed, strict=True)):
+            if (wrong := ~allowed.accepts(result)).any():
+                return self._difference(i, wrong, result, "the kernel")
+        return None
+
+    def inaccuracy_in(self, results: Sequence[Array]) -> str | None:
+        """On random inputs errors partly cancel, so they should stay far inside the bounds."""
+        outputs = self.arguments.program.outputs.values()
+        loose = [
+            i
+            for i, output in enumerate(outputs)
+            if output.value.dtype is FLOAT32 and output.dtype.is_float and results[i].size >= _RMS_SAMPLES
+            if not self.allowed[i].range.is_point.all()
+        ]
+        native = Evaluator(self.arguments, native=True).outputs() if loose else []
+        for i in loose:
+            allowed, exact = self.allowed[i], self.exact[i]
+            with np.errstate(all="ignore"):
+                width = allowed.range.high - allowed.range.low
+                errors = [
+                    value.astype(np.float64) - exact
+                    for value in (results[i], convert(native[i], allowed.dtype))
+                ]
+                usable = (width > 0) & np.isfinite(width + errors[0] + errors[1]) & ~allowed.undecided
+            if len(np.unique(exact[usable])) < _RMS_SAMPLES:
+                continue
+            # As a share of each element's own bound, so that no one element decides.
+            kernel, numpy, rounding = (
+                np.sqrt(np.mean((e[usable] / width[usable]) ** 2))
+                for e in (*errors, ulp(exact, allowed.dtype))
+            )
+            if kernel > _RMS_FACTOR * (numpy + rounding):
+                return f"`{self.names[i]}` is inaccurate: its RMS error is {kernel / max(numpy, rounding):.0f} times that of float32 NumPy."
+        return None
+
+    def disagreement_with(self, answer: Any) -> str | None:
+        """Compares the spec's meaning with what the user's own function returned."""
+        answers = list(answer) if isinstance(answer, tuple | list) and len(self.names) > 1 else [answer]
+        if len(answers) != len(self.names):
+            return f"the spec has {len(self.names)} outputs, but your reference returned {len(answers)}."
+        for i, (given, allowed, exact) in enumerate(
+            zip(map(np.asarray, answers), self.allowed, self.exact, strict=True)
+        ):
+            if given.shape != exact.shape:
+                return f"`{self.names[i]}` has shape {exact.shape} by the spec, but {given.shape} by your reference."
+            with np.errstate(all="ignore"):
+                wrong = ~self._near(given, allowed, exact)
+            if wrong.any():
+                return self._difference(i, wrong, given, "your reference")
+        return None
+
+    def _near(self, given: Array, allowed: Allowed, exact: Array) -> Array:
+        dtype = allowed.dtype
+        if not dtype.is_float:
+            stored = given.astype(dtype.numpy)
+            return np.asarray(
+                (stored == given) & (allowed.accepts(stored) | (stored == convert(exact, dtype)))
+            )
+        given, exact = given.astype(np.float64), exact.astype(np.float64)
+        scale = np.max(np.abs(exact), where=np.isfinite(exact), initial=1)
+        width = np.nan_to_num(allowed.range.high - allowed.range.low, posinf=0)
+        rounding = np.maximum(_FORMULA_ULPS * ulp(exact, dtype.computed), 2 * ulp(exact, dtype))
+        margin = rounding + 4 * width + scale * 2.0**-36
+        return np.asarray(
+            allowed.accepts(convert(given, dtype)) | np.isclose(given, exact, 0, margin, equal_nan=True)
+        )
+
+    def _difference(self, i: int, wrong: Array, values: Array, source: str) -> str:
+        allowed, at = self.allowed[i], tuple(map(int, np.argwhere(wrong)[0]))
+        low, high = allowed.range.low[at].item(), allowed.range.high[at].item()
+        wanted = f"{low!r}" if low == high or low != low else f"{low!r} to {high!r}"
+        return (
+            f"`{self.names[i]}` is wrong in {np.count_nonzero(wrong)} of {wrong.size} elements. "
+            f"At {list(at)} the spec gives {wanted}, but {source} gives {values[at].item()!r}.\n"
+            f"expected = {show(convert(self.exact[i], allowed.dtype))}\nactual = {show(values)}"
+        )

@@ -1,0 +1,162 @@
+"""Users' reducers: whether they keep their laws, and how far rounding can move their results."""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+
+import numpy as np
+
+from kgen.dtypes import Array, DType
+from kgen.lang.graph import Apply, Cast, Node, Reduce, Reducer, Slot, merges_by, walk
+from kgen.verify import intervals, row_bounds
+from kgen.verify.intervals import Interval, anything, either, interval, point, select, spanning
+from kgen.verify.reference import Arguments, Evaluator, Jittered, State
+
+_TRIALS = 8
+# A kernel may stray this many times further than any of the trials did.
+_SAFETY = 8
+_LAW_SAMPLES = 256
+_LAW_TOLERANCE = 1e-7
+
+
+def fold_bounds(
+    arguments: Arguments, reducer: Reducer, args: Sequence[Interval], mask: Interval, dtype: DType
+) -> Interval:
+    """A field that is a plain sum, product, minimum or maximum has proven bounds. Others are sampled."""
+    lifted = _rule(arguments, reducer.lift, dict(zip(reducer.args, args, strict=True)))
+    nothing = _rule(arguments, reducer.empty, {})
+    fields: dict[Node, Interval] = {}
+    for i, slot in enumerate(reducer.fields):
+        terms, how = lifted[i].map(lambda part: np.broadcast_to(part, mask.low.shape)), merges_by(reducer, i)
+        if how in ("add", "multiply"):
+            found = (row_bounds.total if how == "add" else row_bounds.product)(terms, mask, slot.dtype)
+        elif how in ("minimum", "maximum", "logical_and", "logical_or"):
+            found = row_bounds.extreme(terms, mask, smallest=how in ("minimum", "logical_and"))
+        else:
+            return _sampled(arguments, reducer, args, mask, dtype)
+        fields[slot] = either(interval(mask.low.any(-1), mask.high.any(-1)), found, nothing[i])
+    result = _rule(arguments, [reducer.finish], fields)[0]
+    return result.map(lambda part: np.broadcast_to(part, mask.low.shape[:-1]))
+
+
+def _rule(arguments: Arguments, rule: Sequence[Node], slots: dict[Node, Interval]) -> list[Interval]:
+    values = dict(slots)
+    for node in walk(rule, lambda node: node.uniform):
+        if node.uniform:
+            values[node] = point(arguments.scalars.array(node, {}))
+        elif isinstance(node, Cast):
+            values[node] = intervals.cast(values[node.value], node.to)
+        elif isinstance(node, Apply):
+            values[node] = intervals.call(node.function, [values[arg] for arg in node.args], node.dtype)
+    return [values[node] for node in rule]
+
+
+def _sampled(
+    arguments: Arguments, reducer: Reducer, args: Sequence[Interval], mask: Interval, dtype: DType
+) -> Interval:
+    random = np.random.default_rng(0)
+    exact = Evaluator(arguments).fold(reducer, [arg.low for arg in args], mask.low)
+    length, results = mask.low.shape[-1], [exact]
+    for _ in range(_TRIALS):
+        evaluator, order = Jittered(arguments, random), random.permutation(length)
+        drawn = [
+            evaluator.typed(np.where(random.random(arg.low.shape) < 0.5, arg.low, arg.high), slot.dtype)[
+                ..., order
+            ]
+            for arg, slot in zip(args, reducer.args, strict=True)
+        ]
+        results.append(evaluator.fold(reducer, drawn, mask.low[..., order]).astype(exact.dtype))
+    seen = spanning(results)
+    sure = reduce(np.logical_and, ((a.is_point | (a.is_float & ~a.maybe_nan)).all(-1) for a in (*args, mask)))
+    if not dtype.is_float:
+        exact_inputs = reduce(np.logical_and, (arg.is_point.all(-1) for arg in args))
+        return select(sure & exact_inputs & seen.is_point, seen, anything(dtype))
+    # The trials combine in a tree, and a thread's chain of combinations can drift further.
+    stray = (seen.high - seen.low) * _SAFETY * np.sqrt(1 + length / 16)
+    result = intervals.cast(interval(seen.low - stray, seen.high + stray), dtype)
+    return select(
+        sure & seen.is_point,
+        seen,
+        select(sure & np.isfinite(stray) & ~seen.maybe_nan, result, anything(dtype)),
+    )
+
+
+def broken_law(arguments: Arguments, any_values: bool = False) -> str | None:
+    """Tries each reducer on its own operands: those of moderate size, unless `any_values`."""
+    uses = [node for node in arguments.nodes if isinstance(node, Reduce) and isinstance(node.how, Reducer)]
+    if not uses:
+        return None
+    evaluator = Evaluator(arguments)
+    evaluator.outputs()
+    with np.errstate(all="ignore"):
+        return next((problem for node in uses for problem in _violations(evaluator, node, any_values)), None)
+
+
+def _violations(evaluator: Evaluator, node: Reduce, any_values: bool) -> Iterator[str]:
+    reducer = node.how
+    assert isinstance(reducer, Reducer)
+    args, usable = evaluator.operands(node)
+    for arg in [] if any_values else args:
+        usable = usable & ((arg == 0) | ((np.abs(arg) > 1e-3) & (np.abs(arg) < 1e3)))
+    if not usable.any():
+        return
+    random = np.random.default_rng(0)
+    first = np.argwhere(usable)[random.integers(np.count_nonzero(usable), size=_LAW_SAMPLES)]
+    # Three elements of one row. Where another is unusable, the first stands in for it.
+    picks = [tuple(first.T)]
+    for _ in range(2):
+        other = (*picks[0][:-1], random.integers(usable.shape[-1], size=_LAW_SAMPLES))
+        picks.append((*other[:-1], np.where(usable[other], other[-1], picks[0][-1])))
+    a, b, c = (evaluator.lift(reducer, [arg[pick] for arg in args]) for pick in picks)
+    empty = [np.broadcast_to(field, _LAW_SAMPLES) for field in evaluator.rule(reducer.empty, {})]
+
+    def combine(left: State, right: State) -> State:
+        return evaluator.combine(reducer, left, right)
+
+    laws = [
+        ("identity", "combine(empty, a)", combine(empty, a), "a", a, 1),
+        ("identity", "combine(a, empty)", combine(a, empty), "a", a, 1),
+        ("identity", "combine(combine(empty, empty), a)", combine(combine(empty, empty), a), "a", a, 1),
+        ("commutativity", "combine(a, b)", combine(a, b), "combine(b, a)", combine(b, a), 2),
+        (
+            "associativity",
+            "combine(combine(a, b), c)",
+            combine(combine(a, b), c),
+            "combine(a, combine(b, c))",
+            combine(a, combine(b, c)),
+            3,
+        ),
+    ]
+    for law, left_text, left, right_text, right, count in laws:
+        # Two states may spell one result differently, so they must differ in what they finish as too.
+        results = [
+            (evaluator.finish(reducer, x), evaluator.finish(reducer, y))
+            for x, y in ((left, right), (combine(left, c), combine(right, c)))
+        ]
+        scale = reduce(np.fmax, (np.abs(field.astype(np.float64)) for state in (a, b, c) for field in state))
+        differs = np.any([_differ(x, y, scale) for x, y in zip(left, right, strict=True)], axis=0)
+        for i in np.flatnonzero(differs & np.any([_differ(x, y, scale) for x, y in results], axis=0))[:1]:
+            given = ", ".join(
+                f"{name} = {_show(reducer.fields, state, i)}"
+                for name, state in zip("abc"[:count], (a, b, c), strict=False)
+            )
+            yield (
+                f"the reducer `{reducer.name}` breaks the law of {law}. With {given},\n"
+                f"  {left_text} is {_show(reducer.fields, left, i)}, but\n  {right_text} is {_show(reducer.fields, right, i)}."
+            )
+
+
+def _differ(x: Array, y: Array, scale: Array) -> Array:
+    if x.dtype.kind != "f":
+        return np.asarray(x != y)
+    near = np.isclose(
+        x, y, _LAW_TOLERANCE, _LAW_TOLERANCE * np.where(np.isfinite(scale), scale, 0), equal_nan=True
+    )
+    return np.asarray(~near)
+
+
+def _show(fields: Sequence[Slot], state: State, i: int) -> str:
+    return (
+        "{"
+        + ", ".join(f"{slot.name}: {field[i].item()!r}" for slot, field in zip(fields, state, strict=True))
+        + "}"
+    )

@@ -1,0 +1,218 @@
+"""Evaluates a Program in NumPy. It shares nothing with the compiler past the typed graph."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kgen.dtypes import Array, DType, convert
+from kgen.functions import Rule
+from kgen.lang.graph import Apply, At, Cast, Index, Input, Node, Reduce, Reducer, Slot, is_call, walk
+from kgen.lang.program import Program
+from kgen.lang.scalars import Scalars
+from kgen.lang.shapes import Shapes
+from kgen.verify.grid import Grid
+
+State = list[Array]
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """One call, with its inputs on the host."""
+
+    program: Program
+    shapes: Shapes
+    scalars: Scalars
+    arrays: Mapping[str, Array]
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.program.spec.axes, self.shapes)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return walk((output.value for output in self.program.outputs.values()), lambda node: node.uniform)
+
+    def leaf(self, node: Node) -> Array | None:
+        """The value of a node that has no operands to wait for."""
+        if node.uniform:
+            return self.grid.scalar(self.scalars.array(node, {}))
+        if isinstance(node, Index):
+            return self.grid.index(node.axis)
+        if isinstance(node, Input):
+            return self.grid.from_input(
+                node.name, self.arrays[node.name].astype(node.dtype.numpy), node.declared
+            )
+        return None
+
+
+class Evaluator:
+    """Works in float64. With `native` it works in each value's own type, adding one term at a time."""
+
+    def __init__(self, arguments: Arguments, native: bool = False) -> None:
+        self.arguments, self.grid, self.native = arguments, arguments.grid, native
+        self.values: dict[Node, Array] = {}
+
+    def outputs(self) -> list[Array]:
+        """Not yet rounded to their dtypes."""
+        with np.errstate(all="ignore"):
+            for node in self.arguments.nodes:
+                self.values[node] = self.typed(self._evaluate(node), node.dtype)
+        outputs = self.arguments.program.outputs
+        return [self.grid.to_output(name, self.values[out.value], out.axes) for name, out in outputs.items()]
+
+    def typed(self, value: Array, dtype: DType) -> Array:
+        return np.asarray(value, np.float64 if dtype.is_float and not self.native else dtype.numpy)
+
+    def _evaluate(self, node: Node) -> Array:
+        if (leaf := self.arguments.leaf(node)) is not None:
+            return leaf
+        if isinstance(node, At):
+            return self._at(node)
+        if isinstance(node, Reduce):
+            return self._reduce(node)
+        return self.scalar(node, self.values)
+
+    def scalar(self, node: Node, values: Mapping[Node, Array]) -> Array:
+        if isinstance(node, Cast):
+            return convert(values[node.value], node.to)
+        assert isinstance(node, Apply)
+        return np.asarray(node.function.numpy(*(values[arg] for arg in node.args)))
+
+    def _at(self, node: At) -> Array:
+        indices = {axis: self.values[index] for axis, index in zip(node.along, node.indices, strict=True)}
+        if isinstance(node.outside, str):
+            indices = {axis: self.grid.padded(axis, index, node.outside) for axis, index in indices.items()}
+        value = self.grid.take(self.values[node.value], indices)
+        if isinstance(node.outside, Node):
+            return np.where(self.grid.inside(indices), value, self.values[node.outside])
+        return value
+
+    def operands(self, node: Reduce) -> tuple[list[Array], Array]:
+        """A reduction's arguments and its mask, as rows."""
+        mask = self.values[node.where] if node.where else self.grid.scalar(np.array(True))
+        *args, mask = (
+            self.grid.rows(v, node.axes, node.over) for v in (*(self.values[a] for a in node.args), mask)
+        )
+        return args, mask
+
+    def _reduce(self, node: Reduce) -> Array:
+        args, mask = self.operands(node)
+        if isinstance(node.how, Reducer):
+            return self.fold(node.how, args, mask)
+        x, count = args[0], mask.sum(-1)
+        match node.how:
+            case "sum":
+                return self._sum(x, mask)
+            case "prod":
+                return np.asarray(np.prod(x, -1, where=mask))
+            case "any":
+                return np.asarray(np.any(x, -1, where=mask))
+            case "all":
+                return np.asarray(np.all(x, -1, where=mask))
+            case "min" | "max" | "argmin" | "argmax":
+                found = self._extreme(node.how, x, mask)
+                return found if node.empty is None else np.where(count > 0, found, self.values[node.empty])
+        x, count = self.typed(x, node.dtype), self.typed(count, node.dtype)
+        if node.how == "logsumexp":
+            peak = np.max(x, -1, where=mask, initial=-np.inf, keepdims=True)
+            base = np.where(np.isfinite(peak), peak, 0)
+            return np.asarray(base[..., 0] + np.log(self._sum(np.exp(x - base), mask)))
+        mean = self._sum(x, mask) / count
+        if node.how == "mean":
+            return np.asarray(mean)
+        deviations = x - mean[..., None]
+        deviations = deviations - (self._sum(deviations, mask) / count)[..., None]
+        freedom = np.maximum(count - (self.values[node.ddof] if node.ddof else 0), 0)
+        variance = self._sum(deviations**2, mask) / freedom
+        return np.asarray(variance if node.how == "var" else np.sqrt(variance))
+
+    def _sum(self, x: Array, mask: Array) -> Array:
+        terms = np.where(mask, x, x.dtype.type(0))
+        return np.asarray(np.cumsum(terms, -1)[..., -1] if self.native and terms.shape[-1] else terms.sum(-1))
+
+    def _extreme(self, how: str, x: Array, mask: Array) -> Array:
+        if x.shape[-1] == 0:
+            return np.zeros(x.shape[:-1], np.int64 if how.startswith("arg") else x.dtype)
+        # What is not selected repeats the first that is, which changes no extreme.
+        filled = np.where(mask, x, np.take_along_axis(x, mask.argmax(-1)[..., None], -1))
+        best = filled.min(-1, keepdims=True) if how.endswith("min") else filled.max(-1, keepdims=True)
+        if how.startswith("arg"):
+            return np.asarray((mask & ((x == best) | (x != x))).argmax(-1))
+        return np.asarray(best[..., 0])
+
+    def rule(self, rule: Sequence[Node], slots: Mapping[Node, Array]) -> State:
+        values = dict(slots)
+        for node in walk(rule, lambda node: node.uniform):
+            if not isinstance(node, Slot):
+                value = self.arguments.scalars.array(node, {}) if node.uniform else self.scalar(node, values)
+                values[node] = self.typed(value, node.dtype)
+        return [values[node] for node in rule]
+
+    def lift(self, reducer: Reducer, args: Sequence[Array]) -> State:
+        lifted = self.rule(reducer.lift, dict(zip(reducer.args, args, strict=True)))
+        return [np.broadcast_to(field, args[0].shape) for field in lifted]
+
+    def combine(self, reducer: Reducer, a: State, b: State) -> State:
+        slots: dict[Node, Array] = {}
+        for slot, left, right in zip(reducer.fields, a, b, strict=True):
+            slots |= {Slot(slot.dtype, "a", slot.name): left, Slot(slot.dtype, "b", slot.name): right}
+        shape = np.broadcast_shapes(a[0].shape, b[0].shape)
+        return [np.broadcast_to(field, shape) for field in self.rule(reducer.combine, slots)]
+
+    def finish(self, reducer: Reducer, state: State) -> Array:
+        (result,) = self.rule([reducer.finish], dict(zip(reducer.fields, state, strict=True)))
+        return np.broadcast_to(result, state[0].shape)
+
+    def folded(self, reducer: Reducer, args: Sequence[Array], mask: Array) -> State:
+        """Combines neighbours in rounds. It never relies on `empty` being an identity."""
+        state = self.lift(reducer, args)
+        while mask.shape[-1] > 1:
+            end = mask.shape[-1] // 2 * 2
+            (a, b, rest), (has_a, has_b, has_rest) = (
+                [
+                    [field[..., part] for field in fields]
+                    for part in (np.s_[0:end:2], np.s_[1:end:2], np.s_[end:])
+                ]
+                for fields in (state, [mask])
+            )
+            both = zip(self.combine(reducer, a, b), a, b, rest, strict=True)
+            state = [
+                np.concatenate([np.where(has_a[0], np.where(has_b[0], c, x), y), r], -1)
+                for c, x, y, r in both
+            ]
+            mask = np.concatenate([has_a[0] | has_b[0], has_rest[0]], -1)
+        nothing = self.rule(reducer.empty, {})
+        if not mask.shape[-1]:
+            return [np.broadcast_to(field, mask.shape[:-1]) for field in nothing]
+        return [
+            np.where(mask[..., 0], field[..., 0], empty) for field, empty in zip(state, nothing, strict=True)
+        ]
+
+    def fold(self, reducer: Reducer, args: Sequence[Array], mask: Array) -> Array:
+        return self.finish(reducer, self.folded(reducer, args, mask))
+
+
+class Jittered(Evaluator):
+    """Native arithmetic in which every rounding may go either way, to see how far errors can spread."""
+
+    def __init__(self, arguments: Arguments, random: np.random.Generator) -> None:
+        super().__init__(arguments, native=True)
+        self.random = random
+
+    def scalar(self, node: Node, values: Mapping[Node, Array]) -> Array:
+        result = super().scalar(node, values)
+        rounds = isinstance(node, Apply) and (
+            node.function.rule is Rule.REAL or is_call(node, "add", "subtract", "multiply", "power")
+        )
+        if not (rounds and node.dtype.is_float):
+            return result
+        assert isinstance(node, Apply)
+        steps = self.random.integers(-1, 2, result.shape) * max(node.function.ulps, 1)
+        moved = result + (steps * np.spacing(result)).astype(result.dtype)
+        return np.where(np.isfinite(moved) & (result != 0), moved, result)
+
+
+def reference(arguments: Arguments) -> list[Array]:
+    pairs = zip(Evaluator(arguments).outputs(), arguments.program.outputs.values(), strict=True)
+    return [np.array(convert(value, output.dtype), order="C") for value, output in pairs]

@@ -1,0 +1,117 @@
+"""What a check tells its user: what a pass covered, or how to see a failure again."""
+
+import pprint
+import tempfile
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import numpy as np
+
+from kgen.dtypes import Array
+from kgen.lang.spec import Schedule, Spec
+from kgen.verify.coverage import Features
+from kgen.verify.judge import show
+from kgen.verify.trial import Trial
+from kgen.verify.views import View
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a check that passed has covered."""
+
+    name: str
+    device: str
+    seed: int
+    examples: int
+    kernels: int
+    # The output elements that came from finite inputs, and those that the bounds could not pin down.
+    elements: int
+    undecided: int
+    covered: Features
+
+    def __str__(self) -> str:
+        groups = defaultdict(list)
+        for group, feature in sorted(self.covered):
+            groups[group].append(feature)
+        lines = [
+            f"{self.name}: {self.examples} calls of {self.kernels} kernels agree with NumPy "
+            f"({self.device}, seed {self.seed}, {self.undecided / max(self.elements, 1):.2%} of elements undecided)."
+        ]
+        for group, found in groups.items():
+            lines.append(
+                textwrap.fill(
+                    ", ".join(found), 100, initial_indent=f"  {group:<9}", subsequent_indent=" " * 11
+                )
+            )
+        return "\n".join(lines)
+
+
+def describe_failure(
+    spec: Spec, trial: Trial, problem: str, device: str, seed: int, script: Path | None
+) -> str:
+    lines = [f"{spec.name}: {problem}"]
+    for name, values in trial.inputs.items():
+        view = trial.views.get(name, View())
+        lines.append(
+            f"{name}: {values.dtype}{list(values.shape)}{'' if view == View() else f' as {view}'} = {show(view.holding(values))}"
+        )
+    lines += [f"{name} = {value!r}" for name, value in trial.keywords.items()]
+    lines += [
+        f"out for {name}: {f'the memory of {out}, reversed' if isinstance(out, str) else out}"
+        for name, out in trial.outs.items()
+    ]
+    lines.append(f"schedule: {_schedule(trial.call(spec).schedule)}")
+    if trial.toy:
+        lines.append(f"planned for a toy GPU: {_keywords(trial.toy.items())}")
+    lines.append(f"device: {device}, seed: {seed}")
+    return "\n".join([*lines, *([f"To see it again: python {script}"] if script else [])])
+
+
+def _keywords(items: Iterable[tuple[str, object]]) -> str:
+    return ", ".join(f"{key}={value!r}" for key, value in items)
+
+
+def _schedule(schedule: Schedule) -> str:
+    return f"Schedule({_keywords((f.name, v) for f in fields(schedule) if (v := getattr(schedule, f.name)))})"
+
+
+def _literal(values: Array) -> str:
+    flat = (values.astype(np.float32) if values.dtype.kind == "V" else values).ravel().tolist()
+    listed = textwrap.fill(repr(flat), 96, subsequent_indent=" " * 12)
+    return f"np.array({listed}, {values.dtype.name!r}).reshape({values.shape})"
+
+
+def write_script(spec: Spec, trial: Trial, device: str, has_reference: bool) -> Path:
+    inputs = "".join(f"        {name!r}: {_literal(values)},\n" for name, values in trial.inputs.items())
+    views = {name: view for name, view in trial.views.items() if view != View()}
+    text = f'''"""A call that `kgen check` found to be wrong. It raises kgen.Mismatch for as long as it is."""
+
+import numpy as np
+from numpy import inf, nan
+
+import kgen
+from kgen.verify.check import Schedule, Trial, View, replay
+
+op = kgen.define({spec.name!r}, **{pprint.pformat(dict(spec.keys), width=96, sort_dicts=False)})
+trial = Trial(
+    inputs={{
+{inputs}    }},
+    keywords={dict(trial.keywords)!r},
+    views={views!r},
+    outs={dict(trial.outs)!r},
+    schedule={_schedule(trial.call(spec).schedule)},
+    toy={dict(trial.toy)!r},
+    seed={trial.seed},
+)
+'''
+    if has_reference:
+        text += 'print("Compare your reference with this:", op.reference(**trial.arguments(op.spec)))\n'
+    text += f"replay(op, trial, device={device!r})\n"
+    with tempfile.NamedTemporaryFile(
+        "w", encoding="utf-8", prefix="kgen_mismatch_", suffix=".py", delete=False
+    ) as file:
+        file.write(text)
+    return Path(file.name)

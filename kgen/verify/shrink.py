@@ -1,0 +1,86 @@
+"""Makes a failing trial as small as it can be while it still fails."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import fields, replace
+
+import numpy as np
+
+from kgen.errors import CallError, SpecError
+from kgen.lang.spec import Spec
+from kgen.verify.trial import Trial
+from kgen.verify.views import View
+
+# An attempt may have to compile a kernel.
+_MOST_ATTEMPTS = 250
+
+
+def shrink(spec: Spec, trial: Trial, fails: Callable[[Trial], bool]) -> Trial:
+    attempts = 0
+
+    def improved(candidates: Iterator[Trial]) -> Trial | None:
+        nonlocal attempts
+        for candidate in candidates:
+            if (attempts := attempts + 1) > _MOST_ATTEMPTS:
+                break
+            try:
+                if fails(candidate):
+                    return candidate
+            except (CallError, SpecError):
+                continue
+        return None
+
+    for step in (_shorter, _plainer, _shorter, _rounder):
+        while smaller := improved(step(spec, trial)):
+            trial = smaller
+    return trial
+
+
+def _shorter(spec: Spec, trial: Trial) -> Iterator[Trial]:
+    shapes = trial.call(spec).shapes
+    lengths = {
+        dim: shapes.lengths[dim[0]][dim[1]] for name in trial.inputs for dim in shapes.dims[name] if dim
+    }
+    for divisor in (0, 2, 4, 16, 2**62):
+        for dim, length in sorted(lengths.items(), key=lambda item: -item[1]):
+            cut = length - 1 if divisor == 0 else length // divisor or int(divisor > 16 and length <= 32)
+            # A multiple of 16 leaves the same remainder after the packs.
+            cut -= cut % 16 if cut > 16 and divisor else 0
+            for kept in (slice(length - cut), slice(cut, None)) if 0 < cut < length else ():
+                inputs = {
+                    name: values[(*(kept if own == dim else slice(None) for own in shapes.dims[name]), ...)]
+                    for name, values in trial.inputs.items()
+                }
+                yield replace(trial, inputs=inputs)
+
+
+def _plainer(spec: Spec, trial: Trial) -> Iterator[Trial]:
+    for key in ("outs", "views", "toy"):
+        if getattr(trial, key):
+            yield replace(trial, **{key: {}})  # type: ignore[arg-type]
+    if trial.schedule:
+        yield replace(trial, schedule=None)
+    for name in trial.keywords:
+        yield replace(trial, keywords={k: v for k, v in trial.keywords.items() if k != name})
+    for name in trial.inputs:
+        if spec.inputs[name].optional and name not in trial.outs.values():
+            yield replace(trial, inputs={k: v for k, v in trial.inputs.items() if k != name})
+    for name, view in trial.views.items():
+        for entry in fields(View):
+            if getattr(view, entry.name) != entry.default:
+                yield replace(
+                    trial, views={**trial.views, name: replace(view, **{entry.name: entry.default})}
+                )  # type: ignore[arg-type]
+
+
+def _rounder(_: Spec, trial: Trial) -> Iterator[Trial]:
+    for name, values in trial.inputs.items():
+        nonzero = np.flatnonzero(values != 0)
+        for parts in (1, 2, 4, 8):
+            for places in np.array_split(nonzero, parts) if len(nonzero) >= parts else ():
+                simpler = values.copy()
+                simpler.flat[places] = 0
+                yield replace(trial, inputs={**trial.inputs, name: simpler})
+        if values.dtype.kind not in "biu" and not np.array_equal(
+            whole := np.asarray(np.rint(values)), values, equal_nan=True
+        ):
+            yield replace(trial, inputs={**trial.inputs, name: whole})

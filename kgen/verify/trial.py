@@ -1,0 +1,65 @@
+"""One call to try: its arguments, how they lie in memory, and what it is planned for."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from kgen.call import Call, resolve
+from kgen.dtypes import FROM_NUMPY, Array
+from kgen.lang.spec import Schedule, Spec
+from kgen.plan.target import Target
+from kgen.verify.values import draw_values
+from kgen.verify.views import View
+
+
+@dataclass(frozen=True)
+class Trial:
+    inputs: Mapping[str, Array]
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    views: Mapping[str, View] = field(default_factory=dict)
+    # For each output that is passed as `out=`: its view, or the input whose memory it takes over.
+    outs: Mapping[str, View | str] = field(default_factory=dict)
+    # None leaves the choice to the spec.
+    schedule: Schedule | None = None
+    # The changes that make the device's Target a toy one.
+    toy: Mapping[str, Any] = field(default_factory=dict)
+    # The order in which the emulator runs blocks and threads.
+    seed: int = 0
+
+    def arguments(self, spec: Spec) -> dict[str, Any]:
+        """Fresh NumPy arrays and keywords for a call."""
+        arrays = {name: self.views.get(name, View()).holding(values) for name, values in self.inputs.items()}
+        if not self.outs:
+            return {**arrays, **self.keywords}
+        call = resolve(spec, (), {**arrays, **self.keywords})
+
+        def out(name: str) -> Array | None:
+            place = self.outs.get(name)
+            if isinstance(place, View):
+                return place.empty(call.shapes.of(name), call.program.outputs[name].dtype.numpy)
+            return (
+                None
+                if place is None
+                else arrays[place][(*[slice(None, None, -1)] * min(arrays[place].ndim, 1), ...)]
+            )
+
+        return {**arrays, **self.keywords, "out": tuple(map(out, spec.outputs))}
+
+    def call(self, spec: Spec, arguments: Mapping[str, Any] | None = None) -> Call:
+        call = resolve(spec, (), self.arguments(spec) if arguments is None else arguments)
+        return replace(call, schedule=self.schedule or call.schedule)
+
+    def target(self, real: Target) -> Target:
+        toy = replace(real, **self.toy)
+        return replace(toy, max_cluster=min(toy.max_cluster, real.max_cluster))
+
+    def filled(self, kind_of: Callable[[str], str], seed: int, extreme: bool = True) -> "Trial":
+        """The same call on other values."""
+        random = np.random.default_rng(seed)
+        inputs = {
+            name: draw_values(kind_of(name), FROM_NUMPY[values.dtype], values.shape, random, extreme)
+            for name, values in self.inputs.items()
+        }
+        return replace(self, inputs=inputs, seed=seed)

@@ -1,0 +1,74 @@
+"""The kinds of values that show up different faults."""
+
+import numpy as np
+
+from kgen.dtypes import BOOL, Array, DType, convert
+
+# `normal` and `positive` are ordinary data. On `small` and `sparse` every order of addition is
+# exact, so sums must be equal, and `small` is full of ties.
+KINDS = ("normal", "small", "special", "constant", "sparse", "positive", "offset", "limits", "ramp")
+RANDOM_KINDS = ("normal", "positive")
+
+
+def _specials(dtype: DType, extreme: bool) -> Array:
+    low, high = dtype.limits
+    if not dtype.is_float:
+        return np.array([low, high, low + 1, high - 1, 0, 1, high // 2 + 1], dtype.numpy)
+    ends = [
+        float(low),
+        float(high),
+        dtype.tiniest,
+        -3 * dtype.tiniest,
+        dtype.tiniest * 2 ** (dtype.precision - 1),
+    ]
+    return convert(np.array([np.nan, np.inf, -np.inf, -np.inf, 0.0, -0.0, 1.0, *(ends * extreme)]), dtype)
+
+
+def draw_values(
+    kind: str, dtype: DType, shape: tuple[int, ...], random: np.random.Generator, extreme: bool = True
+) -> Array:
+    """Without `extreme`, floats stay clear of overflow and underflow."""
+    size = int(np.prod(shape))
+    return np.asarray(_flat(kind, dtype, size, random, extreme)).reshape(shape)
+
+
+def _flat(kind: str, dtype: DType, size: int, random: np.random.Generator, extreme: bool) -> Array:
+    if dtype is BOOL:
+        share = {"constant": random.integers(2), "sparse": 2 / (size + 2), "positive": 0.9}.get(kind, 0.5)
+        return random.random(size) < share
+    specials = _specials(dtype, extreme)
+    values: Array
+    if kind == "constant":
+        return np.full(size, random.choice(specials), dtype.numpy)
+    if kind == "limits" and dtype.is_int:
+        return random.integers(*dtype.limits, size, dtype.numpy, endpoint=True)
+    if kind == "limits" and extreme:
+        scale = random.choice(
+            [dtype.tiniest, dtype.tiniest * 2**dtype.precision, dtype.limits[1] / 64, dtype.limits[1] ** 0.5]
+        )
+        values = np.clip(random.standard_normal(size), -8, 8) * scale
+    elif kind == "small":
+        values = random.integers(-3 * (dtype.kind != "unsigned"), 4, size).astype(np.float64)
+        if dtype.is_float and size > 2 and random.random() < 0.5:
+            # These cancel, but only in an accumulator that is wide enough to keep the rest.
+            values[random.choice(size, 2, replace=False)] = [4096, -4096]
+    elif kind == "sparse":
+        values = np.zeros(size)
+        edges = [0, size - 1, *(2**power + step for power in range(1, size.bit_length()) for step in (-1, 0))]
+        places = [*random.choice(edges, 3), *random.integers(max(size, 1), size=size // 64 + 1)]
+        values[[place for place in places if 0 <= place < size]] = random.choice([1, 2, -1])
+    elif kind == "ramp":
+        values = np.arange(size)[:: random.choice([1, -1])] * (8 / (size + 1) if dtype.is_float else 1.0)
+    elif kind == "positive":
+        values = random.uniform(0.5, 1.5, size) * (1 if dtype.is_float else 8)
+    else:
+        centre = random.choice([-1, 1]) * min(
+            2.0 ** (dtype.precision // 2) if dtype.is_float else 3e4, dtype.limits[1] / 2
+        )
+        values = random.standard_normal(size) * (1 if dtype.is_float else 40) + centre * (kind == "offset")
+    values = convert(np.abs(values) if dtype.kind == "unsigned" else values, dtype)
+    if kind == "special" and size:
+        # Few enough that most rows have one kind, or none.
+        places = random.integers(size, size=random.choice([1, 2, 1 + size // 50, 1 + size // 4]))
+        values[places] = random.choice(random.choice(specials, random.choice([1, 2, 8])), len(places))
+    return values

@@ -1,0 +1,144 @@
+// Arithmetic whose C++ form is undefined somewhere, or differs from NumPy's.
+
+//: wrapping_add
+__device__ inline int64 wrapping_add(int64 a, int64 b) { return uint64(a) + uint64(b); }
+//: wrapping_subtract
+__device__ inline int64 wrapping_subtract(int64 a, int64 b) { return uint64(a) - uint64(b); }
+//: wrapping_multiply
+__device__ inline int64 wrapping_multiply(int64 a, int64 b) { return uint64(a) * uint64(b); }
+
+//: magnitude
+template <typename T>
+__device__ inline T magnitude(T x) { return x < 0 ? T(0 - uint64(x)) : x; }
+
+//: sign_of
+template <typename T>
+__device__ inline T sign_of(T x) { return x != x ? x : T((x > 0) - (x < T(0))); }
+
+//: floor_divide
+// Rounds down, and gives 0 for a zero divisor.
+template <typename T>
+__device__ inline T floor_divide(T a, T b) {
+  if (b == 0) return 0;
+  if constexpr (T(-1) < T(0)) {
+    if (b == -1) return T(0 - uint64(a));
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));
+  } else {
+    return a / b;
+  }
+}
+
+//: modulo
+// Has the divisor's sign, and is 0 for a zero divisor.
+template <typename T>
+__device__ inline T modulo(T a, T b) {
+  if (b == 0) return 0;
+  if constexpr (T(-1) < T(0)) {
+    const T rest = b == -1 ? 0 : a % b;
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+  } else {
+    return a % b;
+  }
+}
+
+//: float_modulo
+// Has the divisor's sign.
+template <typename T>
+__device__ inline T float_modulo(T a, T b) {
+  const T rest = fmod(a, b);
+  if (rest == 0) return copysign(T(0), b);
+  return (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+//: float_floor_divide
+// Divides after taking the remainder away, since floor(a / b) can round up to the next integer.
+template <typename T>
+__device__ inline T float_floor_divide(T a, T b) {
+  if (b == 0) return a / b;
+  const T rest = fmod(a, b);
+  const T nearly = (a - rest) / b - T(rest != 0 && (rest < 0) != (b < 0));
+  if (nearly == 0) return copysign(T(0), a / b);
+  const T below = floor(nearly);
+  return nearly - below > T(0.5) ? below + 1 : below;
+}
+
+//: integer_power
+// Wraps. A negative exponent rounds toward zero.
+template <typename T>
+__device__ inline T integer_power(T base, T exponent) {
+  if constexpr (T(-1) < T(0)) {
+    if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
+  }
+  uint64 result = 1;
+  for (uint64 factor = base; exponent > 0; exponent >>= 1, factor *= factor) {
+    if (exponent & 1) result *= factor;
+  }
+  return result;
+}
+
+//: shift_left
+template <typename T>
+__device__ inline T shift_left(T x, T bits) { return uint64(bits) < 64 ? uint64(x) << bits : 0; }
+
+//: shift_right
+template <typename T>
+__device__ inline T shift_right(T x, T bits) { return uint64(bits) < 64 ? x >> bits : x >> 63 >> 1; }
+
+//: minimum
+// Passes NaN on, where fmin drops it.
+__device__ inline double minimum(double a, double b) { return a != a || b != b ? a + b : fmin(a, b); }
+__device__ inline float minimum(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a != a || b != b ? a + b : fminf(a, b);
+#endif
+}
+
+//: maximum
+// Passes NaN on, where fmax drops it.
+__device__ inline double maximum(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }
+__device__ inline float maximum(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a != a || b != b ? a + b : fmaxf(a, b);
+#endif
+}
+
+//: saturate
+// Float to integer: toward zero, clamped to the type's range, and 0 for NaN.
+template <typename T, typename Float>
+__device__ inline T saturate(Float x) {
+  constexpr bool is_signed = T(-1) < T(0);
+  constexpr T highest = ~0ULL >> (64 - 8 * sizeof(T) + is_signed);
+  constexpr T lowest = is_signed ? ~highest : 0;
+  if constexpr (sizeof(Float) == 4 && highest <= 0x7fffffff) {
+    return min(max(__float2int_rz(x), int(lowest)), int(highest));
+  } else {
+    return x != x ? 0 : x <= Float(lowest) ? lowest : x >= Float(highest) ? highest : T(x);
+  }
+}
+
+//: round_to_odd
+// To float with a sticky last bit, so that rounding on to 16 bits equals rounding once.
+__device__ inline float round_to_odd(double x) {
+  const float truncated = __double2float_rz(x);
+  return __uint_as_float(__float_as_uint(truncated) | (truncated != x));
+}
+__device__ inline float round_to_odd(uint64 x) {
+  const float truncated = __ull2float_rz(x);
+  return __uint_as_float(__float_as_uint(truncated) | (uint64(truncated) != x));
+}
+__device__ inline float round_to_odd(int64 x) {
+  return x < 0 ? -round_to_odd(0 - uint64(x)) : round_to_odd(uint64(x));
+}
+
+//: divide_small
+// x / divisor, correctly rounded: kgen has tried every integer that x can be here.
+__device__ inline float divide_small(float x, float divisor, float reciprocal) {
+  const float guess = x * reciprocal;
+  return fmaf(fmaf(-guess, divisor, x), reciprocal, guess);
+}

@@ -1,0 +1,142 @@
+// Combining states across threads, always in an order that timing cannot change.
+
+//: shuffle
+// Another lane's state.
+template <typename State>
+__device__ inline State shuffle(State state, int lane) {
+  uint32 words[sizeof(State) / 4];
+  memcpy(words, &state, sizeof state);
+  #pragma unroll
+  for (uint32& word : words) word = __shfl_sync(0xffffffff, word, lane);
+  memcpy(&state, words, sizeof state);
+  return state;
+}
+
+//: combine_in_warp
+// Combines teams of MEMBERS lanes that are APART lanes apart. The first member gets the result.
+template <int MEMBERS, int APART, typename State, typename Combine>
+__device__ inline State combine_in_warp(State state, Combine combine) {
+  #pragma unroll
+  for (int distance = MEMBERS / 2; distance > 0; distance /= 2) {
+    state = combine(state, shuffle(state, threadIdx.x % 32 ^ distance * APART));
+  }
+  return state;
+}
+
+//: share_in_warp
+// The first member's state. The others have combined in other orders, and may have rounded otherwise.
+template <int MEMBERS, int APART, typename State>
+__device__ inline State share_in_warp(State state) {
+  return MEMBERS == 1 ? state : shuffle(state, threadIdx.x % 32 & ~((MEMBERS - 1) * APART));
+}
+
+//: combine_in_block
+// Combines TEAMS interleaved teams that span the block. The first warp gets the results, or EVERYONE.
+template <bool EVERYONE, typename State, typename Combine, int WARPS, int TEAMS>
+__device__ inline State combine_in_block(State state, State nothing, Combine combine,
+                                         State (&warp_states)[WARPS][TEAMS]) {
+  constexpr int MEMBERS = 32 / TEAMS;
+  const int warp = threadIdx.x / 32, team = threadIdx.x % TEAMS, member = threadIdx.x % 32 / TEAMS;
+  state = combine_in_warp<MEMBERS, TEAMS>(state, combine);
+  if (member == 0) warp_states[warp][team] = state;
+  __syncthreads();
+  if (!EVERYONE && warp > 0) return nothing;
+
+  constexpr int NEEDED = WARPS > 16 ? 32 : WARPS > 8 ? 16 : WARPS > 4 ? 8 : WARPS > 2 ? 4 : 2;
+  constexpr int GATHERING = NEEDED < MEMBERS ? NEEDED : MEMBERS;
+  state = member < WARPS ? warp_states[member][team] : nothing;
+  #pragma unroll
+  for (int first = MEMBERS; first < WARPS; first += MEMBERS) {
+    if (first + member < WARPS) state = combine(state, warp_states[first + member][team]);
+  }
+  state = combine_in_warp<GATHERING, TEAMS>(state, combine);
+  return EVERYONE ? share_in_warp<MEMBERS, TEAMS>(state) : state;
+}
+
+//: arrives_last
+// Whether every other block has been here. The last to arrive sees all that they wrote before.
+__device__ inline bool arrives_last(uint32* counter, uint32 blocks, bool& is_last) {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    __threadfence();
+    is_last = atomicInc(counter, blocks - 1) == blocks - 1;  // Wraps to 0 for the next launch.
+    __threadfence();
+  }
+  __syncthreads();
+  return is_last;
+}
+
+//: cluster_sync cluster_leave in_cluster_block
+#ifdef __CUDACC__
+// Waits for every thread of the cluster, and makes their writes visible.
+__device__ inline void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+// Only waits.
+__device__ inline void cluster_leave() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+// The same place in the shared memory of another block of the cluster.
+__device__ inline const void* in_cluster_block(const void* shared, int rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+  return shared;
+}
+#endif
+
+//: combine_in_cluster
+template <int BLOCKS, typename State, typename Combine>
+__device__ inline State combine_in_cluster(const State* own, Combine combine) {
+  State state = *static_cast<const State*>(in_cluster_block(own, 0));
+  #pragma unroll
+  for (int rank = 1; rank < BLOCKS; ++rank) {
+    state = combine(state, *static_cast<const State*>(in_cluster_block(own, rank)));
+  }
+  return state;
+}
+
+//: SumCell
+// A sum in memory. Floats add up as doubles, since the float atomic flushes subnormals to zero.
+struct SumCell {
+  uint64* bits;
+  template <typename T>
+  __device__ void merge(T value) {
+    if constexpr (T(0.5) != T(0)) {
+      atomicAdd(reinterpret_cast<double*>(bits), double(value));
+    } else {
+      atomicAdd(bits, uint64(value));
+    }
+  }
+  template <typename T>
+  __device__ void take(T& value) {
+    const uint64 sum = atomicExch(bits, 0ULL);
+    value = T(0.5) != T(0) ? T(bit_cast<double>(sum)) : T(sum);
+  }
+};
+
+//: MinCell MaxCell ExtremeCell
+// A maximum in memory, or with FLIP a minimum, as an unsigned key in which NaN always wins.
+template <uint64 FLIP>
+struct ExtremeCell {
+  static constexpr uint64 SIGN = 1ULL << 63;
+  uint64* bits;
+  template <typename T>
+  __device__ void merge(T value) {
+    if constexpr (sizeof(T) > 1 && T(0.5) != T(0)) {
+      const uint64 raw = bit_cast<uint64>(double(value));
+      atomicMax(bits, value != value ? ~0ULL : (raw & SIGN ? ~raw : raw | SIGN) ^ FLIP);
+    } else {
+      atomicMax(bits, (T(-1) < T(0) ? uint64(value) ^ SIGN : uint64(value)) ^ FLIP);
+    }
+  }
+  template <typename T>
+  __device__ void take(T& value) {
+    const uint64 key = atomicExch(bits, 0ULL) ^ FLIP;
+    if constexpr (sizeof(T) > 1 && T(0.5) != T(0)) {
+      value = T(bit_cast<double>(key & SIGN ? key ^ SIGN : ~key));
+    } else {
+      value = T(T(-1) < T(0) ? key ^ SIGN : key);
+    }
+  }
+};
+using MaxCell = ExtremeCell<0>;
+using MinCell = ExtremeCell<~0ULL>;

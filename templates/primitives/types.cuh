@@ -1,0 +1,84 @@
+// The language's types, with no header to include. Each `//:` line opens one primitive.
+
+//: int8
+using int8 = signed char;
+//: int16
+using int16 = short;
+//: int64
+using int64 = long long;
+//: uint8
+using uint8 = unsigned char;
+//: uint16
+using uint16 = unsigned short;
+//: uint32
+using uint32 = unsigned int;
+//: uint64
+using uint64 = unsigned long long;
+
+//: INFINITY
+#ifndef INFINITY
+#define INFINITY __int_as_float(0x7f800000)
+#endif
+
+//: NAN
+#ifndef NAN
+#define NAN __int_as_float(0x7fffffff)
+#endif
+
+//: bit_cast
+template <typename To, typename From>
+__device__ inline To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+//: float16 to_float16
+#ifdef __CUDACC__
+__device__ inline float widen_float16(uint16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+__device__ inline uint32 round_to_float16_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  uint32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  uint16 first, second;
+  asm("cvt.rn.f16.f32 %0, %2; cvt.rn.f16.f32 %1, %3;" : "=h"(first), "=h"(second) : "f"(low), "f"(high));
+  return first | uint32(second) << 16;
+#endif
+}
+#endif
+struct float16 {
+  uint16 bits;
+  static __device__ uint32 pair(float low, float high) { return round_to_float16_pair(low, high); }
+};
+__device__ inline float to_float(float16 x) { return widen_float16(x.bits); }
+__device__ inline float16 to_float16(float x) { return {uint16(float16::pair(x, 0))}; }
+
+//: bfloat16 to_bfloat16
+#ifdef __CUDACC__
+__device__ inline uint32 round_to_bfloat16_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  uint32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  const auto nearest = [](float x) {
+    const uint32 bits = __float_as_uint(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return nearest(low) | nearest(high) << 16;
+#endif
+}
+#endif
+struct bfloat16 {
+  uint16 bits;
+  static __device__ uint32 pair(float low, float high) { return round_to_bfloat16_pair(low, high); }
+};
+__device__ inline float to_float(bfloat16 x) { return __uint_as_float(uint32(x.bits) << 16); }
+__device__ inline bfloat16 to_bfloat16(float x) { return {uint16(bfloat16::pair(x, 0))}; }

@@ -48,8 +48,11 @@ class DType:
         """The lowest and highest finite value."""
         if self is BOOL:
             return 0, 1
-        info = ml_dtypes.finfo(self.numpy) if self.is_float else np.iinfo(self.numpy)
-        return int(info.min), int(info.max)
+        if not self.is_float:
+            return int(np.iinfo(self.numpy).min), int(np.iinfo(self.numpy).max)
+        # Through float, since int() of a large bfloat16 wraps in some versions of ml_dtypes.
+        largest = int(float(ml_dtypes.finfo(self.numpy).max))
+        return -largest, largest
 
     @cached_property
     def precision(self) -> int:

@@ -29,6 +29,7 @@ class Batch:
     part: Part
     # The unrolled loops within a pack.
     loops: list[Unrolled]
+    is_last: bool
     loads: list[Registers] = field(default_factory=list)
     declarations: list[str] = field(default_factory=list)
     start: str = ""
@@ -68,6 +69,7 @@ class _Progress:
 
     part: Part
     ordered: bool
+    is_last: bool = False
     loaded: set[Node] = field(default_factory=set)
     kept: dict[Node, Code] = field(default_factory=dict)
 
@@ -87,13 +89,23 @@ class _Describer:
         self.row_part = Part(scope, tiling.results, self.lane, fixed, False, "row")
         self.scope = scope
         scope.known.update(self.row_part.known)
-        packs = tiling.packs
-        self.progress = [self._progress(packs, tiling.held or packs.unroll > 1, "pack")]
-        if not tiling.held and packs.unroll > 1:
-            self.progress.append(self._progress(replace(packs, unroll=1), False, "pack"))
-        if tiling.edges:
-            self.progress.append(self._progress(tiling.edges, tiling.held, "edge"))
+        self.held_parts = self._parts()
         self.row_stores = [store for store in nest.stores if nest.along_row(store)]
+
+    def _parts(self) -> list[_Progress]:
+        """A pass over the row. One that streams ends with a batch that may not be full."""
+        tiling, packs = self.tiling, self.tiling.packs
+        parts = [self._progress(packs, tiling.held or packs.unroll > 1, "pack")]
+        if not tiling.held and packs.unroll > 1:
+            last = self._progress(replace(packs, unroll=1) if tiling.across else packs, not tiling.across, "pack")
+            parts.append(replace(last, is_last=True))
+        if tiling.edges:
+            parts.append(self._progress(tiling.edges, tiling.held, "edge"))
+        return parts
+
+    @property
+    def progress(self) -> list[_Progress]:
+        return self.held_parts if self.tiling.held else self._parts()
 
     def _unrolled(self, scope: Scope, loops: Sequence[str]) -> list[Unrolled]:
         return self.lane.unrolled(scope, sorted(loops, key=lambda loop: loop != self.lane.loop))
@@ -160,7 +172,7 @@ class _Describer:
         later = [
             child for stage in self.nest.stages[number + 1 :] for fold in stage for child in fold.children
         ]
-        batches = [self._batch(progress, places, [*later, *self.row_stores]) for progress in self.progress]
+        batches = [self._batch(progress, places, [*later, *self.row_stores] * self.tiling.held) for progress in self.progress]
         scope.states.update(places)
         title = ", ".join(dict.fromkeys(fold.reducer.name for fold in folds))
         alignment = max(4, *(size for size, _ in fields))
@@ -180,7 +192,7 @@ class _Describer:
 
     def _begin(self, progress: _Progress) -> Batch:
         loops = sorted(self.nest.row, key=lambda loop: loop != progress.part.lane.loop)
-        return Batch(progress.part, progress.part.lane.unrolled(self.scope, loops))
+        return Batch(progress.part, progress.part.lane.unrolled(self.scope, loops), progress.is_last)
 
     def _element(self, progress: _Progress, around: Scope) -> Scope:
         inner = progress.part.entered(around)
@@ -197,7 +209,7 @@ class _Describer:
         batch, around = self._begin(progress), self.scope.block()
         around.used = set()
         points = progress.part.walk.unroll * math.prod(extent for _, extent in batch.loops)
-        fresh = self.tiling.held and progress is self.progress[0]
+        fresh = self.tiling.held and progress is self.held_parts[0]
         ways: list[tuple[Fold, Reducer, Sequence[Sweep | None], State]] = []
         for fold, state in places.items():
             reducer, sweeps = fold.reducer, fold.reducer.sweeps
@@ -275,7 +287,7 @@ class _Describer:
         hoisted = self.hoist(store.children[1] for store in self.row_stores)
         storing = [self.storing(progress) for progress in self.progress if self.row_stores]
         # What comes from memory is asked for at once. What all rows share waits in the cache.
-        for i, first in enumerate(stages[0].batches):
+        for i, first in enumerate(stages[0].batches if self.tiling.held else []):
             for batch in [*(stage.batches[i] for stage in stages[1:]), *storing[i : i + 1]]:
                 streamed = [r for r in batch.loads if r.patch.access.axes >= set(self.nest.parallel)]
                 first.loads += streamed

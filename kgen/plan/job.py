@@ -16,6 +16,10 @@ from kgen.plan.kernel import Address, Arg, Int, Kernel, Launch, Patch, Tiling, W
 from kgen.plan.target import Target
 
 
+# Launches, and the bytes of each scratch buffer that they need.
+Step = tuple[list[Launch], Mapping[str, int]]
+
+
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 

@@ -132,7 +132,8 @@ class Reduce:
     results: Walk
     packs: Walk
     edges: Walk | None
-    team: int
+    members: Int
+    teams: Int
     # Neighbouring threads are in neighbouring teams, since the contiguous loop is not reduced.
     across: bool
     # One batch of loads covers the row, which stays in registers for every stage.

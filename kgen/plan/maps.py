@@ -18,6 +18,8 @@ from kgen.plan.packing import (
 )
 
 _MOST_UNROLL = 8
+# The sides of a tile are multiples of this, which is also its widest vector.
+_TILE_STEP = 8
 
 
 def serialised(job: Job) -> Job:
@@ -55,14 +57,13 @@ def plan_map(job: Job) -> list[Launch]:
     short = short_loops(job, nest.parallel, inner)
     if len(short) == len(nest.parallel) or nest.points([*short, *inner]) > job.target.unrolled_points:
         short = []
-    walked = [loop for loop in nest.parallel if loop not in short]
-    stores = [access for access in job.major if isinstance(access, Store)]
-    lane = next(filter(None, (fastest(job, a, walked) for a in (*stores, *job.major, *nest.accesses))), None)
-    if lane and not short and not job.folds and not row and (launches := _plan_tile(job, lane)):
+    packing = _packing(job, [], inner)
+    if packing.lane and not short and not job.folds and not row and (launches := _plan_tile(job, packing.lane)):
         return launches
-    loops = (*(loop for loop in walked if loop != lane), *([lane] if lane else []))
-    packing = best_packing(Packing(job, loops, lane, (*short, *inner), tuple(nest.accesses)), ragged="edges")
-    loaded = packing.bytes(packing.loads([lane or ""]))
+    if short and (across_short := _packing(job, short, inner)).cost / nest.points(short) < packing.cost:
+        packing = across_short
+    lane, loops = packing.lane, packing.walked
+    loaded = packing.bytes(patch for patch in packing.loads([lane or ""]) if patch.access in job.major)
     room = job.target.pack_registers // max(packing.registers(packing.loads()), 1)
     stored = packing.bytes(packing.patches) - packing.bytes(packing.loads())
     # Stores need no waiting for, so a map that mostly writes has enough in flight sooner.
@@ -80,6 +81,16 @@ def plan_map(job: Job) -> list[Launch]:
         else "One point."
     )
     return job.launches(tiling, blocks=blocks, threads=job.threads, reason=reason, unrolled=packing.unrolled)
+
+
+def _packing(job: Job, short: list[str], inner: list[str]) -> Packing:
+    """Lanes follow the stores, which suffer more from being scattered than loads do."""
+    nest = job.nest
+    walked = [loop for loop in nest.parallel if loop not in short]
+    stores = [access for access in job.major if isinstance(access, Store)]
+    lane = next(filter(None, (fastest(job, a, walked) for a in (*stores, *job.major, *nest.accesses))), None)
+    loops = tuple(sorted(walked, key=lambda loop: loop == lane))
+    return best_packing(Packing(job, loops, lane, (*short, *inner), tuple(nest.accesses)), ragged="edges")
 
 
 def _lane_steps(walk: Walk) -> Int:
@@ -107,7 +118,7 @@ def _plan_tile(job: Job, lane: str) -> list[Launch]:
     if not shape:
         return []
     along, across = (
-        best_packing(Packing(job, loops, loop, (), accesses), ragged=None, most=min(side, PACK_BYTES // 2))
+        best_packing(Packing(job, loops, loop, (), accesses), ragged=None, most=min(side, _TILE_STEP))
         for loop, accesses, side in ((lane, others, shape[0]), (cross, staged, shape[1]))
     )
     counts = [ceil_div(nest.extents[loop], side) for loop, side in zip((lane, cross), shape, strict=True)]
@@ -122,19 +133,25 @@ def _plan_tile(job: Job, lane: str) -> list[Launch]:
 
 def _tile_shape(job: Job, lane: str, cross: str, sizes: list[int]) -> tuple[int, int] | None:
     """As square as the extents allow, with rows of at least a cache line, and no larger than fits."""
-    extents, asked = job.nest.extents, dict(job.schedule.tile)
+    extents, asked = [job.nest.extents[lane], job.nest.extents[cross]], dict(job.schedule.tile)
     area = job.target.tile_elements * (WORD if max(sizes) == 1 else 1)
-    while area >= WORD:
+    while area >= _TILE_STEP**2:
         square = 1 << (area.bit_length() - 1) // 2
-        width = min(power_above(extents[lane]), max(square, area // power_above(extents[cross])))
-        shape = [width, min(area // width, power_above(extents[cross]) if width < square else area)]
+        shorter = extents.index(min(extents))
+        shape = [0, 0]
+        shape[shorter] = _even_side(extents[shorter], square)
+        shape[1 - shorter] = _even_side(extents[1 - shorter], max(power_below(area // shape[shorter]), square))
         for i, loop in enumerate((lane, cross)):
             given = [asked[axis] for axis in axes_of(loop) if axis in asked]
-            shape[i] = min(power_below(given[-1]), area) if given else shape[i]
-        fits = (
-            sum(shape[1] * (shape[0] * size + max(size, WORD)) for size in sizes) <= job.target.shared_bytes
-        )
-        if fits:
+            shape[i] = min(power_below(given[-1]), area // _TILE_STEP) if given else shape[i]
+        if sum(shape[1] * (shape[0] * size + max(size, WORD)) for size in sizes) <= job.target.shared_bytes:
             return shape[0], shape[1]
         area //= 2
     return None
+
+
+def _even_side(extent: int, usual: int) -> int:
+    """A side near `usual` that leaves no tile of a short extent nearly empty."""
+    if extent > 4 * usual:
+        return usual
+    return ceil_div(extent, max(round(extent / usual), 1) * _TILE_STEP) * _TILE_STEP

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 from kgen.lang.graph import walk
 from kgen.lower.loops import label_of
@@ -17,12 +18,17 @@ from kgen.plan.kernel import WARP, Patch, Peel, Walk
 
 PACK_BYTES = 16
 WORD = 4
-_LINE_BYTES = 128
+SECTOR_BYTES = 32
+LINE_BYTES = 128
+# What may finish a lane whose length is no multiple of the vector.
+Ragged = Literal["edges", "overlap"] | None
 # Costs, in the cycles that the L1 cache takes to serve one line.
 _ISSUE_COST = 1.0
-_STEP_COST = 2.0
-# A store is not merged in L1, so one that covers part of a line costs the L2 a request.
+_STEP_COST = 0.5
+_DIVISION_COST = 2.0
+# Stores are not merged in L1, so each line costs the L2 a request, and parts of sectors cost more.
 _STORE_WEIGHT = 2.0
+_SCATTER_WEIGHT = 4.0
 
 
 def fastest(job: Job, access: Access, loops: Iterable[str]) -> str | None:
@@ -171,6 +177,8 @@ class Packing:
         already = math.gcd(unit * period, self._first_byte(access, start), *rows)
         if already % unit or already == unit * period:
             return None
+        if self.length * abs(step) >= self.job.target.line_aligned_bytes and unit < PACK_BYTES:
+            period *= LINE_BYTES // (unit * period) if unit * period == PACK_BYTES else 1
         return replace(self, peel=Peel(access, start, unit, pow(step // unit, -1, period), period))
 
     @cached_property
@@ -178,7 +186,8 @@ class Packing:
         """The load and store unit's work for each point of the lane."""
         nest = self.job.nest
         patches = {patch.access: patch for patch in self.patches}
-        total = _STEP_COST * len(self.walked)
+        stepped = [loop for loop in self.walked if loop in nest.row] if nest.stages else self.walked
+        total = _STEP_COST + _DIVISION_COST * max(len(stepped) - 1, 0)
         for access in self.accesses:
             size = access.buffer.dtype.size
             apart = abs(where_of(access).stride(self.lane or "")) * self.vector * size
@@ -188,17 +197,13 @@ class Packing:
                 count = self.points(patch.repeats) * (patch.length * size / width + ends)
             else:
                 width = size
-                count = self.points(
-                    loop for loop in access.axes if loop == self.lane or loop not in self.walked
-                )
-            lines = min(max(WARP * max(apart, width) / _LINE_BYTES, 1), WARP)
-            weight = _STORE_WEIGHT if isinstance(access, Store) else 1
+                count = self.points(loop for loop in access.axes if loop == self.lane or loop not in self.walked)
+            lines = min(max(WARP * max(apart, width) / LINE_BYTES, 1), WARP)
+            if isinstance(access, Store):
+                lines *= _SCATTER_WEIGHT if apart > width else _STORE_WEIGHT
             # An access that stays put along the row is made once for all of it.
-            often = 1 / max(
-                nest.points(set(self.walked) & set(nest.row) - access.axes - {self.lane or ""}), 1
-            )
-            hoisted = often if nest.stages and not nest.along_row(access) else 1
-            total += count * (_ISSUE_COST + weight * lines) * hoisted
+            shared = nest.points(stepped) if nest.stages and not nest.along_row(access) else 1
+            total += count * (_ISSUE_COST + lines) / shared
         packs = total * self.steps
         # A warp that has one edge point pays for all of its lanes.
         edges = self.edges and self.scalar.cost * (self.edges + WARP / 2)
@@ -229,8 +234,8 @@ class Packing:
         return replace(packs, peel=self.peel), edges
 
 
-def best_packing(base: Packing, *, ragged: str | None, most: int = PACK_BYTES) -> Packing:
-    """The cheapest packing. `ragged` is what may finish a lane: "edges", "overlap" or nothing."""
+def best_packing(base: Packing, *, ragged: Ragged, most: int = PACK_BYTES) -> Packing:
+    """The cheapest packing with a vector of at most `most`."""
     job = base.job
     widest = 1 if job.is_small or not base.lane else min(most, job.schedule.vector or most, base.length)
     options = [base]

@@ -6,13 +6,13 @@ from kgen.lang.scalars import Scalars
 from kgen.lang.spec import Schedule
 from kgen.lower.nest import Nest, Store
 from kgen.lower.stages import merge_exponential_sums, split_first_stage
-from kgen.plan.job import Job
+from kgen.plan.job import Job, Step
 from kgen.plan.kernel import Launch, Plan
 from kgen.plan.maps import plan_map, plan_plain
-from kgen.plan.reductions import RowPlanner, row_is_short
+from kgen.plan.reductions import plan_rows
+from kgen.plan.rows import row_is_short
 from kgen.plan.target import Target
 
-_Step = tuple[list[Launch], Mapping[str, int]]
 
 
 def plan(
@@ -33,7 +33,7 @@ def plan(
     return Plan(tuple(launches), scratch)
 
 
-def _steps(job: Job, tag: str) -> Iterator[_Step]:
+def _steps(job: Job, tag: str) -> Iterator[Step]:
     nest = job.nest
     stored = _scratch_stored(nest, job.misalignment)
     if not job.target.tuned or (nest.row and not nest.stages):
@@ -41,9 +41,10 @@ def _steps(job: Job, tag: str) -> Iterator[_Step]:
     elif not nest.row or row_is_short(job):
         yield plan_map(job), stored
     else:
-        stores_rows = any(map(nest.along_row, nest.stores))
+        # A block that holds the row can keep each exponential. Otherwise a stage less is worth more.
         online = merge_exponential_sums(nest)
-        if found := RowPlanner(job if stores_rows else job.with_nest(online)).plan():
+        keeps = online is not nest and any(map(nest.along_row, nest.stores))
+        if found := (keeps and plan_rows(job, clusters=False)) or plan_rows(job.with_nest(online)):
             yield found[0], {**found[1], **stored}
         else:
             for part in split_first_stage(online, tag):

@@ -32,13 +32,24 @@ class Target:
     # What a thread asks for before it waits. Memory is busy at about 32 KB a multiprocessor.
     map_bytes: int = 32
     reduce_bytes: int = 64
-    # A row that several stages read stays in registers, this many elements in each thread.
+    # A block, rather than a warp, takes a row of at least this many batches of loads.
+    block_batches: int = 8
+    # How wide a piece of each row a block reads, when its lanes run across the rows.
+    across_bytes: int = 512
+    # A row that is needed again stays in registers, with at most this much in each thread.
     held_elements: int = 32
+    held_registers: int = 32
     held_threads: int = 512
+    cluster_threads: int = 256
+    held_cluster: int = 1
+    # A longer one is loaded again, if the caches can keep each thread's share.
+    cached_bytes: int = 128
+    revisit_threads: int = 512
+    revisit_slack: int = 1
     # A reduction with few results is split until it has this many blocks for each that can run.
-    waves: float = 2
-    # Each thread of a split reduction gets at least this many batches of loads.
-    batches_per_split: int = 1
+    waves: float = 1
+    # Rows this long start their packs at a cache line, where they need peeling anyway.
+    line_aligned_bytes: int = 2**14
     # Partial states may take this share of the bytes that are read.
     scratch_share: float = 1 / 128
     tile_elements: int = 64 * 64

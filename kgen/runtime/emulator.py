@@ -114,8 +114,7 @@ def _region(array: Array, role: int) -> _Region:
 
 
 def _launch(library: ctypes.CDLL, step: Step, arrays: Mapping[str, Array]) -> _Launch:
-    slots = [arrays[name].ctypes.data for name in step.buffers]
-    slots += [int.from_bytes(number.tobytes(), "little") for number in step.numbers]
+    slots = [arrays[name].ctypes.data for name in step.buffers] + step.slots
     entry = ctypes.cast(library[f"launch_{step.entry}"], c_void_p)
     return _Launch(entry, (c_uint64 * len(slots))(*slots), step.blocks, step.threads, step.cluster)
 

@@ -17,6 +17,11 @@ class Step:
     buffers: tuple[str, ...]
     numbers: tuple[np.generic, ...]
 
+    @property
+    def slots(self) -> list[int]:
+        """Each number's bytes, at the start of eight."""
+        return [int.from_bytes(number.tobytes(), "little") for number in self.numbers]
+
 
 @dataclass(frozen=True)
 class Executable:

@@ -1,12 +1,14 @@
 """Launches kernels through CuPy, on its current stream and without waiting for them."""
 
+import ctypes
+import struct
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
 from kgen.errors import Error
-from kgen.runtime.executable import Executable
+from kgen.runtime.executable import Executable, Step
 from kgen.runtime.nvrtc import INSTALL_HINT, cubin_path
 
 _SCRATCH_ALIGNMENT = 256
@@ -47,10 +49,13 @@ def properties(device: int) -> tuple[int, int, int]:
 
 
 @lru_cache(maxsize=4096)
-def _function(source: str, entry: str, device: int) -> Any:
+def _function(source: str, entry: str, device: int) -> int:
     cupy = load_cupy()
     with cupy.cuda.Device(device):
-        return cupy.RawModule(path=str(cubin_path(source, properties(device)[0]))).get_function(entry).kernel
+        function = cupy.RawModule(path=str(cubin_path(source, properties(device)[0]))).get_function(entry).kernel
+    # Never unloaded: a launch or a graph may still need it, and unloading at exit fails noisily.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(function))
+    return int(function.ptr)
 
 
 def _offsets(sizes: Mapping[str, int]) -> tuple[list[int], int]:
@@ -77,50 +82,67 @@ _workspaces: dict[tuple[int, int, int], _Workspace] = {}
 _captured: list[_Workspace] = []
 
 
+class _Parameters:
+    """One launch's parameters in the form that the driver takes, where only the pointers change."""
+
+    def __init__(self, step: Step, function: int, buffers: Sequence[str]) -> None:
+        self.slots = (ctypes.c_uint64 * (len(step.buffers) + len(step.numbers)))(*[0] * len(step.buffers), *step.slots)
+        start = ctypes.addressof(self.slots)
+        self.table = (ctypes.c_uint64 * len(self.slots))(*range(start, start + ctypes.sizeof(self.slots), 8))
+        self.address = ctypes.addressof(self.table)
+        self.places = [buffers.index(name) for name in step.buffers]
+        self.fill = struct.Struct(f"{len(step.buffers)}Q").pack_into
+        self.shape = (function, step.blocks, 1, 1, step.threads, 1, 1, 0)
+
+
+class _Ready(threading.local):
+    """Each thread fills in parameters of its own."""
+
+    def __init__(self, executable: Executable, device: int) -> None:
+        cupy = load_cupy()
+        # This also gives a new thread the context that the driver launches in.
+        cupy.cuda.runtime.setDevice(cupy.cuda.runtime.getDevice())
+        names = [*executable.inputs, *executable.outputs, *executable.scratch, *executable.zeroed]
+        self.steps = [_Parameters(s, _function(executable.source, s.entry, device), names) for s in executable.steps]
+
+
 class Launcher:
     """An executable that is ready to run on one GPU, with all but the arrays worked out."""
 
     def __init__(self, executable: Executable, device: int) -> None:
-        self.cupy, self.device = load_cupy(), device
+        self.cupy = cupy = load_cupy()
+        self.device, self.ready = device, _Ready(executable, device)
         self.outputs = list(executable.outputs.values())
         self.scratch_offsets, self.scratch_bytes = _offsets(executable.scratch)
         self.zeroed_offsets, self.zeroed_bytes = _offsets(executable.zeroed)
-        names = [*executable.inputs, *executable.outputs, *executable.scratch, *executable.zeroed]
-        self.steps = [
-            (
-                _function(executable.source, step.entry, device),
-                (step.blocks,),
-                (step.threads,),
-                [names.index(name) for name in step.buffers],
-                step.numbers,
-            )
-            for step in executable.steps
-        ]
+        self.is_single = len(executable.steps) == 1
+        self.current_device, self.current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
+        self.allocate, self.launch = cupy.ndarray, cupy.cuda.driver.launchKernel
 
     def __call__(self, inputs: Sequence[Any], outs: Sequence[Any] | None = None) -> Sequence[Any]:
-        cupy = self.cupy
-        if cupy.cuda.runtime.getDevice() != self.device:
-            with cupy.cuda.Device(self.device):
+        device, allocate = self.device, self.allocate
+        if self.current_device() != device:
+            with self.cupy.cuda.Device(device):
                 return self(inputs, outs)
         if outs is None:
-            outs = [cupy.ndarray(shape, dtype) for shape, dtype in self.outputs]
+            outs = [allocate(shape, dtype) for shape, dtype in self.outputs]
         else:
-            outs = [
-                cupy.ndarray(*form) if out is None else out
-                for out, form in zip(outs, self.outputs, strict=True)
-            ]
-        buffers = [*inputs, *outs]
+            outs = [allocate(*form) if out is None else out for out, form in zip(outs, self.outputs, strict=True)]
+        pointers = [array.data.ptr for array in (*inputs, *outs)]
+        stream = self.current_stream(device)
         if self.scratch_bytes or self.zeroed_bytes:
-            buffers += self._scratch()
-        for function, grid, block, positions, numbers in self.steps:
-            function(grid, block, (*[buffers[position] for position in positions], *numbers))
+            scratch, zeroed = self._workspace(stream)
+            pointers += [scratch.ptr + offset for offset in self.scratch_offsets]
+            pointers += [zeroed.ptr + offset for offset in self.zeroed_offsets]
+        for step in self.ready.steps:
+            step.fill(step.slots, 0, *[pointers[place] for place in step.places])
+            self.launch(*step.shape, stream.ptr, step.address, 0)
         return outs
 
-    def _scratch(self) -> list[Any]:
+    def _workspace(self, stream: Any) -> tuple[Any, Any]:
         cupy = self.cupy
-        stream = cupy.cuda.get_current_stream()
         # Another thread's launch could come between two of ours, so those keep their scratch private.
-        shared_bytes = self.scratch_bytes if len(self.steps) == 1 else 0
+        shared_bytes = self.scratch_bytes if self.is_single else 0
         if stream.is_capturing():
             workspace = _Workspace(cupy, stream, shared_bytes := self.scratch_bytes, self.zeroed_bytes)
             _captured.append(workspace)
@@ -137,11 +159,7 @@ class Launcher:
                     cupy, stream, max(sizes[0], shared_bytes), max(sizes[1], self.zeroed_bytes)
                 )
                 _workspaces[key] = workspace
-        scratch = workspace.scratch if shared_bytes else cupy.cuda.alloc(self.scratch_bytes)
-        return [
-            *[scratch + offset if offset else scratch for offset in self.scratch_offsets],
-            *[workspace.zeroed + offset if offset else workspace.zeroed for offset in self.zeroed_offsets],
-        ]
+        return workspace.scratch if shared_bytes else cupy.cuda.alloc(self.scratch_bytes), workspace.zeroed
 
 
 def upload(array: Any, device: int) -> Any:

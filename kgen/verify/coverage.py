@@ -54,11 +54,11 @@ def paths(kernel: Kernel) -> Iterator[str]:
     if any(isinstance(extent, int) for _, extent in kernel.serial):
         yield "unrolled loops"
     if isinstance(tiling, Reduce):
-        team = (
-            "thread" if tiling.team == 1 else "warp" if tiling.team <= WARP and not tiling.across else "block"
-        )
+        in_warp = isinstance(tiling.members, int) and tiling.members <= WARP
+        team = "thread" if tiling.members == 1 else "warp" if in_warp else "block"
         yield f"{team} {'across' if tiling.across else 'along'} rows"
-        yield "held rows" if tiling.held else "streamed rows"
+        revisits = len(kernel.nest.stages) > 1 or any(map(kernel.nest.along_row, kernel.stores))
+        yield "held rows" if tiling.held else "reloaded rows" if revisits else "streamed rows"
         if tiling.split:
             yield "two_pass" if tiling.split.how.endswith("pass") else tiling.split.how
     for part in parts_of(tiling):

@@ -13,44 +13,59 @@ __device__ inline State shuffle(State state, int lane) {
 }
 
 //: combine_in_warp
-// Combines teams of MEMBERS lanes that are APART lanes apart. The first member gets the result.
-template <int MEMBERS, int APART, typename State, typename Combine>
+// Combines teams of MEMBERS neighbouring lanes. The first member gets the result.
+template <int MEMBERS, typename State, typename Combine>
 __device__ inline State combine_in_warp(State state, Combine combine) {
   #pragma unroll
   for (int distance = MEMBERS / 2; distance > 0; distance /= 2) {
-    state = combine(state, shuffle(state, threadIdx.x % 32 ^ distance * APART));
+    state = combine(state, shuffle(state, threadIdx.x % 32 ^ distance));
   }
   return state;
 }
 
 //: share_in_warp
 // The first member's state. The others have combined in other orders, and may have rounded otherwise.
-template <int MEMBERS, int APART, typename State>
+template <int MEMBERS, typename State>
 __device__ inline State share_in_warp(State state) {
-  return MEMBERS == 1 ? state : shuffle(state, threadIdx.x % 32 & ~((MEMBERS - 1) * APART));
+  return shuffle(state, threadIdx.x % 32 / MEMBERS * MEMBERS);
 }
 
 //: combine_in_block
-// Combines TEAMS interleaved teams that span the block. The first warp gets the results, or EVERYONE.
-template <bool EVERYONE, typename State, typename Combine, int WARPS, int TEAMS>
+// Combines all of a block's states. The first thread gets the result, or EVERYONE does.
+template <bool EVERYONE, typename State, typename Combine, int WARPS>
 __device__ inline State combine_in_block(State state, State nothing, Combine combine,
-                                         State (&warp_states)[WARPS][TEAMS]) {
-  constexpr int MEMBERS = 32 / TEAMS;
-  const int warp = threadIdx.x / 32, team = threadIdx.x % TEAMS, member = threadIdx.x % 32 / TEAMS;
-  state = combine_in_warp<MEMBERS, TEAMS>(state, combine);
-  if (member == 0) warp_states[warp][team] = state;
+                                         State (&warp_states)[WARPS]) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  state = combine_in_warp<32>(state, combine);
+  if (lane == 0) warp_states[warp] = state;
   __syncthreads();
   if (!EVERYONE && warp > 0) return nothing;
+  constexpr int LANES = WARPS > 16 ? 32 : WARPS > 8 ? 16 : WARPS > 4 ? 8 : WARPS > 2 ? 4 : 2;
+  state = combine_in_warp<LANES>(lane < WARPS ? warp_states[lane] : nothing, combine);
+  return EVERYONE ? share_in_warp<32>(state) : state;
+}
 
-  constexpr int NEEDED = WARPS > 16 ? 32 : WARPS > 8 ? 16 : WARPS > 4 ? 8 : WARPS > 2 ? 4 : 2;
-  constexpr int GATHERING = NEEDED < MEMBERS ? NEEDED : MEMBERS;
-  state = member < WARPS ? warp_states[member][team] : nothing;
+//: combine_interleaved
+// Combines teams whose members are `teams` threads apart, as a tree. Every member gets the results.
+template <typename State, typename Combine, int RESULTS, int THREADS>
+__device__ inline void combine_interleaved(State* own, Combine combine,
+                                           State (&shared)[RESULTS][THREADS], int members, int teams) {
+  const int thread = threadIdx.x;
   #pragma unroll
-  for (int first = MEMBERS; first < WARPS; first += MEMBERS) {
-    if (first + member < WARPS) state = combine(state, warp_states[first + member][team]);
+  for (int r = 0; r < RESULTS; ++r) shared[r][thread] = own[r];
+  __syncthreads();
+  #pragma unroll 1
+  for (int left = members; left > 1; left -= left / 2) {
+    // All the threads share out a round's pairs, whichever results those belong to.
+    const uint32 pairs = left / 2 * teams, apart = (left - left / 2) * teams;
+    for (uint32 pair = thread; pair < pairs * RESULTS; pair += THREADS) {
+      State* const first = &shared[pair / pairs][pair % pairs];
+      *first = combine(*first, first[apart]);
+    }
+    __syncthreads();
   }
-  state = combine_in_warp<GATHERING, TEAMS>(state, combine);
-  return EVERYONE ? share_in_warp<MEMBERS, TEAMS>(state) : state;
+  #pragma unroll
+  for (int r = 0; r < RESULTS; ++r) own[r] = shared[r][thread % teams];
 }
 
 //: arrives_last

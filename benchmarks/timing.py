@@ -82,7 +82,11 @@ def verify(name, results, expected):
         if result.is_floating_point():
             overflows = wanted.to(result.dtype).isinf()
             assert result[overflows].isinf().all() if overflows.any() else True, f"{name}: should overflow"
-            result, wanted = (torch.where(overflows, 0, values) for values in (result, wanted)) if overflows.any() else (result, wanted)
+            result, wanted = (
+                (torch.where(overflows, 0, values) for values in (result, wanted))
+                if overflows.any()
+                else (result, wanted)
+            )
             error = torch.linalg.vector_norm(result.to(wanted.dtype) - wanted, dtype=torch.float64)
             scale = torch.linalg.vector_norm(wanted, dtype=torch.float64)
             allowed = max(torch.finfo(result.dtype).eps, 2e-4 if result.numel() < 100 else 1e-5) * scale

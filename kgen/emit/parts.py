@@ -1,5 +1,6 @@
 """What templates are told about a walk: its packs in registers, and the statements that use them."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -78,6 +79,7 @@ def registers_for(scope: Scope, patch: Patch, lane: Lane, unroll: int | None, no
         [*((Code(lane.variable(scope, loop)), s) for loop, s in reversed(patch.run)), (None, -patch.start)]
     )
     here = lane.entered(scope) if lane.loop in patch.repeats else scope.block()
+    here.known = ChainMap()  # A guard reads no data, and must not rely on what a later loop defines.
     guard = here.values([access.guard])[0].text if isinstance(access, Read) and access.guard else ""
     offset = here.address(access.at, dict(patch.run).keys() - {lane.loop}, patch.start)
     return Registers(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kgen.dtypes import BOOL, INT32
 from kgen.emit.names import Names
 from kgen.emit.parts import Part, Registers, Unrolled, lane_of
 from kgen.emit.printer import Scope, State, invariants, operands, schedule
@@ -51,7 +52,7 @@ class StateField:
 class Stage:
     suffix: str
     title: str
-    alignment: int
+    padded: bool
     # The names of the state, of its empty value, and of the function that combines two.
     state: str
     empty: str
@@ -97,7 +98,9 @@ class _Describer:
         tiling, packs = self.tiling, self.tiling.packs
         parts = [self._progress(packs, tiling.held or packs.unroll > 1, "pack")]
         if not tiling.held and packs.unroll > 1:
-            last = self._progress(replace(packs, unroll=1) if tiling.across else packs, not tiling.across, "pack")
+            last = self._progress(
+                replace(packs, unroll=1) if tiling.across else packs, not tiling.across, "pack"
+            )
             parts.append(replace(last, is_last=True))
         if tiling.edges:
             parts.append(self._progress(tiling.edges, tiling.held, "edge"))
@@ -162,24 +165,28 @@ class _Describer:
                 strict=True,
             )
             for i, (slot, (nothing, combined)) in enumerate(zip(reducer.fields, rules, strict=True)):
+                dtype = INT32 if slot.dtype is BOOL else slot.dtype  # States move as whole words.
                 entry = StateField(
-                    names[slot.name], c_type(slot.dtype), nothing.text, combined.text, merges_by(reducer, i)
+                    names[slot.name], c_type(dtype), nothing.text, combined.text, merges_by(reducer, i)
                 )
-                fields.append((slot.dtype.size, entry))
+                fields.append((dtype.size, entry))
         # Widest first, so that the struct has no holes.
         ordered = [entry for _, entry in sorted(fields, key=lambda pair: -pair[0])]
         empty_setup = emptying.text()
         later = [
             child for stage in self.nest.stages[number + 1 :] for fold in stage for child in fold.children
         ]
-        batches = [self._batch(progress, places, [*later, *self.row_stores] * self.tiling.held) for progress in self.progress]
+        batches = [
+            self._batch(progress, places, [*later, *self.row_stores] * self.tiling.held)
+            for progress in self.progress
+        ]
         scope.states.update(places)
         title = ", ".join(dict.fromkeys(fold.reducer.name for fold in folds))
-        alignment = max(4, *(size for size, _ in fields))
+        padded = sum(size for size, _ in fields) % max(size for size, _ in fields) > 0
         return Stage(
             suffix,
             title,
-            alignment,
+            padded,
             state,
             empty,
             combine,

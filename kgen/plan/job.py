@@ -15,7 +15,6 @@ from kgen.lower.nest import Access, Buffer, Fold, Nest, Position, Read, Scalar, 
 from kgen.plan.kernel import Address, Arg, Int, Kernel, Launch, Patch, Tiling, Walk, parts_of
 from kgen.plan.target import Target
 
-
 # Launches, and the bytes of each scratch buffer that they need.
 Step = tuple[list[Launch], Mapping[str, int]]
 

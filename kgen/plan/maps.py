@@ -5,10 +5,9 @@ from dataclasses import replace
 from kgen.lang.graph import Node
 from kgen.lower.loops import axes_of, label_of
 from kgen.lower.nest import Fold, Position, Read, Store, where_of
-from kgen.plan.job import Job, ceil_div, power_above, power_below
+from kgen.plan.job import Job, ceil_div, power_below
 from kgen.plan.kernel import Int, Launch, Map, Plain, Tile, Walk
 from kgen.plan.packing import (
-    PACK_BYTES,
     WORD,
     Packing,
     best_packing,
@@ -58,7 +57,13 @@ def plan_map(job: Job) -> list[Launch]:
     if len(short) == len(nest.parallel) or nest.points([*short, *inner]) > job.target.unrolled_points:
         short = []
     packing = _packing(job, [], inner)
-    if packing.lane and not short and not job.folds and not row and (launches := _plan_tile(job, packing.lane)):
+    if (
+        packing.lane
+        and not short
+        and not job.folds
+        and not row
+        and (launches := _plan_tile(job, packing.lane))
+    ):
         return launches
     if short and (across_short := _packing(job, short, inner)).cost / nest.points(short) < packing.cost:
         packing = across_short
@@ -140,7 +145,9 @@ def _tile_shape(job: Job, lane: str, cross: str, sizes: list[int]) -> tuple[int,
         shorter = extents.index(min(extents))
         shape = [0, 0]
         shape[shorter] = _even_side(extents[shorter], square)
-        shape[1 - shorter] = _even_side(extents[1 - shorter], max(power_below(area // shape[shorter]), square))
+        shape[1 - shorter] = _even_side(
+            extents[1 - shorter], max(power_below(area // shape[shorter]), square)
+        )
         for i, loop in enumerate((lane, cross)):
             given = [asked[axis] for axis in axes_of(loop) if axis in asked]
             shape[i] = min(power_below(given[-1]), area // _TILE_STEP) if given else shape[i]

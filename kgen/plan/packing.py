@@ -197,7 +197,9 @@ class Packing:
                 count = self.points(patch.repeats) * (patch.length * size / width + ends)
             else:
                 width = size
-                count = self.points(loop for loop in access.axes if loop == self.lane or loop not in self.walked)
+                count = self.points(
+                    loop for loop in access.axes if loop == self.lane or loop not in self.walked
+                )
             lines = min(max(WARP * max(apart, width) / LINE_BYTES, 1), WARP)
             if isinstance(access, Store):
                 lines *= _SCATTER_WEIGHT if apart > width else _STORE_WEIGHT

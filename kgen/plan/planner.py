@@ -14,7 +14,6 @@ from kgen.plan.rows import row_is_short
 from kgen.plan.target import Target
 
 
-
 def plan(
     nests: Sequence[Nest],
     scalars: Scalars,

@@ -40,7 +40,9 @@ def _splits(rows: Rows, packing: Packing, teams: Teams, tiles: int) -> int:
     waves = target.waves if rows.is_light(packing) else target.waves / 2
     wanted = int(waves * target.resident_threads / teams.threads) // tiles
     batches = rows.steps(packing, rows.row) // (teams.members * teams.unroll)
-    affordable = int(job.nest.points(job.nest.row) * rows.element_bytes * target.scratch_share) // rows.state_bytes
+    affordable = (
+        int(job.nest.points(job.nest.row) * rows.element_bytes * target.scratch_share) // rows.state_bytes
+    )
     return max(min(wanted, batches, affordable), 1)
 
 
@@ -86,12 +88,17 @@ def _launches(rows: Rows, packing: Packing, teams: Teams) -> Step:
     counts, blocks = (job.arg("splits", splits), job.arg("tiles", tiles)), tiles * splits
     states = tiles * teams.count * rows.results_each(packing)
     partials, counters = Buffer(PARTIALS, UINT8), Buffer(COUNTERS, UINT32)
-    partial_bytes, counter_bytes = {PARTIALS: states * splits * rows.state_bytes}, {COUNTERS: tiles * UINT32.size}
+    partial_bytes, counter_bytes = (
+        {PARTIALS: states * splits * rows.state_bytes},
+        {COUNTERS: tiles * UINT32.size},
+    )
     if job.schedule.combine == "two_pass":
         first = launches(Split("first_pass", *counts), blocks, partials)
         return first + launches(Split("second_pass", *counts), tiles, partials), partial_bytes
     merges = [merges_by(f.reducer, i) for f in job.nest.stages[0] for i in range(len(f.reducer.fields))]
     if job.schedule.combine == "atomic" and all(merge in _ATOMIC_MERGES for merge in merges):
         cell_bytes = {CELLS: states * len(merges) * UINT64.size}
-        return launches(Split("atomic", *counts), blocks, Buffer(CELLS, UINT64), counters), cell_bytes | counter_bytes
+        return launches(
+            Split("atomic", *counts), blocks, Buffer(CELLS, UINT64), counters
+        ), cell_bytes | counter_bytes
     return launches(Split("last_block", *counts), blocks, partials, counters), partial_bytes | counter_bytes

@@ -9,7 +9,16 @@ from kgen.lower.nest import Fold, Position, Read, Store
 from kgen.plan.job import Job, ceil_div
 from kgen.plan.kernel import Patch
 from kgen.plan.maps import in_position_order
-from kgen.plan.packing import PACK_BYTES, WORD, Packing, Ragged, best_packing, fastest, short_loops, unrolled_inner_loops
+from kgen.plan.packing import (
+    PACK_BYTES,
+    WORD,
+    Packing,
+    Ragged,
+    best_packing,
+    fastest,
+    short_loops,
+    unrolled_inner_loops,
+)
 
 # The most that the states of one thread's results may take.
 _STATE_BYTES = 128
@@ -24,7 +33,9 @@ def row_is_short(job: Job) -> bool:
     if job.is_small:
         return False
     across = fastest(job, lead, nest.parallel + nest.row) in nest.parallel
-    return points <= short or (points <= 2 * short and across) or points * lead.buffer.dtype.size <= WORD * short
+    return (
+        points <= short or (points <= 2 * short and across) or points * lead.buffer.dtype.size <= WORD * short
+    )
 
 
 class Rows:
@@ -66,7 +77,9 @@ class Rows:
         return [best_packing(self._base, ragged=ragged, most=most) for ragged in ways]
 
     def steps(self, packing: Packing, loops: list[str]) -> int:
-        return math.prod(packing.steps if loop == packing.lane else self.job.nest.extents[loop] for loop in loops)
+        return math.prod(
+            packing.steps if loop == packing.lane else self.job.nest.extents[loop] for loop in loops
+        )
 
     def results_each(self, packing: Packing) -> int:
         return self.short_results * (packing.vector if self.across else 1)
@@ -86,8 +99,8 @@ def _state_bytes(job: Job) -> int:
     most = 0
     for stage in job.nest.stages:
         folds = [fold for fold in map(new.get, stage) if isinstance(fold, Fold)]
-        sizes = [slot.dtype.size for fold in folds for slot in fold.reducer.fields]
-        alignment = max(*sizes, WORD)
+        sizes = [max(slot.dtype.size, WORD) for fold in folds for slot in fold.reducer.fields]
+        alignment = max(sizes)
         most = max(most, ceil_div(sum(sizes), alignment) * alignment)
     return most
 

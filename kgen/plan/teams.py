@@ -46,14 +46,18 @@ class _Chooser:
             return _SMALL_UNROLL if self.loads else 1
         along = packing.registers(packing.loads(self.job.nest.row))
         room = target.pack_registers - packing.registers(packing.loads()) + along
-        return power_below(min(ceil_div(target.reduce_bytes, packing.bytes(self.loads)), room // along, _MOST_UNROLL))
+        return power_below(
+            min(ceil_div(target.reduce_bytes, packing.bytes(self.loads)), room // along, _MOST_UNROLL)
+        )
 
     @property
     def holding(self) -> int:
         """The packs that a thread can keep through every stage, and still leave room for many threads."""
         packing, target = self.packing, self.target
         elements = packing.vector * self.job.nest.points(packing.unrolled)
-        most = min(target.held_elements // elements, target.held_registers // max(packing.registers(self.loads), 1))
+        most = min(
+            target.held_elements // elements, target.held_registers // max(packing.registers(self.loads), 1)
+        )
         return _SMALL_UNROLL if self.job.is_small else power_below(min(most, _MOST_UNROLL))
 
     def _within_warp(self, unroll: int) -> Teams:
@@ -70,11 +74,17 @@ class _Chooser:
             return self._within_warp(unroll)
         # A block's barriers and its tail cost about a batch, so it needs a row of several.
         fills = 2 * self.results * WARP >= self.target.resident_threads
-        if self.steps < threads * (1 if self.job.is_small else unroll * (self.target.block_batches if fills else 1)):
+        if self.steps < threads * (
+            1 if self.job.is_small else unroll * (self.target.block_batches if fills else 1)
+        ):
             return Teams(WARP, threads // WARP, threads, unroll)
         # Fewer, larger blocks leave less to combine, unless their registers would crowd each other out.
         is_long = self.steps >= threads * unroll * self.target.block_batches
-        if is_long and self.results * threads < self.target.resident_threads and self.rows.is_light(self.packing):
+        if (
+            is_long
+            and self.results * threads < self.target.resident_threads
+            and self.rows.is_light(self.packing)
+        ):
             threads = self.job.schedule.threads or min(2 * threads, self.target.most_threads)
         return Teams(threads, 1, threads, unroll)
 
@@ -84,7 +94,9 @@ class _Chooser:
         if self.steps <= WARP * unroll:
             return self._within_warp(unroll)
         needed = power_above(ceil_div(self.steps, unroll))
-        threads = self.job.schedule.threads or (needed if needed <= target.held_threads else target.cluster_threads)
+        threads = self.job.schedule.threads or (
+            needed if needed <= target.held_threads else target.cluster_threads
+        )
         cluster = power_above(ceil_div(needed, threads))
         if cluster > min(target.max_cluster, target.held_cluster):
             return None
@@ -94,7 +106,9 @@ class _Chooser:
         """Each stage loads the row again. So many threads share it that it is still in the cache."""
         target = self.target
         needed = power_above(ceil_div(self.steps * self.packing.bytes(self.loads), target.cached_bytes))
-        threads = self.job.schedule.threads or max(min(needed, target.revisit_threads), needed // target.max_cluster, WARP)
+        threads = self.job.schedule.threads or max(
+            min(needed, target.revisit_threads), needed // target.max_cluster, WARP
+        )
         threads = min(threads, target.most_threads)
         cluster = power_above(ceil_div(needed, threads))
         if cluster > target.max_cluster * target.revisit_slack:
@@ -104,11 +118,21 @@ class _Chooser:
     def _across(self, most_members: int, threads: int, unroll: int, held: bool) -> Teams:
         """A block takes whole lanes where they are short, so that what it reads is one piece."""
         lane, wanted = self.packing.steps, ceil_div(self.target.across_bytes, self.pack_bytes)
-        width = threads // most_members if held else max(ceil_div(threads, most_members), min(wanted, lane, threads // 2))
-        count = lane * max(width // lane, 1) if lane <= (width if held else min(2 * width, threads)) else width
+        width = (
+            threads // most_members
+            if held
+            else max(ceil_div(threads, most_members), min(wanted, lane, threads // 2))
+        )
+        count = (
+            lane * max(width // lane, 1) if lane <= (width if held else min(2 * width, threads)) else width
+        )
         count = min(count, self.results, threads)
         members = min(threads // count, most_members)
-        return Teams(members, count, threads, unroll, held) if members > 1 else Teams(1, threads, threads, unroll, held)
+        return (
+            Teams(members, count, threads, unroll, held)
+            if members > 1
+            else Teams(1, threads, threads, unroll, held)
+        )
 
     def _states_fit(self, threads: int) -> bool:
         states = threads * self.rows.results_each(self.packing) * len(self.job.nest.stages)
@@ -131,7 +155,11 @@ class _Chooser:
         for width in (wide, least):
             threads = self.job.schedule.threads or max(power_above(members * width), self.job.threads)
             if members == 1:
-                return self._across(1, self.job.threads, min(max(power_above(self.steps), _SMALL_UNROLL), unroll), held=True)
-            if members * width <= threads <= max(self.target.held_threads, self.job.threads) and self._states_fit(threads):
+                return self._across(
+                    1, self.job.threads, min(max(power_above(self.steps), _SMALL_UNROLL), unroll), held=True
+                )
+            if members * width <= threads <= max(
+                self.target.held_threads, self.job.threads
+            ) and self._states_fit(threads):
                 return self._across(members, threads, unroll, held=True)
         return None

@@ -52,7 +52,9 @@ def properties(device: int) -> tuple[int, int, int]:
 def _function(source: str, entry: str, device: int) -> int:
     cupy = load_cupy()
     with cupy.cuda.Device(device):
-        function = cupy.RawModule(path=str(cubin_path(source, properties(device)[0]))).get_function(entry).kernel
+        function = (
+            cupy.RawModule(path=str(cubin_path(source, properties(device)[0]))).get_function(entry).kernel
+        )
     # Never unloaded: a launch or a graph may still need it, and unloading at exit fails noisily.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(function))
     return int(function.ptr)
@@ -86,7 +88,9 @@ class _Parameters:
     """One launch's parameters in the form that the driver takes, where only the pointers change."""
 
     def __init__(self, step: Step, function: int, buffers: Sequence[str]) -> None:
-        self.slots = (ctypes.c_uint64 * (len(step.buffers) + len(step.numbers)))(*[0] * len(step.buffers), *step.slots)
+        self.slots = (ctypes.c_uint64 * (len(step.buffers) + len(step.numbers)))(
+            *[0] * len(step.buffers), *step.slots
+        )
         start = ctypes.addressof(self.slots)
         self.table = (ctypes.c_uint64 * len(self.slots))(*range(start, start + ctypes.sizeof(self.slots), 8))
         self.address = ctypes.addressof(self.table)
@@ -103,7 +107,9 @@ class _Ready(threading.local):
         # This also gives a new thread the context that the driver launches in.
         cupy.cuda.runtime.setDevice(cupy.cuda.runtime.getDevice())
         names = [*executable.inputs, *executable.outputs, *executable.scratch, *executable.zeroed]
-        self.steps = [_Parameters(s, _function(executable.source, s.entry, device), names) for s in executable.steps]
+        self.steps = [
+            _Parameters(s, _function(executable.source, s.entry, device), names) for s in executable.steps
+        ]
 
 
 class Launcher:
@@ -127,7 +133,9 @@ class Launcher:
         if outs is None:
             outs = [allocate(shape, dtype) for shape, dtype in self.outputs]
         else:
-            outs = [allocate(*form) if out is None else out for out, form in zip(outs, self.outputs, strict=True)]
+            outs = [
+                allocate(*form) if out is None else out for out, form in zip(outs, self.outputs, strict=True)
+            ]
         pointers = [array.data.ptr for array in (*inputs, *outs)]
         stream = self.current_stream(device)
         if self.scratch_bytes or self.zeroed_bytes:

@@ -42,10 +42,12 @@ __all__ = ["Report", "Schedule", "Trial", "View", "check", "replay"]
 EXAMPLES = 500
 _CALLS_FOR_EACH_KERNEL = 8
 _DRAWS_FOR_EACH_KERNEL = 8
-# A check that leaves more than this share of elements undecided has shown too little to pass.
-_MOST_UNDECIDED = 0.5
 
 Reference = Callable[..., Any]
+
+
+class NoValidCall(Error):
+    """The spec refused every call that was drawn for it."""
 
 
 def check(
@@ -80,6 +82,8 @@ class Checker:
     device: Device
     reference: Reference | None = None
     shrinks: bool = True
+    # A check that leaves more than this share of elements undecided has shown too little to pass.
+    most_undecided: float = 0.5
     elements: int = 0
     undecided: int = 0
 
@@ -111,7 +115,7 @@ class Checker:
                         progress(done)
         finally:
             pool.shutdown(cancel_futures=True)
-        if self.undecided > _MOST_UNDECIDED * self.elements:
+        if self.undecided > self.most_undecided * self.elements:
             raise Mismatch(
                 f"{self.spec.name}: rounding could move {self.undecided / self.elements:.0%} of the results almost anywhere, "
                 "so the kernel cannot be shown to be right. Look for a cancellation in the spec, or compute in float64."
@@ -156,7 +160,7 @@ class Checker:
             call = prepared(trial.call(self.spec))
             drawn.append((trial, features(trial, call, plan_call(call, trial.target(self.device.target)))))
         if not drawn:
-            raise Error(f"none of the calls that were drawn is valid. The last gave: {refusals[-1]}")
+            raise NoValidCall(f"none of the calls that were drawn is valid. The last gave: {refusals[-1]}")
         return drawn
 
     def _passable(self) -> list[str] | None:

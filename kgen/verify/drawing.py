@@ -32,7 +32,13 @@ TOY = {
 _TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (
     {"index_limit": 0},
     {"max_blocks": 8},
-    {"held_elements": 8, "held_threads": 64, "cluster_threads": 32, "revisit_threads": 32, "most_threads": 64},
+    {
+        "held_elements": 8,
+        "held_threads": 64,
+        "cluster_threads": 32,
+        "revisit_threads": 32,
+        "most_threads": 64,
+    },
     {"held_elements": 4, "held_threads": 32, "most_threads": 32, "max_cluster": 1},
     {"block_batches": 1, "across_bytes": 64, "line_aligned_bytes": 512},
     {"tile_elements": 256, "shared_bytes": 4096},

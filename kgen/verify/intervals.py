@@ -172,6 +172,11 @@ def call(function: Function, args: Sequence[Interval], dtype: DType) -> Interval
 def _float_call(function: Function, args: Sequence[Interval], dtype: DType, exact: Array) -> Interval:
     name, x = function.name, args[0]
     turns = (-0.0, 0.0, *function.turns) if name not in ("add", "subtract") else ()
+    if name in ("floor_divide", "remainder"):
+        turns = (
+            *turns,
+            *map(float, dtype.limits),
+        )  # At an infinite end they are NaN, and just inside it are not.
     if not function.ulps:
         result = _corners(
             lambda *values: function.numpy(*(v.astype(dtype.numpy) for v in values)), args, turns
@@ -193,7 +198,11 @@ def _float_call(function: Function, args: Sequence[Interval], dtype: DType, exac
         whole = _corners(np.floor_divide, args, turns)
         trusted = (whole.low == whole.high) & (whole.magnitude < 2.0 ** (dtype.precision - 2))
     if function.ulps:
-        result = _approximate(function, result, x, dtype)
+        result = select(
+            x.magnitude == 0 if name == "exp" else np.array(False),
+            result,
+            _approximate(function, result, x, dtype),
+        )
     return select(exact | trusted, result, anything(dtype))
 
 

@@ -38,29 +38,33 @@ def total(x: Interval, mask: Interval, dtype: DType) -> Interval:
         trusted = x.is_point.all(-1) | (x.magnitude.sum(-1) < 2.0**62)
         return select(trusted, interval(x.low.sum(-1), x.high.sum(-1)), anything(dtype))
     sizes = np.where(np.isfinite(x.magnitude), x.magnitude, 0)
-    # Each addition is off by at most one rounding of the sum of magnitudes. The factor of two covers
-    # this function's own sums, and methods that rescale as they go.
-    slack = np.where(
-        _adds_exactly(x, sizes, dtype), 0, 2 * np.count_nonzero(sizes, axis=-1) * _epsilon(dtype)
-    )
+    error = np.where(_adds_exactly(x, sizes, dtype), 0, _addition_error(x, sizes, dtype))
 
     def end(values: Array, sign: int) -> tuple[Array, Array]:
-        reach = np.maximum(sign * values, 0).sum(-1) * (1 + slack)
-        overflows = reach > dtype.limits[1]
-        bound = values.sum(-1) + sign * (
-            np.where(np.isfinite(values), np.abs(values), 0) * slack[..., None]
-        ).sum(-1)
+        overflows = np.maximum(sign * values, 0).sum(-1) + error > dtype.limits[1]
+        # Scaled, so that this sum overflows only if the true one does.
+        scale = np.where(sizes.max(-1, initial=0) > 2.0**900, 2.0**-64, 1)
+        bound = ((values * scale[..., None]).sum(-1) + sign * error * scale) / scale
         return np.where(overflows, sign * np.inf, bound), overflows
 
     (low, sinks), (high, soars) = end(x.low, -1), end(x.high, 1)
     up, down = (x.low == np.inf).any(-1), (x.high == -np.inf).any(-1)
-    largest = float(dtype.limits[1])
-    low = np.where(
-        up, np.inf, np.where((low == 0) & np.signbit(x.low).any(-1), -0.0, np.minimum(low, largest))
-    )
-    high = np.where(down, -np.inf, np.maximum(high, -largest))
+    low = np.where(np.signbit(x.low).any(-1), np.where(low == 0, -0.0, low), np.maximum(low, 0))
+    low, high = np.where(up, np.inf, low), np.where(down, -np.inf, high)
     result = cast(interval(low, high, x.maybe_nan.any(-1) | (sinks & soars)), dtype)
     return select(np.isnan(x.low).any(-1) | (up & down), _NAN, result)
+
+
+def _addition_error(x: Interval, sizes: Array, dtype: DType) -> Array:
+    """Each addition rounds once. The one with k terms under it is at most the k largest, of one sign."""
+    epsilon, terms = _epsilon(dtype), np.count_nonzero(sizes, axis=-1)
+    units = sizes * epsilon
+    one_sign = np.maximum(np.where(x.high > 0, units, 0).sum(-1), np.where(x.low < 0, units, 0).sum(-1))
+    largest = np.minimum(np.cumsum(-np.sort(-units, -1), -1), one_sign[..., None])
+    first_order = np.where(np.arange(sizes.shape[-1]) < terms[..., None], largest, 0).sum(-1)
+    # The rest covers errors of errors, methods that rescale as they go, and this module's own sums.
+    error = (first_order + 4 * one_sign) * np.exp(terms * epsilon) + terms * FLOAT64.tiniest
+    return np.asarray(error * (2 if dtype is FLOAT64 else 1))
 
 
 def _adds_exactly(x: Interval, sizes: Array, dtype: DType) -> Array:

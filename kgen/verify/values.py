@@ -28,18 +28,24 @@ def draw_values(
     kind: str, dtype: DType, shape: tuple[int, ...], random: np.random.Generator, extreme: bool = True
 ) -> Array:
     """Without `extreme`, floats stay clear of overflow and underflow."""
+    if kind == "constant":
+        # Whole rows of one value, most often a reducer's identity.
+        varying = [length if random.random() < 0.25 else 1 for length in shape]
+        specials = _specials(dtype, extreme)
+        ends = specials[1:3] if dtype.is_float else specials[:2]
+        return np.broadcast_to(
+            random.choice(ends if random.random() < 0.6 else specials, varying), shape
+        ).copy()
     size = int(np.prod(shape))
     return np.asarray(_flat(kind, dtype, size, random, extreme)).reshape(shape)
 
 
 def _flat(kind: str, dtype: DType, size: int, random: np.random.Generator, extreme: bool) -> Array:
     if dtype is BOOL:
-        share = {"constant": random.integers(2), "sparse": 2 / (size + 2), "positive": 0.9}.get(kind, 0.5)
+        share = {"sparse": 2 / (size + 2), "positive": 0.9}.get(kind, 0.5)
         return random.random(size) < share
     specials = _specials(dtype, extreme)
     values: Array
-    if kind == "constant":
-        return np.full(size, random.choice(specials), dtype.numpy)
     if kind == "limits" and dtype.is_int:
         return random.integers(*dtype.limits, size, dtype.numpy, endpoint=True)
     if kind == "limits" and extreme:
@@ -63,7 +69,7 @@ def _flat(kind: str, dtype: DType, size: int, random: np.random.Generator, extre
         values = random.uniform(0.5, 1.5, size) * (1 if dtype.is_float else 8)
     else:
         centre = random.choice([-1, 1]) * min(
-            2.0 ** (dtype.precision // 2) if dtype.is_float else 3e4, dtype.limits[1] / 2
+            max(2.0 ** (dtype.precision // 3), 32) if dtype.is_float else 3e4, dtype.limits[1] / 2
         )
         values = random.standard_normal(size) * (1 if dtype.is_float else 40) + centre * (kind == "offset")
     values = convert(np.abs(values) if dtype.kind == "unsigned" else values, dtype)

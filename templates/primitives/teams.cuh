@@ -136,7 +136,7 @@ struct ExtremeCell {
   uint64* bits;
   template <typename T>
   __device__ void merge(T value) {
-    if constexpr (sizeof(T) > 1 && T(0.5) != T(0)) {
+    if constexpr (T(0.5) != T(0)) {
       const uint64 raw = bit_cast<uint64>(double(value));
       atomicMax(bits, value != value ? ~0ULL : (raw & SIGN ? ~raw : raw | SIGN) ^ FLIP);
     } else {
@@ -146,7 +146,7 @@ struct ExtremeCell {
   template <typename T>
   __device__ void take(T& value) {
     const uint64 key = atomicExch(bits, 0ULL) ^ FLIP;
-    if constexpr (sizeof(T) > 1 && T(0.5) != T(0)) {
+    if constexpr (T(0.5) != T(0)) {
       value = T(bit_cast<double>(key & SIGN ? key ^ SIGN : ~key));
     } else {
       value = T(T(-1) < T(0) ? key ^ SIGN : key);

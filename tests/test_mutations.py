@@ -1,0 +1,70 @@
+"""Plants realistic bugs in generated CUDA. The default check must catch each one, in the emulator."""
+
+import re
+
+import pytest
+
+import kgen
+from kgen.plan.target import Target
+from kgen.verify.check import EXAMPLES, Checker
+from kgen.verify.devices import Device
+
+HALF = "[&](float x) { return x != x ? x : widen_float16(round_to_float16_pair(x, 0)); }"
+
+# The op, a pattern in its CUDA, and what replaces it.
+BUGS = {
+    "a dropped tail": ("sum", r"if \(first < \w+\) \{", "if (false) {"),
+    "dropped edges in a reduction": ("sum", r"item < \w*edges;", "false;"),
+    "dropped edges in a map": ("to_tensor", r"edge < \w+_edges;", "false;"),
+    "a head that is not skipped": ("sum", r"= head \+ item", "= item"),
+    "an edge counted twice": ("sum", r"edge < head \?", "edge <= head ?"),
+    "<= for < in a loop": ("sum", r"TEAM < (\w+); first", r"TEAM <= \1; first"),
+    "< for <= at the end of a map": ("to_tensor", r"if \(item >= (\w+)\)", r"if (item > \1)"),
+    "a tile that ignores its edge": ("transpose", r"if \((\w+) >= (\w+_size) \|\|", r"if (\1 > \2 ||"),
+    "a tile that is not turned": ("transpose", r"_tile\[across( \+ v)?\]\[down\]", r"_tile[down][across\1]"),
+    "a missing barrier in a tile": ("transpose", r"__syncthreads\(\);", ""),
+    "a missing barrier in a block": ("sum", r"(warp_states\[warp\] = state;)\s+__syncthreads\(\);", r"\1"),
+    "a missing barrier in a tree": ("sum", r"(first\[apart\]\);\s+\})\s+__syncthreads\(\);", r"\1"),
+    "a missing barrier before the counter": ("sum", r"(bool& is_last\) \{)\s+__syncthreads\(\);", r"\1"),
+    "a missing fence": ("sum", r"__threadfence\(\);(\s+is_last)", r"\1"),
+    "a counter that is not reset": ("sum", r"atomicInc\(counter, blocks - 1\)", "atomicAdd(counter, 1u)"),
+    "a block that leaves its cluster early": ("softmax", r"\n  cluster_leave\(\);", ""),
+    "a barrier that some threads skip": ("sum", r"const uint\d+ step = live", r"if (!live) return; \g<0>"),
+    "a team past the end that stores": ("sum", r" && live\)", ")"),
+    "a shuffle round too few": ("sum", r"distance > 0", "distance > 1"),
+    "a partial state left out": ("sum", r"other = member;", "other = member + 1;"),
+    "a result that is not shared": ("softmax", r"return EVERYONE \? share_in_warp<32>\(state\) : state;", "return state;"),
+    "a finite identity": ("min", r"\{INFINITY\}", "{3.4028235e38f}"),
+    "zero as the identity of max": ("max", r"\{-(128|32768)\}", "{0}"),
+    "a max that drops NaN": ("max", r"return a != a \|\| b != b \? a \+ b : (fmaxf?\(a, b\));", r"return \1;"),
+    "the last tie in a thread": ("argmax", r"better = (\(?!\([^;]*?) <= ", r"better = \1 < "),
+    "the last tie between threads": ("argmax", r"rhs\.index < lhs\.index", "rhs.index > lhs.index"),
+    "the last NaN": ("argmax", r" & !isnan\(state[^)]*\)", ""),
+    "an index without its lane": ("argmax", r"\? k \+ v :", "? k :"),
+    "a float16 accumulator": ("sum", r"([\w.\[\] *+]*total\w*) \+= (to_float\([^;]*);", rf"\1 = ({HALF})(\1 + \2);"),
+    "a 32-bit accumulator": ("sum", r"int64 (total\w*) = 0LL;", r"int \1 = 0;"),
+    "products in TF32": ("nearest", r"fmaf\((\w+), \1,", r"fmaf(__uint_as_float(__float_as_uint(\1) & ~0x3ffffu), \1,"),
+    "a reciprocal for a division": ("to_tensor", r"return fmaf\(fmaf\(-guess.*", "return guess;"),
+    "a reciprocal for a float division": ("to_tensor", r" / 255\.0f", " * (1 / 255.0f)"),
+    "a 32-bit offset": ("sum", r"\bint64 (\w+_stride)", r"int \1"),
+    "a 32-bit product": ("transpose", r"\bx\[([^;]*)\](\)?;)", r"x[int(\1)]\2"),
+    "a stride taken for the length": ("sum", r"\* x_batch_stride", "* (x_batch_stride / 2 * 2)"),
+    "an assumed alignment": ("sum", r"head = points_to_alignment[^;]*;", "head = 0;"),
+    "a sign that is lost": ("sum", r"int8 = signed char", "int8 = unsigned char"),
+    "a truncating bfloat16 store": ("softmax", r"return round_to_bfloat16_pair\(low, high\);", "return __float_as_uint(low) >> 16 | __float_as_uint(high) >> 16 << 16;"),
+    "flushed subnormals": ("sum", r"return bit_cast<T>\(word\);", "return bit_cast<T>(T(0.5) != T(0) && !(word & 0x7f800000) ? 0 : word);"),
+    "an ignored mask": ("channel_sum", r"(total\w*) = [^;?]*\? ([^;]*) : \1;", r"\1 = \2;"),
+    "a softmax that does not shift": ("softmax", r"(expf?\([^;]*) - [\w.\[\] *+]+\);", r"\1);"),
+    "a variance without the gap between parts": ("var", r"both \? gap \* shift", "both ? 0 * shift"),
+    "a label one past the end": ("cross_entropy", r" < (int64\()?size_k", r" <= \1size_k"),
+    "an overlapping pack stored twice": ("sum", r"if \(\w+ \+ v < fresh\) continue;", ""),
+    "a launch that starts from block 0": ("to_tensor", r"first_block \+ ", ""),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_the_default_check_catches(bug):
+    name, pattern, replacement = BUGS[bug]
+    device = Device("emulator", Target(), edit=lambda source: re.sub(pattern, replacement, source))
+    with pytest.raises(kgen.Mismatch, match="To see it again"):
+        Checker(getattr(kgen.ops, name).spec, device, shrinks=False).run(EXAMPLES, seed=0)

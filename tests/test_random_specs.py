@@ -1,0 +1,30 @@
+"""Fuzzes the compiler itself. `--hypothesis-profile long` runs 2,000 specs of each kind."""
+
+import contextlib
+
+from hypothesis import given, note, reject, settings
+from hypothesis import strategies as st
+
+import kgen
+from kgen.verify.check import Checker, NoValidCall
+from kgen.verify.devices import find_device
+from tests.random_specs import as_toml, damaged_specs, specs
+
+
+@given(specs(), st.integers(0, 1000))
+def test_every_well_typed_spec_runs_and_is_right(keys, seed):
+    note(as_toml(keys))
+    op = kgen.loads(as_toml(keys))
+    try:
+        # A random formula is often ill-conditioned, which is no fault of the compiler's.
+        report = Checker(op.spec, find_device(None), most_undecided=1, shrinks=False).run(8, seed)
+    except NoValidCall:
+        reject()
+    assert report.examples == 8
+
+
+@settings(max_examples=max(settings().max_examples, 500))
+@given(damaged_specs())
+def test_a_damaged_spec_raises_only_spec_error(text):
+    with contextlib.suppress(kgen.SpecError):
+        assert kgen.loads(text).spec.outputs

@@ -37,9 +37,9 @@ class Op:
         self.name = self.__name__ = spec.name
         self.__doc__ = spec.doc
         self.__signature__ = signature(spec)
-        self._result = namedtuple("Result", spec.outputs) if len(spec.outputs) > 1 else None  # type: ignore[misc]
+        self._result: Any = namedtuple("Result", spec.outputs) if len(spec.outputs) > 1 else None
         # For each form of call seen on a GPU: its launcher, and its inputs' places among the arguments.
-        self._repeats: dict[tuple[Any, ...], tuple[gpu.Launcher, list[Any]]] = {}
+        self._repeats: dict[tuple[Any, ...], tuple[gpu.Launcher, list[Any] | None]] = {}
 
     def __repr__(self) -> str:
         return f"<kgen op {self.name}{self.__signature__}>"
@@ -51,7 +51,9 @@ class Op:
         if repeat is None:
             return self._first_call(args, keywords, form)
         launcher, places = repeat
-        inputs = [values[place] if type(place) is int else place for place in places]
+        inputs = (
+            values if places is None else [values[place] if type(place) is int else place for place in places]
+        )
         outs = keywords.get("out")
         if outs is None:
             outputs = launcher(inputs)
@@ -79,7 +81,10 @@ class Op:
             ]
             if len(self._repeats) >= _MOST_REMEMBERED:
                 self._repeats.clear()
-            self._repeats[form] = launcher, places
+            in_order = len(places) == len(names) and all(
+                type(p) is int and p == i for i, p in enumerate(places)
+            )
+            self._repeats[form] = launcher, None if in_order else places
         return self.pack(_delivered(given, launcher(inputs, call.outs)))
 
     def pack(self, outputs: Sequence[Any]) -> Any:

@@ -12,6 +12,7 @@ from kgen.lang.graph import Reduce, Reducer, walk
 from kgen.lang.program import Program
 from kgen.lower.fuse import lower
 from kgen.lower.nest import dense_strides
+from kgen.plan.job import ceil_div
 from kgen.plan.kernel import CELLS, COUNTERS, Plan
 from kgen.plan.packing import PACK_BYTES
 from kgen.plan.planner import plan
@@ -38,7 +39,10 @@ def compile_call(call: Call, target: Target) -> Executable:
     steps = []
     for launch in planned.launches:
         kernel = launch.kernel
-        numbers = [kernel.index.numpy.type(integer) for integer in launch.integers]
+        numbers = [
+            _divisor(n) if arg in kernel.divisors else kernel.index.numpy.type(n)
+            for arg, n in zip(kernel.integers, launch.integers, strict=True)
+        ]
         numbers += [np.array(scalars.value(s.source.node), s.dtype.numpy)[()] for s in kernel.scalars]
         buffers = tuple(buffer.name for buffer in (*kernel.reads, *kernel.writes))
         steps.append(
@@ -53,6 +57,12 @@ def compile_call(call: Call, target: Target) -> Executable:
         scratch={name: size for name, size in planned.scratch.items() if name not in zeroed},
         zeroed=zeroed,
     )
+
+
+def _divisor(value: int) -> np.generic:
+    """The bits of a `Divisor` in `templates/primitives/numbers.cuh`."""
+    multiplier = ceil_div(2 ** (31 + (value - 1).bit_length()), value)
+    return np.uint64(multiplier << 32 | value)
 
 
 class _Request:

@@ -42,7 +42,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     plain = {name: a.astype(np.float32) if a.dtype == BFLOAT16.numpy else a for name, a in arrays.items()}
     buffer = io.BytesIO()
     if path.suffix == ".npy":
-        np.save(buffer, *plain.values())
+        np.save(buffer, next(iter(plain.values())))
     else:
         # np.savez takes names as keywords, so it could not store an output called `file`.
         with zipfile.ZipFile(buffer, "w") as archive:

@@ -24,7 +24,7 @@ _CPP = """
 # What the skeletons declare for themselves.
 _SKELETON = """
     u v r item first step edge head fresh block tile split other member team live slot lhs rhs
-    across down states
+    across down states partial
 """
 
 

@@ -8,7 +8,7 @@ from kgen.dtypes import FLOAT32
 from kgen.emit.printer import Scope
 from kgen.emit.spelling import SUM, Code, c_type, is_half, spell_element, spell_sum
 from kgen.lang.graph import Node
-from kgen.lower.nest import Read, Store
+from kgen.lower.nest import Read
 from kgen.plan.kernel import Patch, Walk
 
 # An unrolled loop's variable and extent.
@@ -62,6 +62,15 @@ class Registers:
     element: str
     guard: str
     guard_setup: str
+
+    @property
+    def is_one_instruction(self) -> bool:
+        patch = self.patch
+        return (
+            not self.repeats
+            and not self.guard
+            and patch.alignment == patch.length * patch.access.buffer.dtype.size
+        )
 
     @property
     def is_read(self) -> bool:
@@ -124,7 +133,7 @@ class Part:
         """A block for one element, in which this part's registers stand for memory."""
         inner = self.lane.entered(scope)
         inner.known.update(self.known)
-        targets = {r.patch.access: r.element for r in self.stores if isinstance(r.patch.access, Store)}
+        targets: dict[Node, str] = {r.patch.access: r.element for r in self.stores}
         return replace(inner, targets=targets)
 
     def loads(self, used: set[Node]) -> list[Registers]:

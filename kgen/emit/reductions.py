@@ -90,7 +90,7 @@ class _Describer:
         self.row_part = Part(scope, tiling.results, self.lane, fixed, False, "row")
         self.scope = scope
         scope.known.update(self.row_part.known)
-        self.held_parts = self._parts()
+        self.progress = self._parts()
         self.row_stores = [store for store in nest.stores if nest.along_row(store)]
 
     def _parts(self) -> list[_Progress]:
@@ -105,10 +105,6 @@ class _Describer:
         if tiling.edges:
             parts.append(self._progress(tiling.edges, tiling.held, "edge"))
         return parts
-
-    @property
-    def progress(self) -> list[_Progress]:
-        return self.held_parts if self.tiling.held else self._parts()
 
     def _unrolled(self, scope: Scope, loops: Sequence[str]) -> list[Unrolled]:
         return self.lane.unrolled(scope, sorted(loops, key=lambda loop: loop != self.lane.loop))
@@ -148,7 +144,8 @@ class _Describer:
         )
         hoisted = self.hoist(child for fold in folds for child in fold.children)
         members, emptying, combining = Names(), scope, scope.block()
-        fields, places = [], {}
+        fields = []
+        places: dict[Fold, State] = {}
         for fold in folds:
             reducer = fold.reducer
             prefix = f"{reducer.name}_" * (len(folds) > 1 and len(reducer.fields) > 1)
@@ -176,11 +173,8 @@ class _Describer:
         later = [
             child for stage in self.nest.stages[number + 1 :] for fold in stage for child in fold.children
         ]
-        batches = [
-            self._batch(progress, places, [*later, *self.row_stores] * self.tiling.held)
-            for progress in self.progress
-        ]
-        scope.states.update(places)
+        batches = [self._batch(progress, places, [*later, *self.row_stores]) for progress in self.progress]
+        scope.states.update(places.items())
         title = ", ".join(dict.fromkeys(fold.reducer.name for fold in folds))
         padded = sum(size for size, _ in fields) % max(size for size, _ in fields) > 0
         return Stage(
@@ -216,10 +210,11 @@ class _Describer:
         batch, around = self._begin(progress), self.scope.block()
         around.used = set()
         points = progress.part.walk.unroll * math.prod(extent for _, extent in batch.loops)
-        fresh = self.tiling.held and progress is self.held_parts[0]
+        fresh = self.tiling.held and progress is self.progress[0]
         ways: list[tuple[Fold, Reducer, Sequence[Sweep | None], State]] = []
         for fold, state in places.items():
-            reducer, sweeps = fold.reducer, fold.reducer.sweeps
+            reducer = fold.reducer
+            sweeps: Sequence[Sweep | None] = reducer.sweeps
             narrow = fold.batch if fold.batch and points <= MAX_BATCH else reducer
             if not sweeps or (reducer.ordered and not progress.ordered) or (len(sweeps) > 1 and points == 1):
                 ways.append((fold, reducer, [None], state))
@@ -255,6 +250,8 @@ class _Describer:
                 }
                 around.merge(fold.reducer, places[fold], widened)
         batch.merge = around.text()
+        if self.tiling.held:
+            self.scope.variables |= around.variables  # A held row has no loop around its batches.
         return self._finish(batch, progress, around.used)
 
     def _keep(
@@ -294,7 +291,7 @@ class _Describer:
         hoisted = self.hoist(store.children[1] for store in self.row_stores)
         storing = [self.storing(progress) for progress in self.progress if self.row_stores]
         # What comes from memory is asked for at once. What all rows share waits in the cache.
-        for i, first in enumerate(stages[0].batches if self.tiling.held else []):
+        for i, first in enumerate(stages[0].batches):
             for batch in [*(stage.batches[i] for stage in stages[1:]), *storing[i : i + 1]]:
                 streamed = [r for r in batch.loads if r.patch.access.axes >= set(self.nest.parallel)]
                 first.loads += streamed

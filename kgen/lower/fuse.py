@@ -124,7 +124,7 @@ class _Fusion:
             value, buffer = inliner.lower(result.value, bindings, scopes), result.view.buffer
             at = inliner.offset(result.view, bindings)[0]
             stores.append(Store(buffer.dtype, buffer, at, cast(value, buffer.dtype)))
-        order = [axis for axis in self.program.spec.axes]
+        order = self.program.spec.axes
         loops = [inliner.loops(axis for axis in order if axis in axes) for axes in (parallel, row)]
         self.nests.append(Nest(inliner.extents, loops[0], loops[1], tuple(stores), inliner.labels))
 

@@ -115,6 +115,7 @@ class Job:
         unrolled: Iterable[str] = (),
         serial: Iterable[str] = (),
         workspace: tuple[Buffer, ...] = (),
+        neighbours: int = 0,
     ) -> list[Launch]:
         """Narrows the nest, leaves its numbers to the launch, and cuts the grid to the limit."""
         nest = self.nest
@@ -137,6 +138,7 @@ class Job:
         kernel = Kernel(
             tiling=tiling,
             threads=threads,
+            neighbours=neighbours,
             index=self.index,
             stores=stores,
             labels=tuple({new[node]: label for node, label in nest.labels.items() if node in new}.items()),

@@ -138,6 +138,8 @@ class Reduce:
     across: bool
     # One batch of loads covers the row, which stays in registers for every stage.
     held: bool
+    # There is no room to load what only the stores need until each pack is stored.
+    crowded: bool
     split: Split | None
 
 
@@ -150,6 +152,8 @@ PARTIALS, COUNTERS, CELLS = "block partials", "block counters", "atomic cells"
 class Kernel:
     tiling: Tiling
     threads: int
+    # The other blocks that must fit on a multiprocessor, which limits the registers.
+    neighbours: int
     index: DType
     stores: tuple[Node, ...]
     labels: tuple[tuple[Node, str], ...]
@@ -168,6 +172,14 @@ class Kernel:
     @cached_property
     def nest(self) -> Nest:
         return Nest({}, self.parallel, self.row, self.stores, dict(self.labels))
+
+    @cached_property
+    def divisors(self) -> frozenset[Arg]:
+        """The integers that come with a multiplier, so that dividing by them is quick."""
+        radices = (
+            radix for part in parts_of(self.tiling) if isinstance(part, Walk) for radix in part.radices
+        )
+        return frozenset(radix for radix in radices if isinstance(radix, Arg) and self.index.size == 4)
 
     @property
     def cluster(self) -> int:

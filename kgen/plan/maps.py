@@ -72,7 +72,7 @@ def plan_map(job: Job) -> list[Launch]:
     room = job.target.pack_registers // max(packing.registers(packing.loads()), 1)
     stored = packing.bytes(packing.patches) - packing.bytes(packing.loads())
     # Stores need no waiting for, so a map that mostly writes has enough in flight sooner.
-    wanted = job.target.map_bytes // max(loaded, stored // 2, 1)
+    wanted = ceil_div(job.target.map_bytes, max(loaded, stored // 2, 1))
     unroll = 1 if job.is_small or not loaded else power_below(min(wanted, room, _MOST_UNROLL))
     packs, edges = packing.walks(loops, unroll)
     tiling = Map(packs, edges)

@@ -26,9 +26,11 @@ Ragged = Literal["edges", "overlap"] | None
 _ISSUE_COST = 1.0
 _STEP_COST = 0.5
 _DIVISION_COST = 2.0
+# A thread of a map works out all its addresses for each step.
+_ADDRESS_COST = 0.5
 # Stores are not merged in L1, so each line costs the L2 a request, and parts of sectors cost more.
 _STORE_WEIGHT = 2.0
-_SCATTER_WEIGHT = 4.0
+_SCATTER_WEIGHT = 3.5
 
 
 def fastest(job: Job, access: Access, loops: Iterable[str]) -> str | None:
@@ -177,8 +179,6 @@ class Packing:
         already = math.gcd(unit * period, self._first_byte(access, start), *rows)
         if already % unit or already == unit * period:
             return None
-        if self.length * abs(step) >= self.job.target.line_aligned_bytes and unit < PACK_BYTES:
-            period *= LINE_BYTES // (unit * period) if unit * period == PACK_BYTES else 1
         return replace(self, peel=Peel(access, start, unit, pow(step // unit, -1, period), period))
 
     @cached_property
@@ -188,6 +188,7 @@ class Packing:
         patches = {patch.access: patch for patch in self.patches}
         stepped = [loop for loop in self.walked if loop in nest.row] if nest.stages else self.walked
         total = _STEP_COST + _DIVISION_COST * max(len(stepped) - 1, 0)
+        total += 0 if nest.stages else _ADDRESS_COST * sum(1 + len(a.at.axes) for a in self.accesses)
         for access in self.accesses:
             size = access.buffer.dtype.size
             apart = abs(where_of(access).stride(self.lane or "")) * self.vector * size

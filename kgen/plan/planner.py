@@ -42,8 +42,9 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
     else:
         # A block that holds the row can keep each exponential. Otherwise a stage less is worth more.
         online = merge_exponential_sums(nest)
-        keeps = online is not nest and any(map(nest.along_row, nest.stores))
-        if found := (keeps and plan_rows(job, clusters=False)) or plan_rows(job.with_nest(online)):
+        if found := (online is not nest and plan_rows(job, clusters=False)) or plan_rows(
+            job.with_nest(online)
+        ):
             yield found[0], {**found[1], **stored}
         else:
             for part in split_first_stage(online, tag):

@@ -16,11 +16,11 @@ _ATOMIC_MERGES = ("add", "minimum", "maximum", "logical_and", "logical_or")
 
 
 def plan_rows(job: Job, clusters: bool = True) -> Step | None:
-    """None if the row is needed again, and is too long for one kernel to come back to."""
+    """None if the row is needed again, and is too long to hold."""
     rows = Rows(job)
     for packing in rows.packings():
-        teams = choose_teams(rows, packing)
-        if teams and not clusters and (teams.cluster > 1 or not teams.held):
+        teams = choose_teams(rows, packing, hold=rows.revisits)
+        if teams and teams.cluster > 1 and not clusters:
             return None
         if teams and (not teams.held or _held_edges(rows, packing, teams) <= _MOST_HELD_EDGES):
             return _launches(rows, packing, teams)
@@ -35,7 +35,7 @@ def _held_edges(rows: Rows, packing: Packing, teams: Teams) -> int:
 
 def _splits(rows: Rows, packing: Packing, teams: Teams, tiles: int) -> int:
     job, target = rows.job, rows.job.target
-    if teams.held or rows.revisits or job.is_small or (teams.count > 1 and not rows.across):
+    if teams.held or job.is_small or (teams.count > 1 and not rows.across):
         return 1
     waves = target.waves if rows.is_light(packing) else target.waves / 2
     wanted = int(waves * target.resident_threads / teams.threads) // tiles
@@ -61,7 +61,8 @@ def _tiling(rows: Rows, packing: Packing, teams: Teams) -> Reduce:
     if edges and teams.held:
         edges = replace(edges, unroll=_held_edges(rows, packing, teams))
     cluster = Split("cluster", teams.cluster) if teams.cluster > 1 else None
-    return Reduce(results, packs, edges, *shape, rows.across, teams.held, cluster)
+    crowded = packing.registers(packing.loads(job.nest.row)) * teams.unroll > job.target.batched_registers
+    return Reduce(results, packs, edges, *shape, rows.across, teams.held, teams.held and crowded, cluster)
 
 
 def _launches(rows: Rows, packing: Packing, teams: Teams) -> Step:
@@ -81,6 +82,8 @@ def _launches(rows: Rows, packing: Packing, teams: Teams) -> Step:
             reason=reason,
             unrolled=packing.unrolled,
             workspace=workspace,
+            # Large blocks that wait at barriers need another block beside them, to keep memory busy.
+            neighbours=int(teams.held and job.target.threads < teams.threads <= job.target.held_threads),
         )
 
     if splits == 1:

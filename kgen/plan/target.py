@@ -30,26 +30,20 @@ class Target:
     # The most registers that a thread's loads may fill at once.
     pack_registers: int = 80
     # What a thread asks for before it waits. Memory is busy at about 32 KB a multiprocessor.
-    map_bytes: int = 32
+    map_bytes: int = 16
     reduce_bytes: int = 64
     # A block, rather than a warp, takes a row of at least this many batches of loads.
-    block_batches: int = 8
+    block_batches: int = 4
     # How wide a piece of each row a block reads, when its lanes run across the rows.
     across_bytes: int = 512
-    # A row that is needed again stays in registers, with at most this much in each thread.
+    # A row that is needed again stays in registers, usually with this many elements in each thread.
     held_elements: int = 32
     held_registers: int = 32
     held_threads: int = 512
-    cluster_threads: int = 256
-    held_cluster: int = 1
-    # A longer one is loaded again, if the caches can keep each thread's share.
-    cached_bytes: int = 128
-    revisit_threads: int = 512
-    revisit_slack: int = 1
+    # The most that a held row and what only its stores read may fill together.
+    batched_registers: int = 48
     # A reduction with few results is split until it has this many blocks for each that can run.
     waves: float = 1
-    # Rows this long start their packs at a cache line, where they need peeling anyway.
-    line_aligned_bytes: int = 2**14
     # Partial states may take this share of the bytes that are read.
     scratch_share: float = 1 / 128
     tile_elements: int = 64 * 64

@@ -1,14 +1,16 @@
 """How many threads share a row, and whether it stays in their registers."""
 
+import math
 from dataclasses import dataclass
 
 from kgen.plan.job import ceil_div, power_above, power_below
-from kgen.plan.kernel import WARP
+from kgen.plan.kernel import WARP, Patch
 from kgen.plan.packing import LINE_BYTES, SECTOR_BYTES, WORD, Packing
 from kgen.plan.rows import Rows
 
 _MOST_UNROLL = 16
 _SMALL_UNROLL = 4
+_GATHER_STEPS = 32
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,12 @@ class Teams:
     cluster: int = 1
 
 
-def choose_teams(rows: Rows, packing: Packing) -> Teams | None:
-    """None if the row is needed again, and is too long for one kernel to come back to."""
+def choose_teams(rows: Rows, packing: Packing, hold: bool) -> Teams | None:
+    """None if the row is to be held, and does not fit."""
     chooser = _Chooser(rows, packing)
     if rows.across:
-        return chooser.held_across() if rows.revisits else chooser.streamed_across()
-    return (chooser.held_along() or chooser.revisited_along()) if rows.revisits else chooser.streamed_along()
+        return chooser.held_across() if hold else chooser.streamed_across()
+    return chooser.held_along() if hold else chooser.streamed_along()
 
 
 class _Chooser:
@@ -50,83 +52,73 @@ class _Chooser:
             min(ceil_div(target.reduce_bytes, packing.bytes(self.loads)), room // along, _MOST_UNROLL)
         )
 
+    def holding(self, elements: int, loads: list[Patch], registers: int) -> int:
+        """The packs that a thread can keep through every stage, within these limits."""
+        packing = self.packing
+        points = packing.vector * self.job.nest.points(packing.unrolled)
+        most = min(elements // points, registers // max(packing.registers(loads), 1), _MOST_UNROLL)
+        return _SMALL_UNROLL if self.job.is_small else power_below(most)
+
     @property
-    def holding(self) -> int:
-        """The packs that a thread can keep through every stage, and still leave room for many threads."""
-        packing, target = self.packing, self.target
-        elements = packing.vector * self.job.nest.points(packing.unrolled)
-        most = min(
-            target.held_elements // elements, target.held_registers // max(packing.registers(self.loads), 1)
+    def holdings(self) -> tuple[int, int]:
+        """What suits a thread best, with room for what rows share, and the most that it can keep."""
+        target, everything = self.target, self.packing.loads(self.job.nest.row)
+        narrow = any(patch.alignment < WORD for patch in self.loads)
+        usual = self.holding(target.held_elements // (1 + narrow), everything, target.batched_registers)
+        return usual, max(
+            usual, self.holding(target.held_elements * (2 - narrow), self.loads, target.held_registers)
         )
-        return _SMALL_UNROLL if self.job.is_small else power_below(min(most, _MOST_UNROLL))
 
     def _within_warp(self, unroll: int) -> Teams:
-        """Neighbouring lanes read a whole sector at least, even if each then has fewer packs."""
-        sector = ceil_div(SECTOR_BYTES, self.pack_bytes * self.job.nest.points(self.packing.unrolled))
-        members = max(power_above(ceil_div(self.steps, unroll)), power_below(min(sector, self.steps // 2, 8)))
+        members = power_above(ceil_div(self.steps, unroll))
+        # Lanes that are far apart scatter their stores, and at a round distance share memory banks.
+        row_bytes = self.job.nest.points(self.job.nest.row) * self.rows.element_bytes
+        if self.rows.stores_rows or row_bytes % SECTOR_BYTES == 0:
+            sector = ceil_div(SECTOR_BYTES, self.pack_bytes * self.job.nest.points(self.packing.unrolled))
+            members = max(members, power_below(min(sector, self.steps // 2, 8)))
         members = WARP if self.job.is_small else members
         unroll = max(power_above(ceil_div(self.steps, members)), min(unroll, _SMALL_UNROLL))
         return Teams(members, self.job.threads // members, self.job.threads, unroll, held=True)
 
+    def _larger_blocks(self) -> int:
+        """Fewer, larger blocks leave less to combine, unless their registers would crowd each other out."""
+        grows = not self.job.schedule.threads and not self.job.is_small and self.rows.is_light(self.packing)
+        return min(self.job.threads * (1 + grows), max(self.target.most_threads, self.job.threads))
+
     def streamed_along(self) -> Teams:
-        threads, unroll = self.job.threads, self.batch
+        threads, unroll, target = self.job.threads, self.batch, self.target
         if self.steps <= WARP * unroll and not self.job.is_small:
             return self._within_warp(unroll)
         # A block's barriers and its tail cost about a batch, so it needs a row of several.
-        fills = 2 * self.results * WARP >= self.target.resident_threads
-        if self.steps < threads * (
-            1 if self.job.is_small else unroll * (self.target.block_batches if fills else 1)
-        ):
+        long_row = threads * unroll * target.block_batches
+        fills = self.results * WARP >= target.resident_threads
+        if self.steps < (threads if self.job.is_small else long_row if fills else threads * unroll):
             return Teams(WARP, threads // WARP, threads, unroll)
-        # Fewer, larger blocks leave less to combine, unless their registers would crowd each other out.
-        is_long = self.steps >= threads * unroll * self.target.block_batches
-        if (
-            is_long
-            and self.results * threads < self.target.resident_threads
-            and self.rows.is_light(self.packing)
-        ):
-            threads = self.job.schedule.threads or min(2 * threads, self.target.most_threads)
+        if self.steps >= 2 * long_row and self.results * threads < target.resident_threads:
+            threads = self._larger_blocks()
         return Teams(threads, 1, threads, unroll)
 
     def held_along(self) -> Teams | None:
         """Part of a warp, a block or a cluster: the smallest that holds the row."""
-        target, unroll = self.target, self.holding
-        if self.steps <= WARP * unroll:
-            return self._within_warp(unroll)
-        needed = power_above(ceil_div(self.steps, unroll))
-        threads = self.job.schedule.threads or (
-            needed if needed <= target.held_threads else target.cluster_threads
+        target, (usual, most) = self.target, self.holdings
+        if self.steps <= WARP * usual:
+            return self._within_warp(usual)
+        unroll = usual if self.steps <= usual * self.job.threads else most
+        needed = max(power_above(ceil_div(self.steps, unroll)), WARP)
+        threads = self.job.schedule.threads or min(needed, target.held_threads)
+        cluster = power_above(ceil_div(self.steps, unroll * threads))
+        # A cluster's threads wait for each other, so narrow loads would leave too little in flight.
+        thin = cluster > 1 and self.packing.bytes(self.loads) < WORD * self.packing.registers(self.loads)
+        return (
+            None
+            if thin or cluster > target.max_cluster
+            else Teams(threads, 1, threads, unroll, True, cluster)
         )
-        cluster = power_above(ceil_div(needed, threads))
-        if cluster > min(target.max_cluster, target.held_cluster):
-            return None
-        return Teams(threads, 1, threads, unroll, held=True, cluster=cluster)
 
-    def revisited_along(self) -> Teams | None:
-        """Each stage loads the row again. So many threads share it that it is still in the cache."""
-        target = self.target
-        needed = power_above(ceil_div(self.steps * self.packing.bytes(self.loads), target.cached_bytes))
-        threads = self.job.schedule.threads or max(
-            min(needed, target.revisit_threads), needed // target.max_cluster, WARP
-        )
-        threads = min(threads, target.most_threads)
-        cluster = power_above(ceil_div(needed, threads))
-        if cluster > target.max_cluster * target.revisit_slack:
-            return None
-        return Teams(threads, 1, threads, self.batch, cluster=min(cluster, target.max_cluster))
-
-    def _across(self, most_members: int, threads: int, unroll: int, held: bool) -> Teams:
-        """A block takes whole lanes where they are short, so that what it reads is one piece."""
-        lane, wanted = self.packing.steps, ceil_div(self.target.across_bytes, self.pack_bytes)
-        width = (
-            threads // most_members
-            if held
-            else max(ceil_div(threads, most_members), min(wanted, lane, threads // 2))
-        )
-        count = (
-            lane * max(width // lane, 1) if lane <= (width if held else min(2 * width, threads)) else width
-        )
-        count = min(count, self.results, threads)
+    def _across(self, width: int, most_members: int, threads: int, unroll: int, held: bool) -> Teams:
+        """A block takes whole lanes where they are short, and equal pieces of a long one."""
+        lane = self.packing.steps
+        count = min(lane * (width // lane) or ceil_div(lane, ceil_div(lane, width)), self.results)
         members = min(threads // count, most_members)
         return (
             Teams(members, count, threads, unroll, held)
@@ -139,27 +131,34 @@ class _Chooser:
         return states * self.rows.state_bytes < self.target.shared_bytes
 
     def streamed_across(self) -> Teams:
-        threads, unroll = self.job.threads, self.batch
-        fills = 2 * self.results >= self.target.resident_threads
-        most = 1 if fills or not self._states_fit(threads) else max(self.steps // (2 * unroll), 1)
-        return self._across(most, threads, unroll, held=False)
+        threads, unroll, target = self.job.threads, self.batch, self.target
+        if 2 * self.results >= target.resident_threads or not self._states_fit(threads):
+            return Teams(1, threads, threads, unroll)
+        most = max(self.steps // (2 * unroll), 1)
+        if most >= threads and self._states_fit(self._larger_blocks()):
+            threads = self._larger_blocks()
+        # The last block's members gather the other blocks' states, so few tiles need many members.
+        blocks = target.waves * target.resident_threads / threads
+        gathering = math.isqrt(int(self.results * threads * _GATHER_STEPS / blocks))
+        width = min(
+            ceil_div(target.across_bytes, self.pack_bytes), self.packing.steps, threads // 2, gathering
+        )
+        return self._across(max(width, ceil_div(threads, most)), most, threads, unroll, held=False)
 
     def held_across(self) -> Teams | None:
-        unroll = self.holding
+        unroll, job = self.holdings[0], self.job
         members = ceil_div(self.steps, unroll)
-        # Narrow tiles waste most of each line that they touch.
-        least = min(ceil_div(LINE_BYTES, self.pack_bytes), self.results)
-        if members > 1 and self.pack_bytes < WORD and not self.job.is_small:
+        if members == 1:
+            unroll = min(max(power_above(self.steps), _SMALL_UNROLL), unroll)
+            return Teams(1, job.threads, job.threads, unroll, held=True)
+        if self.pack_bytes < WORD and not job.is_small:
             return None
-        wide = min(ceil_div(self.target.across_bytes, self.pack_bytes), self.results)
-        for width in (wide, least):
-            threads = self.job.schedule.threads or max(power_above(members * width), self.job.threads)
-            if members == 1:
-                return self._across(
-                    1, self.job.threads, min(max(power_above(self.steps), _SMALL_UNROLL), unroll), held=True
-                )
-            if members * width <= threads <= max(
-                self.target.held_threads, self.job.threads
-            ) and self._states_fit(threads):
-                return self._across(members, threads, unroll, held=True)
+        # A tile narrower than a line would waste most of each line that it touches.
+        for piece in (self.target.across_bytes, LINE_BYTES):
+            width = min(ceil_div(piece, self.pack_bytes), self.packing.steps)
+            threads = job.schedule.threads or max(power_above(members * width), job.threads)
+            if members * width <= threads <= max(self.target.held_threads, job.threads) and self._states_fit(
+                threads
+            ):
+                return self._across(threads // members, members, threads, unroll, held=True)
         return None

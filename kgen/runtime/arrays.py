@@ -66,7 +66,7 @@ class Layout:
         if max(low, other_low) >= min(high, other_high):
             return False
         try:
-            return bool(np.shares_memory(self._phantom(), other._phantom(), max_work=10_000))
+            return bool(np.shares_memory(self._phantom(), other._phantom(), max_work=10_000))  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
 
@@ -93,7 +93,7 @@ def layout_of(value: Any) -> Layout | None:
     if isinstance(value, np.ndarray):
         return Layout(value.dtype, value.shape, value.strides, value.ctypes.data, HOST)
     # Whoever has a CuPy array has imported CuPy, so there is no need to.
-    if isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
+    if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
         return Layout(value.dtype, value.shape, value.strides, value.data.ptr, value.data.device_id)
     return None
 

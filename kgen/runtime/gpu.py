@@ -4,11 +4,11 @@ import ctypes
 import struct
 import threading
 from collections.abc import Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from kgen.errors import Error
-from kgen.runtime.executable import Executable, Step
+from kgen.runtime.executable import Executable
 from kgen.runtime.nvrtc import INSTALL_HINT, cubin_path
 
 _SCRATCH_ALIGNMENT = 256
@@ -84,32 +84,28 @@ _workspaces: dict[tuple[int, int, int], _Workspace] = {}
 _captured: list[_Workspace] = []
 
 
-class _Parameters:
-    """One launch's parameters in the form that the driver takes, where only the pointers change."""
+class _Parameters(threading.local):
+    """Parameters in the form that the driver takes: a table of addresses for each launch.
 
-    def __init__(self, step: Step, function: int, buffers: Sequence[str]) -> None:
-        self.slots = (ctypes.c_uint64 * (len(step.buffers) + len(step.numbers)))(
-            *[0] * len(step.buffers), *step.slots
-        )
-        start = ctypes.addressof(self.slots)
-        self.table = (ctypes.c_uint64 * len(self.slots))(*range(start, start + ctypes.sizeof(self.slots), 8))
-        self.address = ctypes.addressof(self.table)
-        self.places = [buffers.index(name) for name in step.buffers]
-        self.fill = struct.Struct(f"{len(step.buffers)}Q").pack_into
-        self.shape = (function, step.blocks, 1, 1, step.threads, 1, 1, 0)
-
-
-class _Ready(threading.local):
-    """Each thread fills in parameters of its own."""
+    Only the pointers change from call to call, and each thread fills in its own.
+    """
 
     def __init__(self, executable: Executable, device: int) -> None:
-        cupy = load_cupy()
-        # This also gives a new thread the context that the driver launches in.
-        cupy.cuda.runtime.setDevice(cupy.cuda.runtime.getDevice())
+        runtime = load_cupy().cuda.runtime
+        runtime.setDevice(runtime.getDevice())  # This gives a new thread the context that the driver needs.
         names = [*executable.inputs, *executable.outputs, *executable.scratch, *executable.zeroed]
-        self.steps = [
-            _Parameters(s, _function(executable.source, s.entry, device), names) for s in executable.steps
-        ]
+        pointers = (ctypes.c_uint64 * len(names))()
+        self.memory: list[Any] = []
+        launches = []
+        for step in executable.steps:
+            numbers = (ctypes.c_uint64 * len(step.numbers))(*step.slots)
+            addresses = [ctypes.addressof(pointers) + 8 * names.index(name) for name in step.buffers]
+            addresses += [ctypes.addressof(numbers) + 8 * i for i in range(len(numbers))]
+            table = (ctypes.c_uint64 * len(addresses))(*addresses)
+            self.memory += [numbers, table]
+            function = _function(executable.source, step.entry, device)
+            launches.append((function, step.blocks, step.threads, ctypes.addressof(table)))
+        self.ready = partial(struct.Struct(f"{len(names)}Q").pack_into, pointers, 0), launches
 
 
 class Launcher:
@@ -117,7 +113,7 @@ class Launcher:
 
     def __init__(self, executable: Executable, device: int) -> None:
         self.cupy = cupy = load_cupy()
-        self.device, self.ready = device, _Ready(executable, device)
+        self.device, self.parameters = device, _Parameters(executable, device)
         self.outputs = list(executable.outputs.values())
         self.scratch_offsets, self.scratch_bytes = _offsets(executable.scratch)
         self.zeroed_offsets, self.zeroed_bytes = _offsets(executable.zeroed)
@@ -142,9 +138,10 @@ class Launcher:
             scratch, zeroed = self._workspace(stream)
             pointers += [scratch.ptr + offset for offset in self.scratch_offsets]
             pointers += [zeroed.ptr + offset for offset in self.zeroed_offsets]
-        for step in self.ready.steps:
-            step.fill(step.slots, 0, *[pointers[place] for place in step.places])
-            self.launch(*step.shape, stream.ptr, step.address, 0)
+        fill, launches = self.parameters.ready
+        fill(*pointers)
+        for function, blocks, threads, table in launches:
+            self.launch(function, blocks, 1, 1, threads, 1, 1, 0, stream.ptr, table, 0)
         return outs
 
     def _workspace(self, stream: Any) -> tuple[Any, Any]:

@@ -104,7 +104,7 @@ class _Bounder:
             found = row_bounds.extreme(x, mask, smallest=how in ("min", "all"))
         else:
             return _ARITHMETIC[how](x, mask, dtype)
-        selects = Interval(mask.low.any(-1), mask.high.any(-1), mask.maybe_nan.any(-1))
+        selects = intervals.interval(mask.low.any(-1), mask.high.any(-1))
         return found if node.empty is None else either(selects, found, self.values[node.empty])
 
     def allowed(self, name: str) -> Allowed:

@@ -39,8 +39,8 @@ from kgen.verify.views import View
 
 __all__ = ["Report", "Schedule", "Trial", "View", "check", "replay"]
 
-EXAMPLES = 500
-_CALLS_FOR_EACH_KERNEL = 8
+EXAMPLES = 750
+_CALLS_FOR_EACH_KERNEL = 12
 _DRAWS_FOR_EACH_KERNEL = 8
 
 Reference = Callable[..., Any]
@@ -234,7 +234,7 @@ class Checker:
             return broken_law(arguments, any_values=True) or problem
         if all(np.isfinite(array).all() for array in call.arrays.values()):
             self.elements += sum(result.size for result in results)
-            self.undecided += sum(np.count_nonzero(allowed.undecided) for allowed in judge.allowed)
+            self.undecided += sum(int(allowed.undecided.sum()) for allowed in judge.allowed)
         return None
 
     def _disagreement(self, judge: Judge, trial: Trial) -> str | None:

@@ -57,8 +57,7 @@ def paths(kernel: Kernel) -> Iterator[str]:
         in_warp = isinstance(tiling.members, int) and tiling.members <= WARP
         team = "thread" if tiling.members == 1 else "warp" if in_warp else "block"
         yield f"{team} {'across' if tiling.across else 'along'} rows"
-        revisits = len(kernel.nest.stages) > 1 or any(map(kernel.nest.along_row, kernel.stores))
-        yield "held rows" if tiling.held else "reloaded rows" if revisits else "streamed rows"
+        yield "held rows" if tiling.held else "streamed rows"
         if tiling.split:
             yield "two_pass" if tiling.split.how.endswith("pass") else tiling.split.how
     for part in parts_of(tiling):
@@ -90,7 +89,7 @@ def most_varied(candidates: Sequence[Features], count: int) -> list[int]:
         }
         for found in candidates
     ]
-    left, chosen = set(range(len(candidates))), []
+    left, chosen = set(range(len(candidates))), list[int]()
     while left and len(chosen) < count:
         # Dividing by the size keeps simple calls in the running.
         best = max(

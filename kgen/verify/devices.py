@@ -71,7 +71,7 @@ class Device:
 
     def _run_on_gpu(self, spec: Spec, trial: Trial, arguments: Mapping[str, Any]) -> list[Array]:
         mirror = Mirror()
-        outs = arguments.get("out") or (None,) * len(spec.outputs)
+        outs: tuple[Any, ...] = arguments.get("out") or (None,) * len(spec.outputs)
         if any(out is None for out in outs):
             # Poisoned outputs show what a kernel leaves unwritten.
             call = trial.call(spec, arguments)

@@ -35,15 +35,13 @@ _TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (
     {
         "held_elements": 8,
         "held_threads": 64,
-        "cluster_threads": 32,
-        "revisit_threads": 32,
         "most_threads": 64,
     },
     {"held_elements": 4, "held_threads": 32, "most_threads": 32, "max_cluster": 1},
-    {"block_batches": 1, "across_bytes": 64, "line_aligned_bytes": 512},
+    {"block_batches": 1, "across_bytes": 64},
     {"tile_elements": 256, "shared_bytes": 4096},
     {"reduce_bytes": 32, "map_bytes": 64},
-    {"reduce_bytes": 16, "map_bytes": 16},
+    {"reduce_bytes": 16, "batched_registers": 8},
 )
 
 

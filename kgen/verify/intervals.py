@@ -14,6 +14,8 @@ import numpy as np
 from kgen.dtypes import BOOL, FLOAT32, FLOAT64, Array, DType, convert
 from kgen.functions import FUNCTIONS, Function, Rule
 
+Flags = Array | np.bool_ | bool
+
 # NumPy's own float64 functions, which stand in for the truth, may be off by this many ulps.
 _TWIN_ULPS = 4
 _MONOTONIC_ON_INTEGERS = ("add", "subtract", "multiply", "negative", "abs", "sign", "invert")
@@ -66,7 +68,7 @@ class Interval:
         return [*found, np.where(self.maybe_nan, np.nan, self.low)] if self.maybe_nan.any() else found
 
 
-def interval(low: Array, high: Array, maybe_nan: Array | bool = False) -> Interval:
+def interval(low: Array | Flags, high: Array | Flags, maybe_nan: Flags = False) -> Interval:
     ends = [
         end if end.dtype.kind in "biu" else end.astype(np.float64) for end in map(np.asarray, (low, high))
     ]
@@ -99,7 +101,7 @@ def union(a: Interval, b: Interval) -> Interval:
     return interval(both.low, both.high, a.maybe_nan | b.maybe_nan)
 
 
-def select(condition: Array, a: Interval, b: Interval) -> Interval:
+def select(condition: Flags, a: Interval, b: Interval) -> Interval:
     return interval(*(np.where(condition, x, y) for x, y in zip(_parts(a), _parts(b), strict=True)))
 
 
@@ -184,7 +186,7 @@ def _float_call(function: Function, args: Sequence[Interval], dtype: DType, exac
     else:
         result = _corners(function.numpy, args, (*turns, 1.0) if name == "power" else turns)
     width = x.high - x.low
-    trusted = np.True_
+    trusted: Flags = np.True_
     if name in ("sin", "cos"):
         loose = interval(
             np.maximum(result.low - width, -1), np.minimum(result.high + width, 1), result.maybe_nan

@@ -1,5 +1,7 @@
 """Intervals for the built-in reductions, along the last dimension, in any order of evaluation."""
 
+from typing import Any
+
 import numpy as np
 
 from kgen.dtypes import FLOAT64, INT64, Array, DType
@@ -158,7 +160,7 @@ def _reversed(x: Interval) -> Interval:
     return interval(flip(x.high), flip(x.low), x.maybe_nan)
 
 
-def _lowest(x: Interval) -> Array:
+def _lowest(x: Interval) -> Any:
     dtype = x.low.dtype
     return np.array(-np.inf if x.is_float else False if dtype.kind == "b" else np.iinfo(dtype).min, dtype)
 

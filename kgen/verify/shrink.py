@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import fields, replace
+from typing import Any
 
 import numpy as np
 
@@ -67,9 +68,8 @@ def _plainer(spec: Spec, trial: Trial) -> Iterator[Trial]:
     for name, view in trial.views.items():
         for entry in fields(View):
             if getattr(view, entry.name) != entry.default:
-                yield replace(
-                    trial, views={**trial.views, name: replace(view, **{entry.name: entry.default})}
-                )  # type: ignore[arg-type]
+                default: dict[str, Any] = {entry.name: entry.default}
+                yield replace(trial, views={**trial.views, name: replace(view, **default)})
 
 
 def _rounder(_: Spec, trial: Trial) -> Iterator[Trial]:

@@ -39,11 +39,7 @@ class Trial:
             place = self.outs.get(name)
             if isinstance(place, View):
                 return place.empty(call.shapes.of(name), call.program.outputs[name].dtype.numpy)
-            return (
-                None
-                if place is None
-                else arrays[place][(*[slice(None, None, -1)] * min(arrays[place].ndim, 1), ...)]
-            )
+            return None if place is None else (arrays[place][::-1] if arrays[place].ndim else arrays[place])
 
         return {**arrays, **self.keywords, "out": tuple(map(out, spec.outputs))}
 

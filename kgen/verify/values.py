@@ -6,7 +6,18 @@ from kgen.dtypes import BOOL, Array, DType, convert
 
 # `normal` and `positive` are ordinary data. On `small` and `sparse` every order of addition is
 # exact, so sums must be equal, and `small` is full of ties.
-KINDS = ("normal", "small", "special", "constant", "sparse", "positive", "offset", "limits", "ramp")
+KINDS = (
+    "normal",
+    "small",
+    "special",
+    "constant",
+    "sparse",
+    "positive",
+    "offset",
+    "limits",
+    "ramp",
+    "constant",
+)
 RANDOM_KINDS = ("normal", "positive")
 
 

@@ -142,3 +142,16 @@ __device__ inline float divide_small(float x, float divisor, float reciprocal) {
   const float guess = x * reciprocal;
   return fmaf(fmaf(-guess, divisor, x), reciprocal, guess);
 }
+
+//: Divisor
+// A length that numbers below 2^31 are divided by, with one multiplication. The multiplier is
+// 2^(31 + ceil(log2(value))) / value, rounded up.
+struct Divisor {
+  int value;
+  uint32 multiplier;
+  __device__ operator int() const { return value; }
+};
+__device__ inline uint32 operator/(uint32 n, Divisor d) {
+  return __umulhi(2 * n, d.multiplier) >> (32 - __clz(d.value - 1));
+}
+__device__ inline uint32 operator%(uint32 n, Divisor d) { return n - n / d * d.value; }

@@ -63,9 +63,8 @@ def run(count, chosen_peers, folder):
     }
     curves = {name: curve for name, curve in curves.items() if curve}
     for name, curve in curves.items():
-        print(
-            f"| {name} | {len(curve)} | {statistics.median(curve):.2f} | {curve[len(curve) * 9 // 10]:.2f} | {curve[-1]:.2f} |"
-        )
+        figures = (statistics.median(curve), curve[len(curve) * 9 // 10], curve[-1])
+        print(f"| {name} | {len(curve)} | {' | '.join(f'{figure:.2f}' for figure in figures)} |")
     for title in sorted(ratios, key=lambda title: -ratios[title]["kgen"])[:10]:
         print(f"{ratios[title]['kgen']:.2f}  {title}")
     if folder:

@@ -55,7 +55,8 @@ def _time_peer(peer, workload, tensors, arrays):
 def run(only, chosen_peers):
     small = cupy.ones(1000, cupy.float32)
     print(
-        f"{torch.cuda.get_device_name()}, copy {copy_bytes_per_microsecond() / 1e6:.2f} TB/s, in microseconds\n"
+        f"{torch.cuda.get_device_name()}, copy {copy_bytes_per_microsecond() / 1e6:.2f} TB/s, "
+        "in microseconds\n"
     )
     print(
         "| workload | kgen | floor | "
@@ -78,7 +79,8 @@ def run(only, chosen_peers):
         times = " | ".join(f"{t:.1f}" if t else "" for t in (ours, floor, *theirs))
         met = "yes" if ours <= target else f"{ours / target - 1:.1%} over"
         print(
-            f"| {workload.title} | {times} | {ours / floor:.2f} | {best / ours:.2f} | {target:.1f} ({factor:g} x {base}) | {met} |",
+            f"| {workload.title} | {times} | {ours / floor:.2f} | {best / ours:.2f} "
+            f"| {target:.1f} ({factor:g} x {base}) | {met} |",
             flush=True,
         )
         del tensors, arrays, results

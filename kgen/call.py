@@ -231,7 +231,8 @@ def _outs(program: Program, shapes: Shapes, value: Any) -> tuple[Any, ...]:
             raise CallError(f"{wanted} an array, but got {type(out).__name__}.")
         if layout.dtype != declared.dtype.numpy or layout.shape != shapes.of(output):
             raise CallError(
-                f"{wanted} {declared.dtype} of shape {shapes.of(output)}, but got {layout.dtype} of shape {layout.shape}."
+                f"{wanted} {declared.dtype} of shape {shapes.of(output)}, "
+                f"but got {layout.dtype} of shape {layout.shape}."
             )
         if layout.device == HOST and not out.flags.writeable:
             raise CallError(f"{wanted} a writable array, but got a read-only one.")

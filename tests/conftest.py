@@ -1,9 +1,11 @@
 import os
 
 import hypothesis
+import numpy as np
 import pytest
 
-from kgen.runtime.gpu import has_gpu
+from kgen.runtime.gpu import has_gpu, load_cupy
+from kgen.verify.devices import Mirror
 
 _quiet = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
 hypothesis.settings.register_profile("quick", max_examples=80, derandomize=True, **_quiet)
@@ -20,7 +22,13 @@ def _private_cache(tmp_path_factory):
     )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, and do not skip, without a GPU")
+
+
 def pytest_runtest_setup(item):
+    if item.config.getoption("require_gpu"):
+        load_cupy()
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("no GPU")
 
@@ -28,3 +36,19 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def call(device):
+    """Calls an op with NumPy arguments on each device, keeping their strides and alignment."""
+
+    def on_gpu(op, *args, **keywords):
+        mirror = Mirror()
+
+        def moved(value):
+            return mirror.view(value) if isinstance(value, np.ndarray) else value
+
+        results = op(*map(moved, args), **{name: moved(value) for name, value in keywords.items()})
+        return op.pack([result.get() for result in (results if isinstance(results, tuple) else [results])])
+
+    return on_gpu if device == "gpu" else lambda op, *args, **keywords: op.emulate(*args, **keywords)

@@ -33,7 +33,7 @@ BUGS = {
     "a team past the end that stores": ("sum", r" && live\)", ")"),
     "a shuffle round too few": ("sum", r"distance > 0", "distance > 1"),
     "a partial state left out": ("sum", r"first = member; first", "first = member + 1; first"),
-    "a result that is not shared": ("softmax", r"return EVERYONE \? share_in_warp<32>\(state\) : state;", "return state;"),
+    "a result that is not shared": ("softmax", r"return EVERYONE \? share_in_warp\(state, 32\) : state;", "return state;"),
     "a finite identity": ("min", r"\{(INFINITY|double\(INFINITY\))\}", "{3.4028235e38f}"),
     "zero as the identity of max": ("max", r"\{-(128|32768)\}", "{0}"),
     "a max that drops NaN": ("max", r"return a != a \|\| b != b \? a \+ b : (fmaxf?\(a, b\));", r"return \1;"),

@@ -21,6 +21,7 @@ from kgen.runtime.arrays import phantom
 
 # A typical call has about this many elements in its largest input.
 _TYPICAL_BITS = 24
+_DESCRIPTION = re.compile(r"(\w+)\[([\d\s,]*)\]")
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -43,7 +44,7 @@ def parse_arguments(op: Op, words: Sequence[str], *, described: bool) -> dict[st
         name, equals, text = word.partition("=")
         if not equals:
             raise CallError(
-                f"{op.name}: an argument is NAME=VALUE, as in `{next(iter(op.spec.inputs), 'x')}={word}`, but got `{word}`."
+                f"{op.name}: an argument is NAME=VALUE, but got `{word}`. Its names: {op.__signature__}."
             )
         if name in arguments or name == "out":
             raise CallError(
@@ -67,7 +68,7 @@ def _literal(text: str) -> Any:
 
 
 def _input(op: Op, name: str, text: str, described: bool) -> Any:
-    if match := re.fullmatch(r"(\w+)\[([\d\s,]*)\]", text):
+    if match := _DESCRIPTION.fullmatch(text):
         if match[1] not in DTYPES:
             raise CallError(
                 f"{op.name}: `{name}` has the unknown dtype `{match[1]}`.{did_you_mean(match[1], DTYPES)}"
@@ -94,6 +95,14 @@ def typical_arguments(op: Op, given: dict[str, Any]) -> dict[str, Any]:
     spec = op.spec
     if given.keys() & spec.inputs.keys():
         return given
+    if spec.example:
+        for word in spec.example:
+            name, _, text = word.partition("=")
+            if name in spec.inputs and not _DESCRIPTION.fullmatch(text):
+                raise (spec.site / "example").error(
+                    f"expected a dtype and a shape, such as {name}=float32[8,8]."
+                )
+        return parse_arguments(op, spec.example, described=True) | given
     types = resolve_types(spec, dict(typical_program(spec).variant.types))
     rank = max((len(tensor.axes) for tensor in spec.inputs.values()), default=1)
     lengths = dict.fromkeys(spec.axes, 2 ** (_TYPICAL_BITS // max(rank, 1)))

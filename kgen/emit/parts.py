@@ -119,7 +119,8 @@ class Part:
         self.head = ""
         if peel := walk.peel:
             inner = _unrolled(scope) | {walk.loops[-1]}
-            self.head = f"{scope.symbols.buffer(peel.access.buffer)}[{scope.address(peel.access.at, inner, peel.start)}]"
+            first = scope.address(peel.access.at, inner, peel.start)
+            self.head = f"{scope.symbols.buffer(peel.access.buffer)}[{first}]"
 
     @property
     def known(self) -> Mapping[Node, Code]:

@@ -239,6 +239,8 @@ class Scope:
             inner = self.block()
             inner.take_in(fold, reducer, sweep, state)
             self.loops(fold.loops, inner.text())
+            if not fold.loops:
+                self.variables |= inner.variables  # With no loop, there are no braces around them.
             if sweep and sweep.then:
                 self.update(reducer, sweep.then, state, {})
 

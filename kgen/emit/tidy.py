@@ -20,7 +20,8 @@ def tidy(code: str) -> str:
         if line.startswith("//") and not after_opening and not laid_out[-1].lstrip().startswith("//"):
             laid_out.append("")  # A comment opens a paragraph, and nothing else does.
         if line:
-            laid_out += _wrapped(line, "  " * depth)
+            continues = bool(laid_out) and laid_out[-1].endswith("(")
+            laid_out += _wrapped(line, "    ", "") if continues else _wrapped(line, "  " * depth)
         depth += line.endswith("{")
     return "\n".join(laid_out)
 

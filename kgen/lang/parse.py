@@ -28,7 +28,7 @@ MAX_AXES = 24
 
 _T = TypeVar("_T")
 _TABLES = ("types", "inputs", "outputs", "params", "sizes", "compute", "functions", "reducers")
-_KEYS = ("doc", "axis", "require", "schedule", *_TABLES)
+_KEYS = ("doc", "example", "axis", "require", "schedule", *_TABLES)
 _KINDS = {str: "a string", dict: "a table", list: "a list", int: "an integer"}
 
 
@@ -69,6 +69,7 @@ def parse_keys(keys: Mapping[str, Any], name: str, site: Site) -> Spec:
         site=site,
         keys=keys,
         doc=_expect(keys.get("doc", ""), str, site / "doc").strip(),
+        example=tuple(_expect(word, str, site / "example") for word in _listed(keys.get("example", []))),
         axis=_axis(keys["axis"], site / "axis") if "axis" in keys else None,
         require=tuple(_expression(text, site / "require") for text in require),
         types=types,

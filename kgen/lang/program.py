@@ -53,7 +53,7 @@ class Program:
 
     @cached_property
     def fusable(self) -> frozenset[Node]:
-        """The products whose one use is an addition. They may skip their rounding, since no other use could disagree."""
+        """The products whose one use is an addition. No other use could see them skip their rounding."""
         uses = Counter(child for node in self.nodes for child in node.children)
         uses.update(output.value for output in self.outputs.values())
         added = [arg for node in self.nodes if is_call(node, "add", "subtract") for arg in node.children]

@@ -78,6 +78,8 @@ class Spec:
     # The keys as they were given, from which `define` makes the same spec.
     keys: Mapping[str, Any]
     doc: str
+    # A typical call, in the words of the command line.
+    example: tuple[str, ...]
     axis: AxisOption | None
     require: tuple[Expression, ...]
     types: Mapping[str, tuple[DType, ...]]

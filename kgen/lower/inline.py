@@ -4,7 +4,7 @@ Each axis is bound to an index for each of its dimensions. `.at` rebinds axes, s
 `x.at(i=2 * i + 1)` becomes one read whose position is affine in the loop `i`.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -157,7 +157,10 @@ class Inliner:
         gather = reduce(lambda a, b: apply("add", INT64, a, b), gathered) if gathered else None
         return weighted_sum((i, stride) for i, stride in terms if isinstance(i, Position)), gather
 
-    def read(self, view: View, axes: Iterable[str], bindings: Mapping[str, Binding]) -> Node:
+    def read(self, view: View, axes: Collection[str], bindings: Mapping[str, Binding]) -> Node:
+        if not all(self.shapes.sizes[axis] for axis in axes):
+            # Nothing uses this. As a read, it could be hoisted out of the loop that never runs.
+            return constant(0, view.buffer.dtype.computed)
         guard = _all(bindings[axis].guard for axis in sorted(axes))
         at, gather = self.offset(view, bindings)
         return Read(view.buffer.dtype.computed, view.buffer, at, gather, None if guard is TRUE else guard)

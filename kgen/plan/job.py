@@ -115,6 +115,7 @@ class Job:
         unrolled: Iterable[str] = (),
         serial: Iterable[str] = (),
         workspace: tuple[Buffer, ...] = (),
+        most_threads: int = 0,
         neighbours: int = 0,
     ) -> list[Launch]:
         """Narrows the nest, leaves its numbers to the launch, and cuts the grid to the limit."""
@@ -137,7 +138,7 @@ class Job:
         first_block = Arg("first_block", 0) if blocks > most else None
         kernel = Kernel(
             tiling=tiling,
-            threads=threads,
+            threads=most_threads or threads,
             neighbours=neighbours,
             index=self.index,
             stores=stores,
@@ -153,7 +154,13 @@ class Job:
         )
         numbers = tuple(self.values[arg] for arg in integers)
         return [
-            Launch(kernel, min(most, blocks - first), (*numbers, first) if first_block else numbers, reason)
+            Launch(
+                kernel,
+                min(most, blocks - first),
+                threads,
+                (*numbers, first) if first_block else numbers,
+                reason,
+            )
             for first in range(0, blocks, most)
         ]
 

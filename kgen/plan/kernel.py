@@ -142,6 +142,10 @@ class Reduce:
     crowded: bool
     split: Split | None
 
+    @property
+    def in_warp(self) -> bool:
+        return not self.across and (self.teams != 1 or self.members == WARP)
+
 
 Tiling = Plain | Map | Tile | Reduce
 
@@ -151,6 +155,7 @@ PARTIALS, COUNTERS, CELLS = "block partials", "block counters", "atomic cells"
 @dataclass(frozen=True)
 class Kernel:
     tiling: Tiling
+    # The most that a launch may have. Only a block that holds one row has fewer.
     threads: int
     # The other blocks that must fit on a multiprocessor, which limits the registers.
     neighbours: int
@@ -176,9 +181,11 @@ class Kernel:
     @cached_property
     def divisors(self) -> frozenset[Arg]:
         """The integers that come with a multiplier, so that dividing by them is quick."""
-        radices = (
+        radices = [
             radix for part in parts_of(self.tiling) if isinstance(part, Walk) for radix in part.radices
-        )
+        ]
+        if isinstance(tiling := self.tiling, Reduce) and tiling.teams != 1:
+            radices.append(tiling.teams if tiling.across else tiling.members)
         return frozenset(radix for radix in radices if isinstance(radix, Arg) and self.index.size == 4)
 
     @property
@@ -191,6 +198,7 @@ class Kernel:
 class Launch:
     kernel: Kernel
     blocks: int
+    threads: int
     integers: tuple[int, ...]
     # Why the kernel is tiled as it is, in words.
     reason: str

@@ -1,5 +1,6 @@
 """Plans for nests in which each thread works alone: the plain, map and tile skeletons."""
 
+import math
 from dataclasses import replace
 
 from kgen.lang.graph import Node
@@ -17,7 +18,7 @@ from kgen.plan.packing import (
 )
 
 _MOST_UNROLL = 8
-# The sides of a tile are multiples of this, which is also its widest vector.
+# The shortest side of a tile, and its widest vector.
 _TILE_STEP = 8
 
 
@@ -123,7 +124,7 @@ def _plan_tile(job: Job, lane: str) -> list[Launch]:
     if not shape:
         return []
     along, across = (
-        best_packing(Packing(job, loops, loop, (), accesses), ragged=None, most=min(side, _TILE_STEP))
+        best_packing(Packing(job, loops, loop, (), accesses), ragged=None, most=math.gcd(side, _TILE_STEP))
         for loop, accesses, side in ((lane, others, shape[0]), (cross, staged, shape[1]))
     )
     counts = [ceil_div(nest.extents[loop], side) for loop, side in zip((lane, cross), shape, strict=True)]
@@ -131,7 +132,7 @@ def _plan_tile(job: Job, lane: str) -> list[Launch]:
     tiles = Walk(loops, (*map(job.extent, loops[:-2]), radices[1], radices[0])[1:], 0)
     extents = (job.extent(lane), job.extent(cross))
     tiling = Tile(tiles, shape, extents, (along.vector, across.vector), across.patches, along.patches)
-    reason = f"Reads run along `{label_of(cross)}` and stores along `{label_of(lane)}`, so tiles cross in shared memory."
+    reason = f"Reads run along `{label_of(cross)}` and stores along `{label_of(lane)}`, so tiles are turned."
     blocks = nest.points(loops[:-2]) * counts[0] * counts[1]
     return job.launches(tiling, blocks=blocks, threads=job.threads, reason=reason)
 
@@ -142,12 +143,11 @@ def _tile_shape(job: Job, lane: str, cross: str, sizes: list[int]) -> tuple[int,
     area = job.target.tile_elements * (WORD if max(sizes) == 1 else 1)
     while area >= _TILE_STEP**2:
         square = 1 << (area.bit_length() - 1) // 2
-        shorter = extents.index(min(extents))
-        shape = [0, 0]
-        shape[shorter] = _even_side(extents[shorter], square)
-        shape[1 - shorter] = _even_side(
-            extents[1 - shorter], max(power_below(area // shape[shorter]), square)
-        )
+        # Half as much again takes an extent that would leave a second tile nearly empty.
+        sides = (square // 4, square // 2, square, square * 3 // 2)
+        side = max(next((side for side in sides if min(extents) <= side), square), _TILE_STEP)
+        shape = [side, max(power_below(area // side), square)][:: 1 if extents[0] < extents[1] else -1]
+        shape = shape if side != square else [square, area // square]
         for i, loop in enumerate((lane, cross)):
             given = [asked[axis] for axis in axes_of(loop) if axis in asked]
             shape[i] = min(power_below(given[-1]), area // _TILE_STEP) if given else shape[i]
@@ -155,10 +155,3 @@ def _tile_shape(job: Job, lane: str, cross: str, sizes: list[int]) -> tuple[int,
             return shape[0], shape[1]
         area //= 2
     return None
-
-
-def _even_side(extent: int, usual: int) -> int:
-    """A side near `usual` that leaves no tile of a short extent nearly empty."""
-    if extent > 4 * usual:
-        return usual
-    return ceil_div(extent, max(round(extent / usual), 1) * _TILE_STEP) * _TILE_STEP

@@ -26,7 +26,7 @@ Ragged = Literal["edges", "overlap"] | None
 _ISSUE_COST = 1.0
 _STEP_COST = 0.5
 _DIVISION_COST = 2.0
-# A thread of a map works out all its addresses for each step.
+# A step that stores has a branch around it, and works out its addresses afresh.
 _ADDRESS_COST = 0.5
 # Stores are not merged in L1, so each line costs the L2 a request, and parts of sectors cost more.
 _STORE_WEIGHT = 2.0
@@ -188,7 +188,8 @@ class Packing:
         patches = {patch.access: patch for patch in self.patches}
         stepped = [loop for loop in self.walked if loop in nest.row] if nest.stages else self.walked
         total = _STEP_COST + _DIVISION_COST * max(len(stepped) - 1, 0)
-        total += 0 if nest.stages else _ADDRESS_COST * sum(1 + len(a.at.axes) for a in self.accesses)
+        if any(isinstance(access, Store) for access in self.accesses):
+            total += _ADDRESS_COST * sum(1 + len(a.at.axes.intersection(stepped)) for a in self.accesses)
         for access in self.accesses:
             size = access.buffer.dtype.size
             apart = abs(where_of(access).stride(self.lane or "")) * self.vector * size
@@ -253,4 +254,9 @@ def best_packing(base: Packing, *, ragged: Ragged, most: int = PACK_BYTES) -> Pa
         if ragged == "edges":
             leads = (access for access in job.major[:3] if access in base.accesses)
             options += [p for p in map(packing.peeled, leads) if p and p.steps > 0]
-    return min(options, key=lambda packing: round(packing.cost, 6))
+    best = min(options, key=lambda packing: round(packing.cost, 6))
+    # Two words at a time are too little faster than one to be worth a kernel of their own.
+    halfway = best.vector == 2 and all(
+        p.length <= 2 and p.access.buffer.dtype.size == WORD for p in best.patches
+    )
+    return base if halfway else best

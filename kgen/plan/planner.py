@@ -7,7 +7,7 @@ from kgen.lang.spec import Schedule
 from kgen.lower.nest import Nest, Store
 from kgen.lower.stages import merge_exponential_sums, split_first_stage
 from kgen.plan.job import Job, Step
-from kgen.plan.kernel import Launch, Plan
+from kgen.plan.kernel import WARP, Launch, Plan
 from kgen.plan.maps import plan_map, plan_plain
 from kgen.plan.reductions import plan_rows
 from kgen.plan.rows import row_is_short
@@ -40,11 +40,10 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
     elif not nest.row or row_is_short(job):
         yield plan_map(job), stored
     else:
-        # A block that holds the row can keep each exponential. Otherwise a stage less is worth more.
+        # Two stages are cheaper where the exponentials are kept for the stores, or the row is short.
+        most_members = job.target.held_threads if any(map(nest.along_row, nest.stores)) else WARP
         online = merge_exponential_sums(nest)
-        if found := (online is not nest and plan_rows(job, clusters=False)) or plan_rows(
-            job.with_nest(online)
-        ):
+        if found := (online is not nest and plan_rows(job, most_members)) or plan_rows(job.with_nest(online)):
             yield found[0], {**found[1], **stored}
         else:
             for part in split_first_stage(online, tag):

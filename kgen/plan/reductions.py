@@ -1,5 +1,6 @@
 """Plans for nests in which a team of threads shares a row."""
 
+import math
 from dataclasses import replace
 
 from kgen.dtypes import UINT8, UINT32, UINT64
@@ -11,16 +12,16 @@ from kgen.plan.packing import Packing
 from kgen.plan.rows import Rows
 from kgen.plan.teams import Teams, choose_teams
 
-_MOST_HELD_EDGES = 4
+_MOST_HELD_EDGES = 8
 _ATOMIC_MERGES = ("add", "minimum", "maximum", "logical_and", "logical_or")
 
 
-def plan_rows(job: Job, clusters: bool = True) -> Step | None:
+def plan_rows(job: Job, most_members: float = math.inf) -> Step | None:
     """None if the row is needed again, and is too long to hold."""
     rows = Rows(job)
     for packing in rows.packings():
         teams = choose_teams(rows, packing, hold=rows.revisits)
-        if teams and teams.cluster > 1 and not clusters:
+        if teams and teams.members * teams.cluster > most_members:
             return None
         if teams and (not teams.held or _held_edges(rows, packing, teams) <= _MOST_HELD_EDGES):
             return _launches(rows, packing, teams)
@@ -35,7 +36,7 @@ def _held_edges(rows: Rows, packing: Packing, teams: Teams) -> int:
 
 def _splits(rows: Rows, packing: Packing, teams: Teams, tiles: int) -> int:
     job, target = rows.job, rows.job.target
-    if teams.held or job.is_small or (teams.count > 1 and not rows.across):
+    if teams.held or (teams.count > 1 and not rows.across):
         return 1
     waves = target.waves if rows.is_light(packing) else target.waves / 2
     wanted = int(waves * target.resident_threads / teams.threads) // tiles
@@ -48,16 +49,18 @@ def _splits(rows: Rows, packing: Packing, teams: Teams, tiles: int) -> int:
 
 def _tiling(rows: Rows, packing: Packing, teams: Teams) -> Reduce:
     job = rows.job
-    shape: tuple[Int, Int] = teams.members, teams.count
     if rows.across:
         results, edges = packing.walks(rows.parallel, 1)
         packs = replace(job.walk(rows.row, "steps"), patches=results.patches, unroll=teams.unroll)
         results = replace(results, patches=())
-        if teams.members > 1:
-            shape = job.arg("members", teams.members), job.arg("teams", teams.count)
     else:
         results = job.walk(rows.parallel, "rows")
         packs, edges = packing.walks(rows.row, teams.unroll)
+    # Where a team's size follows the row's length, the launch gives it.
+    shape: tuple[Int, Int] = teams.members, teams.count
+    if teams.members > 1 and (rows.across or teams.held):
+        whole_block = teams.count == 1 and not rows.across
+        shape = job.arg("members", teams.members), 1 if whole_block else job.arg("teams", teams.count)
     if edges and teams.held:
         edges = replace(edges, unroll=_held_edges(rows, packing, teams))
     cluster = Split("cluster", teams.cluster) if teams.cluster > 1 else None
@@ -74,6 +77,8 @@ def _launches(rows: Rows, packing: Packing, teams: Teams) -> Step:
         f"{'across' if rows.across else 'along'} it{', and hold it in registers' * teams.held}."
     )
 
+    sized_by_row = teams.held and tiling.teams == 1
+
     def launches(split: Split | None, blocks: int, *workspace: Buffer) -> list[Launch]:
         return job.launches(
             replace(tiling, split=split),
@@ -82,8 +87,9 @@ def _launches(rows: Rows, packing: Packing, teams: Teams) -> Step:
             reason=reason,
             unrolled=packing.unrolled,
             workspace=workspace,
-            # Large blocks that wait at barriers need another block beside them, to keep memory busy.
-            neighbours=int(teams.held and job.target.threads < teams.threads <= job.target.held_threads),
+            most_threads=max(teams.threads, job.target.held_threads) if sized_by_row else teams.threads,
+            # Blocks that wait at barriers need another beside them, to keep memory busy.
+            neighbours=int(sized_by_row and teams.threads <= job.target.held_threads),
         )
 
     if splits == 1:

@@ -21,7 +21,7 @@ class Target:
     # False sends every nest to the plain skeleton.
     tuned: bool = True
     # Below this many points the launch is the cost, so one kernel serves every layout.
-    small_points: int = 2**14
+    small_points: int = 2**18
     threads: int = 256
     # A loop this short can be unrolled into each thread, so that packs run across it.
     short_loop: int = 8

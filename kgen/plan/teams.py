@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kgen.plan.job import ceil_div, power_above, power_below
 from kgen.plan.kernel import WARP, Patch
-from kgen.plan.packing import LINE_BYTES, SECTOR_BYTES, WORD, Packing
+from kgen.plan.packing import LINE_BYTES, PACK_BYTES, SECTOR_BYTES, WORD, Packing
 from kgen.plan.rows import Rows
 
 _MOST_UNROLL = 16
@@ -63,21 +63,21 @@ class _Chooser:
     def holdings(self) -> tuple[int, int]:
         """What suits a thread best, with room for what rows share, and the most that it can keep."""
         target, everything = self.target, self.packing.loads(self.job.nest.row)
-        narrow = any(patch.alignment < WORD for patch in self.loads)
+        narrow = any(patch.run and patch.alignment < WORD for patch in self.loads)
         usual = self.holding(target.held_elements // (1 + narrow), everything, target.batched_registers)
         return usual, max(
             usual, self.holding(target.held_elements * (2 - narrow), self.loads, target.held_registers)
         )
 
     def _within_warp(self, unroll: int) -> Teams:
-        members = power_above(ceil_div(self.steps, unroll))
+        members = max(power_above(ceil_div(self.steps, unroll)), 2 * self.job.is_small)
         # Lanes that are far apart scatter their stores, and at a round distance share memory banks.
         row_bytes = self.job.nest.points(self.job.nest.row) * self.rows.element_bytes
-        if self.rows.stores_rows or row_bytes % SECTOR_BYTES == 0:
+        if self.rows.stores_rows or (row_bytes % SECTOR_BYTES == 0 and self.pack_bytes < PACK_BYTES):
             sector = ceil_div(SECTOR_BYTES, self.pack_bytes * self.job.nest.points(self.packing.unrolled))
             members = max(members, power_below(min(sector, self.steps // 2, 8)))
-        members = WARP if self.job.is_small else members
-        unroll = max(power_above(ceil_div(self.steps, members)), min(unroll, _SMALL_UNROLL))
+        if members * _SMALL_UNROLL >= self.steps:
+            unroll = min(unroll, _SMALL_UNROLL)
         return Teams(members, self.job.threads // members, self.job.threads, unroll, held=True)
 
     def _larger_blocks(self) -> int:
@@ -87,12 +87,12 @@ class _Chooser:
 
     def streamed_along(self) -> Teams:
         threads, unroll, target = self.job.threads, self.batch, self.target
-        if self.steps <= WARP * unroll and not self.job.is_small:
+        if self.steps <= WARP * unroll:
             return self._within_warp(unroll)
         # A block's barriers and its tail cost about a batch, so it needs a row of several.
         long_row = threads * unroll * target.block_batches
         fills = self.results * WARP >= target.resident_threads
-        if self.steps < (threads if self.job.is_small else long_row if fills else threads * unroll):
+        if self.steps < (long_row if fills else threads * unroll):
             return Teams(WARP, threads // WARP, threads, unroll)
         if self.steps >= 2 * long_row and self.results * threads < target.resident_threads:
             threads = self._larger_blocks()
@@ -104,11 +104,12 @@ class _Chooser:
         if self.steps <= WARP * usual:
             return self._within_warp(usual)
         unroll = usual if self.steps <= usual * self.job.threads else most
-        needed = max(power_above(ceil_div(self.steps, unroll)), WARP)
-        threads = self.job.schedule.threads or min(needed, target.held_threads)
-        cluster = power_above(ceil_div(self.steps, unroll * threads))
+        cluster = power_above(
+            ceil_div(self.steps, unroll * (self.job.schedule.threads or target.held_threads))
+        )
+        threads = self.job.schedule.threads or ceil_div(self.steps, unroll * cluster * WARP) * WARP
         # A cluster's threads wait for each other, so narrow loads would leave too little in flight.
-        thin = cluster > 1 and self.packing.bytes(self.loads) < WORD * self.packing.registers(self.loads)
+        thin = cluster > 1 and self.pack_bytes < PACK_BYTES // 2 * (1 + (self.packing.vector == 1))
         return (
             None
             if thin or cluster > target.max_cluster
@@ -135,7 +136,7 @@ class _Chooser:
         if 2 * self.results >= target.resident_threads or not self._states_fit(threads):
             return Teams(1, threads, threads, unroll)
         most = max(self.steps // (2 * unroll), 1)
-        if most >= threads and self._states_fit(self._larger_blocks()):
+        if self.results < threads <= most and self._states_fit(self._larger_blocks()):
             threads = self._larger_blocks()
         # The last block's members gather the other blocks' states, so few tiles need many members.
         blocks = target.waves * target.resident_threads / threads

@@ -133,7 +133,8 @@ def _report(
         )
     lines = executable.source.split("\n")
     shown = "".join(f"\n  line {n}: {lines[n - 1].strip()}" for n in _source_lines(library, fault.code))
-    return f"{what}, in thread {fault.thread} of block {fault.block} of {executable.steps[fault.launch].entry}.{shown}"
+    entry = executable.steps[fault.launch].entry
+    return f"{what}, in thread {fault.thread} of block {fault.block} of {entry}.{shown}"
 
 
 @lru_cache(maxsize=256)

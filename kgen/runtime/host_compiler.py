@@ -31,9 +31,10 @@ def compiler() -> tuple[tuple[str, ...], str]:
         if shutil.which(command[0]):
             version = subprocess.run([*command, "--version"], capture_output=True, text=True, check=False)
             return tuple(command), version.stdout
+    problem = f"`{named[0]}` was not found" if named else "none was found"
     raise Error(
-        f"NumPy arrays run in the emulator, which needs a C++ compiler, and {f'`{named[0]}`' if named else 'none'} "
-        f"was {'not ' * bool(named)}found. Install g++ or clang++ (on Debian or Ubuntu: `apt install g++`), or set CXX."
+        f"NumPy arrays run in the emulator, which needs a C++ compiler, and {problem}. "
+        "Install g++ or clang++ (on Debian or Ubuntu: `apt install g++`), or set CXX."
     )
 
 

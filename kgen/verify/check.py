@@ -88,10 +88,7 @@ class Checker:
     undecided: int = 0
 
     def run(self, examples: int, seed: int, progress: Callable[[int], object] | None = None) -> Report:
-        # A long check spends more of its calls on each kernel.
-        count = math.ceil(min(examples, math.sqrt(examples * EXAMPLES)) / _CALLS_FOR_EACH_KERNEL)
-        drawn = self._draw(count * _DRAWS_FOR_EACH_KERNEL, seed)
-        chosen = [drawn[i] for i in most_varied([found for _, found in drawn], count)]
+        chosen = self.choose(examples, seed)
         random, done, sources = Random(seed), 0, set()
         pool = ThreadPoolExecutor(os.cpu_count())
         try:
@@ -117,13 +114,20 @@ class Checker:
             pool.shutdown(cancel_futures=True)
         if self.undecided > self.most_undecided * self.elements:
             raise Mismatch(
-                f"{self.spec.name}: rounding could move {self.undecided / self.elements:.0%} of the results almost anywhere, "
-                "so the kernel cannot be shown to be right. Look for a cancellation in the spec, or compute in float64."
+                f"{self.spec.name}: rounding could move {self.undecided / self.elements:.0%} of the "
+                "results almost anywhere, so the kernel cannot be shown to be right. "
+                "Look for a cancellation in the spec, or compute in float64."
             )
         covered = frozenset().union(*(found for _, found in chosen))
         return Report(
             self.spec.name, self.device.name, seed, done, len(sources), self.elements, self.undecided, covered
         )
+
+    def choose(self, examples: int, seed: int) -> list[tuple[Trial, Features]]:
+        """One call for each kernel to build. A long check spends more of its calls on each."""
+        count = math.ceil(min(examples, math.sqrt(examples * EXAMPLES)) / _CALLS_FOR_EACH_KERNEL)
+        drawn = self._draw(count * _DRAWS_FOR_EACH_KERNEL, seed)
+        return [drawn[i] for i in most_varied([found for _, found in drawn], count)]
 
     def _draw(self, count: int, seed: int) -> list[tuple[Trial, Features]]:
         on_gpu = self.device.name == "gpu"

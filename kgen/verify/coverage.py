@@ -6,12 +6,21 @@ from itertools import combinations
 
 from kgen.call import Call
 from kgen.lower.nest import Read
-from kgen.plan.kernel import WARP, Kernel, Patch, Plan, Reduce, Walk, parts_of
+from kgen.plan.kernel import Kernel, Patch, Plan, Reduce, Walk, parts_of
 from kgen.plan.packing import WORD
 from kgen.verify.trial import Trial
 from kgen.verify.views import View
 
 Features = frozenset[tuple[str, str]]
+
+# Every kernel variant that the planner can choose.
+PATHS = (
+    "plain", "map", "tile", "reduce", "several kernels", "several launches",
+    "32-bit indices", "64-bit indices", "unrolled loops", "batched loads",
+    "thread along rows", "warp along rows", "block along rows", "thread across rows", "block across rows",
+    "held rows", "streamed rows", "cluster", "last_block", "two_pass", "atomic",
+    "packed loads", "packed stores", "unaligned loads", "peeled heads", "edges", "overlapping packs",
+)  # fmt: skip
 
 
 def features(trial: Trial, call: Call, plan: Plan) -> Features:
@@ -54,8 +63,7 @@ def paths(kernel: Kernel) -> Iterator[str]:
     if any(isinstance(extent, int) for _, extent in kernel.serial):
         yield "unrolled loops"
     if isinstance(tiling, Reduce):
-        in_warp = isinstance(tiling.members, int) and tiling.members <= WARP
-        team = "thread" if tiling.members == 1 else "warp" if in_warp else "block"
+        team = "thread" if tiling.members == 1 else "warp" if tiling.in_warp else "block"
         yield f"{team} {'across' if tiling.across else 'along'} rows"
         yield "held rows" if tiling.held else "streamed rows"
         if tiling.split:

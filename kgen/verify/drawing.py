@@ -78,9 +78,9 @@ class Drawer:
     def trial(self) -> Trial:
         """A call, and what to plan it for. A toy target needs smaller arrays than a real one."""
         toy = self.toy()
-        trial = replace(self, most_points=self.most_points // 2 if toy else self.most_points * 2).call(
-            out=True
-        )
+        trial = replace(
+            self, most_points=self.most_points // 2 if len(toy) > 1 else self.most_points * 2
+        ).call(out=True)
         return replace(trial, toy=toy, schedule=self.schedule() if self.choose.chance(0.4) else None)
 
     def call(self, out: bool) -> Trial:
@@ -107,7 +107,7 @@ class Drawer:
 
     def toy(self) -> dict[str, Any]:
         if not self.choose.chance(0.8):
-            return {}
+            return self.choose.pick([{}, {"small_points": 0}])
         if self.choose.chance(0.04):
             return {"tuned": False}
         toy: dict[str, Any] = dict(TOY)

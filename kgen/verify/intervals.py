@@ -55,7 +55,7 @@ class Interval:
         )
 
     def samples(self, turns: Iterable[float] = ()) -> list[Array]:
-        """The ends, and each of `turns` that lies between. A function that only turns there is extreme at one."""
+        """The ends, and the `turns` between them. A function that only turns there is extreme at one."""
         if self.is_point.all():
             return [self.low]
         found = [self.low, self.high]

@@ -73,7 +73,8 @@ class Judge:
                 for e in (*errors, ulp(exact, allowed.dtype))
             )
             if kernel > _RMS_FACTOR * (numpy + rounding):
-                return f"`{self.names[i]}` is inaccurate: its RMS error is {kernel / max(numpy, rounding):.0f} times that of float32 NumPy."
+                times = kernel / max(numpy, rounding)
+                return f"`{self.names[i]}` has {times:.0f} times the RMS error of float32 NumPy."
         return None
 
     def disagreement_with(self, answer: Any) -> str | None:
@@ -85,7 +86,7 @@ class Judge:
             zip(map(np.asarray, answers), self.allowed, self.exact, strict=True)
         ):
             if given.shape != exact.shape:
-                return f"`{self.names[i]}` has shape {exact.shape} by the spec, but {given.shape} by your reference."
+                return f"`{self.names[i]}` has shape {exact.shape}, but your reference gives {given.shape}."
             with np.errstate(all="ignore"):
                 wrong = ~self._near(given, allowed, exact)
             if wrong.any():

@@ -141,7 +141,8 @@ def _violations(evaluator: Evaluator, node: Reduce, any_values: bool) -> Iterato
             )
             yield (
                 f"the reducer `{reducer.name}` breaks the law of {law}. With {given},\n"
-                f"  {left_text} is {_show(reducer.fields, left, i)}, but\n  {right_text} is {_show(reducer.fields, right, i)}."
+                f"  {left_text} is {_show(reducer.fields, left, i)}, but\n"
+                f"  {right_text} is {_show(reducer.fields, right, i)}."
             )
 
 

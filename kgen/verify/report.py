@@ -38,7 +38,8 @@ class Report:
             groups[group].append(feature)
         lines = [
             f"{self.name}: {self.examples} calls of {self.kernels} kernels agree with NumPy "
-            f"({self.device}, seed {self.seed}, {self.undecided / max(self.elements, 1):.2%} of elements undecided)."
+            f"({self.device}, seed {self.seed}, "
+            f"{self.undecided / max(self.elements, 1):.2%} of elements undecided)."
         ]
         for group, found in groups.items():
             lines.append(
@@ -55,9 +56,8 @@ def describe_failure(
     lines = [f"{spec.name}: {problem}"]
     for name, values in trial.inputs.items():
         view = trial.views.get(name, View())
-        lines.append(
-            f"{name}: {values.dtype}{list(values.shape)}{'' if view == View() else f' as {view}'} = {show(view.holding(values))}"
-        )
+        layout = "" if view == View() else f" as {view}"
+        lines.append(f"{name}: {values.dtype}{list(values.shape)}{layout} = {show(view.holding(values))}")
     lines += [f"{name} = {value!r}" for name, value in trial.keywords.items()]
     lines += [
         f"out for {name}: {f'the memory of {out}, reversed' if isinstance(out, str) else out}"

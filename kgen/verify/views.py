@@ -47,6 +47,8 @@ class View:
             if self.far and depth == len(order) - 1 and 2 <= shape[d] <= _FAR_ROWS:
                 strides[d], far = max(_FAR // (shape[d] - 1), span), True
             span = strides[d] * (max(shape[d], 1) - far) + span * far
+        if 0 in shape and not self.gap:
+            strides = [0] * len(shape)  # As NumPy makes an empty array.
         size = (self.offset + span) * dtype.itemsize
         if far:
             memory = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
@@ -70,4 +72,4 @@ def memory_of(array: Array) -> Array:
     """The bytes of the allocation that a view looks into."""
     while isinstance(array.base, np.ndarray):
         array = array.base
-    return array.reshape(-1).view(np.uint8)
+    return array.ravel("K").view(np.uint8)

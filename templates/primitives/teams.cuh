@@ -13,36 +13,36 @@ __device__ inline State shuffle(State state, int lane) {
 }
 
 //: combine_in_warp
-// Combines teams of MEMBERS neighbouring lanes. The first member gets the result.
-template <int MEMBERS, typename State, typename Combine>
-__device__ inline State combine_in_warp(State state, Combine combine) {
+// Combines teams of neighbouring lanes, and the first member gets the result. A team takes a power
+// of two of the lanes, and any past its members hold an empty state.
+template <typename State, typename Combine>
+__device__ inline State combine_in_warp(State state, Combine combine, int members) {
   #pragma unroll
-  for (int distance = MEMBERS / 2; distance > 0; distance /= 2) {
-    state = combine(state, shuffle(state, threadIdx.x % 32 ^ distance));
+  for (int distance = 16; distance > 0; distance /= 2) {
+    if (distance < members) state = combine(state, shuffle(state, threadIdx.x % 32 ^ distance));
   }
   return state;
 }
 
 //: share_in_warp
 // The first member's state. The others have combined in other orders, and may have rounded otherwise.
-template <int MEMBERS, typename State>
-__device__ inline State share_in_warp(State state) {
-  return shuffle(state, threadIdx.x % 32 / MEMBERS * MEMBERS);
+template <typename State>
+__device__ inline State share_in_warp(State state, int members) {
+  return shuffle(state, threadIdx.x % 32 & -members);
 }
 
 //: combine_in_block
 // Combines all of a block's states. The first thread gets the result, or EVERYONE does.
 template <bool EVERYONE, typename State, typename Combine, int WARPS>
 __device__ inline State combine_in_block(State state, State nothing, Combine combine,
-                                         State (&warp_states)[WARPS]) {
+                                         State (&warp_states)[WARPS], int warps) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  state = combine_in_warp<32>(state, combine);
+  state = combine_in_warp(state, combine, 32);
   if (lane == 0) warp_states[warp] = state;
   __syncthreads();
   if (!EVERYONE && warp > 0) return nothing;
-  constexpr int LANES = WARPS > 16 ? 32 : WARPS > 8 ? 16 : WARPS > 4 ? 8 : WARPS > 2 ? 4 : 2;
-  state = combine_in_warp<LANES>(lane < WARPS ? warp_states[lane] : nothing, combine);
-  return EVERYONE ? share_in_warp<32>(state) : state;
+  state = combine_in_warp(lane < warps ? warp_states[lane] : nothing, combine, warps);
+  return EVERYONE ? share_in_warp(state, 32) : state;
 }
 
 //: combine_interleaved

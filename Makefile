@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-gpu bench fuzz lint generated
+
+demo: .venv/demo
+	$(BIN)/python examples/demo.py
+
+test: .venv/dev
+	$(BIN)/pytest -q -n auto
+
+# These two use $(PYTHON) as it is, which must have CuPy, pytest and pytest-xdist.
+test-gpu:
+	$(PYTHON) -m pytest -q -n 8 -m gpu --require-gpu
+
+bench:
+	$(PYTHON) -m benchmarks
+
+fuzz: .venv/dev
+	$(BIN)/pytest -q -n auto --hypothesis-profile long tests/test_random_specs.py
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+generated: .venv/dev
+	rm -f generated/*.cu
+	for spec in specs/*.toml; do $(BIN)/kgen gen $$spec -o generated/$$(basename $$spec .toml).cu || exit; done
+
+# The extra that suits the driver, if there is one: cuda13 or cuda12.
+CUDA = $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \(1[23]\).*/,cuda\1/p')
+
+.venv/demo .venv/dev: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e '.[$(@F)$(if $(filter dev,$(@F)),$(filter-out %12,$(CUDA)),$(CUDA))]'
+	touch $@

@@ -1,0 +1,90 @@
+"""What plans promise, whatever the GPU: few kernels, one read, little scratch."""
+
+import random
+
+import numpy as np
+import pytest
+
+import kgen
+from benchmarks.cases import draw_case
+from kgen import ops
+from kgen.call import resolve
+from kgen.dtypes import DTYPES
+from kgen.pipeline import plan_call
+from kgen.plan.target import Target
+from kgen.runtime.arrays import phantom
+from tests.helpers import formula
+
+
+def array(dtype, *shape):
+    return phantom(DTYPES[dtype].numpy, shape)
+
+
+def plan(op, *args, **keywords):
+    return plan_call(resolve(op.spec, args, keywords), Target())
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "bits", "axes"),
+    [
+        ("sum", "float32", (14, 14), [0, 1, None]),
+        ("sum", "float32", (9, 9, 9), [0, 1, 2, None]),
+        ("argmax", "float16", (14, 16), [1]),
+        ("softmax", "float32", (14, 15), [1]),
+        ("transpose", "float32", (14, 14), []),
+        ("to_tensor", "uint8", (6, 11, 11, 2.2), []),
+    ],
+)
+def test_a_thousand_shapes_need_few_kernels(name, dtype, bits, axes):
+    draw, kernels = random.Random(0), set()
+    for _ in range(1000):
+        x = array(dtype, *(int(2 ** draw.uniform(0, most)) for most in bits))
+        kernels.add(plan(getattr(ops, name), x, *draw.sample(axes, bool(axes))).kernels)
+    assert len(kernels) <= 40
+
+
+def test_scratch_is_small():
+    for case in map(draw_case, range(200)):
+        inputs = [array(dtype, *shape) for dtype, shape in case.inputs]
+        scratch = plan(getattr(ops, case.op), *inputs, **case.keywords).scratch
+        assert sum(scratch.values()) < inputs[0].nbytes / 100, case.title
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs"),
+    [
+        ("min_max_loc", [("float32", 4096, 4096), ("bool", 4096, 4096)]),
+        ("mean_std", [("uint8", 2160, 3840, 3)]),
+        ("layer_norm", [("bfloat16", 8192, 4096)]),
+        ("softmax", [("bfloat16", 2048, 131072)]),
+        ("cross_entropy", [("float32", 16, 10**7), ("int64", 16)]),
+    ],
+)
+def test_one_kernel_reads_the_input_once(name, inputs):
+    (kernel,) = plan(getattr(ops, name), *(array(*form) for form in inputs)).kernels
+    assert kernel.tiling.held or len(kernel.nest.stages) == 1
+
+
+def test_nearest_stores_no_distances():
+    assert plan(ops.nearest, array("float32", 2**20, 128), array("float32", 256, 128)).scratch == {}
+
+
+def test_a_new_float_param_compiles_nothing():
+    x = array("float32", 64, 64)
+    assert ops.rms_norm.source(x, eps=0.0) == ops.rms_norm.source(x, eps=1.0) == ops.rms_norm.source(x)
+
+
+def test_small_integers_use_32_bit_instructions():
+    op = formula("abs(a - b) * 3 // 2", "uint8[i]", a="uint8[i]", b="uint8[i]")
+    assert "int64" not in op.source(array("uint8", 99), array("uint8", 99)).partition("extern")[2]
+
+
+@pytest.mark.parametrize(
+    ("combine", "marker", "launches"),
+    [("last_block", "arrives_last", 1), ("two_pass", "kernel2", 2), ("atomic", "SumCell", 1)],
+)
+def test_the_three_ways_to_combine(call, combine, marker, launches):
+    op, x = kgen.ops.sum.with_schedule(combine=combine), np.full(2**19, 2.0**-149, np.float32)
+    assert marker in op.source(x)
+    assert len(plan(op, x).launches) == launches
+    assert call(op, x) == 2.0**-130

@@ -1,0 +1,73 @@
+"""The kernels that a default check runs must between them take every branch of every template."""
+
+import jinja2
+import pytest
+from jinja2 import nodes
+from jinja2.visitor import NodeTransformer
+
+import kgen
+from kgen.emit import render
+from kgen.op import prepared
+from kgen.pipeline import compile_call
+from kgen.resources import TEMPLATES
+from kgen.verify.check import EXAMPLES, Checker
+from kgen.verify.coverage import PATHS
+from kgen.verify.devices import find_device
+from tests.helpers import formula
+
+OPS = [
+    *(
+        getattr(kgen.ops, name)
+        for name in ("sum", "min_max", "softmax", "layer_norm", "to_tensor", "transpose")
+    ),
+    kgen.ops.channel_sum,
+    formula("sum(x.at(i=i + r - 1, outside=0), over=r)", "float32[i, j]", x="float32[i, j]", sizes={"r": 3}),
+]
+
+
+class Marker(NodeTransformer):
+    """Passes each condition through a filter that notes which way it went."""
+
+    def __init__(self, name, branches):
+        self.name, self.branches = name, branches
+
+    def visit_If(self, node):
+        self.generic_visit(node)
+        label = f"{self.name}:{node.lineno} condition {sum(b.startswith(f'{self.name}:{node.lineno} ') for b in self.branches)}"
+        self.branches.append(label)
+        node.test = nodes.Filter(node.test, "note", [nodes.Const(label)], [], None, None, lineno=node.lineno)
+        return node
+
+    visit_CondExpr = visit_If
+
+
+@pytest.fixture
+def outcomes(monkeypatch):
+    branches, seen, plain = [], set(), render.environment()
+
+    class Marking(jinja2.Environment):
+        def _parse(self, source, name, filename):
+            return Marker(name, branches).visit(super()._parse(source, name, filename)).set_environment(self)
+
+    marking = plain.overlay(cache_size=99, optimized=False, bytecode_cache=None)
+    marking.__class__ = Marking
+    marking.filters = {
+        **plain.filters,
+        "note": lambda value, label: (seen.add((label, bool(value))), value)[1],
+    }
+    for path in TEMPLATES.glob("*.j2"):
+        marking.get_template(path.name)
+    monkeypatch.setattr(render, "environment", lambda: marking)
+    render.render.cache_clear()
+    return branches, seen
+
+
+def test_every_variant_and_template_branch_is_reached(outcomes):
+    covered, device = set(), find_device("emulator")
+    for op in OPS:
+        for trial, features in Checker(op.spec, device).choose(EXAMPLES, seed=0):
+            compile_call(prepared(trial.call(op.spec)), trial.target(device.target))
+            covered |= {name for group, name in features if group == "paths"}
+    branches, seen = outcomes
+    assert covered == set(PATHS)
+    assert [(label, way) for label in branches for way in (True, False) if (label, way) not in seen] == []

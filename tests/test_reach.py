@@ -1,5 +1,7 @@
 """The kernels that a default check runs must between them take every branch of every template."""
 
+from pathlib import Path
+
 import jinja2
 import pytest
 from jinja2 import nodes
@@ -21,6 +23,7 @@ OPS = [
         for name in ("sum", "min_max", "softmax", "layer_norm", "to_tensor", "transpose")
     ),
     kgen.ops.channel_sum,
+    kgen.load(Path(__file__).parent.parent / "examples/quantize_rows.toml"),
     formula("sum(x.at(i=i + r - 1, outside=0), over=r)", "float32[i, j]", x="float32[i, j]", sizes={"r": 3}),
 ]
 

@@ -44,6 +44,8 @@ def environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
+        # Compiling the templates would otherwise be a third of a first call.
+        bytecode_cache=jinja2.FileSystemBytecodeCache(),
     )
     jinja.filters |= {"c_type": c_type, "comment": _comment}
     return jinja

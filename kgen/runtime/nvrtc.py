@@ -29,7 +29,7 @@ def _nvrtc() -> tuple[Any, str]:
 def compile_cubin(source: str, arch: int, *more_flags: str) -> tuple[bytes, str]:
     """The CUBIN and the compiler's log."""
     nvrtc, version = _nvrtc()
-    flags = [flag.encode() for flag in (*FLAGS, f"--gpu-architecture=sm_{arch}", *more_flags)]
+    flags = [flag.encode() for flag in (*FLAGS, "--minimal", f"--gpu-architecture=sm_{arch}", *more_flags)]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)

@@ -1,14 +1,14 @@
-"""python -m benchmarks [table | sweep | combine]"""
+"""python -m benchmarks [table | sweep | combine | mode]"""
 
 import argparse
 from pathlib import Path
 
-from benchmarks import sweep, table
+from benchmarks import modes, sweep, table
 
 parser = argparse.ArgumentParser(
     prog="python -m benchmarks", description="Time kgen beside the floor and its peers."
 )
-parser.add_argument("what", nargs="?", default="table", choices=["table", "sweep", "combine"])
+parser.add_argument("what", nargs="?", default="table", choices=["table", "sweep", "combine", "mode"])
 parser.add_argument("--only", default="", help="time the workloads whose title has this text")
 parser.add_argument("--peers", nargs="*", default=table.PEERS, choices=table.PEERS)
 parser.add_argument("--cases", type=int, default=200, help="how many cases the sweep draws")
@@ -18,5 +18,7 @@ if options.what == "table":
     table.run(options.only, options.peers)
 elif options.what == "sweep":
     sweep.run(options.cases, options.peers, options.output)
+elif options.what == "mode":
+    modes.run()
 else:
     table.compare_combines()

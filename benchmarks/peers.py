@@ -67,6 +67,9 @@ TORCH = {
     "cross_entropy": lambda logits, label: F.cross_entropy(logits, label, reduction="none"),
     "max_pool2d": lambda x: F.max_pool2d(_wide(x).movedim(-1, -3), 2).movedim(-3, -1).to(x.dtype),
     "nearest": lambda points, centres: torch.cdist(points, centres).argmin(-1),
+    "mode": lambda x, axis=-1: x.mode(axis),
+    "top_k": lambda x, count: x.topk(count),
+    "cumsum": lambda x, axis=-1: x.cumsum(axis),
     "add_rms_norm": _add_rms_norm,
     "quantize_rows": _quantize_rows,
     "masked_nanmean": _masked_nanmean,
@@ -93,7 +96,7 @@ def numpy_like(xp):
     def dense(x):
         return xp.ascontiguousarray(x) if hasattr(xp, "ascontiguousarray") else x
 
-    plain = ("sum", "mean", "var", "min", "max", "argmin", "argmax", "count_nonzero")
+    plain = ("sum", "mean", "var", "min", "max", "argmin", "argmax", "count_nonzero", "cumsum")
     return {name: getattr(xp, name) for name in plain} | {
         "to_tensor": lambda image: dense(xp.moveaxis(image, -1, -3)) / xp.float32(255),
         "transpose": lambda x: dense(xp.swapaxes(x, -1, -2)),
@@ -104,8 +107,33 @@ def numpy_like(xp):
     }
 
 
+def _mode_by_sorting(x, axis=-1):
+    """The smallest of the most frequent values, and its first index. torch.mode promises neither."""
+    rows = x.movedim(axis, -1).contiguous()
+    ordered = rows.sort().values
+    counts = torch.searchsorted(ordered, ordered, right=True) - torch.searchsorted(ordered, ordered)
+    values = ordered.gather(-1, counts.argmax(-1, keepdim=True))
+    return values[..., 0], (rows == values).byte().argmax(-1)
+
+
+def jax_only(jax):
+    def mode(x, axis=-1):
+        rows = jax.numpy.moveaxis(x, axis, -1)
+        ordered, places = jax.numpy.sort(rows), jax.numpy.arange(rows.shape[-1])
+        starts = jax.numpy.where(ordered != jax.numpy.roll(ordered, 1, -1), places, 0)
+        longest = (places - jax.lax.cummax(starts, rows.ndim - 1)).argmax(-1, keepdims=True)
+        values = jax.numpy.take_along_axis(ordered, longest, -1)
+        return values[..., 0], (rows == values).argmax(-1)
+
+    return {"mode": mode, "top_k": lambda x, count: jax.lax.top_k(x, count)}
+
+
 def expected(name, tensors, keywords):
     """PyTorch's result, in enough precision to judge kgen's by."""
+    if name == "mode":
+        return _mode_by_sorting(*tensors, **keywords)
+    if name == "top_k":
+        return [part[..., : keywords["count"]] for part in tensors[0].sort(descending=True, stable=True)]
     sums = name not in (
         "to_tensor",
         "transpose",

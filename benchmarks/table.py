@@ -26,7 +26,7 @@ PEERS = ("eager", "compile", "cupy", "jax")
 
 def input_sets(workload):
     def one():
-        return [random_tensor(dtype, shape) for dtype, shape in workload.inputs]
+        return [random_tensor(dtype, shape, workload.below) for dtype, shape in workload.inputs]
 
     first = one()
     count = min(-(-ROTATED_BYTES // sum(tensor.nbytes for tensor in first)), MOST_SETS)
@@ -35,6 +35,8 @@ def input_sets(workload):
 
 def _time_peer(peer, workload, tensors, arrays):
     name, keywords = workload.op, workload.keywords
+    if peer == "compile" and name in ("mode", "top_k"):
+        return None  # It calls the eager kernel.
     if peer in ("eager", "compile"):
         function = peers.TORCH[name]
         torch.compiler.reset()
@@ -47,7 +49,7 @@ def _time_peer(peer, workload, tensors, arrays):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
-    function = peers.numpy_like(jax.numpy).get(name)
+    function = (peers.numpy_like(jax.numpy) | peers.jax_only(jax)).get(name)
     shared = [[jax.numpy.from_dlpack(tensor) for tensor in inputs] for inputs in tensors]
     return function and microseconds(jax.jit(partial(function, **keywords)), shared, jax.block_until_ready)
 
@@ -80,7 +82,7 @@ def run(only, chosen_peers):
         met = "yes" if ours <= target else f"{ours / target - 1:.1%} over"
         print(
             f"| {workload.title} | {times} | {ours / floor:.2f} | {best / ours:.2f} "
-            f"| {target:.1f} ({factor:g} x {base}) | {met} |",
+            f"| {target:.1f} ({factor:.3g} x {base}) | {met} |",
             flush=True,
         )
         del tensors, arrays, results

@@ -16,11 +16,17 @@ class Workload:
     # The most time allowed, as a multiple of "floor", "peer" (the best) or "call" (CuPy's x + x).
     target: tuple
     keywords: dict = field(default_factory=dict)
+    # Integers are uniform below this.
+    below: int | None = None
 
     @property
     def title(self):
         dtype, shape = self.inputs[0]
-        return " ".join([self.op, dtype, str(list(shape)), *(f"{k}={v}" for k, v in self.keywords.items())])
+        words = [
+            *(f"{k}={v}" for k, v in self.keywords.items()),
+            *([f"< {self.below}"] if self.below else []),
+        ]
+        return " ".join([self.op, dtype, str(list(shape)), *words])
 
     def load(self):
         return getattr(kgen.ops, self.op, None) or kgen.load(EXAMPLES / f"{self.op}.toml")
@@ -55,4 +61,14 @@ WORKLOADS = [
     Workload("add_rms_norm", [_TOKENS, _TOKENS, _FEATURES], (1.15, "floor")),
     Workload("quantize_rows", [_TOKENS], (1.15, "floor")),
     Workload("masked_nanmean", _masked((32768, 4096)), (1.15, "floor")),
+    Workload("mode", [("int32", (2048,))], (1 / 1.8, "peer"), below=100),
+    Workload("mode", [("int32", (1024, 1024))], (1 / 5, "peer"), {"axis": 1}, 100),
+    Workload("mode", [("int32", (1024, 1024))], (1 / 5, "peer"), {"axis": 0}, 100),
+    Workload("mode", [("int32", (128, 256, 256))], (1 / 25, "peer"), {"axis": 2}, 100),
+    Workload("mode", [("int32", (128, 256, 256))], (1 / 20, "peer"), {"axis": 2}, 2**30),
+    Workload("mode", [("int32", (256, 256, 128))], (1 / 20, "peer"), {"axis": 0}, 100),
+    Workload("mode", [("int32", (64, 262144))], (1 / 20, "peer"), {"axis": 1}, 1000),
+    Workload("top_k", [("float32", (4096, 32768))], (1.5, "floor"), {"count": 8}),
+    Workload("cumsum", [("float32", (2**27,))], (1.25, "floor")),
+    Workload("cumsum", [("float32", (16384, 8192))], (1, "peer"), {"axis": 1}),
 ]

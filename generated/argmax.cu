@@ -47,6 +47,7 @@ __device__ inline uint32 round_to_bfloat16_pair(float low, float high) {
 }
 #endif
 struct bfloat16 {
+  static constexpr uint16 INFINITY_BITS = 0x7f80;
   uint16 bits;
   static __device__ uint32 pair(float low, float high) { return round_to_bfloat16_pair(low, high); }
 };
@@ -164,18 +165,18 @@ argmax_kernel(
 
   // The state of argmax.
   struct State {
-    float best;
+    float best_;
     int index;
   };
   const auto combine = [&](State lhs, State rhs) {
-    const bool ahead = !(rhs.best <= lhs.best) & !isnan(lhs.best);
-    const bool behind = !(lhs.best <= rhs.best) & !isnan(rhs.best);
+    const bool ahead = !(rhs.best_ <= lhs.best_) & !isnan(lhs.best_);
+    const bool behind = !(lhs.best_ <= rhs.best_) & !isnan(rhs.best_);
     const bool wins = ahead | (!behind & (rhs.index < lhs.index));
-    return State{wins ? rhs.best : lhs.best, wins ? rhs.index : lhs.index};
+    return State{wins ? rhs.best_ : lhs.best_, wins ? rhs.index : lhs.index};
   };
   const State nothing = {-INFINITY, 0};
   State state = nothing;
-  __shared__ State warp_states[THREADS / 32];
+  __shared__ State warp_states_[THREADS / 32];
 
   // Ask for 4 packs before using any, so that the loads overlap.
   uint32 first = member;
@@ -195,8 +196,8 @@ argmax_kernel(
       const int k = head + item * 8;
       #pragma unroll
       for (int v = 0; v < 8; ++v) {
-        const bool better = !(to_float(x_pack[u][v]) <= state.best) & !isnan(state.best);
-        state.best = better ? to_float(x_pack[u][v]) : state.best;
+        const bool better = !(to_float(x_pack[u][v]) <= state.best_) & !isnan(state.best_);
+        state.best_ = better ? to_float(x_pack[u][v]) : state.best_;
         state.index = better ? k + v : state.index;
       }
     }
@@ -221,8 +222,8 @@ argmax_kernel(
       const int k = head + item * 8;
       #pragma unroll
       for (int v = 0; v < 8; ++v) {
-        const bool better = !(to_float(x_pack[u][v]) <= state.best) & !isnan(state.best);
-        state.best = better ? to_float(x_pack[u][v]) : state.best;
+        const bool better = !(to_float(x_pack[u][v]) <= state.best_) & !isnan(state.best_);
+        state.best_ = better ? to_float(x_pack[u][v]) : state.best_;
         state.index = better ? k + v : state.index;
       }
     }
@@ -235,15 +236,15 @@ argmax_kernel(
     const int k = edge < head ? edge : edge + k_packed;
     bfloat16 x_edge;
     x_edge = x[batch * x_batch_stride + k];
-    const bool ahead = !(to_float(x_edge) <= state.best) & !isnan(state.best);
-    const bool behind = !(state.best <= to_float(x_edge)) & !isnan(to_float(x_edge));
+    const bool ahead = !(to_float(x_edge) <= state.best_) & !isnan(state.best_);
+    const bool behind = !(state.best_ <= to_float(x_edge)) & !isnan(to_float(x_edge));
     const bool wins = ahead | (!behind & (k < state.index));
-    state.best = wins ? to_float(x_edge) : state.best;
+    state.best_ = wins ? to_float(x_edge) : state.best_;
     state.index = wins ? k : state.index;
   }
 
   // Combine the team's states.
-  state = combine_in_block<false>(state, nothing, combine, warp_states, TEAM / 32);
+  state = combine_in_block<false>(state, nothing, combine, warp_states_, TEAM / 32);
 
   // One member finishes.
   if (member == 0) {

@@ -134,14 +134,14 @@ argmin_kernel(
 
   // The state of argmin.
   struct State {
-    float best;
+    float best_;
     int index;
   };
   const auto combine = [&](State lhs, State rhs) {
-    const bool ahead = !(rhs.best >= lhs.best) & !isnan(lhs.best);
-    const bool behind = !(lhs.best >= rhs.best) & !isnan(rhs.best);
+    const bool ahead = !(rhs.best_ >= lhs.best_) & !isnan(lhs.best_);
+    const bool behind = !(lhs.best_ >= rhs.best_) & !isnan(rhs.best_);
     const bool wins = ahead | (!behind & (rhs.index < lhs.index));
-    return State{wins ? rhs.best : lhs.best, wins ? rhs.index : lhs.index};
+    return State{wins ? rhs.best_ : lhs.best_, wins ? rhs.index : lhs.index};
   };
   const State nothing = {INFINITY, 0};
   State state = nothing;
@@ -162,8 +162,8 @@ argmin_kernel(
     const int k = item * 4;
     #pragma unroll
     for (int v = 0; v < 4; ++v) {
-      const bool better = !(x_pack[u][v] >= state.best) & !isnan(state.best);
-      state.best = better ? x_pack[u][v] : state.best;
+      const bool better = !(x_pack[u][v] >= state.best_) & !isnan(state.best_);
+      state.best_ = better ? x_pack[u][v] : state.best_;
       state.index = better ? k + v : state.index;
     }
   }

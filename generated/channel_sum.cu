@@ -158,7 +158,7 @@ channel_sum_kernel(
   for (int r = 0; r < 3; ++r) {
     state[r] = nothing;
   }
-  __shared__ State warp_states[3][THREADS / 32];
+  __shared__ State warp_states_[3][THREADS / 32];
   State* const states = reinterpret_cast<State*>(block_partials);
 
   // Ask for 2 packs before using any, so that the loads overlap.
@@ -213,7 +213,7 @@ channel_sum_kernel(
   // Combine the team's states.
   #pragma unroll
   for (int r = 0; r < 3; ++r) {
-    state[r] = combine_in_block<false>(state[r], nothing, combine, warp_states[r], TEAM / 32);
+    state[r] = combine_in_block<false>(state[r], nothing, combine, warp_states_[r], TEAM / 32);
   }
 
   // Leave this block's state in memory.
@@ -247,7 +247,7 @@ channel_sum_kernel(
   // Combine the team's states.
   #pragma unroll
   for (int r = 0; r < 3; ++r) {
-    state[r] = combine_in_block<false>(state[r], nothing, combine, warp_states[r], TEAM / 32);
+    state[r] = combine_in_block<false>(state[r], nothing, combine, warp_states_[r], TEAM / 32);
   }
 
   // One member finishes.

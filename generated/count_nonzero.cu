@@ -153,7 +153,7 @@ count_nonzero_kernel(
   };
   const State nothing = {0};
   State state = nothing;
-  __shared__ State warp_states[THREADS / 32];
+  __shared__ State warp_states_[THREADS / 32];
   State* const states = reinterpret_cast<State*>(block_partials);
 
   // Ask for 4 packs before using any, so that the loads overlap.
@@ -201,7 +201,7 @@ count_nonzero_kernel(
   }
 
   // Combine the team's states.
-  state = combine_in_block<false>(state, nothing, combine, warp_states, TEAM / 32);
+  state = combine_in_block<false>(state, nothing, combine, warp_states_, TEAM / 32);
 
   // Leave this block's state in memory.
   if (member == 0) {
@@ -223,7 +223,7 @@ count_nonzero_kernel(
   }
 
   // Combine the team's states.
-  state = combine_in_block<false>(state, nothing, combine, warp_states, TEAM / 32);
+  state = combine_in_block<false>(state, nothing, combine, warp_states_, TEAM / 32);
 
   // One member finishes.
   if (member == 0) {

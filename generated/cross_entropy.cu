@@ -53,6 +53,7 @@ __device__ inline uint32 round_to_bfloat16_pair(float low, float high) {
 }
 #endif
 struct bfloat16 {
+  static constexpr uint16 INFINITY_BITS = 0x7f80;
   uint16 bits;
   static __device__ uint32 pair(float low, float high) { return round_to_bfloat16_pair(low, high); }
 };
@@ -194,7 +195,7 @@ cross_entropy_kernel(
   };
   const State nothing = {-INFINITY, 0.0f};
   State state = nothing;
-  __shared__ State warp_states[THREADS / 32];
+  __shared__ State warp_states_[THREADS / 32];
 
   // Ask for 4 packs before using any, so that the loads overlap.
   uint32 first = member;
@@ -286,7 +287,7 @@ cross_entropy_kernel(
   }
 
   // Combine the team's states.
-  state = combine_in_block<false>(state, nothing, combine, warp_states, TEAM / 32);
+  state = combine_in_block<false>(state, nothing, combine, warp_states_, TEAM / 32);
 
   // One member finishes.
   if (member == 0) {

@@ -50,6 +50,7 @@ __device__ inline uint32 round_to_bfloat16_pair(float low, float high) {
 }
 #endif
 struct bfloat16 {
+  static constexpr uint16 INFINITY_BITS = 0x7f80;
   uint16 bits;
   static __device__ uint32 pair(float low, float high) { return round_to_bfloat16_pair(low, high); }
 };
@@ -240,7 +241,7 @@ log_softmax_kernel(
   };
   const State nothing = {-INFINITY, 0.0f};
   State state = nothing;
-  __shared__ State warp_states[THREADS / 32];
+  __shared__ State warp_states_[THREADS / 32];
 
   // Load the row, and take it in.
   Pack<bfloat16, 8> x_pack[8];
@@ -272,7 +273,7 @@ log_softmax_kernel(
   }
 
   // Combine the team's states.
-  state = combine_in_block<false>(state, nothing, combine, warp_states, TEAM / 32);
+  state = combine_in_block<false>(state, nothing, combine, warp_states_, TEAM / 32);
 
   // Each block reads the states of all the cluster's blocks, in one order.
   __shared__ State block_states;

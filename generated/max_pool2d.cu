@@ -48,6 +48,7 @@ __device__ inline uint32 round_to_float16_pair(float low, float high) {
 }
 #endif
 struct float16 {
+  static constexpr uint16 INFINITY_BITS = 0x7c00;
   uint16 bits;
   static __device__ uint32 pair(float low, float high) { return round_to_float16_pair(low, high); }
 };

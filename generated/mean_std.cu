@@ -182,7 +182,7 @@ mean_std_kernel(
   for (int r = 0; r < 3; ++r) {
     state[r] = nothing;
   }
-  __shared__ State warp_states[3][THREADS / 32];
+  __shared__ State warp_states_[3][THREADS / 32];
   State* const states = reinterpret_cast<State*>(block_partials);
   for (uint32 item = split * TEAM + member; item < hw_packs; item += splits * TEAM) {
     const int hw = item * 16;
@@ -216,7 +216,7 @@ mean_std_kernel(
   // Combine the team's states.
   #pragma unroll
   for (int r = 0; r < 3; ++r) {
-    state[r] = combine_in_block<false>(state[r], nothing, combine, warp_states[r], TEAM / 32);
+    state[r] = combine_in_block<false>(state[r], nothing, combine, warp_states_[r], TEAM / 32);
   }
 
   // Leave this block's state in memory.
@@ -250,7 +250,7 @@ mean_std_kernel(
   // Combine the team's states.
   #pragma unroll
   for (int r = 0; r < 3; ++r) {
-    state[r] = combine_in_block<false>(state[r], nothing, combine, warp_states[r], TEAM / 32);
+    state[r] = combine_in_block<false>(state[r], nothing, combine, warp_states_[r], TEAM / 32);
   }
 
   // One member finishes.

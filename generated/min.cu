@@ -166,7 +166,7 @@ min_kernel(
   };
   const State nothing = {INFINITY};
   State state = nothing;
-  __shared__ State warp_states[THREADS / 32];
+  __shared__ State warp_states_[THREADS / 32];
   State* const states = reinterpret_cast<State*>(block_partials);
 
   // Ask for 4 packs before using any, so that the loads overlap.
@@ -210,7 +210,7 @@ min_kernel(
   }
 
   // Combine the team's states.
-  state = combine_in_block<false>(state, nothing, combine, warp_states, TEAM / 32);
+  state = combine_in_block<false>(state, nothing, combine, warp_states_, TEAM / 32);
 
   // Leave this block's state in memory.
   if (member == 0) {
@@ -232,7 +232,7 @@ min_kernel(
   }
 
   // Combine the team's states.
-  state = combine_in_block<false>(state, nothing, combine, warp_states, TEAM / 32);
+  state = combine_in_block<false>(state, nothing, combine, warp_states_, TEAM / 32);
 
   // One member finishes.
   if (member == 0) {

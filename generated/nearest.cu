@@ -104,7 +104,7 @@ nearest_kernel(
 
   // The state of argmin.
   struct State {
-    float best;
+    float best_;
     int index;
   };
   const State nothing = {INFINITY, 0};
@@ -126,8 +126,8 @@ nearest_kernel(
         total = fmaf(t, t, total);
       }
       const float distance = total;
-      const bool better = !(distance >= state[v].best) & !isnan(state[v].best);
-      state[v].best = better ? distance : state[v].best;
+      const bool better = !(distance >= state[v].best_) & !isnan(state[v].best_);
+      state[v].best_ = better ? distance : state[v].best_;
       state[v].index = better ? j : state[v].index;
     }
   }

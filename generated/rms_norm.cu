@@ -43,6 +43,7 @@ __device__ inline uint32 round_to_bfloat16_pair(float low, float high) {
 }
 #endif
 struct bfloat16 {
+  static constexpr uint16 INFINITY_BITS = 0x7f80;
   uint16 bits;
   static __device__ uint32 pair(float low, float high) { return round_to_bfloat16_pair(low, high); }
 };
@@ -192,7 +193,7 @@ rms_norm_kernel(
   };
   const State nothing = {0.0f};
   State state = nothing;
-  __shared__ State warp_states[THREADS / 32];
+  __shared__ State warp_states_[THREADS / 32];
 
   // Load the row, and take it in.
   Pack<bfloat16, 8> x_pack[4];
@@ -214,7 +215,7 @@ rms_norm_kernel(
   }
 
   // Combine the team's states, and give every member the same bits.
-  state = combine_in_block<true>(state, nothing, combine, warp_states, TEAM / 32);
+  state = combine_in_block<true>(state, nothing, combine, warp_states_, TEAM / 32);
 
   // Write the row.
   const float mean = state.total / length;

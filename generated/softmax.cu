@@ -46,6 +46,7 @@ __device__ inline uint32 round_to_bfloat16_pair(float low, float high) {
 }
 #endif
 struct bfloat16 {
+  static constexpr uint16 INFINITY_BITS = 0x7f80;
   uint16 bits;
   static __device__ uint32 pair(float low, float high) { return round_to_bfloat16_pair(low, high); }
 };

@@ -57,6 +57,14 @@ REDUCER_TABLE = {
         "combine": {"bits": "a.bits ^ b.bits", "seen": "a.seen or b.seen"},
         "finish": "bits if seen else -1",
     },
+    # Associative, and not commutative.
+    "digits": {
+        "args": ["x"],
+        "empty": {"scale": "1", "value": "0"},
+        "lift": {"scale": "3", "value": "int8(x)"},
+        "combine": {"scale": "a.scale * b.scale", "value": "a.value * b.scale + b.value"},
+        "finish": "value",
+    },
     "second": {
         "args": ["x"],
         "empty": {"top": "-inf", "next": "-inf"},
@@ -128,6 +136,7 @@ class Writer:
             self.choice,
             self.cast,
             self.bits,
+            self.along,
         ]
         return self.choose.pick(forms)(depth - 1)
 
@@ -191,13 +200,18 @@ class Writer:
                 "prod",
                 "any",
                 "all",
-                *REDUCER_TABLE,
+                "mode",
+                "argmode",
+                "median",
+                "weighted",
+                "parity",
+                "second",
             ]
         )
-        kind = x.kind if name in ("min", "max") else "bool" if name in ("any", "all") else None
+        kind = x.kind if name in ("min", "max", "mode") else "bool" if name in ("any", "all") else None
         kind = (
             "int"
-            if name in ("argmin", "argmax", "parity")
+            if name in ("argmin", "argmax", "argmode", "parity")
             else "float"
             if kind is None and name not in ("sum", "prod")
             else kind
@@ -209,7 +223,7 @@ class Writer:
         if self.choose.chance(0.25):
             terms, text = (
                 [*terms, self.condition(0)],
-                text + ", where={}" + ", empty=1" * (name in ("min", "max")),
+                text + ", where={}" + ", empty=1" * (name in ("min", "max", "mode", "median")),
             )
         whole = joined(
             text + ", ddof=1" * (name == "std") + ")",
@@ -217,6 +231,38 @@ class Writer:
             kind=kind or ("float" if x.kind == "float" else "int"),
         )
         return Term(whole.text, whole.kind, whole.axes - set(over))
+
+    def along(self, depth):
+        """A scan or a sort, which keeps its axes, or a top, which trades one for `r`."""
+        pick, x = self.choose.pick, self.term(depth)
+        if not x.axes:
+            return x
+        over = self.choose.sample(sorted(x.axes), pick([1, 1, 1, 2]))
+        ways = pick(["", ", reverse=True", ", exclusive=True", ", reverse=flag, exclusive=True"])
+        number = "float" if x.kind == "float" else "int"
+        forms = [
+            ("cumsum(", ways, number),
+            ("cumprod(", ways, number),
+            ("scan(max, ", ways, x.kind),
+            ("scan(logsumexp, ", ways, "float"),
+        ]
+        forms += [
+            ("scan(digits, ", ways, "int"),
+            ("scan(second, ", ways, "float"),
+            ("scan(any, ", ways, "bool"),
+        ]
+        forms += [("sort(", ", empty=1", x.kind), ("argsort(", ", descending=flag", "int")] * 2
+        if "r" in self.axes and "r" not in x.axes:
+            forms += [("top(", ", into=r, empty=1", x.kind), ("argtop(", ", into=r, empty=-1", "int")] * 4
+        opening, keywords, kind = pick(forms)
+        masks = [self.condition(0)] if self.choose.chance(0.25) and "top" not in opening else []
+        whole = joined(
+            f"{opening}{{}}, over=({', '.join(over)}){keywords}{', where={}' * len(masks)})",
+            x,
+            *masks,
+            kind=kind,
+        )
+        return Term(whole.text, kind, whole.axes - set(over) | {"r"}) if "top" in opening else whole
 
     def moved(self, depth):
         pick, x = self.choose.pick, self.term(depth)

@@ -77,6 +77,7 @@ def test_a_graph_has_its_own_counters(cupy):
         ("var", (2**14, 999), 0),
         ("logsumexp", (7, 10**6), 1),
         ("softmax", (64, 10**5), 1),
+        ("cumsum", (2**24 + 4,), 0),
     ],
 )
 def test_repeat_runs_give_the_same_bits(cupy, name, shape, axis):

@@ -58,6 +58,10 @@ BUGS = {
     "a variance without the gap between parts": ("var", r"both \? gap \* shift", "both ? 0 * shift"),
     "a label one past the end": ("cross_entropy", r" < (int64\()?size_k", r" <= \1size_k"),
     "an overlapping pack stored twice": ("sum", r"if \(\w+ \+ v < fresh\) continue;", ""),
+    "an unstable sort": ("top_k", r"uint32\(index\) << 1", "uint32(index ^ 1) << 1"),
+    "a sort with a missing barrier": ("sort", r"(= keys\[e\];)\s+__syncthreads\(\);", r"\1"),
+    "the largest of tied modes": ("mode", r"HALF \| \(LOW - (\w+)\)", r"HALF | (LOW - (\1 ^ 1))"),
+    "a scan that forgets a level of tiles": ("cumsum", r"count > 1; cells", "count > 32; cells"),
     "a launch that starts from block 0": ("to_tensor", r"first_block \+ ", ""),
 }  # fmt: skip
 

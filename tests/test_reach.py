@@ -22,6 +22,13 @@ OPS = [
         getattr(kgen.ops, name)
         for name in ("sum", "min_max", "softmax", "layer_norm", "to_tensor", "transpose")
     ),
+    *(getattr(kgen.ops, name) for name in ("mode", "sort", "top_k", "cumsum")),
+    formula(
+        "argmode(x, over=k, where=x != 1) + median(x, over=k, where=x != 1, empty=0)",
+        "float64[i]",
+        x="T[i, k]",
+        types={"T": ["int16", "float32"]},
+    ),
     kgen.ops.channel_sum,
     kgen.load(Path(__file__).parent.parent / "examples/quantize_rows.toml"),
     formula("sum(x.at(i=i + r - 1, outside=0), over=r)", "float32[i, j]", x="float32[i, j]", sizes={"r": 3}),

@@ -104,7 +104,49 @@ def nearest(points, centres):
     )
 
 
+def flat_rows(x, axis):
+    axes = sorted(np.lib.array_utils.normalize_axis_tuple(axis, x.ndim))
+    moved = np.moveaxis(x, axes, range(-len(axes), 0))
+    return moved.reshape(*moved.shape[: x.ndim - len(axes)], -1), axes, moved.shape
+
+
+def in_place(function):
+    def along_axis(x, axis=-1):
+        rows, axes, shape = flat_rows(x, axis)
+        return np.moveaxis(function(rows).reshape(shape), range(-len(axes), 0), axes)
+
+    return along_axis
+
+
+def mode(x, axis=-1, keepdims=False):
+    def index(row):
+        _, firsts, counts = np.unique(row, return_index=True, return_counts=True)
+        return firsts[counts.argmax()]
+
+    def indices(rows):
+        return np.apply_along_axis(index, -1, rows)
+
+    def values(rows):
+        return np.take_along_axis(rows, indices(rows)[..., None], -1)[..., 0]
+
+    return [flat_along(function)(x, axis, keepdims) for function in (values, indices)]
+
+
+def top_k(x, count=1, axis=-1):
+    rows, axes, _ = flat_rows(x, axis)
+    ranks = np.unique(rows, return_inverse=True)[1].reshape(rows.shape)
+    indices = np.argsort(-ranks, stable=True)[..., :count]
+    return [
+        np.moveaxis(a, -1, axes[0] if axes else -1) for a in (np.take_along_axis(rows, indices, -1), indices)
+    ]
+
+
 NUMPY = {
+    "mode": mode,
+    "median": lambda x, axis=-1, keepdims=False: np.median(real(x), axis, keepdims=keepdims),
+    "sort": in_place(np.sort),
+    "top_k": top_k,
+    "cumsum": in_place(lambda x: wide(x).cumsum(-1)),
     "to_tensor": lambda image: np.moveaxis(image, -1, -3) / 255,
     "normalize_image": lambda image, mean, std, dtype=None: np.moveaxis((image / 255 - mean) / std, -1, -3),
     "transpose": lambda x: np.swapaxes(x, -1, -2),

@@ -10,7 +10,7 @@ from functools import cache
 from kgen.resources import TEMPLATES
 
 # In order of dependence.
-_FILES = ("types", "numbers", "functions", "memory", "teams")
+_FILES = ("types", "numbers", "functions", "memory", "teams", "scans", "keys", "sorts")
 
 
 @dataclass(frozen=True)

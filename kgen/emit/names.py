@@ -24,7 +24,9 @@ _CPP = """
 # What the skeletons declare for themselves.
 _SKELETON = """
     u v r item first step edge head fresh block tile split other member team live slot lhs rhs
-    across down states partial
+    across down states partial keys unsorted sorted shared selected chosen chunk part lane best bar
+    rank ranked tally row merged counts score start target_key running before own element earlier carry
+    scores firsts through prefix warp_states ticket span size_a from_a
 """
 
 

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kgen.dtypes import BOOL, INT32
-from kgen.emit.names import Names
 from kgen.emit.parts import Part, Registers, Unrolled, lane_of
 from kgen.emit.printer import Scope, State, invariants, operands, schedule
 from kgen.emit.spelling import Code, c_type, spell_sum
-from kgen.lang.graph import Apply, Const, Node, Owner, Reducer, Sweep, is_call, merges_by
+from kgen.emit.states import StateType, state_type
+from kgen.lang.graph import Apply, Const, Node, Reducer, Sweep, is_call, merges_by
 from kgen.lower.nest import MAX_BATCH, Field, Fold, Read, Scalar
 from kgen.plan.kernel import Address, Reduce, Walk
 
@@ -40,26 +39,8 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class StateField:
-    name: str
-    type: str
-    empty: str
-    combined: str
-    merges_by: str | None
-
-
-@dataclass(frozen=True)
 class Stage:
-    suffix: str
-    title: str
-    padded: bool
-    # The names of the state, of its empty value, and of the function that combines two.
-    state: str
-    empty: str
-    combine: str
-    fields: list[StateField]
-    empty_setup: str
-    combine_setup: str
+    type: StateType
     hoisted: Hoisted
     batches: list[Batch]
 
@@ -139,57 +120,15 @@ class _Describer:
     def stage(self, number: int) -> Stage:
         scope, folds = self.scope, self.nest.stages[number]
         suffix = str(number + 1) if len(self.nest.stages) > 1 else ""
-        state, empty, combine = (
-            scope.symbols.names.of((n, number), n + suffix) for n in ("state", "nothing", "combine")
-        )
         hoisted = self.hoist(child for fold in folds for child in fold.children)
-        members, emptying, combining = Names(), scope, scope.block()
-        fields = []
-        places: dict[Fold, State] = {}
-        for fold in folds:
-            reducer = fold.reducer
-            prefix = f"{reducer.name}_" * (len(folds) > 1 and len(reducer.fields) > 1)
-            names = {slot.name: members.of((fold, slot), prefix + slot.name) for slot in reducer.fields}
-            places[fold] = {field: f"{state}{self.subscript}.{name}" for field, name in names.items()}
-            sides: dict[Node, Code] = {
-                replace(slot, owner=owner): Code(f"{side}.{names[slot.name]}")
-                for slot in reducer.fields
-                for owner, side in _SIDES
-            }
-            rules = zip(
-                emptying.rule(reducer, reducer.empty, {}),
-                combining.rule(reducer, reducer.combine, sides),
-                strict=True,
-            )
-            for i, (slot, (nothing, combined)) in enumerate(zip(reducer.fields, rules, strict=True)):
-                dtype = INT32 if slot.dtype is BOOL else slot.dtype  # States move as whole words.
-                entry = StateField(
-                    names[slot.name], c_type(dtype), nothing.text, combined.text, merges_by(reducer, i)
-                )
-                fields.append((dtype.size, entry))
-        # Widest first, so that the struct has no holes.
-        ordered = [entry for _, entry in sorted(fields, key=lambda pair: -pair[0])]
-        empty_setup = emptying.text()
+        state = state_type(scope, folds, suffix)
+        places = {fold: state.places(fold, state.state + self.subscript) for fold in folds}
         later = [
             child for stage in self.nest.stages[number + 1 :] for fold in stage for child in fold.children
         ]
         batches = [self._batch(progress, places, [*later, *self.row_stores]) for progress in self.progress]
         scope.states.update(places.items())
-        title = ", ".join(dict.fromkeys(fold.reducer.name for fold in folds))
-        padded = sum(size for size, _ in fields) % max(size for size, _ in fields) > 0
-        return Stage(
-            suffix,
-            title,
-            padded,
-            state,
-            empty,
-            combine,
-            ordered,
-            empty_setup,
-            combining.text(),
-            hoisted,
-            batches,
-        )
+        return Stage(state, hoisted, batches)
 
     def _begin(self, progress: _Progress) -> Batch:
         loops = sorted(self.nest.row, key=lambda loop: loop != progress.part.lane.loop)
@@ -308,9 +247,6 @@ class _Describer:
             "storing": storing,
             "epilogue": epilogue.text(),
         }
-
-
-_SIDES: tuple[tuple[Owner, str], ...] = (("a", "lhs"), ("b", "rhs"))
 
 
 def _repeated(roots: Sequence[Node]) -> list[Node]:

@@ -12,12 +12,32 @@ from kgen.dtypes import INT32, UINT32, UINT64
 from kgen.emit.library import primitives_for
 from kgen.emit.maps import describe_map, describe_plain, describe_tile
 from kgen.emit.names import identifier
+from kgen.emit.orders import describe_order
 from kgen.emit.printer import Scope, Symbols
 from kgen.emit.reductions import describe_reduce
+from kgen.emit.scans import describe_scan
 from kgen.emit.spelling import c_type
 from kgen.emit.tidy import tidy
 from kgen.lang.program import Program
-from kgen.plan.kernel import CELLS, COUNTERS, PARTIALS, Kernel, Map, Patch, Plain, Reduce, Tile, parts_of
+from kgen.plan.kernel import (
+    BINS,
+    CELLS,
+    COUNTERS,
+    KEYS,
+    PARTIALS,
+    TALLIES,
+    Kernel,
+    LongSort,
+    Map,
+    Patch,
+    Plain,
+    Reduce,
+    Scan,
+    Select,
+    TeamSort,
+    Tile,
+    parts_of,
+)
 from kgen.resources import TEMPLATES
 
 _SKELETONS: dict[type, tuple[str, Any]] = {
@@ -25,6 +45,10 @@ _SKELETONS: dict[type, tuple[str, Any]] = {
     Map: ("map.cu.j2", describe_map),
     Tile: ("tile.cu.j2", describe_tile),
     Reduce: ("reduce.cu.j2", describe_reduce),
+    Scan: ("scan.cu.j2", describe_scan),
+    TeamSort: ("sort.cu.j2", describe_order),
+    Select: ("select.cu.j2", describe_order),
+    LongSort: ("long_sort.cu.j2", describe_order),
 }
 
 
@@ -89,6 +113,9 @@ def _render_kernel(kernel: Kernel, entry: str) -> str:
             partials=written.get(PARTIALS),
             counters=written.get(COUNTERS),
             cells=written.get(CELLS),
+            sorted_keys=written.get(KEYS),
+            tallies=written.get(TALLIES),
+            bins=written.get(BINS),
             alignments=dict(_alignments(kernel, symbols)),
             **describe(Scope(symbols), kernel.tiling),
         )

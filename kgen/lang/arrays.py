@@ -3,11 +3,12 @@
 import ast
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Final
 
 from kgen.dtypes import BOOL, INT64, DType
 from kgen.errors import did_you_mean
 from kgen.lang.expressions import Reader
-from kgen.lang.graph import TRUE, At, Const, Input, Node, Reduce, cast, walk
+from kgen.lang.graph import BATCH, FALSE, TRUE, At, Const, Input, Node, Reduce, cast, constant, walk
 from kgen.lang.reducers import type_reducer
 from kgen.lang.spec import ReducerSpec
 from kgen.lang.values import Invalid, Value, derived, truth
@@ -17,8 +18,13 @@ PADDING_MODES = ("edge", "reflect", "symmetric", "wrap")
 REDUCTIONS: dict[str, tuple[str, ...]] = {
     "sum": (), "prod": (), "mean": (), "var": ("ddof",), "std": ("ddof",), "logsumexp": (),
     "min": ("empty",), "max": ("empty",), "argmin": ("empty",), "argmax": ("empty",),
-    "any": (), "all": (),
+    "any": (), "all": (), "mode": ("empty",), "argmode": ("empty",), "median": ("empty",),
+    "sort": ("descending", "empty"), "argsort": ("descending", "empty"),
+    "top": ("into", "empty"), "argtop": ("into", "empty"),
 }  # fmt: skip
+SCANNABLE = ("sum", "prod", "min", "max", "any", "all", "logsumexp")
+_SCANS = {"cumsum": "sum", "cumprod": "prod"}
+_SCAN_KEYWORDS = ("reverse", "exclusive")
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class ArrayReader(Reader):
     fills: list[Fill] = field(default_factory=list)
 
     def callables(self) -> list[str]:
-        return [*super().callables(), *self.reducers, *REDUCTIONS]
+        return [*super().callables(), *self.reducers, *REDUCTIONS, *_SCANS, "scan"]
 
     def call(self, tree: ast.Call) -> Value:
         keywords = {str(keyword.arg): keyword.value for keyword in tree.keywords}
@@ -45,13 +51,51 @@ class ArrayReader(Reader):
                 raise Invalid("`.at` takes its indices by axis name, as in `x.at(i=i + 1)`.")
             return self._at(self.value(tree.func.value), keywords)
         name = self.called_name(tree)
-        if name in self.reducers or (name in REDUCTIONS and name not in self.context.functions):
-            return self._reduction(name, [self.value(arg) for arg in tree.args], keywords)
+        if name in self.context.functions:
+            return super().call(tree)
+        if name in self.reducers or name in REDUCTIONS:
+            _check_form(name, self.reducers.get(name), len(tree.args), keywords, REDUCTIONS.get(name, ()))
+            return self._reduction(name, tree.args, keywords)
+        if name == "scan" or name in _SCANS:
+            return self._scan(name, tree.args, keywords)
         return super().call(tree)
 
-    def _reduction(self, name: str, args: list[Value], keywords: dict[str, ast.expr]) -> Value:
-        user = self.reducers.get(name)
-        _check_form(name, user, len(args), keywords)
+    def _scan(self, name: str, args: list[ast.expr], keywords: dict[str, ast.expr]) -> Value:
+        reducer = _SCANS.get(name)
+        if reducer is None:
+            if not args or not isinstance(args[0], ast.Name):
+                raise Invalid("write it as `scan(REDUCER, x, over=k)`.")
+            reducer, args = self.called_name(ast.Call(args[0], [], [])), args[1:]
+            if reducer not in self.reducers and reducer not in SCANNABLE:
+                raise Invalid(
+                    f"`scan` takes one of {', '.join(SCANNABLE)}, or a reducer of your own, not `{reducer}`."
+                )
+        user = self.reducers.get(reducer) if name == "scan" else None
+        _check_form(
+            name if name != "scan" else f"scan({reducer}",
+            user,
+            len(args),
+            keywords,
+            _SCAN_KEYWORDS,
+            scan=True,
+        )
+        return self._reduction(reducer, args, keywords, scan=True, builtin=user is None)
+
+    def _switch(self, keywords: dict[str, ast.expr], name: str) -> bool:
+        node = truth(self.value(keywords[name])) if name in keywords else FALSE
+        if not isinstance(node, Const):
+            raise Invalid(f"`{name}=` takes True, False or a bool param.")
+        return bool(node.value)
+
+    def _reduction(
+        self,
+        name: str,
+        trees: list[ast.expr],
+        keywords: dict[str, ast.expr],
+        scan: bool = False,
+        builtin: bool = False,
+    ) -> Value:
+        user, args = None if builtin else self.reducers.get(name), [self.value(tree) for tree in trees]
         listed = keywords["over"]
         over = tuple(map(self.axis, listed.elts if isinstance(listed, ast.Tuple) else [listed]))
         if not over or len(set(over)) < len(over):
@@ -67,10 +111,21 @@ class ArrayReader(Reader):
         if user:
             reducer, result = type_reducer(user, args, self.context, self.arithmetic)
             node = Reduce(result.dtype, reducer, tuple(arg.node for arg in args), over, where)
-            result = self._strong(replace(result, node=node))
+            result = replace(result, node=node)
         else:
-            result = self._builtin(name, args[0], over, where, keywords)
-        return replace(result, axes=axes - set(over), weak=False)
+            result = self._builtin(name, args[0], over, where, keywords, scan)
+        assert isinstance(result.node, Reduce)
+        node, axes = result.node, axes - set(over)
+        if scan:
+            kind: Final = "exclusive" if self._switch(keywords, "exclusive") else "inclusive"
+            node = replace(node, into=over, scan=kind, reverse=self._switch(keywords, "reverse"))
+        elif not user and name in ("sort", "argsort"):
+            node = replace(node, into=over, reverse=self._switch(keywords, "descending"))
+        elif not user and name in ("top", "argtop"):
+            if "into" not in keywords or (into := self.axis(keywords["into"])) in {*axes, *over, BATCH}:
+                raise Invalid(f"`{name}` needs `into=`: a new axis, whose length is how many to take.")
+            node = replace(node, how=name.replace("top", "sort"), into=(into,), reverse=True)
+        return replace(self._strong(replace(result, node=node)), axes=axes | set(node.into), weak=False)
 
     def _strong(self, value: Value) -> Value:
         if not (value.weak and value.dtype.is_float):
@@ -85,6 +140,7 @@ class ArrayReader(Reader):
         over: tuple[str, ...],
         where: Node | None,
         keywords: dict[str, ast.expr],
+        scan: bool,
     ) -> Value:
         operand, dtype, held = x.node, x.dtype, None
         empty = ddof = None
@@ -93,13 +149,19 @@ class ArrayReader(Reader):
         elif name in ("sum", "prod"):
             dtype = INT64 if dtype is BOOL else self.arithmetic.common_type([x])
             operand = cast(operand, dtype)
-        elif name in ("min", "max"):
+        elif name in ("min", "max", "mode", "median", "sort", "top"):
             held = x.held
+            if name == "median" and not dtype.is_float:
+                held = dtype = self.arithmetic.float_type([x])
             if "empty" in keywords:
-                empty = self._fill("empty", self.value(keywords["empty"]), x)
-            elif "where" in keywords:
+                empty = self._fill("empty", self.value(keywords["empty"]), Value(Const(dtype, 0), held))
+            elif "where" in keywords and not scan:
                 raise Invalid(f"beside `where=`, `{name}` needs `empty=`: its result if nothing is selected.")
-        elif name in ("argmin", "argmax"):
+            held = dtype if name == "median" else held
+            if scan and not dtype.is_float:
+                # Before its first element, a running extreme is the far end of the operand's type.
+                empty = constant(held.limits[name == "min"], dtype)
+        elif name.startswith("arg"):
             dtype, x = INT64, Value(operand, INT64)
             if "empty" in keywords:
                 empty = self._fill("empty", self.value(keywords["empty"]), Value(Const(INT64, 0), INT64))
@@ -160,15 +222,23 @@ class ArrayReader(Reader):
         return replace(value, node=At(value.dtype, value.node, tuple(keywords), nodes, outside), axes=axes)
 
 
-def _check_form(name: str, user: ReducerSpec | None, count: int, keywords: Mapping[str, object]) -> None:
+def _check_form(
+    name: str,
+    user: ReducerSpec | None,
+    count: int,
+    keywords: Mapping[str, object],
+    extras: tuple[str, ...],
+    scan: bool = False,
+) -> None:
+    opening = f"{name}, " if "(" in name else f"{name}("
     if "axis" in keywords or "dim" in keywords:
-        raise Invalid(f"axes have names here: write `{name}(x, over=k)`.")
+        raise Invalid(f"axes have names here: write `{opening}x, over=k)`.")
     if name in ("min", "max") and count == 2 and not keywords and not user:
         raise Invalid(f"`{name}` reduces over an axis. For two values, use `{name}imum(a, b)`.")
     operands = user.args if user else ("x",)
     if count != len(operands) or "over" not in keywords:
-        raise Invalid(f"write it as `{name}({', '.join(operands)}, over=k)`.")
-    allowed = ("over", "where", *(() if user else REDUCTIONS[name]))
+        raise Invalid(f"write it as `{opening}{', '.join(operands)}, over=k)`.")
+    allowed = ("over", "where", *(extras if scan or not user else ()))
     for keyword in keywords:
         if keyword not in allowed:
-            raise Invalid(f"`{name}` takes {', '.join(allowed)}, and no `{keyword}`.")
+            raise Invalid(f"`{name.partition('(')[0]}` takes {', '.join(allowed)}, and no `{keyword}`.")

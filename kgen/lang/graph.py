@@ -174,15 +174,35 @@ class Reducer:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Node):
+    """Anything that takes in whole rows: a reduction, a scan or an ordering."""
+
     how: str | Reducer
     args: tuple[Node, ...]
     over: tuple[str, ...]
     where: Node | None = None
     empty: Node | None = None
     ddof: Node | None = None
+    # The axes that take the place of `over`. For a scan or a sort, they are `over` again.
+    into: tuple[str, ...] = ()
+    scan: Literal["inclusive", "exclusive"] | None = None
+    # A scan runs from the end, and a sort starts with the largest.
+    reverse: bool = False
 
     def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
-        return inherited - set(self.over)
+        return inherited - set(self.over) | set(self.into)
+
+    @property
+    def kept(self) -> frozenset[str]:
+        """The axes that tell one row from another."""
+        return self.axes - set(self.into)
+
+    @property
+    def is_order(self) -> bool:
+        return self.how in ("mode", "argmode", "median", "sort", "argsort")
+
+    @property
+    def gives_index(self) -> bool:
+        return self.how in ("argmin", "argmax", "argmode", "argsort")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -14,6 +14,7 @@ from kgen.lang.shapes import describe
 
 # An index that interval arithmetic cannot clear is tried at every point, up to this many.
 MAX_ENUMERATED = 1 << 26
+MAX_ORDERED = 2**31 - 2**16
 
 _Region = Mapping[str, Range]
 
@@ -27,13 +28,23 @@ def check_preconditions(program: Program, scalars: Scalars) -> None:
         if not fill.held.holds(value := scalars.value(fill.value)):
             raise CallError(f"{spec.name}: `{fill.keyword}=` is {value}, which {fill.held} cannot hold.")
     for node in program.nodes:
-        picks = isinstance(node, Reduce) and node.how in ("min", "max", "argmin", "argmax")
-        if isinstance(node, Reduce) and picks and node.empty is None:
-            for axis in node.over:
-                if scalars.sizes[axis] == 0:
-                    raise CallError(f"{spec.name}: `{node.how}` needs an element, but `{axis}` has length 0.")
+        if isinstance(node, Reduce):
+            _check_row(spec.name, node, scalars)
     _check_index_outputs(program, scalars)
     _check_indices(program, scalars)
+
+
+def _check_row(name: str, node: Reduce, scalars: Scalars) -> None:
+    count, wanted = (math.prod(scalars.sizes[axis] for axis in axes) for axes in (node.over, node.into))
+    picks = node.is_order or (node.how in ("min", "max", "argmin", "argmax") and not node.scan)
+    along = ", ".join(node.over)
+    if picks and node.empty is None and wanted > count:
+        needs = f"`top` needs {wanted} elements" if node.into else f"`{node.how}` needs an element"
+        raise CallError(f"{name}: {needs}, but `{along}` has length {count}.")
+    if node.is_order and count > MAX_ORDERED:
+        raise CallError(
+            f"{name}: a row to be ordered may have {MAX_ORDERED:,} elements, but `{along}` has {count:,}."
+        )
 
 
 def _check_index_outputs(program: Program, scalars: Scalars) -> None:
@@ -48,10 +59,10 @@ def _check_index_outputs(program: Program, scalars: Scalars) -> None:
                 pending += [arg for arg in node.args[1:] if not is_call(arg, "where")]
             elif isinstance(node, Index):
                 needed = [max(scalars.sizes[node.axis] - 1, 0)]
-            elif isinstance(node, Reduce) and node.how in ("argmin", "argmax"):
+            elif isinstance(node, Reduce) and node.gives_index:
                 count = math.prod(scalars.sizes[axis] for axis in node.over)
                 needed = [max(count - 1, 0)]
-                if node.empty is not None and node.empty.uniform and (node.where or not count):
+                if node.empty is not None and node.empty.uniform and (node.where or node.into or not count):
                     needed.append(int(scalars.value(node.empty)))
             for index in needed:
                 if not within((index, index), limits):

@@ -58,7 +58,9 @@ class Program:
         uses.update(output.value for output in self.outputs.values())
         added = [arg for node in self.nodes if is_call(node, "add", "subtract") for arg in node.children]
         added += [
-            node.args[0] for node in self.nodes if isinstance(node, Reduce) and node.how in ("sum", "mean")
+            node.args[0]
+            for node in self.nodes
+            if isinstance(node, Reduce) and node.how in ("sum", "mean") and not node.scan
         ]
         return frozenset(
             n for n in added if is_call(n, "multiply") and n.dtype.is_float and not n.uniform and uses[n] == 1

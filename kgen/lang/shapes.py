@@ -203,6 +203,9 @@ def _output_dims(
 
     if spec.axis and _is_placed(spec, axes):
         return tuple(interleaved(dims_of(spec.axis.name)))
+    if len(axes) == 2 and axes[0] == BATCH and axes[1] in spec.stand_ins:
+        dims = interleaved([(axes[1], 0), *[None] * sum(placed)])
+        return tuple(dict.fromkeys([*filter(None, dims), (axes[1], 0)]))
     kept = keepdims and spec.axis is not None and spec.axis.name not in axes
     return tuple(
         dim

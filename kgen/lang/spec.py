@@ -1,7 +1,9 @@
 """A spec as it was written: checked for form, with no dtypes chosen yet."""
 
+import ast
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from kgen.dtypes import DType, Number
@@ -107,4 +109,20 @@ class Spec:
     @property
     def takes_keepdims(self) -> bool:
         axis = self.axis
-        return axis is not None and any(axis.name not in t.axes for t in self.outputs.values())
+        return axis is not None and any(
+            {axis.name, *self.stand_ins}.isdisjoint(t.axes) for t in self.outputs.values()
+        )
+
+    @cached_property
+    def stand_ins(self) -> frozenset[str]:
+        """The `into=` axes that take the place of the one that `axis=` picks."""
+        calls = (
+            node
+            for line in self.compute.values()
+            for node in ast.walk(line.tree)
+            if isinstance(node, ast.Call)
+        )
+        keywords = [{keyword.arg: ast.unparse(keyword.value) for keyword in call.keywords} for call in calls]
+        return frozenset(
+            k["into"] for k in keywords if self.axis and "into" in k and k.get("over") == self.axis.name
+        )

@@ -3,12 +3,13 @@
 A nest has parallel axes P and row axes R. It stores outputs over P and outputs over P and R, and
 folds each reduction over R once for each point of P. Another reduction runs as a serial loop
 inside, unless that would repeat it or it deserves a nest of its own: then it is stored first.
+A scan or an ordering gives a nest its form, or else is stored first.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kgen.lang.graph import At, Input, Node, Reduce, cast, walk
 from kgen.lang.program import Program
@@ -56,6 +57,10 @@ def lower(
         shared.add(repeated[0])
 
 
+def _needs_own_kernel(node: Reduce) -> bool:
+    return node.is_order or bool(node.scan)
+
+
 class _Fusion:
     def __init__(
         self,
@@ -80,10 +85,27 @@ class _Fusion:
     def run(self, results: Sequence[_Result]) -> None:
         pending = sorted((r for r in results if self.size(r.axes)), key=lambda r: -len(self.spanning(r.axes)))
         while pending:
-            parallel, row = self._form(self.spanning(pending[0].axes), pending)
-            group = [r for r in pending if self.spanning(r.axes) in (parallel, parallel | row)]
+            axes = self.spanning(pending[0].axes)
+            alike = [result for result in pending if self.spanning(result.axes) == axes]
+            if family := self._family(alike, axes):
+                group, form = alike, (self.spanning(family[0].kept), self.spanning(family[0].over))
+            else:
+                form = parallel, row = self._form(axes, pending)
+                group = [r for r in pending if self.spanning(r.axes) in (parallel, parallel | row)]
             pending = [result for result in pending if result not in group]
-            self._build(group, parallel, row)
+            self._build(group, *form, family)
+
+    def _family(self, results: Sequence[_Result], axes: _Axes) -> list[Reduce]:
+        """Scans that run the same way, or orderings of the same values: what one kernel can do together."""
+        outermost = dict.fromkeys(node for result in results for node in self._outermost(result.value))
+        nodes = [n for n in outermost if _needs_own_kernel(n) and self.spanning(n.axes) == axes]
+        below = set(walk(child for node in nodes for child in node.children))
+
+        def kin(node: Reduce) -> object:
+            return node.over, node.into, node.reverse, (node.args, node.where) if node.is_order else None
+
+        nodes = [node for node in nodes if node not in below]
+        return [node for node in nodes if kin(node) == kin(nodes[0])]
 
     def _form(self, axes: _Axes, pending: Sequence[_Result]) -> tuple[_Axes, _Axes]:
         """The P and R for a nest that stores an output over `axes`."""
@@ -92,7 +114,7 @@ class _Fusion:
             for node in self._outermost(result.value):
                 parallel, row = self.spanning(node.axes), self.spanning(node.over)
                 fits = {axes, self.spanning(result.axes)} <= {parallel, parallel | row}
-                if fits and row and self.size(row):
+                if fits and row and self.size(row) and not _needs_own_kernel(node):
                     forms.append((parallel, row))
         return max(forms, key=lambda form: (form[0] != axes, self.size(form[1])), default=(axes, frozenset()))
 
@@ -108,31 +130,48 @@ class _Fusion:
         return found[root]
 
     def _build(
-        self, group: Sequence[_Result], parallel: _Axes, row: _Axes, root: Reduce | None = None
+        self,
+        group: Sequence[_Result],
+        parallel: _Axes,
+        row: _Axes,
+        family: Sequence[Reduce],
+        root: Reduce | None = None,
     ) -> None:
         def stored(node: Reduce, scopes: Scopes | None) -> View | None:
-            if node is root or (scopes is not None and self._fuses(node, scopes, parallel, row)):
+            fuses = scopes is not None and (
+                node in family or self._fuses(node, scopes, parallel, row, family)
+            )
+            if node is root or fuses:
                 self.homes[node].add(inliner if node is not root else "scratch")
                 return None
             return self._store(node)
 
-        inliner = Inliner(self.program, self.shapes, self.scalars, self.views, stored)
+        backwards = family[0].over if family and family[0].scan and family[0].reverse else ()
+        inliner = Inliner(self.program, self.shapes, self.scalars, self.views, stored, backwards)
         stores = []
         for result in group:
             bindings = inliner.identity(result.axes)
-            scopes = (parallel,) if self.spanning(result.axes) == parallel else (parallel, parallel | row)
+            scopes = tuple(dict.fromkeys([parallel, self.spanning(result.axes)]))
             value, buffer = inliner.lower(result.value, bindings, scopes), result.view.buffer
             at = inliner.offset(result.view, bindings)[0]
             stores.append(Store(buffer.dtype, buffer, at, cast(value, buffer.dtype)))
         order = self.program.spec.axes
+        nest = Nest(inliner.extents, (), (), tuple(stores), inliner.labels)
+        if family and not (nest.scans or nest.sorted):
+            parallel, row = self.spanning(group[0].axes), frozenset()  # An empty row has a constant result.
         loops = [inliner.loops(axis for axis in order if axis in axes) for axes in (parallel, row)]
-        self.nests.append(Nest(inliner.extents, loops[0], loops[1], tuple(stores), inliner.labels))
+        self.nests.append(replace(nest, parallel=loops[0], row=loops[1]))
 
-    def _fuses(self, node: Reduce, scopes: Scopes, parallel: _Axes, row: _Axes) -> bool:
+    def _fuses(
+        self, node: Reduce, scopes: Scopes, parallel: _Axes, row: _Axes, family: Sequence[Reduce]
+    ) -> bool:
         kept, over = self.spanning(node.axes), self.spanning(node.over)
-        if node in self.shared or kept not in scopes:
+        if node in self.shared or kept not in scopes or _needs_own_kernel(node):
             return False
-        if (kept, over) == (parallel, row) or self.size(over) <= SHRINKS_MUCH:
+        # Those skeletons have no stages, and work nothing out once for a row.
+        if family and (kept != scopes[-1] or over & {*row, *family[0].into}):
+            return False
+        if ((kept, over) == (parallel, row) and not family) or self.size(over) <= SHRINKS_MUCH:
             return True
         inputs = [self.size(n.declared) for n in walk([node]) if isinstance(n, Input)]
         return self.size(kept) * SHRINKS_MUCH > max(inputs, default=self.size(kept | over))
@@ -149,5 +188,11 @@ class _Fusion:
             self.homes[node].add("scratch")
             if self.size(axes):
                 row = self.spanning(node.over) if self.size(node.over) else frozenset()
-                self._build([_Result(view, axes, node)], self.spanning(axes), row, node)
+                self._build(
+                    [_Result(view, axes, node)],
+                    self.spanning(node.kept),
+                    row,
+                    [node] * _needs_own_kernel(node),
+                    node,
+                )
         return self.scratch[node]

@@ -39,13 +39,16 @@ from kgen.lower.nest import (
     Field,
     Fold,
     HostValue,
+    Pick,
     Position,
     Read,
     Scalar,
+    Sorted,
     dense_strides,
     position,
     weighted_sum,
 )
+from kgen.lower.orders import key_type, ordered
 from kgen.lower.ranges import Ranges
 from kgen.lower.reductions import Reduction, finished
 
@@ -84,9 +87,10 @@ class Inliner:
         scalars: Scalars,
         views: Mapping[str, View],
         stored: Callable[[Reduce, Scopes | None], View | None],
+        backwards: Collection[str] = (),
     ) -> None:
         self.program, self.shapes, self.scalars = program, shapes, scalars
-        self.views, self.stored = views, stored
+        self.views, self.stored, self.backwards = views, stored, backwards
         self.extents = {
             loop_name((axis, i)): length
             for axis, lengths in shapes.lengths.items()
@@ -105,13 +109,27 @@ class Inliner:
         return frozenset(axis for axis in axes if self.shapes.sizes[axis] != 1)
 
     def identity(self, axes: Iterable[str]) -> dict[str, Binding]:
-        def index(loop: str) -> Node:
-            return position(0, [(loop, 1)] if loop in self.extents else [])
+        """Each axis at its own loops. Those of a reversed scan run from the end."""
+
+        def index(dim: Dim) -> Node:
+            loop = loop_name(dim)
+            if loop not in self.extents:
+                return position(0)
+            return (
+                position(self.extents[loop] - 1, [(loop, -1)])
+                if dim[0] in self.backwards
+                else position(0, [(loop, 1)])
+            )
 
         return {
-            axis: Binding(tuple(index(loop_name((axis, i))) for i in range(len(self.shapes.lengths[axis]))))
+            axis: Binding(tuple(index((axis, i)) for i in range(len(self.shapes.lengths[axis]))))
             for axis in axes
         }
+
+    def _counting(self, axes: Iterable[str]) -> Position:
+        """Counts the points of these axes' loops, in C order."""
+        loops = self.loops(axes)
+        return position(0, zip(loops, dense_strides(self.extents[loop] for loop in loops), strict=True))
 
     def lower(self, node: Node, bindings: Mapping[str, Binding], scopes: Scopes) -> Node:
         key = (node, tuple(bindings[axis] for axis in sorted(node.axes)), scopes)
@@ -141,7 +159,7 @@ class Inliner:
                 result = self._affine(name, args) or apply(name, node.dtype, *args)
         if node in self.program.labels:
             self.labels[result] = self.program.labels[node]
-        elif isinstance(node, Reduce) and not isinstance(result, Field):
+        elif isinstance(node, Reduce) and not isinstance(result, Field | Pick):
             self.labels.setdefault(result, node.how if isinstance(node.how, str) else node.how.name)
         self.done[key] = result
         return result
@@ -267,7 +285,7 @@ class Inliner:
         in_place = self.identity(node.axes).items() <= bindings.items()
         if view := self.stored(node, scopes if in_place else None):
             return self.read(view, node.axes, bindings)
-        outer = self.spanning(node.axes)
+        outer = self.spanning(node.kept)
         scopes = (*scopes[: scopes.index(outer) + 1], outer | self.spanning(node.over))
         inner = {**bindings, **self.identity(node.over)}
 
@@ -279,8 +297,20 @@ class Inliner:
             self.lower(arg, inner, scopes) for arg in (node.args[0].children if fused else node.args)
         )
         loops = self.loops(node.over)
+        running, exclusive = self._counting(node.over) if node.scan else None, node.scan == "exclusive"
+        where, empty = lowered(node.where), lowered(node.empty)
         if isinstance(node.how, Reducer):
-            return finished(Fold(BOOL, self._with_scalars(node.how), loops, args, lowered(node.where)))
+            return finished(
+                Fold(BOOL, self._with_scalars(node.how), loops, args, where, None, running, exclusive)
+            )
+        if node.is_order:
+            if empty and not all(self.shapes.sizes[axis] for axis in node.over):
+                return empty
+            rank = self._counting(node.into) if node.into else None
+            key = key_type(args[0], _covering(self.ranges(args[0]), args[0]))
+            return ordered(
+                node, Sorted(BOOL, args[0], where, key, node.reverse, self._counting(node.over), rank), empty
+            )
         size = reduce(
             lambda a, b: apply("multiply", INT64, a, b), [cast(Size(INT64, a), INT64) for a in node.over]
         )
@@ -289,15 +319,17 @@ class Inliner:
             node=node,
             loops=loops,
             args=args,
-            where=lowered(node.where),
-            empty=lowered(node.empty),
+            where=where,
+            empty=empty,
+            running=running,
             ddof=lowered(node.ddof),
             position=self._flat(node.over, inner),
             count=int(self.scalars.value(size)),
             size=self._count(size),
             real_size=self._count(cast(size, node.dtype)),
             span=_covering(self.ranges(args[0]), args[0]),
-            located=any(
+            located=not node.scan
+            and any(
                 isinstance(n, Reduce) and (n.how, n.args, n.over, n.where) == twin for n in self.program.nodes
             ),
         ).result()

@@ -15,6 +15,11 @@ from kgen.lower.nest import Fold, Nest, Position, position, where_of
 
 def simplify_loops(nest: Nest) -> Nest:
     groups = [nest.parallel, nest.row, *(n.loops for n in nest.nodes if isinstance(n, Fold))]
+    groups += [
+        tuple(loop for loop in nest.extents if loop in rank.axes)
+        for rank in [nest.sorted and nest.sorted.rank]
+        if rank
+    ]
     positions = [node for node in nest.nodes if isinstance(node, Position)]
     by_size = [where_of(access) for access in sorted(nest.accesses, key=nest.footprint, reverse=True)]
 

@@ -14,7 +14,7 @@ from kgen.functions import FUNCTIONS
 from kgen.lang.graph import Apply, Cast, Const, Node, Reducer, Slot, Sweep, constant, merges_by, rewrite
 from kgen.lang.ranges import Range, exact_range, within
 from kgen.lang.scalars import Scalars
-from kgen.lower.nest import MAX_BATCH, Field, Fold, Nest, Position, Read, Scalar, Store
+from kgen.lower.nest import MAX_BATCH, Field, Fold, Nest, Pick, Position, Read, Scalar, Store
 from kgen.lower.ranges import Ranges, updates
 
 
@@ -49,7 +49,7 @@ class _Narrower:
         match node:
             case Position():
                 return self.place(node)
-            case Const() | Scalar() | Read() | Field() | Slot() if node.dtype is INT64:
+            case Const() | Scalar() | Read() | Field() | Pick() | Slot() if node.dtype is INT64:
                 return replace(node, dtype=_fitting(self.ranges(old)))
             case Cast():
                 return self._cast(old, node)

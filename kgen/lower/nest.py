@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 from kgen.dtypes import INT64, DType
 from kgen.lang.graph import Node, Reducer, rewrite, walk
@@ -95,9 +96,42 @@ class Fold(Node):
     where: Node | None = None
     # The reducer again, typed for at most MAX_BATCH elements, where its integers can be narrower.
     batch: Reducer | None = None
+    # A scan has a state at every point. It visits them in the order of this position.
+    running: Node | None = None
+    exclusive: bool = False
 
     def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
-        return inherited - set(self.loops)
+        return inherited if self.running else inherited - set(self.loops)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sorted(Node):
+    """The selected values of a row, in order. `key` is a narrow dtype that holds them all."""
+
+    value: Node
+    where: Node | None
+    key: DType
+    descending: bool
+    # An element's index in its row, and the place in the sorted row that an output asks for.
+    position: Node
+    rank: Node | None
+
+    def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
+        return (self.value.axes | (self.where or self.value).axes) - self.position.axes
+
+
+# The first three are of the element at a rank, and the others of the whole row.
+Picked = Literal["value", "index", "found", "mode", "argmode", "lower", "upper", "last", "selected"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pick(Node):
+    source: Node
+    what: Picked
+
+    def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
+        assert isinstance(self.source, Sorted)
+        return inherited | (self.source.rank or self.source).axes
 
 
 MAX_BATCH = 2048
@@ -155,10 +189,19 @@ class Nest:
         count = max((self.levels[fold] for fold in folds), default=0)
         return tuple(tuple(f for f in folds if self.levels[f] == i + 1) for i in range(count))
 
+    @cached_property
+    def scans(self) -> list[Fold]:
+        return [node for node in self.nodes if isinstance(node, Fold) and node.running]
+
+    @cached_property
+    def sorted(self) -> Sorted | None:
+        return next((node for node in self.nodes if isinstance(node, Sorted)), None)
+
     def is_outer(self, node: Node) -> bool:
         return (
             isinstance(node, Fold)
             and bool(self.row)
+            and not node.running
             and set(node.loops) == set(self.row)
             and node.axes <= set(self.parallel)
         )

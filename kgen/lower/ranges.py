@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from kgen.lang.graph import Node, Reducer, Slot, merges_by, walk
 from kgen.lang.ranges import Range, hull, range_of, wrapped
 from kgen.lang.scalars import Scalars
-from kgen.lower.nest import Field, Fold, Position, Read, Scalar
+from kgen.lower.nest import Field, Fold, Pick, Position, Read, Scalar, Sorted
 
 _ROUNDS = 4
 
@@ -32,6 +32,10 @@ class Ranges:
                 return node.range(self.extents)
             case Read():
                 return node.buffer.dtype.limits
+            case Pick(source=Sorted() as source) if node.what in ("index", "argmode", "selected"):
+                return 0, math.prod(self.extents[loop] for loop in source.position.axes)
+            case Pick(source=Sorted() as source) if node.what != "found":
+                return source.key.limits
             case Scalar():
                 return (int(self.scalars.value(node.source.node)),) * 2
             case Field(fold=Fold() as fold):

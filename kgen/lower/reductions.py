@@ -184,12 +184,13 @@ class Reduction:
     where: Node | None
     empty: Node | None
     ddof: Node | None
+    running: Node | None
     # The flat index of an element, and how many there are, as an integer and in the result's type.
     position: Node
     count: int
     size: Node
     real_size: Node
-    # The operand's range, if it is an integer.
+    # The operand's range, if it is an integer. Its ends stand for the extremes of no elements.
     span: Range
     # The program also wants the index of this minimum or maximum, and finding that finds both.
     located: bool
@@ -212,7 +213,16 @@ class Reduction:
     def _fold(self, name: str, args: Sequence[Node], **given: Node) -> Fold:
         real = self.node.dtype if self.node.dtype.is_float else FLOAT64
         reducer = builtin(name, tuple(arg.dtype for arg in args), real, tuple(given.items()))
-        return Fold(BOOL, reducer, self.loops, tuple(args), self.where)
+        return Fold(
+            BOOL,
+            reducer,
+            self.loops,
+            tuple(args),
+            self.where,
+            None,
+            self.running,
+            self.node.scan == "exclusive",
+        )
 
     def _sum(self, args: Sequence[Node]) -> Node:
         return finished(self._fold("dot" if len(args) == 2 else "sum", args))
@@ -234,6 +244,9 @@ class Reduction:
         x, masked = self.args[0], self.where is not None
         limits: tuple[Number, Number] = (-math.inf, math.inf) if x.dtype.is_float else self.span
         lowest, highest = (constant(limit, x.dtype) for limit in limits)
+        if self.running:
+            start = self.empty or (highest if how == "min" else lowest)
+            return finished(self._fold(how, [x], lowest=start, highest=start))
         if how.startswith("arg") or self.located:
             nowhere = self.size if masked else constant(0)
             name = "masked " * masked + "arg" + how[-3:]

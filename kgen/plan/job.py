@@ -51,7 +51,7 @@ class Job:
 
     @cached_property
     def folds(self) -> list[Fold]:
-        return [node for node in self.nest.nodes if isinstance(node, Fold)]
+        return [node for node in self.nest.nodes if isinstance(node, Fold) and not node.running]
 
     @cached_property
     def points(self) -> int:
@@ -78,7 +78,11 @@ class Job:
             for node in nest.nodes
             if isinstance(node, Position)
         )
-        counts = (nest.points(nest.parallel + nest.row), *nest.extents.values())
+        counts = (
+            nest.points(nest.parallel + nest.row),
+            *(nest.points(s.axes) for s in nest.stores),
+            *nest.extents.values(),
+        )
         return INT32 if max(*reaches, *counts) < self.target.index_limit else INT64
 
     def arg(self, label: str, value: int) -> Arg:
@@ -101,6 +105,11 @@ class Job:
             return Walk(loops, (), last)
         count = self.arg(label, self.nest.points(loops[:-1]) * steps)
         return Walk(loops, (*map(self.extent, loops[1:-1]), last), count)
+
+    def in_order(self, at: Node) -> list[str]:
+        """The loops of a position, so that it counts their points."""
+        assert isinstance(at, Position)
+        return sorted(at.axes, key=lambda loop: -at.stride(loop))
 
     def value(self, number: Int) -> int:
         return number if isinstance(number, int) else self.values[number]

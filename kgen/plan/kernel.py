@@ -147,9 +147,77 @@ class Reduce:
         return not self.across and (self.teams != 1 or self.members == WARP)
 
 
-Tiling = Plain | Map | Tile | Reduce
+@dataclass(frozen=True)
+class Scan:
+    """A thread, a warp or a block for each row, or for each tile of a long one."""
+
+    results: Walk
+    packs: Walk
+    members: int
+    # If rows have several tiles: how many, the cells in which they leave their totals, and the rows' tiles in all.
+    tiles: Int | None = None
+    cells: Int = 0
+    blocks: Int = 0
+
+
+@dataclass(frozen=True)
+class Order:
+    """What every kernel of an ordering knows."""
+
+    results: Walk
+    elements: Walk
+    ranks: Walk | None
+    # Each key carries its element's index.
+    indexed: bool
+
+
+@dataclass(frozen=True)
+class TeamSort:
+    """A thread, part of a warp or a block sorts each row in registers, `each` keys to a member."""
+
+    order: Order
+    members: int
+    each: int
+
+
+@dataclass(frozen=True)
+class Select:
+    """A warp keeps the best 32 keys of a row, or of a part of one."""
+
+    order: Order
+    unroll: int
+    # This pass's keys come from an earlier one's, and go to a later one.
+    is_first: bool
+    is_last: bool
+    count: Int
+    chunks: Int
+    # Chunks are visited this far apart, so that a sorted row is no worse than a shuffled one.
+    hop: Int
+    parts: Int
+    # Where in KEYS this pass reads and writes.
+    source: Int
+    sink: Int
+
+
+@dataclass(frozen=True)
+class LongSort:
+    """One phase of a merge sort through memory, and of what is then picked from the sorted rows."""
+
+    order: Order
+    phase: Literal["clear", "count", "runs", "merge", "longest", "first", "finish"]
+    each: int
+    tiles: Int
+    # Which half of KEYS has the sorted runs, and the tiles in one of them.
+    side: Int
+    width: Int
+    # A row whose keys span no more than this is counted, and not sorted. 0 if none is.
+    bins: int
+
+
+Tiling = Plain | Map | Tile | Reduce | Scan | TeamSort | Select | LongSort
 
 PARTIALS, COUNTERS, CELLS = "block partials", "block counters", "atomic cells"
+KEYS, TALLIES, BINS = "sorted keys", "row tallies", "row bins"
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,10 @@ from kgen.lower.stages import merge_exponential_sums, split_first_stage
 from kgen.plan.job import Job, Step
 from kgen.plan.kernel import WARP, Launch, Plan
 from kgen.plan.maps import plan_map, plan_plain
+from kgen.plan.orders import plan_order
 from kgen.plan.reductions import plan_rows
 from kgen.plan.rows import row_is_short
+from kgen.plan.scans import plan_scan
 from kgen.plan.target import Target
 
 
@@ -35,7 +37,10 @@ def plan(
 def _steps(job: Job, tag: str) -> Iterator[Step]:
     nest = job.nest
     stored = _scratch_stored(nest, job.misalignment)
-    if not job.target.tuned or (nest.row and not nest.stages):
+    if nest.sorted or nest.scans:
+        launches, scratch = plan_order(job) if nest.sorted else plan_scan(job)
+        yield launches, {**scratch, **stored}
+    elif not job.target.tuned or (nest.row and not nest.stages):
         yield plan_plain(job, "The plain skeleton runs any nest."), stored
     elif not nest.row or row_is_short(job):
         yield plan_map(job), stored

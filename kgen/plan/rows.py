@@ -1,6 +1,7 @@
 """How a nest with a row lies in memory: which loop lanes follow, and what a thread must keep."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from kgen.lang.graph import Node
@@ -60,7 +61,7 @@ class Rows:
         self.stores_rows = any(map(nest.along_row, nest.stores))
         self.revisits = self.stores_rows or len(nest.stages) > 1
         self.short_results = nest.points(set(short) & set(nest.parallel))
-        self.state_bytes = _state_bytes(job)
+        self.state_bytes = max(state_bytes(job, stage) for stage in nest.stages)
         unrolled = (*short, *unrolled_inner_loops(job, nest.points(short)))
         accesses = tuple(a for a in nest.accesses if isinstance(a, Read) or nest.along_row(a))
         self._base = Packing(job, (*self.parallel, *self.row), lane, unrolled, accesses)
@@ -93,16 +94,12 @@ class Rows:
         return [patch for patch in loads if patch.access in self.job.major] or loads
 
 
-def _state_bytes(job: Job) -> int:
-    """The size of the largest stage's struct, whose fields are laid out widest first."""
+def state_bytes(job: Job, folds: Iterable[Fold]) -> int:
+    """The size of the struct that holds these folds' states, whose fields are laid out widest first."""
     new = narrow(job.nest, job.scalars, lambda at: replace(at, dtype=job.index))
-    most = 0
-    for stage in job.nest.stages:
-        folds = [fold for fold in map(new.get, stage) if isinstance(fold, Fold)]
-        sizes = [max(slot.dtype.size, WORD) for fold in folds for slot in fold.reducer.fields]
-        alignment = max(sizes)
-        most = max(most, ceil_div(sum(sizes), alignment) * alignment)
-    return most
+    narrowed = [fold for fold in map(new.get, folds) if isinstance(fold, Fold)]
+    sizes = [max(slot.dtype.size, WORD) for fold in narrowed for slot in fold.reducer.fields]
+    return ceil_div(sum(sizes), max(sizes)) * max(sizes)
 
 
 def _trusting_order(job: Job, visited: list[str]) -> Job:

@@ -46,6 +46,17 @@ class Target:
     waves: float = 1
     # Partial states may take this share of the bytes that are read.
     scratch_share: float = 1 / 128
+    # The bytes of states that a thread of a scan holds, and the results that keep memory busy one thread each.
+    scan_bytes: int = 128
+    serial_scans: int = 8192
+    # The bytes of keys that a thread sorts, and that a block does.
+    sort_bytes: int = 128
+    block_sort_bytes: int = 32 * 1024
+    merge_bytes: int = 16 * 1024
+    # A row longer than this gives its first few by selection, and not by sorting.
+    select_length: int = 256
+    select_unroll: int = 16
+    bins: int = 4096
     tile_elements: int = 64 * 64
 
     @property

@@ -10,8 +10,10 @@ from kgen.functions import FUNCTIONS
 from kgen.lang.graph import Apply, At, Cast, Node, Reduce, Reducer
 from kgen.verify import intervals, row_bounds
 from kgen.verify.intervals import Interval, anything, either, point, select
+from kgen.verify.orders import order_bounds
 from kgen.verify.reducers import fold_bounds
 from kgen.verify.reference import Arguments
+from kgen.verify.scans import scan_bounds
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class _Bounder:
             case At():
                 return self._at(node)
             case Reduce():
-                return self._reduce(node)
+                return self._reduce(node).map(lambda part: self.grid.from_rows(node, part))
         assert isinstance(node, Apply)
         args, fusable = [self.values[arg] for arg in node.args], self.arguments.program.fusable
         if fusable.intersection(node.args):
@@ -85,13 +87,24 @@ class _Bounder:
 
     def _reduce(self, node: Reduce) -> Interval:
         def rows(value: Interval) -> Interval:
-            return value.map(lambda part: self.grid.rows(part, node.axes, node.over))
+            return value.map(lambda part: self.grid.rows_of(node, part))
 
         args = [rows(self.values[arg]) for arg in node.args]
         mask = rows(self.values[node.where] if node.where else point(self.grid.scalar(np.array(True))))
         x, how, dtype = args[0], node.how, node.dtype
         if isinstance(how, Reducer):
-            return fold_bounds(self.arguments, how, args, mask, dtype)
+            return fold_bounds(self.arguments, how, args, mask, dtype, bool(node.scan))
+        if node.scan:
+            return scan_bounds(how, x, mask, dtype, self.values[node.empty].low if node.empty else None)
+        if node.is_order:
+            ranks = self.grid.ranks(node)
+            found = order_bounds(how, x, mask, node.reverse, len(ranks), dtype)
+            if node.empty is None:
+                return found
+            counts, empty = row_bounds.count(mask), self.values[node.empty]
+            if node.into:
+                counts, empty = (value.map(lambda part: part[..., None]) for value in (counts, empty))
+            return either(intervals.interval(counts.low > ranks, counts.high > ranks), found, empty)
         if how in ("var", "std"):
             variance = row_bounds.variance(
                 x, mask, self.values[node.ddof] if node.ddof else point(np.array(0.0)), dtype

@@ -6,7 +6,19 @@ from itertools import combinations
 
 from kgen.call import Call
 from kgen.lower.nest import Read
-from kgen.plan.kernel import Kernel, Patch, Plan, Reduce, Walk, parts_of
+from kgen.plan.kernel import (
+    WARP,
+    Kernel,
+    LongSort,
+    Patch,
+    Plan,
+    Reduce,
+    Scan,
+    Select,
+    TeamSort,
+    Walk,
+    parts_of,
+)
 from kgen.plan.packing import WORD
 from kgen.verify.trial import Trial
 from kgen.verify.views import View
@@ -19,6 +31,8 @@ PATHS = (
     "32-bit indices", "64-bit indices", "unrolled loops", "batched loads",
     "thread along rows", "warp along rows", "block along rows", "thread across rows", "block across rows",
     "held rows", "streamed rows", "cluster", "last_block", "two_pass", "atomic",
+    "thread scan", "warp scan", "block scan", "chained scan", "thread sort", "warp sort", "block sort",
+    "select", "select in parts", "merge sort", "counting",
     "packed loads", "packed stores", "unaligned loads", "peeled heads", "edges", "overlapping packs",
 )  # fmt: skip
 
@@ -56,7 +70,17 @@ def _layouts(trial: Trial, call: Call) -> Iterator[str]:
 
 def paths(kernel: Kernel) -> Iterator[str]:
     tiling = kernel.tiling
-    yield type(tiling).__name__.lower()
+    if isinstance(tiling, Scan | TeamSort):
+        team = "thread" if tiling.members == 1 else "warp" if tiling.members <= WARP else "block"
+        yield (
+            f"{team} sort" if isinstance(tiling, TeamSort) else f"{'chained' if tiling.tiles else team} scan"
+        )
+    elif isinstance(tiling, Select):
+        yield "select" if tiling.is_last else "select in parts"
+    elif isinstance(tiling, LongSort):
+        yield "counting" if tiling.phase == "count" else "merge sort"
+    else:
+        yield type(tiling).__name__.lower()
     yield f"{8 * kernel.index.size}-bit indices"
     if kernel.first_block:
         yield "several launches"

@@ -28,6 +28,13 @@ TOY = {
     "small_points": 0,
     "threads": 64,
     "scratch_share": 1.0,
+    "serial_scans": 24,
+    "block_sort_bytes": 2048,
+    "merge_bytes": 1024,
+    "sort_bytes": 32,
+    "select_length": 40,
+    "select_unroll": 2,
+    "bins": 16,
 }
 _TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (
     {"index_limit": 0},
@@ -41,7 +48,7 @@ _TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (
     {"block_batches": 1, "across_bytes": 64},
     {"tile_elements": 256, "shared_bytes": 4096},
     {"reduce_bytes": 32, "map_bytes": 64},
-    {"reduce_bytes": 16, "batched_registers": 8},
+    {"reduce_bytes": 16, "scan_bytes": 8, "batched_registers": 8},
 )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kgen.dtypes import Array
+from kgen.lang.graph import Reduce
 from kgen.lang.shapes import Dim, Shapes
 
 
@@ -48,6 +49,34 @@ class Grid:
         whole = np.broadcast_to(value, self.shape(kept | set(over)))
         moved = np.moveaxis(whole, [self.axes.index(axis) for axis in over], range(-len(over), 0))
         return moved.reshape(*self.shape(kept), math.prod(self.shapes.sizes[axis] for axis in over))
+
+    def rows_of(self, node: Reduce, value: Array) -> Array:
+        """An operand's rows, in the order that they are visited."""
+        rows = self.rows(value, node.kept, node.over)
+        rows = rows[..., ::-1] if node.scan and node.reverse else rows
+        # An exclusive scan is an inclusive one of the elements before, after one that is not selected.
+        return (
+            np.concatenate([np.zeros_like(rows[..., :1]), rows[..., :-1]], -1)
+            if node.scan == "exclusive"
+            else rows
+        )
+
+    def ranks(self, node: Reduce) -> Array:
+        return np.arange(math.prod(self.shapes.sizes[axis] for axis in node.into))
+
+    def from_rows(self, node: Reduce, rows: Array) -> Array:
+        """A result with its last dimension turned back into the axes of `into`."""
+        if not node.into:
+            return rows
+        rows = np.broadcast_to(rows, (*self.shape(node.kept), rows.shape[-1]))
+        others = [
+            length
+            for axis, length in zip(self.axes, self.shape(node.kept), strict=True)
+            if axis not in node.into
+        ]
+        visited = rows[..., ::-1] if node.scan and node.reverse else rows
+        split = visited.reshape([*others, *(self.shapes.sizes[axis] for axis in node.into)])
+        return np.moveaxis(split, range(-len(node.into), 0), [self.axes.index(axis) for axis in node.into])
 
     def take(self, value: Array, indices: dict[str, Array]) -> Array:
         """`value` at other indices, all at once. Those out of range are clipped, or give zero if all are."""

@@ -1,6 +1,6 @@
 """Users' reducers: whether they keep their laws, and how far rounding can move their results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 
 import numpy as np
@@ -10,6 +10,7 @@ from kgen.lang.graph import Apply, Cast, Node, Reduce, Reducer, Slot, merges_by,
 from kgen.verify import intervals, row_bounds
 from kgen.verify.intervals import Interval, anything, either, interval, point, select, spanning
 from kgen.verify.reference import Arguments, Evaluator, Jittered, State
+from kgen.verify.scans import scan_bounds
 
 _TRIALS = 8
 # A kernel may stray this many times further than any of the trials did.
@@ -18,24 +19,46 @@ _LAW_SAMPLES = 256
 _LAW_TOLERANCE = 1e-7
 
 
+_PLAIN = {
+    "add": "sum",
+    "multiply": "prod",
+    "minimum": "min",
+    "maximum": "max",
+    "logical_and": "all",
+    "logical_or": "any",
+}
+
+
 def fold_bounds(
-    arguments: Arguments, reducer: Reducer, args: Sequence[Interval], mask: Interval, dtype: DType
+    arguments: Arguments, reducer: Reducer, args: Sequence[Interval], mask: Interval, dtype: DType, scan: bool
 ) -> Interval:
     """A field that is a plain sum, product, minimum or maximum has proven bounds. Others are sampled."""
     lifted = _rule(arguments, reducer.lift, dict(zip(reducer.args, args, strict=True)))
     nothing = _rule(arguments, reducer.empty, {})
+    selects = interval(
+        *(np.logical_or.accumulate(end, -1) if scan else end.any(-1) for end in (mask.low, mask.high))
+    )
     fields: dict[Node, Interval] = {}
     for i, slot in enumerate(reducer.fields):
-        terms, how = lifted[i].map(lambda part: np.broadcast_to(part, mask.low.shape)), merges_by(reducer, i)
-        if how in ("add", "multiply"):
-            found = (row_bounds.total if how == "add" else row_bounds.product)(terms, mask, slot.dtype)
-        elif how in ("minimum", "maximum", "logical_and", "logical_or"):
-            found = row_bounds.extreme(terms, mask, smallest=how in ("minimum", "logical_and"))
+        terms = lifted[i].map(lambda part: np.broadcast_to(part, mask.low.shape))
+        how = _PLAIN.get(merges_by(reducer, i) or "")
+        if how is None:
+            return _sampled(arguments, reducer, args, mask, dtype, scan)
+        if scan:
+            start = (
+                np.array(slot.dtype.limits[how == "min"], slot.dtype.numpy)
+                if how in ("min", "max") and slot.dtype.is_int
+                else None
+            )
+            found = scan_bounds(how, terms, mask, slot.dtype, start)
+        elif how in ("sum", "prod"):
+            found = (row_bounds.total if how == "sum" else row_bounds.product)(terms, mask, slot.dtype)
         else:
-            return _sampled(arguments, reducer, args, mask, dtype)
-        fields[slot] = either(interval(mask.low.any(-1), mask.high.any(-1)), found, nothing[i])
-    result = _rule(arguments, [reducer.finish], fields)[0]
-    return result.map(lambda part: np.broadcast_to(part, mask.low.shape[:-1]))
+            found = row_bounds.extreme(terms, mask, smallest=how in ("min", "all"))
+        fields[slot] = either(selects, found, nothing[i])
+    return _rule(arguments, [reducer.finish], fields)[0].map(
+        lambda part: np.broadcast_to(part, selects.low.shape)
+    )
 
 
 def _rule(arguments: Arguments, rule: Sequence[Node], slots: dict[Node, Interval]) -> list[Interval]:
@@ -51,25 +74,34 @@ def _rule(arguments: Arguments, rule: Sequence[Node], slots: dict[Node, Interval
 
 
 def _sampled(
-    arguments: Arguments, reducer: Reducer, args: Sequence[Interval], mask: Interval, dtype: DType
+    arguments: Arguments, reducer: Reducer, args: Sequence[Interval], mask: Interval, dtype: DType, scan: bool
 ) -> Interval:
-    random = np.random.default_rng(0)
-    exact = Evaluator(arguments).fold(reducer, [arg.low for arg in args], mask.low)
-    length, results = mask.low.shape[-1], [exact]
+    random, run = np.random.default_rng(0), Evaluator.scan if scan else Evaluator.fold
+    exact = run(Evaluator(arguments), reducer, [arg.low for arg in args], mask.low)
+    length, results = (
+        mask.low.shape[-1],
+        [exact, run(Evaluator(arguments), reducer, [arg.high for arg in args], mask.low)],
+    )
     for _ in range(_TRIALS):
-        evaluator, order = Jittered(arguments, random), random.permutation(length)
+        evaluator, order = (
+            Jittered(arguments, random),
+            np.arange(length) if scan else random.permutation(length),
+        )
         drawn = [
             evaluator.typed(np.where(random.random(arg.low.shape) < 0.5, arg.low, arg.high), slot.dtype)[
                 ..., order
             ]
             for arg, slot in zip(args, reducer.args, strict=True)
         ]
-        results.append(evaluator.fold(reducer, drawn, mask.low[..., order]).astype(exact.dtype))
+        results.append(run(evaluator, reducer, drawn, mask.low[..., order]).astype(exact.dtype))
     seen = spanning(results)
-    sure = reduce(np.logical_and, ((a.is_point | (a.is_float & ~a.maybe_nan)).all(-1) for a in (*args, mask)))
+
+    def throughout(flags: Iterable[Array]) -> Array:
+        return np.asarray(reduce(np.logical_and, flags).all(-1, keepdims=scan))
+
+    sure = throughout(value.is_point | (value.is_float & ~value.maybe_nan) for value in (*args, mask))
     if not dtype.is_float:
-        exact_inputs = reduce(np.logical_and, (arg.is_point.all(-1) for arg in args))
-        return select(sure & exact_inputs & seen.is_point, seen, anything(dtype))
+        return select(sure & throughout(arg.is_point for arg in args) & seen.is_point, seen, anything(dtype))
     # The trials combine in a tree, and a thread's chain of combinations can drift further.
     stray = (seen.high - seen.low) * _SAFETY * np.sqrt(1 + length / 16)
     result = intervals.cast(interval(seen.low - stray, seen.high + stray), dtype)
@@ -127,6 +159,8 @@ def _violations(evaluator: Evaluator, node: Reduce, any_values: bool) -> Iterato
         ),
     ]
     for law, left_text, left, right_text, right, count in laws:
+        if law == "commutativity" and node.scan:
+            continue
         # Two states may spell one result differently, so they must differ in what they finish as too.
         results = [
             (evaluator.finish(reducer, x), evaluator.finish(reducer, y))

@@ -12,6 +12,8 @@ from kgen.lang.program import Program
 from kgen.lang.scalars import Scalars
 from kgen.lang.shapes import Shapes
 from kgen.verify.grid import Grid
+from kgen.verify.orders import ordered
+from kgen.verify.scans import scanned
 
 State = list[Array]
 
@@ -70,7 +72,7 @@ class Evaluator:
         if isinstance(node, At):
             return self._at(node)
         if isinstance(node, Reduce):
-            return self._reduce(node)
+            return self.grid.from_rows(node, self._reduce(node))
         return self.scalar(node, self.values)
 
     def scalar(self, node: Node, values: Mapping[Node, Array]) -> Array:
@@ -91,16 +93,26 @@ class Evaluator:
     def operands(self, node: Reduce) -> tuple[list[Array], Array]:
         """A reduction's arguments and its mask, as rows."""
         mask = self.values[node.where] if node.where else self.grid.scalar(np.array(True))
-        *args, mask = (
-            self.grid.rows(v, node.axes, node.over) for v in (*(self.values[a] for a in node.args), mask)
-        )
+        *args, mask = (self.grid.rows_of(node, v) for v in (*(self.values[a] for a in node.args), mask))
         return args, mask
 
     def _reduce(self, node: Reduce) -> Array:
         args, mask = self.operands(node)
         if isinstance(node.how, Reducer):
-            return self.fold(node.how, args, mask)
-        x, count = args[0], mask.sum(-1)
+            return self.scan(node.how, args, mask) if node.scan else self.fold(node.how, args, mask)
+        x, count, empty = args[0], mask.sum(-1), self.values[node.empty] if node.empty else None
+        if node.scan:
+            return scanned(node.how, x, mask, empty)
+        if node.is_order:
+            ranks = self.grid.ranks(node)
+            found = ordered(node.how, x, mask, node.reverse, len(ranks))
+            if empty is None:
+                return found
+            return (
+                np.where(ranks < count[..., None], found, empty[..., None])
+                if node.into
+                else np.where(count > 0, found, empty)
+            )
         match node.how:
             case "sum":
                 return self._sum(x, mask)
@@ -191,6 +203,18 @@ class Evaluator:
 
     def fold(self, reducer: Reducer, args: Sequence[Array], mask: Array) -> Array:
         return self.finish(reducer, self.folded(reducer, args, mask))
+
+    def scan(self, reducer: Reducer, args: Sequence[Array], mask: Array) -> Array:
+        """Doubles the reach of every element's state, always with the earlier one on the left."""
+        state, reach = self.lift(reducer, args), 1
+        while reach < mask.shape[-1]:
+            earlier = [np.roll(field, reach, -1) for field in state]
+            has_earlier = np.roll(mask, reach, -1) & (np.arange(mask.shape[-1]) >= reach)
+            fields = zip(self.combine(reducer, earlier, state), earlier, state, strict=True)
+            state = [np.where(has_earlier, np.where(mask, both, a), b) for both, a, b in fields]
+            mask, reach = mask | has_earlier, 2 * reach
+        pairs = zip(state, self.rule(reducer.empty, {}), strict=True)
+        return self.finish(reducer, [np.where(mask, field, empty) for field, empty in pairs])
 
 
 class Jittered(Evaluator):

@@ -5,6 +5,7 @@
 
 #define __device__
 #define __global__ __attribute__((flatten, noinline))
+#define __noinline__ __attribute__((noinline))
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
 #define threadIdx (kgen::kgen_thread_index())
@@ -41,6 +42,10 @@ inline void __threadfence() { kgen::kgen_fence(); }
 inline unsigned __shfl_sync(unsigned, unsigned value, int lane, int line = __builtin_LINE()) {
   return kgen::kgen_shuffle(value, lane, line);
 }
+inline unsigned __ballot_sync(unsigned, bool vote, int line = __builtin_LINE()) {
+  return kgen::kgen_shuffle(vote, -1, line);
+}
+inline void __nanosleep(unsigned) { kgen::kgen_wait_for_memory(); }
 inline void cluster_sync(int line = __builtin_LINE()) { kgen::kgen_cluster_barrier(line); }
 inline void cluster_leave(int line = __builtin_LINE()) { kgen::kgen_cluster_barrier(line); }
 inline const void* in_cluster_block(const void* shared, int rank) {
@@ -72,6 +77,8 @@ inline void __stwb(T* memory, T value) { *memory = value; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {

@@ -144,8 +144,9 @@ void run_warp(int first) {
     for (int i = 0; i < WARP; ++i) resume(first + (run.backwards ? WARP - 1 - i : i));
     if (std::none_of(lanes, lanes + WARP, [](Fiber* lane) { return lane->wait == Wait::WARP; })) return;
     agreed(first, WARP, "divergent shuffle: not every lane of the warp reaches it");
-    unsigned values[WARP];
-    for (int i = 0; i < WARP; ++i) values[i] = lanes[lanes[i]->lane % WARP]->value;
+    unsigned values[WARP], votes = 0;
+    for (int i = 0; i < WARP; ++i) votes |= unsigned(lanes[i]->value != 0) << i;
+    for (int i = 0; i < WARP; ++i) values[i] = lanes[i]->lane < 0 ? votes : lanes[lanes[i]->lane % WARP]->value;
     for (int i = 0; i < WARP; ++i) lanes[i]->value = values[i];
   }
 }
@@ -289,8 +290,11 @@ void kgen_fence() {
   ordering.acquired = ordering.has_atomic;
 }
 
+// Blocks run one after another, so what is not there yet never will be.
+void kgen_wait_for_memory() { fail("deadlock: waiting for a block that has not started", CALLER); }
+
 void kgen_atomic(void* address, int size) {
-  access(address, size, true, CALLER);
+  access(address, size, false, CALLER);  // Atomics do not race each other, so each counts as a read.
   Ordering& ordering = run.orderings[run.now.block];
   if (ordering.fenced.thread == run.now.thread) ordering.released = ordering.fenced;
   ordering.has_atomic = true;

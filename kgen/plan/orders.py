@@ -1,0 +1,141 @@
+"""Plans for nests that need their rows in order. The method follows the length of a row."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from kgen.dtypes import UINT8, UINT32
+from kgen.lower.nest import Buffer, Pick
+from kgen.plan.job import Job, Step, ceil_div, power_above, power_below
+from kgen.plan.kernel import BINS, KEYS, TALLIES, WARP, Launch, LongSort, Order, Select, TeamSort, Walk
+from kgen.plan.maps import in_position_order
+from kgen.plan.packing import WORD
+
+# A row of at most this many is sorted by a network made for its exact length.
+_EXACT_LENGTH = 9
+_FEWEST_EACH = 8
+_WARP_BLOCK = 128
+_TALLY_BYTES = 32
+# Counting pays once a row is this many times as long as its bins. A block counts this many tiles.
+_FILLS_BINS = 4
+_COUNTED_TILES = 8
+_CHUNKS_FOR_EACH_PART = 8
+
+
+def plan_order(job: Job) -> Step:
+    planner = _Planner(in_position_order(job))
+    length, target = planner.length, job.target
+    if planner.order.ranks and planner.wanted <= WARP and length > target.select_length:
+        return planner.select()
+    return (
+        planner.team_sort() if length * planner.key_bytes <= target.block_sort_bytes else planner.long_sort()
+    )
+
+
+class _Planner:
+    def __init__(self, job: Job) -> None:
+        self.job, nest, source = job, job.nest, job.nest.sorted
+        assert source is not None
+        self.source = source
+        self.picks = {node.what for node in nest.nodes if isinstance(node, Pick)}
+        self.loops, ranks = job.in_order(source.position), job.in_order(source.rank) if source.rank else None
+        self.rows, self.length, self.wanted = (
+            nest.points(loops or ()) for loops in (nest.parallel, self.loops, ranks)
+        )
+        self.order = Order(
+            results=job.walk(nest.parallel, "rows"),
+            elements=job.walk(self.loops, "elements"),
+            ranks=None if ranks is None else job.walk(ranks, "ranks"),
+            indexed=bool(self.picks & {"index", "found"}),
+        )
+
+    @property
+    def key_bytes(self) -> int:
+        """In registers."""
+        return max(self.source.key.size, WORD) * (1 + self.order.indexed)
+
+    def team_sort(self) -> Step:
+        job, order, length = self.job, self.order, self.length
+        most = max(job.target.sort_bytes // self.key_bytes, 1)
+        capacity = max(power_above(length), 2 * _FEWEST_EACH)
+        # Many keys in a thread save shuffles, and few keep more threads busy.
+        crowded = self.rows * capacity // most >= job.target.resident_threads // 16
+        each = min(
+            most if crowded else max(min(_FEWEST_EACH, most), capacity // job.target.held_threads), capacity
+        )
+        if length <= _EXACT_LENGTH and not job.is_small:
+            each = capacity = length
+            extents = tuple(job.nest.extents[loop] for loop in self.loops)
+            order = replace(order, elements=Walk(tuple(self.loops), extents[1:], length))
+        members = capacity // each
+        threads = members if members > WARP else min(_WARP_BLOCK, job.target.threads)
+        reason = f"{members} threads sort each row in registers, {each} keys each."
+        blocks = ceil_div(self.rows * members, threads)
+        return job.launches(TeamSort(order, members, each), blocks=blocks, threads=threads, reason=reason), {}
+
+    def select(self) -> Step:
+        job, target = self.job, self.job.target
+        self.order = replace(self.order, indexed=True)
+        unroll = target.select_unroll * 8 // max(self.key_bytes, 8)
+        names = ("count", "chunks", "hop", "parts", "source", "sink")
+        args = [job.arg(name, 0) for name in names]
+        launches: list[Launch] = []
+        count, source, end = self.length, 0, 0
+        while True:
+            chunks = ceil_div(count, WARP * unroll)
+            parts = max(
+                min(target.resident_threads // (2 * WARP) // self.rows, chunks // _CHUNKS_FOR_EACH_PART), 1
+            )
+            # Steps of the golden ratio spread most evenly.
+            hop = next(
+                n for n in range(max(int(chunks * 0.618), 1), 2 * chunks + 1) if math.gcd(n, chunks) == 1
+            )
+            job.values.update(zip(args, (count, chunks, hop, parts, source, end), strict=True))
+            tiling = Select(self.order, unroll, not launches, parts == 1, *args)
+            threads = min(_WARP_BLOCK, target.threads)
+            launches += job.launches(
+                tiling,
+                blocks=ceil_div(self.rows * parts * WARP, threads),
+                threads=threads,
+                reason=f"A warp keeps the best of each of {parts} parts of a row.",
+                workspace=(Buffer(KEYS, UINT8),) if launches or parts > 1 else (),
+            )
+            if parts == 1:
+                return launches, {KEYS: end * self.key_bytes} if end else {}
+            count, source, end = parts * WARP, end, end + self.rows * parts * WARP
+
+    def long_sort(self) -> Step:
+        job, target, key = self.job, self.job.target, self.source.key
+        threads = target.threads
+        each = power_below(target.merge_bytes // self.key_bytes // threads)
+        tiles = ceil_div(self.length, threads * each)
+        wants_mode = bool(self.picks & {"mode", "argmode"})
+        counts = (
+            wants_mode and not key.is_float and self.length * key.size >= _FILLS_BINS * target.bins * WORD
+        )
+        row_blocks, side, width = job.arg("tiles", 1), job.arg("side", 0), job.arg("width", 1)
+        stored = self.key_bytes if self.order.indexed else key.size
+        scratch = {KEYS: 2 * self.rows * self.length * stored, TALLIES: self.rows * _TALLY_BYTES}
+        scratch |= {BINS: self.rows * target.bins * WORD} if counts else {}
+        workspace = tuple(Buffer(name, UINT32 if name == BINS else UINT8) for name in scratch)
+
+        def phase(name: Any, per_row: int, blocks: int | None = None) -> list[Launch]:
+            job.values[row_blocks] = per_row
+            tiling = LongSort(self.order, name, each, row_blocks, side, width, target.bins * counts)
+            reason = f"Rows are too long for a block, so they are merged in memory: {name}."
+            return job.launches(
+                tiling,
+                blocks=blocks or self.rows * per_row,
+                threads=threads,
+                reason=reason,
+                workspace=workspace,
+            )
+
+        chunks = ceil_div(tiles, _COUNTED_TILES)
+        launches = phase("clear", 1) + (phase("count", chunks) if counts else []) + phase("runs", tiles)
+        while job.values[width] < tiles:
+            launches += phase("merge", tiles)
+            job.values[side], job.values[width] = 1 - job.values[side], 2 * job.values[width]
+        launches += phase("longest", tiles) if wants_mode else []
+        launches += phase("first", chunks) if "argmode" in self.picks else []
+        return launches + phase("finish", 1, ceil_div(self.rows * self.wanted, threads)), scratch

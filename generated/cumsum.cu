@@ -102,6 +102,11 @@ __device__ inline void store(T* memory, const Value (&values)[N]) {
   }
 }
 
+#ifdef __CUDACC__
+// Brings a line into the L2 cache, without waiting for it.
+__device__ inline void prefetch(const void* memory) { asm volatile("prefetch.global.L2 [%0];" ::"l"(memory)); }
+#endif
+
 // Another lane's state.
 template <typename State>
 __device__ inline State shuffle(State state, int lane) {
@@ -214,7 +219,8 @@ __device__ inline void clear_if_last(uint64* cells, uint32 count, uint32* counte
 extern "C" __global__ void __launch_bounds__(256)
 cumsum_kernel(
     const float* __restrict__ x, float* __restrict__ y, uint64* __restrict__ atomic_cells,
-    uint32* __restrict__ block_counters, int k_packs, int tiles, int row_cells, int blocks) {
+    uint32* __restrict__ block_counters, int k_packs, int tiles, int row_cells, int blocks,
+    int ahead) {
   constexpr int THREADS = 256;
   constexpr int TEAM = 256;
   const uint32 member = threadIdx.x % TEAM;
@@ -244,6 +250,15 @@ cumsum_kernel(
     if (item >= k_packs) continue;
     const int k = item * 4;
     x_pack[u] = load<4, 16>(&x[k]);
+  }
+
+  // Blocks spend much of their time waiting for each other, so memory is kept busy with a later tile.
+  #pragma unroll
+  for (int u = 0; u < 8; ++u) {
+    const uint32 item = first + ahead + u * 32;
+    if (item >= k_packs) continue;
+    const int k = item * 4;
+    prefetch(&x[k]);
   }
 
   // Scan within each pack.

@@ -224,7 +224,7 @@ __device__ inline Score longest_run(const Key (&keys)[EACH], uint32 first, uint3
 extern "C" __global__ void __launch_bounds__(128)
 mode_kernel(
     const int* __restrict__ x, int* __restrict__ values, int64* __restrict__ indices,
-    int batch_size, int k_size, int x_batch_stride) {
+    int batch_size, int x_batch_stride) {
   constexpr int THREADS = 128;
   const uint32 block = blockIdx.x;
   constexpr int TEAM = 8;
@@ -242,10 +242,10 @@ mode_kernel(
   #pragma unroll
   for (int u = 0; u < EACH; ++u) {
     const uint32 element = member + u * TEAM;
-    const uint32 item = min(element, uint32(k_size - 1));
+    const uint32 item = min(element, uint32(256 - 1));
     const int k = item;
     const Key own = Keys::encode(x[batch * x_batch_stride + k], item);
-    const bool selected = element < k_size;
+    const bool selected = element < 256;
     keys[u] = selected ? own : Keys::last();
   }
   Key unsorted[EACH];
@@ -253,7 +253,7 @@ mode_kernel(
   for (int u = 0; u < EACH; ++u) {
     unsorted[u] = keys[u];
   }
-  const uint32 selected = k_size;
+  const uint32 selected = 256;
 
   // Sort, and leave the row where every member can look into it.
   __shared__ SharedKeys<Key, THREADS * EACH> shared;

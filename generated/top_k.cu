@@ -219,26 +219,29 @@ top_k_kernel(
   const int batch = row;
   Key ranked = Keys::last();
   Key bar = Keys::last();
+  auto bar_value = Keys::value(bar);
 
   // Chunks are taken far apart, so that few of them beat the bar even in a row that is sorted.
   for (uint32 step = part; step < chunks; step += parts) {
     const uint32 chunk = uint64(step) * hop % chunks;
     const uint32 first = chunk * (32 * EACH) + lane;
-    Key keys[EACH];
+    float operands[EACH];
     #pragma unroll
     for (int u = 0; u < EACH; ++u) {
       const uint32 element = first + u * 32;
       const uint32 item = min(element, uint32(k_size - 1));
       const int k = item;
-      const Key own = Keys::encode(x[batch * x_batch_stride + k], item);
-      const bool selected = element < k_size;
-      keys[u] = selected ? own : Keys::last();
+      operands[u] = x[batch * x_batch_stride + k];
     }
     #pragma unroll
     for (int u = 0; u < EACH; ++u) {
-      if (const uint32 chosen = __ballot_sync(0xffffffff, keys[u] < bar)) {
-        ranked = keep_best(ranked, keys[u], chosen);
+      const uint32 item = first + u * 32;
+      if (!__ballot_sync(0xffffffff, !(operands[u] < bar_value))) continue;
+      const Key own = item < k_size ? Keys::encode(operands[u], item) : Keys::last();
+      if (const uint32 chosen = __ballot_sync(0xffffffff, own < bar)) {
+        ranked = keep_best(ranked, own, chosen);
         bar = shuffle(ranked, j_size - 1);
+        bar_value = Keys::value(bar);
       }
     }
   }

@@ -18,7 +18,7 @@ from kgen.lang.spec import Schedule, Spec
 from kgen.lang.syntax import Site
 from kgen.pipeline import compile_call
 from kgen.plan.target import Target, target_for
-from kgen.runtime import gpu
+from kgen.runtime import gpu, nvrtc
 from kgen.runtime.arrays import HOST, aligned_empty, layout_of
 from kgen.runtime.emulator import emulate
 from kgen.runtime.executable import Executable
@@ -54,20 +54,20 @@ class Op:
         inputs = (
             values if places is None else [values[place] if type(place) is int else place for place in places]
         )
-        outs = keywords.get("out")
-        if outs is None:
-            outputs = launcher(inputs)
+        if "out" not in keywords or (outs := keywords["out"]) is None:
+            outputs = launcher.run(inputs)
         else:
             outs = outs if isinstance(outs, tuple | list) else (outs,)
             if gpu.may_share_memory(inputs, outs):
                 return self._first_call(args, keywords, ())
-            outputs = launcher(inputs, outs)
-        return self._result._make(outputs) if self._result else outputs[0]
+            outputs = launcher.run(inputs, outs)
+        return tuple.__new__(self._result, outputs) if self._result else outputs[0]
 
     def _first_call(self, args: tuple[Any, ...], keywords: Mapping[str, Any], form: tuple[Any, ...]) -> Any:
         given = resolve(self.spec, args, keywords)
         if given.device == HOST:
             return self.pack(run(given, Target(), emulate))
+        nvrtc.warm_up()
         call = prepared(given)
         launcher = gpu.Launcher(compile_call(call, target_of(call)), call.device)
         inputs = [
@@ -85,7 +85,7 @@ class Op:
                 type(p) is int and p == i for i, p in enumerate(places)
             )
             self._repeats[form] = launcher, None if in_order else places
-        return self.pack(_delivered(given, launcher(inputs, call.outs)))
+        return self.pack(_delivered(given, launcher.run(inputs, call.outs)))
 
     def pack(self, outputs: Sequence[Any]) -> Any:
         """Outputs as a call returns them: one array, or a named tuple."""
@@ -140,7 +140,9 @@ def _form(values: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, ...]
         if kind is cupy.ndarray:
             memory = value.data
             form.append((value.shape, value.strides, value.dtype, memory.ptr & 15, memory.device_id))
-        elif kind in (int, str, bool, type) or value is None or isinstance(value, np.dtype):
+        elif kind is int:
+            form.append(value)
+        elif kind in (str, bool, type) or value is None or isinstance(value, np.dtype):
             form.append((kind, value))
         elif kind is float or isinstance(value, np.generic):
             form.append((kind, repr(value)))  # 0.0 equals -0.0, and NaN nothing.

@@ -68,7 +68,7 @@ REDUCER_TABLE = {
     "second": {
         "args": ["x"],
         "empty": {"top": "-inf", "next": "-inf"},
-        "lift": {"top": "x * 1.0", "next": "-inf"},
+        "lift": {"top": "x * 1.0", "next": "x if isnan(x) else -inf"},
         "combine": {
             "top": "maximum(a.top, b.top)",
             "next": "maximum(minimum(a.top, b.top), maximum(a.next, b.next))",

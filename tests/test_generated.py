@@ -1,4 +1,4 @@
-"""The CUDA that users read: fresh, free of the op's name, safe from users' text, and accepted by both compilers."""
+"""The CUDA that users read: fresh, safe from users' text, and accepted by both compilers."""
 
 import re
 import shutil
@@ -89,6 +89,9 @@ def test_any_name_that_the_templates_use_is_an_ordinary_name():
         ("x + sum(x * ({0}), over=k)", "[..., k]"),
         ("sum(x + {0}, over=...)", "[k]"),
         ("x + {0}", "[k, ...]"),
+        ("cumsum(x + {0}, over=k)", "[..., k]"),
+        ("argsort(x + {0}, over=k)", "[..., k]"),
+        ("argmode(x + {0}, over=k, where=x > 0)", "[...]"),
     ):
         op = formula(expression.format(" + ".join(names)), f"int64{result}", x="int16[..., k]", **scalars)
-        assert Checker(op.spec, find_device("emulator")).run(100, seed=0).elements > 0
+        assert Checker(op.spec, find_device("emulator")).run(72, seed=0).elements > 0

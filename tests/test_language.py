@@ -52,6 +52,7 @@ POINTWISE = [
     ("x + i * size(i)", "int8", [1, 1, 1], "int8", [1, 4, 7]),
     ("x.at(i=i - 1, outside=9)", "int8", [1, 2, 3], "int8", [9, 1, 2]),
     ("(x + 1).at(i=i + 1, outside=0)", "int8", [1, 2], "int8", [3, 0]),
+    ("x.at(i=i * 3 - 1, outside=0) + (x * 2).at(i=i * 3 - 1, outside=5)", "int8", [1, 2, 3], "int8", [5, 9, 5]),
     ("x.at(i=size(i) - 1 - i)", "int8", [1, 2, 3], "int8", [3, 2, 1]),
     ("x.at(i=x, outside=-1)", "int64", [2, -1, 0, 2**62], "int8", [0, -1, 2, -1]),
     ("x - x.at(i=argmax(x, over=i), outside=0)", "int8", [1, 5, 2], "int8", [-4, 0, -3]),

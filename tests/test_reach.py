@@ -31,7 +31,7 @@ OPS = [
     ),
     kgen.ops.channel_sum,
     kgen.load(Path(__file__).parent.parent / "examples/quantize_rows.toml"),
-    formula("sum(x.at(i=i + r - 1, outside=0), over=r)", "float32[i, j]", x="float32[i, j]", sizes={"r": 3}),
+    formula("sum(x.at(i=i + r - 1, outside=0) * x.at(j=j + 1, outside=1), over=r)", "float32[i, j]", x="float32[i, j]", sizes={"r": 3}),
 ]
 
 
@@ -43,7 +43,8 @@ class Marker(NodeTransformer):
 
     def visit_If(self, node):
         self.generic_visit(node)
-        label = f"{self.name}:{node.lineno} condition {sum(b.startswith(f'{self.name}:{node.lineno} ') for b in self.branches)}"
+        place = f"{self.name}:{node.lineno} condition"
+        label = f"{place} {sum(other.startswith(place) for other in self.branches)}"
         self.branches.append(label)
         node.test = nodes.Filter(node.test, "note", [nodes.Const(label)], [], None, None, lineno=node.lineno)
         return node

@@ -23,10 +23,10 @@ _CPP = """
 """
 # What the skeletons declare for themselves.
 _SKELETON = """
-    u v r item first step edge head fresh block tile split other member team live slot lhs rhs
-    across down states partial keys unsorted sorted shared selected chosen chunk part lane best bar
-    rank ranked tally row merged counts score start target_key running before own element earlier carry
-    scores firsts through prefix warp_states ticket span size_a from_a
+    across bar bar_value before best block carry chosen chunk counts down earlier edge element first
+    firsts fresh from_a head item keys lane lhs live member merged operands other own part partial
+    prefix r rank ranked rhs row running score scores selected shared size_a slot sorted span split
+    start states step tally target_key team through ticket tile u unsorted v warp_states
 """
 
 

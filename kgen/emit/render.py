@@ -68,6 +68,7 @@ def environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
+        optimized=False,
         # Compiling the templates would otherwise be a third of a first call.
         bytecode_cache=jinja2.FileSystemBytecodeCache(),
     )

@@ -154,10 +154,12 @@ class Scan:
     results: Walk
     packs: Walk
     members: int
-    # If rows have several tiles: how many, the cells in which they leave their totals, and the rows' tiles in all.
+    # If rows have several tiles: how many, the cells for their totals, and the tiles of all rows.
     tiles: Int | None = None
     cells: Int = 0
     blocks: Int = 0
+    # How many packs ahead such a tile prefetches.
+    ahead: Int = 0
 
 
 @dataclass(frozen=True)

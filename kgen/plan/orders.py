@@ -65,6 +65,8 @@ class _Planner:
         )
         if length <= _EXACT_LENGTH and not job.is_small:
             each = capacity = length
+        if length == capacity and not job.is_small:
+            # With its length known, a full row needs no guards.
             extents = tuple(job.nest.extents[loop] for loop in self.loops)
             order = replace(order, elements=Walk(tuple(self.loops), extents[1:], length))
         members = capacity // each

@@ -49,6 +49,8 @@ def plan_scan(job: Job) -> Step:
             cells=job.arg("row_cells", cells),
             blocks=job.arg("blocks", blocks),
         )
+        ahead = min(target.prefetch_bytes // max(packing.bytes(packing.loads()), 1), steps)
+        tiling = replace(tiling, ahead=job.arg("ahead", ahead))
         workspace = Buffer(CELLS, UINT64), Buffer(COUNTERS, UINT32)
         scratch = {CELLS: rows * cells * UINT64.size, COUNTERS: (1 + rows) * UINT32.size}
     return job.launches(

@@ -46,9 +46,10 @@ class Target:
     waves: float = 1
     # Partial states may take this share of the bytes that are read.
     scratch_share: float = 1 / 128
-    # The bytes of states that a thread of a scan holds, and the results that keep memory busy one thread each.
+    # The bytes of states that a thread of a scan holds, and the rows that are enough for a thread each.
     scan_bytes: int = 128
     serial_scans: int = 8192
+    prefetch_bytes: int = 8 * 2**20
     # The bytes of keys that a thread sorts, and that a block does.
     sort_bytes: int = 128
     block_sort_bytes: int = 32 * 1024

@@ -1,6 +1,7 @@
 """Launches kernels through CuPy, on its current stream and without waiting for them."""
 
 import ctypes
+import math
 import struct
 import threading
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,7 @@ from kgen.runtime.executable import Executable
 from kgen.runtime.nvrtc import INSTALL_HINT, cubin_path
 
 _SCRATCH_ALIGNMENT = 256
+_POOLED_BYTES = 2**16
 _MOST_WORKSPACES = 256
 _PER_THREAD_STREAM = 2
 
@@ -117,27 +119,41 @@ class Launcher:
         self.outputs = list(executable.outputs.values())
         self.scratch_offsets, self.scratch_bytes = _offsets(executable.scratch)
         self.zeroed_offsets, self.zeroed_bytes = _offsets(executable.zeroed)
+        # An allocation costs more than a small kernel takes, so small outputs share one.
+        sizes = {
+            name: math.prod(shape) * dtype.itemsize for name, (shape, dtype) in executable.outputs.items()
+        }
+        offsets, self.pooled_bytes = _offsets(sizes)
+        pools = self.pooled_bytes <= _POOLED_BYTES and all(sizes.values())
+        self.pooled = [(*form, offset) for form, offset in zip(self.outputs, offsets, strict=True) if pools]
+        self.reserve = cupy.cuda.alloc
         self.is_single = len(executable.steps) == 1
         self.current_device, self.current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
         self.allocate, self.launch = cupy.ndarray, cupy.cuda.driver.launchKernel
 
-    def __call__(self, inputs: Sequence[Any], outs: Sequence[Any] | None = None) -> Sequence[Any]:
+    def run(self, inputs: Sequence[Any], outs: Sequence[Any] | None = None) -> Sequence[Any]:
         device, allocate = self.device, self.allocate
         if self.current_device() != device:
             with self.cupy.cuda.Device(device):
-                return self(inputs, outs)
-        if outs is None:
-            outs = [allocate(shape, dtype) for shape, dtype in self.outputs]
-        else:
+                return self.run(inputs, outs)
+        if outs is not None:
             outs = [
                 allocate(*form) if out is None else out for out, form in zip(outs, self.outputs, strict=True)
             ]
+        elif self.pooled:
+            memory = self.reserve(self.pooled_bytes)
+            outs = [
+                allocate(shape, dtype, memory + offset if offset else memory)
+                for shape, dtype, offset in self.pooled
+            ]
+        else:
+            outs = [allocate(shape, dtype) for shape, dtype in self.outputs]
         pointers = [array.data.ptr for array in (*inputs, *outs)]
         stream = self.current_stream(device)
         if self.scratch_bytes or self.zeroed_bytes:
             scratch, zeroed = self._workspace(stream)
-            pointers += [scratch.ptr + offset for offset in self.scratch_offsets]
-            pointers += [zeroed.ptr + offset for offset in self.zeroed_offsets]
+            pointers += map(scratch.ptr.__add__, self.scratch_offsets)
+            pointers += map(zeroed.ptr.__add__, self.zeroed_offsets)
         fill, launches = self.parameters.ready
         fill(*pointers)
         for function, blocks, threads, table in launches:

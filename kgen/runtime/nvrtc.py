@@ -3,6 +3,8 @@
 CuPy's own compile path adds -ftz=true, which would flush subnormals, so NVRTC is called directly.
 """
 
+import threading
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -43,6 +45,17 @@ def compile_cubin(source: str, arch: int, *more_flags: str) -> tuple[bytes, str]
         return bytes(cubin), text
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+@cache
+def warm_up() -> None:
+    """Loads and starts the compiler beside the caller, who has a kernel to plan and render first."""
+
+    def start() -> None:
+        with suppress(Error):  # The caller's own compile will report it.
+            compile_cubin("", 80)
+
+    threading.Thread(target=start).start()
 
 
 def cubin_path(source: str, arch: int) -> Path:

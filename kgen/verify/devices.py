@@ -67,7 +67,7 @@ class Device:
         cupy = gpu.load_cupy()
         return gpu.Launcher(
             replace(executable, source=self.edit(executable.source)), cupy.cuda.runtime.getDevice()
-        )(inputs, outs)
+        ).run(inputs, outs)
 
     def _run_on_gpu(self, spec: Spec, trial: Trial, arguments: Mapping[str, Any]) -> list[Array]:
         mirror = Mirror()

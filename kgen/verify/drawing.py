@@ -35,6 +35,7 @@ TOY = {
     "select_length": 40,
     "select_unroll": 2,
     "bins": 16,
+    "prefetch_bytes": 1024,
 }
 _TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (
     {"index_limit": 0},

@@ -45,6 +45,7 @@ inline unsigned __shfl_sync(unsigned, unsigned value, int lane, int line = __bui
 inline unsigned __ballot_sync(unsigned, bool vote, int line = __builtin_LINE()) {
   return kgen::kgen_shuffle(vote, -1, line);
 }
+inline void prefetch(const void*) {}
 inline void __nanosleep(unsigned) { kgen::kgen_wait_for_memory(); }
 inline void cluster_sync(int line = __builtin_LINE()) { kgen::kgen_cluster_barrier(line); }
 inline void cluster_leave(int line = __builtin_LINE()) { kgen::kgen_cluster_barrier(line); }

@@ -128,3 +128,9 @@ template <int UNIT, int INVERSE, int PERIOD>
 __device__ inline int points_to_alignment(const void* memory) {
   return (0 - uint32(reinterpret_cast<uint64>(memory))) / UNIT * INVERSE % PERIOD;
 }
+
+//: prefetch
+#ifdef __CUDACC__
+// Brings a line into the L2 cache, without waiting for it.
+__device__ inline void prefetch(const void* memory) { asm volatile("prefetch.global.L2 [%0];" ::"l"(memory)); }
+#endif

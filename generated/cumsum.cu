@@ -211,18 +211,18 @@ __device__ inline void clear_if_last(uint64* cells, uint32 count, uint32* counte
   for (uint32 i = threadIdx.x; i < count; i += 32) cells[i] = 0;
 }
 
-// A team of 256 threads scans each tile of a row.
+// A team of 512 threads scans each tile of a row.
 // Assumes zeros in `block_counters` and `atomic_cells`, and leaves zeros there.
 // Assumes 16-byte alignment for the packs of `x`, `y`.
 // Assumes that every offset fits in 32 bits.
 // Template: scan.cu.j2
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(512)
 cumsum_kernel(
     const float* __restrict__ x, float* __restrict__ y, uint64* __restrict__ atomic_cells,
     uint32* __restrict__ block_counters, int k_packs, int tiles, int row_cells, int blocks,
     int ahead) {
-  constexpr int THREADS = 256;
-  constexpr int TEAM = 256;
+  constexpr int THREADS = 512;
+  constexpr int TEAM = 512;
   const uint32 member = threadIdx.x % TEAM;
 
   // Tiles are handed out as blocks start, so a block only ever waits for one that is running.

@@ -95,6 +95,8 @@ struct IndexedKeys {
     return uint64(Order::key(x, true)) << 32 | (uint32(index) << 1 | Order::is_negative_zero(x));
   }
   static __device__ T value(Key key) { return Order::value(key >> 32, key & 1); }
+  // No value that comes after this one has a key before `key`. For the last key, nothing comes after.
+  static __device__ T bound(Key key) { return Order::value(key >> 32); }
   static __device__ int index(Key key) { return uint32(key) >> 1; }
 };
 template <typename T, bool DESCENDING>
@@ -107,6 +109,7 @@ struct IndexedKeys<T, DESCENDING, true> {
     return {Order::key(x, true), uint32(index) << 1 | Order::is_negative_zero(x)};
   }
   static __device__ T value(Key key) { return Order::value(key.high, key.low & 1); }
+  static __device__ T bound(Key key) { return Order::value(key.high); }
   static __device__ int index(Key key) { return uint32(key.low) >> 1; }
 };
 
@@ -219,7 +222,7 @@ top_k_kernel(
   const int batch = row;
   Key ranked = Keys::last();
   Key bar = Keys::last();
-  auto bar_value = Keys::value(bar);
+  auto bar_value = Keys::bound(bar);
 
   // Chunks are taken far apart, so that few of them beat the bar even in a row that is sorted.
   for (uint32 step = part; step < chunks; step += parts) {
@@ -241,7 +244,7 @@ top_k_kernel(
       if (const uint32 chosen = __ballot_sync(0xffffffff, own < bar)) {
         ranked = keep_best(ranked, own, chosen);
         bar = shuffle(ranked, j_size - 1);
-        bar_value = Keys::value(bar);
+        bar_value = Keys::bound(bar);
       }
     }
   }

@@ -59,6 +59,7 @@ BUGS = {
     "a label one past the end": ("cross_entropy", r" < (int64\()?size_k", r" <= \1size_k"),
     "an overlapping pack stored twice": ("sum", r"if \(\w+ \+ v < fresh\) continue;", ""),
     "an unstable sort": ("top_k", r"uint32\(index\) << 1", "uint32(index ^ 1) << 1"),
+    "a first bar of zero": ("top_k", r"auto bar_value = Keys::bound", "auto bar_value = Keys::value"),
     "a sort with a missing barrier": ("sort", r"(= keys\[e\];)\s+__syncthreads\(\);", r"\1"),
     "the largest of tied modes": ("mode", r"HALF \| \(LOW - (\w+)\)", r"HALF | (LOW - (\1 ^ 1))"),
     "a scan that forgets a level of tiles": ("cumsum", r"count > 1; cells", "count > 32; cells"),

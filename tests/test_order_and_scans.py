@@ -42,6 +42,14 @@ def test_each_network_sorts_every_row_of_bits(call, length):
     assert_equal(call(ops.sort, rows), np.sort(rows))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int8"])
+def test_top_of_a_long_row_of_negatives(call, dtype):
+    x = np.full(1000, -9, dtype)
+    x[777] = -2
+    assert_equal(call(ops.top_k, x, 2).indices, [777, 0])
+    assert_equal(call(ops.top_k, x, 2).values, [-2, -9])
+
+
 def test_more_rows_than_a_grid_dimension(call):
     values, indices = call(ops.mode, np.tile(np.int32([5, 1, 1]), (66_000, 1)))
     assert (values == 1).all() and (indices == 1).all()

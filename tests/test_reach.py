@@ -31,7 +31,12 @@ OPS = [
     ),
     kgen.ops.channel_sum,
     kgen.load(Path(__file__).parent.parent / "examples/quantize_rows.toml"),
-    formula("sum(x.at(i=i + r - 1, outside=0) * x.at(j=j + 1, outside=1), over=r)", "float32[i, j]", x="float32[i, j]", sizes={"r": 3}),
+    formula(
+        "sum(x.at(i=i + r - 1, outside=0) * x.at(j=j + 1, outside=1), over=r)",
+        "float32[i, j]",
+        x="float32[i, j]",
+        sizes={"r": 3},
+    ),
 ]
 
 

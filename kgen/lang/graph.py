@@ -7,7 +7,7 @@ and a subexpression that is written twice is one value.
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -38,35 +38,25 @@ class _Interned(type):
 class Node(metaclass=_Interned):
     dtype: DType
 
+    # These follow from the fields, and `derive` sets them.
+    children: ClassVar[tuple["Node", ...]]
+    # The axes, or after lowering the loops, that the value varies along.
+    axes: ClassVar[frozenset[str]]
+    depth: ClassVar[int]
+    # Made of literals, params and sizes alone, so the host can work it out.
+    uniform: ClassVar[bool]
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.dtype}{sorted(self.axes)}>"
-
-    @property
-    def children(self) -> tuple["Node", ...]:
-        return tuple(vars(self)["_children"])
-
-    @property
-    def axes(self) -> frozenset[str]:
-        """The axes, or after lowering the loops, that the value varies along."""
-        return frozenset(vars(self)["_axes"])
-
-    @property
-    def depth(self) -> int:
-        return int(vars(self)["_depth"])
-
-    @property
-    def uniform(self) -> bool:
-        """Made of literals, params and sizes alone, so the host can work it out."""
-        return bool(vars(self)["_uniform"])
 
     def derive(self) -> None:
         groups = (v if isinstance(v, tuple) else (v,) for v in vars(self).values())
         children = tuple(item for group in groups for item in group if isinstance(item, Node))
         vars(self).update(
-            _children=children,
-            _axes=self.own_axes(frozenset().union(*(child.axes for child in children))),
-            _depth=1 + max((child.depth for child in children), default=0),
-            _uniform=isinstance(self, Const | Param | Size | Apply | Cast)
+            children=children,
+            axes=self.own_axes(frozenset().union(*(child.axes for child in children))),
+            depth=1 + max((child.depth for child in children), default=0),
+            uniform=isinstance(self, Const | Param | Size | Apply | Cast)
             and all(child.uniform for child in children),
         )
 
@@ -81,7 +71,7 @@ class Node(metaclass=_Interned):
 
         if all(new(child) is child for child in self.children):
             return self
-        return type(self)(*(swap(getattr(self, name)) for name in self.__dataclass_fields__))
+        return type(self)(*(swap(getattr(self, name)) for name in self.__match_args__))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -38,7 +38,8 @@ def _splits(rows: Rows, packing: Packing, teams: Teams, tiles: int) -> int:
     job, target = rows.job, rows.job.target
     if teams.held or (teams.count > 1 and not rows.across):
         return 1
-    waves = target.waves if rows.is_light(packing) else target.waves / 2
+    # Threads with many registers fill a multiprocessor sooner, and a second wave would be part empty.
+    waves = target.waves if rows.is_light(packing) and not rows.across else target.waves / 2
     wanted = int(waves * target.resident_threads / teams.threads) // tiles
     batches = rows.steps(packing, rows.row) // (teams.members * teams.unroll)
     affordable = (

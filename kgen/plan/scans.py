@@ -12,6 +12,7 @@ from kgen.plan.rows import state_bytes
 
 _SHORT_ROW = 16
 _MOST_UNROLL = 16
+_LONG_CHAIN = 1024
 
 
 def plan_scan(job: Job) -> Step:
@@ -34,10 +35,13 @@ def plan_scan(job: Job) -> Step:
     members = 1 if alone else WARP if steps <= WARP * unroll else job.threads
     if steps <= members * unroll // 4:
         unroll = ceil_div(unroll, 4)
+    threads = job.threads
+    if members > WARP and steps >= _LONG_CHAIN * members * unroll and not job.schedule.threads:
+        members = threads = min(2 * threads, max(target.most_threads, threads))  # Half as many tiles wait.
     packs = packing.walks(row, unroll)[0]
     tiling = Scan(job.walk(nest.parallel, "rows"), packs, members)
     tiles = 1 if alone else ceil_div(steps, members * unroll)
-    blocks = ceil_div(rows * members, job.threads) * tiles
+    blocks = ceil_div(rows * members, threads) * tiles
     reason = f"{members} threads take each tile of a row, and a row has {tiles}."
     workspace: tuple[Buffer, ...] = ()
     scratch = {}
@@ -56,7 +60,7 @@ def plan_scan(job: Job) -> Step:
     return job.launches(
         tiling,
         blocks=blocks,
-        threads=job.threads,
+        threads=threads,
         reason=reason,
         unrolled=packing.unrolled,
         workspace=workspace,

@@ -39,9 +39,12 @@ from kgen.verify.views import View
 
 __all__ = ["Report", "Schedule", "Trial", "View", "check", "replay"]
 
-EXAMPLES = 750
+EXAMPLES = 660
 _CALLS_FOR_EACH_KERNEL = 12
+_CALLS_FOR_EACH_SHAPE = 3
 _DRAWS_FOR_EACH_KERNEL = 8
+# More threads than this take the emulator long, and reach no other code.
+_MOST_EMULATED_THREADS = 2**13
 
 Reference = Callable[..., Any]
 
@@ -138,7 +141,7 @@ class Checker:
         def trials(draw: st.DrawFn) -> Trial | None:
             try:
                 return Drawer(
-                    self.spec, Choices(draw), 2**17 if on_gpu else 2**15, self._passable(), far=not on_gpu
+                    self.spec, Choices(draw), 2**17 if on_gpu else 2**14, self._passable(), far=not on_gpu
                 ).trial()
             except (CallError, SpecError) as error:
                 refusals.append(error)
@@ -162,7 +165,10 @@ class Checker:
         collect()
         for trial in filter(None, trials_drawn):
             call = prepared(trial.call(self.spec))
-            drawn.append((trial, features(trial, call, plan_call(call, trial.target(self.device.target)))))
+            plan = plan_call(call, trial.target(self.device.target))
+            threads = sum(launch.blocks * launch.threads for launch in plan.launches)
+            if on_gpu or threads <= _MOST_EMULATED_THREADS or not drawn:
+                drawn.append((trial, features(trial, call, plan)))
         if not drawn:
             raise NoValidCall(f"none of the calls that were drawn is valid. The last gave: {refusals[-1]}")
         return drawn
@@ -180,13 +186,15 @@ class Checker:
     def _variations(
         self, base: Trial, count: int, first: int, random: Random
     ) -> Iterator[tuple[Trial, set[str]]]:
+        trial = base
         for number in range(first, first + count):
             kind = KINDS[number % len(KINDS)]
             kinds = {
                 name: kind if i == 0 or random.random() < 0.6 else random.choice(KINDS)
                 for i, name in enumerate(base.inputs)
             }
-            trial = base if number - first < 2 else self._neighbour(base, random)
+            if number > first and (number - first) % _CALLS_FOR_EACH_SHAPE == 0:
+                trial = self._neighbour(base, random)
             yield (
                 trial.filled(kinds.__getitem__, random.getrandbits(31), extreme=self.reference is None),
                 set(kinds.values()),

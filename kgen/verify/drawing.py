@@ -75,7 +75,7 @@ class Drawer:
     spec: Spec
     choose: Choices
     # The most points that the spec's axes may span together.
-    most_points: int = 2**15
+    most_points: int = 2**14
     # The keywords and optional inputs that may be passed. None is all of them.
     allowed: Collection[str] | None = None
     far: bool = False

@@ -68,6 +68,8 @@ struct IndexedKeys {
     return uint64(Order::key(x, true)) << 32 | (uint32(index) << 1 | Order::is_negative_zero(x));
   }
   static __device__ T value(Key key) { return Order::value(key >> 32, key & 1); }
+  // No value that comes after this one has a key before `key`. For the last key, nothing comes after.
+  static __device__ T bound(Key key) { return Order::value(key >> 32); }
   static __device__ int index(Key key) { return uint32(key) >> 1; }
 };
 template <typename T, bool DESCENDING>
@@ -80,5 +82,6 @@ struct IndexedKeys<T, DESCENDING, true> {
     return {Order::key(x, true), uint32(index) << 1 | Order::is_negative_zero(x)};
   }
   static __device__ T value(Key key) { return Order::value(key.high, key.low & 1); }
+  static __device__ T bound(Key key) { return Order::value(key.high); }
   static __device__ int index(Key key) { return uint32(key.low) >> 1; }
 };

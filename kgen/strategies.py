@@ -30,7 +30,7 @@ def calls(op: Op, *, max_points: int = 2**12, out: bool = False) -> st.SearchStr
 
     @st.composite
     def build(draw: st.DrawFn) -> dict[str, Any]:
-        choose = Choices(draw)
+        choose = Choices.shrinking(draw)
         try:
             trial = Drawer(op.spec, choose, max_points).call(out)
         except CallError:
@@ -45,7 +45,7 @@ def schedules(op: Op) -> st.SearchStrategy[dict[str, Any]]:
 
     @st.composite
     def build(draw: st.DrawFn) -> dict[str, Any]:
-        schedule = Drawer(op.spec, Choices(draw)).schedule()
+        schedule = Drawer(op.spec, Choices.shrinking(draw)).schedule()
         return {
             key: dict(value) if key == "tile" else value for key, value in vars(schedule).items() if value
         }
@@ -58,7 +58,7 @@ def arrays(dtype: Any, shape: tuple[int, ...]) -> st.SearchStrategy[Array]:
 
     @st.composite
     def build(draw: st.DrawFn) -> Array:
-        choose = Choices(draw)
+        choose = Choices.shrinking(draw)
         generator = np.random.default_rng(choose.seed())
         values = draw_values(choose.pick(KINDS), FROM_NUMPY[np.dtype(dtype)], shape, generator)
         return draw_view(choose, len(shape), is_input=True).holding(values)

@@ -295,9 +295,9 @@ class Writer:
 
 
 @st.composite
-def specs(draw):
+def specs(draw, varied=False):
     """The keys of a well-typed spec."""
-    choose = Choices(draw)
+    choose = Choices.varied(draw) if varied else Choices.shrinking(draw)
     names = choose.sample(NAMES, 8)
     placed = choose.chance(0.2)
     pool = ["...", "k"] if placed else choose.sample(["i", "j", "k", "..."], choose.pick([2, 2, 3, 3, 4]))
@@ -395,7 +395,7 @@ _TOKENS = [
 @st.composite
 def damaged_specs(draw):
     """The text of a spec with values replaced, removed or mistyped."""
-    choose, keys = Choices(draw), json.loads(json.dumps(draw(specs())))
+    choose, keys = Choices.shrinking(draw), json.loads(json.dumps(draw(specs())))
     for _ in range(choose.pick([1, 1, 2, 3])):
         table, key = (
             keys,

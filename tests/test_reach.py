@@ -30,6 +30,7 @@ OPS = [
         types={"T": ["int16", "float32"]},
     ),
     kgen.ops.channel_sum,
+    formula("argtop(x, over=k, into=j, where=x != 1)", "int64[i, j]", x="float16[i, k]", sizes={"j": 3}),
     kgen.load(Path(__file__).parent.parent / "examples/quantize_rows.toml"),
     formula(
         "sum(x.at(i=i + r - 1, outside=0) * x.at(j=j + 1, outside=1), over=r)",

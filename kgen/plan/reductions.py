@@ -8,7 +8,7 @@ from kgen.lang.graph import merges_by
 from kgen.lower.nest import Buffer
 from kgen.plan.job import Job, Step, ceil_div, power_above
 from kgen.plan.kernel import CELLS, COUNTERS, PARTIALS, Int, Launch, Reduce, Split
-from kgen.plan.packing import Packing
+from kgen.plan.packing import WORD, Packing
 from kgen.plan.rows import Rows
 from kgen.plan.teams import Teams, choose_teams
 
@@ -69,6 +69,20 @@ def _tiling(rows: Rows, packing: Packing, teams: Teams) -> Reduce:
     return Reduce(results, packs, edges, *shape, rows.across, teams.held, teams.held and crowded, cluster)
 
 
+def _neighbours(rows: Rows, packing: Packing, teams: Teams, sized_by_row: bool) -> int:
+    target = rows.job.target
+    if sized_by_row:
+        # Blocks that wait at barriers need another beside them, to keep memory busy.
+        return int(teams.threads <= target.held_threads)
+    # Left to itself, the compiler saves registers by making unaligned loads wait for each other.
+    unaligned = any(patch.run and patch.alignment < WORD for patch in rows.streamed(packing))
+    return (
+        max(target.most_threads // teams.threads - 1, 0)
+        if unaligned and not teams.held and rows.is_light(packing)
+        else 0
+    )
+
+
 def _launches(rows: Rows, packing: Packing, teams: Teams) -> Step:
     job, tiling = rows.job, _tiling(rows, packing, teams)
     tiles = ceil_div(rows.steps(packing, rows.parallel), teams.count)
@@ -89,8 +103,7 @@ def _launches(rows: Rows, packing: Packing, teams: Teams) -> Step:
             unrolled=packing.unrolled,
             workspace=workspace,
             most_threads=max(teams.threads, job.target.held_threads) if sized_by_row else teams.threads,
-            # Blocks that wait at barriers need another beside them, to keep memory busy.
-            neighbours=int(sized_by_row and teams.threads <= job.target.held_threads),
+            neighbours=_neighbours(rows, packing, teams, sized_by_row),
         )
 
     if splits == 1:

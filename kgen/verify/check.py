@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from random import Random
 from typing import Any
 
@@ -42,7 +43,7 @@ __all__ = ["Report", "Schedule", "Trial", "View", "check", "replay"]
 EXAMPLES = 660
 _CALLS_FOR_EACH_KERNEL = 12
 _CALLS_FOR_EACH_SHAPE = 3
-_DRAWS_FOR_EACH_KERNEL = 8
+_DRAWS_FOR_EACH_KERNEL = 7
 # More threads than this take the emulator long, and reach no other code.
 _MOST_EMULATED_THREADS = 2**13
 
@@ -130,18 +131,27 @@ class Checker:
         """One call for each kernel to build. A long check spends more of its calls on each."""
         count = math.ceil(min(examples, math.sqrt(examples * EXAMPLES)) / _CALLS_FOR_EACH_KERNEL)
         drawn = self._draw(count * _DRAWS_FOR_EACH_KERNEL, seed)
-        return [drawn[i] for i in most_varied([found for _, found in drawn], count)]
+        ranked = [drawn[i] for i in most_varied([found for _, found, _ in drawn], count)]
+        # A call that takes many kernels counts for more.
+        spent = accumulate(((1 + kernels) / 2 for *_, kernels in ranked), initial=0)
+        return [
+            (trial, found) for (trial, found, _), before in zip(ranked, spent, strict=False) if before < count
+        ]
 
-    def _draw(self, count: int, seed: int) -> list[tuple[Trial, Features]]:
+    def _draw(self, count: int, seed: int) -> list[tuple[Trial, Features, int]]:
         on_gpu = self.device.name == "gpu"
-        drawn: list[tuple[Trial, Features]] = []
+        drawn: list[tuple[Trial, Features, int]] = []
         refusals: list[Error] = []
 
         @st.composite
         def trials(draw: st.DrawFn) -> Trial | None:
             try:
                 return Drawer(
-                    self.spec, Choices(draw), 2**17 if on_gpu else 2**14, self._passable(), far=not on_gpu
+                    self.spec,
+                    Choices.varied(draw),
+                    2**17 if on_gpu else 2**14,
+                    self._passable(),
+                    far=not on_gpu,
                 ).trial()
             except (CallError, SpecError) as error:
                 refusals.append(error)
@@ -168,7 +178,7 @@ class Checker:
             plan = plan_call(call, trial.target(self.device.target))
             threads = sum(launch.blocks * launch.threads for launch in plan.launches)
             if on_gpu or threads <= _MOST_EMULATED_THREADS or not drawn:
-                drawn.append((trial, features(trial, call, plan)))
+                drawn.append((trial, features(trial, call, plan), len(plan.kernels)))
         if not drawn:
             raise NoValidCall(f"none of the calls that were drawn is valid. The last gave: {refusals[-1]}")
         return drawn

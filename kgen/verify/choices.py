@@ -1,8 +1,7 @@
 """Small choices that Hypothesis makes, each of which shrinks toward its first option."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import TypeVar
 
 from hypothesis import strategies as st
@@ -10,24 +9,28 @@ from hypothesis import strategies as st
 _T = TypeVar("_T")
 
 
-@cache
-def _below(count: int) -> st.SearchStrategy[int]:
-    return st.integers(0, count - 1)
-
-
 @dataclass(frozen=True)
 class Choices:
-    draw: st.DrawFn
+    below: Callable[[int], int]
+
+    @classmethod
+    def shrinking(cls, draw: st.DrawFn) -> "Choices":
+        return cls(lambda count: draw(st.integers(0, count - 1)))
+
+    @classmethod
+    def varied(cls, draw: st.DrawFn) -> "Choices":
+        """Hypothesis makes most examples by changing another a little. These are independent."""
+        return cls(draw(st.randoms(use_true_random=True)).randrange)
 
     def pick(self, options: Sequence[_T]) -> _T:
-        return options[self.draw(_below(len(options)))]
+        return options[self.below(len(options))]
 
     def chance(self, probability: float) -> bool:
-        return self.draw(_below(100)) >= 100 * (1 - probability)
+        return self.below(100) >= 100 * (1 - probability)
 
     def sample(self, options: Sequence[_T], count: int) -> list[_T]:
         left = list(options)
-        return [left.pop(self.draw(_below(len(left)))) for _ in range(min(count, len(left)))]
+        return [left.pop(self.below(len(left))) for _ in range(min(count, len(left)))]
 
     def seed(self) -> int:
-        return self.draw(_below(2**31))
+        return self.below(2**31)

@@ -38,6 +38,8 @@ PATHS = (
 
 
 def features(trial: Trial, call: Call, plan: Plan) -> Features:
+    if 0 in call.shapes.sizes.values():
+        return frozenset([("layouts", "empty")])  # With nothing to read, it shows nothing else.
     found = {("dtypes", dtype.name) for dtype in call.program.inputs.values()}
     found |= {("params", f"{name}={value}") for name, value in call.program.variant.switches}
     found |= {("params", f"{name} omitted") for name in call.program.variant.omitted}
@@ -49,8 +51,6 @@ def features(trial: Trial, call: Call, plan: Plan) -> Features:
 
 
 def _layouts(trial: Trial, call: Call) -> Iterator[str]:
-    if 0 in call.shapes.sizes.values():
-        yield "empty"
     for out in trial.outs.values():
         yield "out=" if isinstance(out, View) else "overlapping out="
     for view in trial.views.values():

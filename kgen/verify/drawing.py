@@ -39,7 +39,7 @@ TOY = {
 }
 _TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (
     {"index_limit": 0},
-    {"max_blocks": 8},
+    {"max_blocks": 2, "max_cluster": 2},
     {
         "held_elements": 8,
         "held_threads": 64,

@@ -30,6 +30,7 @@ OPS = [
         types={"T": ["int16", "float32"]},
     ),
     kgen.ops.channel_sum,
+    formula("x - max(x, over=k)", "float32[k, c]", x="float32[k, c]", sizes={"c": 2}),
     formula("argtop(x, over=k, into=j, where=x != 1)", "int64[i, j]", x="float16[i, k]", sizes={"j": 3}),
     kgen.load(Path(__file__).parent.parent / "examples/quantize_rows.toml"),
     formula(

@@ -4,8 +4,10 @@
 int64 is made to wrap, which C++ does not promise.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -20,7 +22,7 @@ from kgen.lower.ranges import Ranges, updates
 
 def narrow(nest: Nest, scalars: Scalars, place: Callable[[Position], Node]) -> dict[Node, Node]:
     """Maps each node to its narrow form. `place` gives that of a position, in int32 or int64."""
-    return rewrite(nest.stores, _Narrower(Ranges(nest.extents, scalars), place, nest).change)
+    return rewrite(nest.stores, _Narrower(Ranges(nest.extents, scalars), place).change)
 
 
 def _fitting(*spans: Range) -> DType:
@@ -40,8 +42,8 @@ def _call(name: str, dtype: DType, args: Iterable[Node]) -> Node:
 
 
 class _Narrower:
-    def __init__(self, ranges: Ranges, place: Callable[[Position], Node], nest: Nest) -> None:
-        self.ranges, self.place, self.nest = ranges, place, nest
+    def __init__(self, ranges: Ranges, place: Callable[[Position], Node]) -> None:
+        self.ranges, self.place = ranges, place
         # Sums that are known to stay in range, though their operands' ranges would not show it.
         self.bounded: set[Node] = set()
 
@@ -58,8 +60,11 @@ class _Narrower:
                 return self._apply(old, node)
             case Fold():
                 assert isinstance(old, Fold)
-                count = self.nest.points(old.loops)
-                reducer, batch = (self._reducer(old, n) for n in (count, min(count, MAX_BATCH)))
+                count = math.prod(self.ranges.extents[loop] for loop in old.loops)
+                reducer, batch = (
+                    _narrow_reducer(old.reducer, self.ranges.inside(old, n))
+                    for n in (count, min(count, MAX_BATCH))
+                )
                 args = tuple(_as(arg, slot.dtype) for arg, slot in zip(node.args, reducer.args, strict=True))
                 return replace(node, reducer=reducer, batch=batch, args=args)
             case Store(value=Cast(to=to) as value) if (
@@ -133,30 +138,29 @@ class _Narrower:
             else node
         )
 
-    def _reducer(self, fold: Fold, count: int) -> Reducer:
-        reducer = fold.reducer
-        inside = _Narrower(self.ranges.inside(fold, count), self.place, self.nest)
-        for i, slot in enumerate(reducer.fields):
-            summed = merges_by(reducer, i) == "add" and inside.ranges(slot) != slot.dtype.limits
-            inside.bounded.update(rule[i] for rule in updates(reducer) if summed)
-        new = rewrite([*reducer.args, *reducer.fields, *reducer.rules], inside.change)
 
-        def slots(old: tuple[Slot, ...]) -> tuple[Slot, ...]:
-            return tuple(replace(slot, dtype=new[slot].dtype) for slot in old)
+@lru_cache(maxsize=4096)
+def _narrow_reducer(reducer: Reducer, ranges: Ranges) -> Reducer:
+    inside = _Narrower(ranges, lambda position: position)
+    for i, slot in enumerate(reducer.fields):
+        summed = merges_by(reducer, i) == "add" and inside.ranges(slot) != slot.dtype.limits
+        inside.bounded.update(rule[i] for rule in updates(reducer) if summed)
+    new = rewrite([*reducer.args, *reducer.fields, *reducer.rules], inside.change)
 
-        def rule(old: tuple[Node, ...]) -> tuple[Node, ...]:
-            return tuple(
-                _as(new[node], new[slot].dtype) for node, slot in zip(old, reducer.fields, strict=False)
-            )
+    def slots(old: tuple[Slot, ...]) -> tuple[Slot, ...]:
+        return tuple(replace(slot, dtype=new[slot].dtype) for slot in old)
 
-        return replace(
-            reducer,
-            args=slots(reducer.args),
-            fields=slots(reducer.fields),
-            empty=rule(reducer.empty),
-            lift=rule(reducer.lift),
-            combine=rule(reducer.combine),
-            finish=new[reducer.finish],
-            sweeps=tuple(Sweep(rule(sweep.step), rule(sweep.then)) for sweep in reducer.sweeps),
-            labels=tuple((new[node], label) for node, label in reducer.labels if node in new),
-        )
+    def rule(old: tuple[Node, ...]) -> tuple[Node, ...]:
+        return tuple(_as(new[node], new[slot].dtype) for node, slot in zip(old, reducer.fields, strict=False))
+
+    return replace(
+        reducer,
+        args=slots(reducer.args),
+        fields=slots(reducer.fields),
+        empty=rule(reducer.empty),
+        lift=rule(reducer.lift),
+        combine=rule(reducer.combine),
+        finish=new[reducer.finish],
+        sweeps=tuple(Sweep(rule(sweep.step), rule(sweep.then)) for sweep in reducer.sweeps),
+        labels=tuple((new[node], label) for node, label in reducer.labels if node in new),
+    )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 
 from kgen.lang.graph import Node, Reducer, Slot, merges_by, walk
 from kgen.lang.ranges import Range, hull, range_of, wrapped
@@ -45,38 +46,44 @@ class Ranges:
 
     def inside(self, fold: Fold, count: int) -> "Ranges":
         """The ranges within the rules of a fold that takes in at most `count` elements."""
-        reducer = fold.reducer
+        scalars = [node for node in walk(fold.reducer.rules) if isinstance(node, Scalar)]
+        leaves = (
+            *zip(fold.reducer.args, map(self, fold.args), strict=True),
+            *((s, self(s)) for s in scalars),
+        )
+        return _within_rules(fold.reducer, leaves, count)
 
-        def given(fields: Mapping[Slot, Range]) -> Ranges:
-            ranges = Ranges(self.extents, self.scalars)
-            ranges.known.update(zip(reducer.args, map(self, fold.args), strict=True))
-            for slot, span in fields.items():
-                ranges.known.update(
-                    {Slot(slot.dtype, owner, slot.name): span for owner in ("state", "a", "b")}
-                )
-            # Two parts of a sum never add up to more than the whole, whatever their own ranges.
-            for rule in updates(reducer):
-                ranges.known.update({rule[i]: fields[reducer.fields[i]] for i in summed if fields})
-            return ranges
 
-        summed: list[int] = []
-        start = given({})
-        fields = {}
+@lru_cache(maxsize=4096)
+def _within_rules(reducer: Reducer, leaves: tuple[tuple[Node, Range], ...], count: int) -> Ranges:
+    def given(fields: Mapping[Slot, Range]) -> Ranges:
+        ranges = Ranges({}, Scalars({}, {}))
+        ranges.known.update(leaves)
+        for slot, span in fields.items():
+            ranges.known.update({Slot(slot.dtype, owner, slot.name): span for owner in ("state", "a", "b")})
+        # Two parts of a sum never add up to more than the whole, whatever their own ranges.
+        for rule in updates(reducer):
+            ranges.known.update({rule[i]: fields[reducer.fields[i]] for i in summed if fields})
+        return ranges
+
+    summed: list[int] = []
+    start = given({})
+    fields = {}
+    for i, slot in enumerate(reducer.fields):
+        low, high = fields[slot] = hull(start(reducer.empty[i]), start(reducer.lift[i]))
+        if merges_by(reducer, i) == "add" and start(reducer.empty[i]) == (0, 0):
+            fields[slot] = wrapped((low * count, high * count), slot.dtype)
+            if fields[slot] != slot.dtype.limits:
+                summed.append(i)
+    for attempt in range(_ROUNDS + len(fields)):
+        ranges = given(fields)
         for i, slot in enumerate(reducer.fields):
-            low, high = fields[slot] = hull(start(reducer.empty[i]), start(reducer.lift[i]))
-            if merges_by(reducer, i) == "add" and start(reducer.empty[i]) == (0, 0):
-                fields[slot] = wrapped((low * count, high * count), slot.dtype)
-                if fields[slot] != slot.dtype.limits:
-                    summed.append(i)
-        for attempt in range(_ROUNDS + len(fields)):
-            ranges = given(fields)
-            for i, slot in enumerate(reducer.fields):
-                grown = hull(fields[slot], *(ranges(rule[i]) for rule in updates(reducer)))
-                if grown != fields[slot]:
-                    fields[slot] = grown if attempt < _ROUNDS else slot.dtype.limits
-            if all(ranges(slot) == span for slot, span in fields.items()):
-                return ranges
-        return given(fields)
+            grown = hull(fields[slot], *(ranges(rule[i]) for rule in updates(reducer)))
+            if grown != fields[slot]:
+                fields[slot] = grown if attempt < _ROUNDS else slot.dtype.limits
+        if all(ranges(slot) == span for slot, span in fields.items()):
+            return ranges
+    return given(fields)
 
 
 def updates(reducer: Reducer) -> list[tuple[Node, ...]]:

@@ -202,8 +202,8 @@ median_kernel(
   __shared__ SharedKeys<Key, THREADS * EACH> shared;
   sort_team<TEAM>(keys, shared);
   share_keys(keys, shared);
-  const auto sorted = [&](uint32 rank) { return shared[threadIdx.x / TEAM * (TEAM * EACH) +
-      rank]; };
+  const uint32 start = (threadIdx.x - member) * EACH;
+  const auto sorted = [&](uint32 rank) { return shared[start + rank]; };
 
   // Finish.
   if (!live || member > 0) return;

@@ -259,8 +259,8 @@ mode_kernel(
   __shared__ SharedKeys<Key, THREADS * EACH> shared;
   sort_team<TEAM>(keys, shared);
   share_keys(keys, shared);
-  const auto sorted = [&](uint32 rank) { return shared[threadIdx.x / TEAM * (TEAM * EACH) +
-      rank]; };
+  const uint32 start = (threadIdx.x - member) * EACH;
+  const auto sorted = [&](uint32 rank) { return shared[start + rank]; };
 
   // The mode is the longest run, and the first of those.
   uint32 score = longest_run<uint32>(keys, member * EACH, selected, sorted);

@@ -63,7 +63,7 @@ def gen(
     elif sys.stdout.isatty():
         _console().print(Syntax(source, "cuda", theme="ansi_dark"))
     else:
-        sys.stdout.write(source)
+        sys.stdout.buffer.write(source.encode())
 
 
 @app.command()

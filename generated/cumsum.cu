@@ -265,7 +265,10 @@ cumsum_kernel(
   State running[8][4];
   #pragma unroll
   for (int u = 0; u < 8; ++u) {
-    running[u][3] = nothing;
+    #pragma unroll
+    for (int v = 0; v < 4; ++v) {
+      running[u][v] = nothing;
+    }
   }
   #pragma unroll
   for (int u = 0; u < 8; ++u) {
@@ -285,6 +288,10 @@ cumsum_kernel(
   #pragma unroll
   for (int u = 0; u < 8; ++u) {
     before[u] = advance_in_warp(carry, running[u][3], combine);
+    #pragma unroll
+    for (int v = 0; v < 4; ++v) {
+      running[u][v] = combine(before[u], running[u][v]);
+    }
   }
   __shared__ State warp_states[THREADS / 32];
   State prefix = warps_before(carry, nothing, combine, warp_states);
@@ -304,11 +311,10 @@ cumsum_kernel(
     const uint32 item = first + u * 32;
     if (item >= k_packs) continue;
     const int k = item * 4;
-    const State start = combine(prefix, before[u]);
     float y_pack[4];
     #pragma unroll
     for (int v = 0; v < 4; ++v) {
-      const State through = combine(start, running[u][v]);
+      const State through = combine(prefix, running[u][v]);
       y_pack[v] = through.total;
     }
     store<16>(&y[k], y_pack);

@@ -109,7 +109,11 @@ class _Chooser:
         )
         threads = self.job.schedule.threads or ceil_div(self.steps, unroll * cluster * WARP) * WARP
         # A cluster's threads wait for each other, so narrow loads would leave too little in flight.
-        thin = cluster > 1 and self.pack_bytes < PACK_BYTES and not self.job.is_small
+        thin = (
+            cluster > 1
+            and self.pack_bytes * self.job.nest.points(self.packing.unrolled) < PACK_BYTES
+            and not self.job.is_small
+        )
         return (
             None
             if thin or cluster > target.max_cluster

@@ -73,6 +73,12 @@ def _rule(arguments: Arguments, rule: Sequence[Node], slots: dict[Node, Interval
     return [values[node] for node in rule]
 
 
+class _Padded(Evaluator):
+    def lift(self, reducer: Reducer, args: Sequence[Array]) -> State:
+        empty = self.rule(reducer.empty, {})
+        return self.combine(reducer, empty, self.combine(reducer, super().lift(reducer, args), empty))
+
+
 def _sampled(
     arguments: Arguments, reducer: Reducer, args: Sequence[Interval], mask: Interval, dtype: DType, scan: bool
 ) -> Interval:
@@ -82,6 +88,10 @@ def _sampled(
         mask.low.shape[-1],
         [exact, run(Evaluator(arguments), reducer, [arg.high for arg in args], mask.low)],
     )
+    if dtype.is_float:
+        # A kernel also combines with empty states, and a rule such as `0 * b.gain` turns an infinity into NaN.
+        padded = run(_Padded(arguments), reducer, [arg.low for arg in args], mask.low)
+        results.append(np.where(np.isnan(padded), padded, exact))
     for _ in range(_TRIALS):
         evaluator, order = (
             Jittered(arguments, random),

@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import sys
 from functools import partial
 
 import cupy
@@ -57,6 +58,9 @@ def run(count, chosen_peers, folder):
     for case in map(draw_case, range(count)):
         ratios[case.title] = measure(case, chosen_peers)
         free_memory()
+        print(
+            case.title, {name: round(ratio, 2) for name, ratio in ratios[case.title].items()}, file=sys.stderr
+        )
     print("| library | cases | median | 90th percentile | worst |\n| --- | --: | --: | --: | --: |")
     curves = {
         name: sorted(r[name] for r in ratios.values() if name in r) for name in ("kgen", "PyTorch", "CuPy")

@@ -1,6 +1,8 @@
 """What `check` tells its user."""
 
+import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -131,3 +133,12 @@ def test_published_strategies_give_valid_calls(arguments, schedule):
 @given(kgen.strategies.arrays(np.int16, (3, 5)))
 def test_published_arrays(x):
     assert (x.dtype, x.shape) == (np.int16, (3, 5))
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="no clang++")
+def test_the_emulator_builds_with_clang():
+    command = [sys.executable, "-m", "kgen", "check", "mode", "--device", "emulator", "--examples", "60"]
+    done = subprocess.run(
+        command, env={**os.environ, "CXX": "clang++"}, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -18,8 +18,10 @@ _EMULATOR = TEMPLATES / "emulator"
 _FLAGS = ("-std=c++17", "-fPIC", "-w", "-fno-exceptions", "-fno-strict-aliasing", "-ffp-contract=off")
 _CHECKS = "thread,alignment,bounds,signed-integer-overflow,integer-divide-by-zero,shift-exponent"
 _KERNEL_FLAGS = ("-O1", "-g1", "-fno-math-errno", "-fno-stack-protector", f"-fsanitize={_CHECKS}")
-# A kernel finds the emulator's hooks when it is loaded.
-_KERNEL_LINK = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib",)
+# A kernel finds the emulator's hooks when it is loaded. Some compilers copy structs with plain libc
+# calls, which must be seen too.
+_WRAPPED = "-Wl,--wrap=memcpy,--wrap=memmove,--wrap=memset"
+_KERNEL_LINK = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib", _WRAPPED)
 KERNEL_FILE = "kernel.cu"
 
 
@@ -72,4 +74,6 @@ def _build(files: dict[str, str], flags: Sequence[str], link: Sequence[str]) -> 
                     raise Error(f"{command[0]} could not build for the emulator:\n{done.stderr}")
             return Path(folder, "main.so").read_bytes()
 
-    return cached((version, *command, *_FLAGS, *flags, *_emulator_sources(), *files.values()), ".so", build)
+    return cached(
+        (version, *command, *_FLAGS, *flags, *link, *_emulator_sources(), *files.values()), ".so", build
+    )

@@ -317,16 +317,21 @@ ACCESS_HOOKS(1) ACCESS_HOOKS(2) ACCESS_HOOKS(4) ACCESS_HOOKS(8) ACCESS_HOOKS(16)
 
 void __tsan_read_range(void* p, size_t size) { access(p, size, false, CALLER); }
 void __tsan_write_range(void* p, size_t size) { access(p, size, true, CALLER); }
-void* __tsan_memcpy(void* to, const void* from, size_t size) {
-  access(from, size, false, CALLER);
-  access(to, size, true, CALLER);
-  return std::memmove(to, from, size);
-}
-void* __tsan_memmove(void* to, const void* from, size_t size) { return __tsan_memcpy(to, from, size); }
-void* __tsan_memset(void* to, int byte, size_t size) {
-  access(to, size, true, CALLER);
-  return std::memset(to, byte, size);
-}
+
+#define COPY_HOOK(name)                                  \
+  void* name(void* to, const void* from, size_t size) {  \
+    access(from, size, false, CALLER);                   \
+    access(to, size, true, CALLER);                      \
+    return std::memmove(to, from, size);                 \
+  }
+#define FILL_HOOK(name)                         \
+  void* name(void* to, int byte, size_t size) { \
+    access(to, size, true, CALLER);             \
+    return std::memset(to, byte, size);         \
+  }
+COPY_HOOK(__tsan_memcpy) COPY_HOOK(__tsan_memmove) FILL_HOOK(__tsan_memset)
+COPY_HOOK(__wrap_memcpy) COPY_HOOK(__wrap_memmove) FILL_HOOK(__wrap_memset)
+
 void __tsan_init() {}
 void __tsan_func_entry(void*) {}
 void __tsan_func_exit() {}

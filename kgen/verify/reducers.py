@@ -89,7 +89,7 @@ def _sampled(
         [exact, run(Evaluator(arguments), reducer, [arg.high for arg in args], mask.low)],
     )
     if dtype.is_float:
-        # A kernel also combines with empty states, and a rule such as `0 * b.gain` turns an infinity into NaN.
+        # A kernel also combines with empty states, where a product with 0 turns an infinity into NaN.
         padded = run(_Padded(arguments), reducer, [arg.low for arg in args], mask.low)
         results.append(np.where(np.isnan(padded), padded, exact))
     for _ in range(_TRIALS):

@@ -66,6 +66,10 @@ def _layouts(trial: Trial, call: Call) -> Iterator[str]:
         max(array.strides, default=0) * max(array.shape, default=0) > 2**31 for array in call.arrays.values()
     ):
         yield "offsets past 2**31"
+    if any(
+        abs(stride) > 2**31 * array.itemsize for array in call.arrays.values() for stride in array.strides
+    ):
+        yield "strides past 2**31"
 
 
 def paths(kernel: Kernel) -> Iterator[str]:

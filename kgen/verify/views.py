@@ -12,7 +12,7 @@ from kgen.runtime.arrays import aligned_empty
 
 POISON = 0x7B
 _FAR = 2**31 + 2**20
-_FAR_ROWS = 16
+_FAR_ROWS = 12
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
@@ -29,7 +29,8 @@ class View:
     gap: int = 0
     # Unused elements before the first.
     offset: int = 0
-    # One short dimension spans more than 2**31 elements, of which only a few pages are ever touched.
+    # One short dimension spans more than 2**31 elements, of which only a few pages are touched.
+    # Up to a length of 4, a single stride does.
     far: bool = False
 
     def __repr__(self) -> str:
@@ -45,7 +46,7 @@ class View:
         for depth, d in enumerate(order):
             strides[d] = span + self.gap * (depth == self.padded)
             if self.far and depth == len(order) - 1 and 2 <= shape[d] <= _FAR_ROWS:
-                strides[d], far = max(_FAR // (shape[d] - 1), span), True
+                strides[d], far = max(_FAR // ((shape[d] + 3) // 4), span), True
             span = strides[d] * (max(shape[d], 1) - far) + span * far
         if 0 in shape and not self.gap:
             strides = [0] * len(shape)  # As NumPy makes an empty array.

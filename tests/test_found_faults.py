@@ -1,0 +1,44 @@
+"""Faults that random specs have found, each at its smallest."""
+
+import numpy as np
+
+from kgen.dtypes import FLOAT32
+from kgen.functions import FUNCTIONS
+from kgen.verify.check import Trial, judge_of, replay
+from kgen.verify.drawing import TOY
+from kgen.verify.intervals import anything, call, point
+from tests.helpers import formula
+from tests.random_specs import REDUCER_TABLE
+
+X = np.arange(3000, dtype=np.int16).reshape(-1, 3) % 97
+
+
+def test_a_state_with_fields_of_several_widths_has_no_unwritten_bytes(call):
+    x = np.arange(1.0, 5001)
+    assert call(formula("argmax(x, over=k)", "int64[]", x="float64[k]"), x) == 4999
+    assert call(formula("all(x, over=k)", "bool[]", x="float64[k]"), x)
+
+
+def test_a_guard_that_is_the_same_along_the_row():
+    op = formula("sum(x.at(c=c + 1, outside=7), over=k)", "int64[c]", x="int16[k, c]")
+    replay(op, Trial({"x": X}, toy=TOY), device="emulator")
+    assert op(X).tolist() == [*X.sum(0)[1:], 7000]
+
+
+def test_two_guards_that_each_need_a_variable(call):
+    op = formula("(x + y2).at(k=3 * k - 1, outside=0)", "int16[k]", x="int16[k]", y2="int16[k]")
+    replay(op, Trial({"x": X[:9, 0], "y2": X[:9, 1]}, toy={"index_limit": 0}), device="emulator")
+    assert call(op, X[:3, 0], X[:3, 1]).tolist() == [0, 13, 0]
+
+
+def test_a_remainder_of_anything_is_not_pinned_by_its_infinite_ends():
+    with np.errstate(all="ignore"):
+        bounds = call(FUNCTIONS["remainder"], [anything(FLOAT32), point(np.array(-4e18))], FLOAT32)
+    assert bounds.contains(np.array(-15140.0))
+
+
+def test_sampled_bounds_reach_both_ends_of_an_operand():
+    reducers = {"second": REDUCER_TABLE["second"]}
+    op = formula("second(exp(x), over=k)", "float32[i]", x="float32[i, k]", reducers=reducers)
+    x = np.random.default_rng(0).standard_normal((4000, 3), np.float32)
+    assert judge_of(op, x).fault_in([op.reference(x)]) is None

@@ -1,14 +1,16 @@
-"""python -m benchmarks [table | sweep | combine | mode]"""
+"""python -m benchmarks [table | sweep | combine | mode | products | shapes]"""
 
 import argparse
 from pathlib import Path
 
-from benchmarks import modes, sweep, table
+from benchmarks import modes, products, sweep, table
 
 parser = argparse.ArgumentParser(
     prog="python -m benchmarks", description="Time kgen beside the floor and its peers."
 )
-parser.add_argument("what", nargs="?", default="table", choices=["table", "sweep", "combine", "mode"])
+parser.add_argument(
+    "what", nargs="?", default="table", choices=["table", "sweep", "combine", "mode", "products", "shapes"]
+)
 parser.add_argument("--only", default="", help="time the workloads whose title has this text")
 parser.add_argument("--peers", nargs="*", default=table.PEERS, choices=table.PEERS)
 parser.add_argument("--cases", type=int, default=200, help="how many cases the sweep draws")
@@ -20,5 +22,9 @@ elif options.what == "sweep":
     sweep.run(options.cases, options.peers, options.output)
 elif options.what == "mode":
     modes.run()
+elif options.what == "products":
+    products.run(options.only, options.peers)
+elif options.what == "shapes":
+    products.sweep()
 else:
     table.compare_combines()

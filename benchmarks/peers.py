@@ -38,8 +38,24 @@ def _masked_nanmean(x, mask):
     return torch.where(mask, x, math.nan).nanmean(-1)
 
 
+def _to_tensor(image):
+    planes = image.movedim(-1, -3)
+    if torch.compiler.is_compiling():
+        return (planes / 255).contiguous()
+    return torch.div(
+        planes, 255, out=torch.empty(planes.shape, device=image.device, dtype=torch.result_type(image, 1.0))
+    )
+
+
+def _conv2d(x, filter, bias, pad, activation):
+    y = F.conv2d(x.permute(0, 3, 1, 2), filter.permute(3, 2, 0, 1), bias, padding=pad)
+    return getattr(F, activation)(y).permute(0, 2, 3, 1)
+
+
 TORCH = {
-    "to_tensor": lambda image: image.movedim(-1, -3).contiguous().float().div(255),
+    "to_tensor": _to_tensor,
+    "matmul": lambda a, b, bias, activation: getattr(F, activation)(a @ b + bias),
+    "conv2d": _conv2d,
     "normalize_image": lambda image, mean, std: (
         (TORCH["to_tensor"](image) - mean[:, None, None]) / std[:, None, None]
     ),
@@ -96,9 +112,15 @@ def numpy_like(xp):
     def dense(x):
         return xp.ascontiguousarray(x) if hasattr(xp, "ascontiguousarray") else x
 
+    def to_tensor(image):
+        planes = xp.moveaxis(image, -1, -3)
+        out = {"out": xp.empty(planes.shape, "float32")} if hasattr(xp, "ascontiguousarray") else {}
+        return xp.divide(planes, xp.float32(255), **out)
+
     plain = ("sum", "mean", "var", "min", "max", "argmin", "argmax", "count_nonzero", "cumsum")
     return {name: getattr(xp, name) for name in plain} | {
-        "to_tensor": lambda image: dense(xp.moveaxis(image, -1, -3)) / xp.float32(255),
+        "to_tensor": to_tensor,
+        "matmul": lambda a, b, bias, activation: xp.maximum(a @ b + bias, 0),
         "transpose": lambda x: dense(xp.swapaxes(x, -1, -2)),
         "channel_sum": lambda image: image.sum((-3, -2)),
         "min_max_loc": min_max_loc,
@@ -125,7 +147,13 @@ def jax_only(jax):
         values = jax.numpy.take_along_axis(ordered, longest, -1)
         return values[..., 0], (rows == values).argmax(-1)
 
-    return {"mode": mode, "top_k": lambda x, count: jax.lax.top_k(x, count)}
+    def conv2d(x, filter, bias, pad, activation):
+        y = jax.lax.conv_general_dilated(
+            x, filter, (1, 1), [(pad, pad)] * 2, dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+        return getattr(jax.nn, activation)(y + bias)
+
+    return {"conv2d": conv2d, "mode": mode, "top_k": lambda x, count: jax.lax.top_k(x, count)}
 
 
 def expected(name, tensors, keywords):

@@ -17,6 +17,7 @@ from benchmarks.timing import (
     listed,
     microseconds,
     random_tensor,
+    verdict,
     verify,
 )
 from benchmarks.workloads import WORKLOADS, Workload
@@ -33,7 +34,7 @@ def input_sets(workload):
     return [first, *(one() for _ in range(count - 1))]
 
 
-def _time_peer(peer, workload, tensors, arrays):
+def time_peer(peer, workload, tensors, arrays):
     name, keywords = workload.op, workload.keywords
     if peer == "compile" and name in ("mode", "top_k"):
         return None  # It calls the eager kernel.
@@ -49,6 +50,7 @@ def _time_peer(peer, workload, tensors, arrays):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
+    jax.config.update("jax_default_matmul_precision", "highest")  # Its default for float32 is TF32.
     function = (peers.numpy_like(jax.numpy) | peers.jax_only(jax)).get(name)
     shared = [[jax.numpy.from_dlpack(tensor) for tensor in inputs] for inputs in tensors]
     return function and microseconds(jax.jit(partial(function, **keywords)), shared, jax.block_until_ready)
@@ -74,15 +76,12 @@ def run(only, chosen_peers):
         floor = floor_microseconds([*arrays[0], *listed(results)])
         ours = microseconds(partial(op, **workload.keywords), arrays)
         call = microseconds(lambda x: x + x, [(small,)])
-        theirs = [_time_peer(peer, workload, tensors, arrays) for peer in chosen_peers]
+        theirs = [time_peer(peer, workload, tensors, arrays) for peer in chosen_peers]
         best = min(filter(None, theirs), default=float("nan"))
-        factor, base = workload.target
-        target = factor * {"floor": floor, "peer": best, "call": call}[base]
         times = " | ".join(f"{t:.1f}" if t else "" for t in (ours, floor, *theirs))
-        met = "yes" if ours <= target else f"{ours / target - 1:.1%} over"
+        met = verdict(ours, workload.target, {"floor": floor, "peer": best, "call": call})
         print(
-            f"| {workload.title} | {times} | {ours / floor:.2f} | {best / ours:.2f} "
-            f"| {target:.1f} ({factor:.3g} x {base}) | {met} |",
+            f"| {workload.title} | {times} | {ours / floor:.2f} | {best / ours:.2f} | {met} |",
             flush=True,
         )
         del tensors, arrays, results

@@ -44,6 +44,13 @@ def floor_microseconds(arrays):
     return sum(array.nbytes for array in arrays) / copy_bytes_per_microsecond()
 
 
+def verdict(time, target, bases):
+    """Two cells of a table: the most time that a workload may take, and whether it took no more."""
+    factor, base = target
+    most = factor * bases[base]
+    return f"{most:.1f} ({factor:.3g} x {base}) | {'yes' if time <= most else f'{time / most - 1:.1%} over'}"
+
+
 def random_tensor(dtype, shape, below=None):
     if dtype == "bool":
         return torch.rand(shape, device="cuda") < 0.5

@@ -13,7 +13,7 @@ class Workload:
     op: str
     # The dtype and shape of each input.
     inputs: list
-    # The most time allowed, as a multiple of "floor", "peer" (the best) or "call" (CuPy's x + x).
+    # The most time allowed, as a multiple of "floor", "peer" (the best), "library" or "call" (CuPy's x + x).
     target: tuple
     keywords: dict = field(default_factory=dict)
     # Integers are uniform below this.
@@ -71,4 +71,26 @@ WORKLOADS = [
     Workload("top_k", [("float32", (4096, 32768))], (1.5, "floor"), {"count": 8}),
     Workload("cumsum", [("float32", (2**27,))], (1.25, "floor")),
     Workload("cumsum", [("float32", (16384, 8192))], (1, "peer"), {"axis": 1}),
+]
+
+
+def _matmul(dtype, batch, side, target):
+    return Workload(
+        "matmul", [(dtype, (batch, side, side))] * 2 + [(dtype, (side,))], target, {"activation": "relu"}
+    )
+
+
+PRODUCTS = [
+    _matmul("float32", 3, 400, (1 / 2, "peer")),
+    _matmul("float32", 3, 1000, (1 / 1.5, "library")),
+    _matmul("float32", 1, 4096, (1 / 1.5, "library")),
+    _matmul("float32", 16384, 32, (1.15, "floor")),
+    _matmul("float16", 3, 1000, (1 / 1.5, "peer")),
+    _matmul("bfloat16", 1, 4096, (1, "library")),
+    Workload(
+        "conv2d",
+        [("float16", shape) for shape in [(32, 56, 56, 128), (3, 3, 128, 128), (128,)]],
+        (1.25, "library"),
+        {"pad": 1, "activation": "relu"},
+    ),
 ]

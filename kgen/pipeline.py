@@ -45,9 +45,8 @@ def compile_call(call: Call, target: Target) -> Executable:
         ]
         numbers += [np.array(scalars.value(s.source.node), s.dtype.numpy)[()] for s in kernel.scalars]
         buffers = tuple(buffer.name for buffer in (*kernel.reads, *kernel.writes))
-        steps.append(
-            Step(entries[kernel], launch.blocks, launch.threads, kernel.cluster, buffers, tuple(numbers))
-        )
+        grid = launch.blocks, launch.threads, kernel.cluster, kernel.shared_bytes
+        steps.append(Step(entries[kernel], *grid, buffers, launch.maps, tuple(numbers)))
     zeroed = {name: size for name, size in planned.scratch.items() if name in (COUNTERS, CELLS)}
     return Executable(
         source=source.text,

@@ -10,7 +10,19 @@ from functools import cache
 from kgen.resources import TEMPLATES
 
 # In order of dependence.
-_FILES = ("types", "numbers", "functions", "memory", "teams", "scans", "keys", "sorts")
+_FILES = (
+    "types",
+    "numbers",
+    "functions",
+    "memory",
+    "teams",
+    "scans",
+    "keys",
+    "sorts",
+    "copies",
+    "tensor_cores",
+    "products",
+)
 
 
 @dataclass(frozen=True)

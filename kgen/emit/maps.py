@@ -21,7 +21,7 @@ class Pointwise:
     body: str
 
 
-def _pointwise(scope: Scope, part: Part) -> Pointwise:
+def pointwise(scope: Scope, part: Part) -> Pointwise:
     inner = part.entered(scope)
     inner.used = set()
     inner.stores(scope.symbols.kernel.stores, list(scope.symbols.serial))
@@ -30,17 +30,16 @@ def _pointwise(scope: Scope, part: Part) -> Pointwise:
 
 
 def describe_plain(scope: Scope, tiling: Plain) -> dict[str, Any]:
-    return {"work": _pointwise(scope, Part(scope, tiling.results, Lane(None, 1), (), False, "pack"))}
+    return {"work": pointwise(scope, Part(scope, tiling.results, Lane(None, 1), (), False, "pack"))}
 
 
 def describe_map(scope: Scope, tiling: Map) -> dict[str, Any]:
     packs, edges = tiling.packs, tiling.edges
     return {
-        "packs": _pointwise(
+        "packs": pointwise(
             scope, Part(scope, packs, lane_of(packs), packs.patches, packs.unroll > 1, "pack")
         ),
-        "edges": edges
-        and _pointwise(scope, Part(scope, edges, lane_of(edges), edges.patches, False, "edge")),
+        "edges": edges and pointwise(scope, Part(scope, edges, lane_of(edges), edges.patches, False, "edge")),
     }
 
 
@@ -59,4 +58,4 @@ def describe_tile(scope: Scope, tiling: Tile) -> dict[str, Any]:
             {"name": name, "registers": registers, "padding": max(WORD // read.buffer.dtype.size, 1)}
         )
     part = Part(scope, walks[0], Lane(lane, walks[0].vector), tiling.patches, False, "pack")
-    return {"lane": lane, "cross": cross, "staging": staging, "tiles": tiles, "work": _pointwise(inner, part)}
+    return {"lane": lane, "cross": cross, "staging": staging, "tiles": tiles, "work": pointwise(inner, part)}

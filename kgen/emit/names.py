@@ -28,6 +28,11 @@ _SKELETON = """
     prefix r rank ranked rhs row running score scores selected shared size_a slot sorted span split
     start states step tally target_key team through ticket tile u unsorted v warp_states
 """
+PRODUCT_LOCALS = """
+    batch_start column corner depth end_term filled first_column first_row first_term group_row later
+    least_trusted line matrix piece present ring seen side steps sum sum_column sum_row sums term tiles
+    totals trusted values warp warp_column warp_row
+"""
 
 
 @cache
@@ -49,7 +54,8 @@ def identifier(text: str) -> str:
 class Names:
     """The identifiers of one kernel."""
 
-    def __init__(self) -> None:
+    def __init__(self, reserved: str = "") -> None:
+        self._reserved = _reserved().union(reserved.split())
         self._given: dict[Hashable, str] = {}
         self._locals: set[str] = set()
 
@@ -67,5 +73,5 @@ class Names:
     def _free(self, label: str, taken: Container[str]) -> str:
         base, given = identifier(label), set(self._given.values())
         numbered = (f"{base}{'_' * base[-1].isdigit()}{n}" for n in count(2))
-        options = chain([base, f"{base}_"] if base in _reserved() else [base], numbered)
-        return next(n for n in options if n not in taken and n not in given and n not in _reserved())
+        options = chain([base, f"{base}_"] if base in self._reserved else [base], numbered)
+        return next(n for n in options if n not in taken and n not in given and n not in self._reserved)

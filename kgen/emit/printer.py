@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from kgen.dtypes import BOOL, INT64, DType
-from kgen.emit.names import Names
+from kgen.emit.names import PRODUCT_LOCALS, Names
 from kgen.emit.spelling import (
     SUM,
     Code,
@@ -22,7 +22,7 @@ from kgen.emit.spelling import (
 from kgen.lang.graph import TRUE, Apply, Cast, Const, Node, Owner, Reducer, Slot, Sweep, apply, is_call, walk
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Buffer, Field, Fold, Read, Scalar, Store
-from kgen.plan.kernel import Address, Int, Kernel
+from kgen.plan.kernel import Address, Contract, Int, Kernel, Operand
 
 # A longer expression gets a variable.
 _LONGEST = 56
@@ -36,7 +36,7 @@ class Symbols:
     """The names of a kernel's parameters and loops."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.names = kernel, Names()
+        self.kernel, self.names = kernel, Names(PRODUCT_LOCALS if isinstance(kernel.tiling, Contract) else "")
         self.labels = dict(kernel.labels)
         self.serial = dict(kernel.serial)
         # The spec's own names go first, so that made-up ones give way.
@@ -54,6 +54,10 @@ class Symbols:
 
     def scalar(self, scalar: Scalar) -> str:
         return self.names.of(scalar, scalar.source.label)
+
+    def tensor_map(self, operand: Operand) -> str:
+        assert operand.copied
+        return self.names.of(operand, f"{operand.copied.buffer.name}_map")
 
     def loop(self, loop: str) -> str:
         return self.names.of(loop, label_of(loop))

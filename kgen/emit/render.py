@@ -14,6 +14,7 @@ from kgen.emit.maps import describe_map, describe_plain, describe_tile
 from kgen.emit.names import identifier
 from kgen.emit.orders import describe_order
 from kgen.emit.printer import Scope, Symbols
+from kgen.emit.products import describe_product
 from kgen.emit.reductions import describe_reduce
 from kgen.emit.scans import describe_scan
 from kgen.emit.spelling import c_type
@@ -26,6 +27,7 @@ from kgen.plan.kernel import (
     KEYS,
     PARTIALS,
     TALLIES,
+    Contract,
     Kernel,
     LongSort,
     Map,
@@ -48,6 +50,7 @@ _SKELETONS: dict[type, tuple[str, Any]] = {
     Scan: ("scan.cu.j2", describe_scan),
     TeamSort: ("sort.cu.j2", describe_order),
     Select: ("select.cu.j2", describe_order),
+    Contract: ("product.cu.j2", describe_product),
     LongSort: ("long_sort.cu.j2", describe_order),
 }
 
@@ -81,22 +84,33 @@ def render(program: Program, kernels: tuple[Kernel, ...]) -> Source:
     stem = f"{identifier(program.spec.name)}_kernel"
     entries = tuple(stem + str(i + 1) * (len(kernels) > 1) for i in range(len(kernels)))
     bodies = [_render_kernel(kernel, entry) for kernel, entry in zip(kernels, entries, strict=True)]
+    wgmma = (
+        environment().get_template("wgmma.cu.j2").render(tiling=k.tiling)
+        for k in kernels
+        if _by_warpgroups(k)
+    )
+    instructions = [text.strip() for text in dict.fromkeys(wgmma)]
     text = (
         environment()
         .get_template("file.cu.j2")
         .render(
             spec=program.spec,
             program=program,
-            primitives=primitives_for("\n".join(bodies)),
+            primitives=primitives_for("\n".join(bodies)) + instructions,
             kernels=bodies,
         )
     )
     return Source(text, entries)
 
 
+def _by_warpgroups(kernel: Kernel) -> bool:
+    return isinstance(kernel.tiling, Contract) and kernel.tiling.engine == "warpgroups"
+
+
 def _render_kernel(kernel: Kernel, entry: str) -> str:
     symbols = Symbols(kernel)
     template, describe = _SKELETONS[type(kernel.tiling)]
+    template = "warpgroup_" * _by_warpgroups(kernel) + template
     written = {buffer.name: symbols.buffer(buffer) for buffer in kernel.writes}
     return tidy(
         environment()

@@ -191,6 +191,19 @@ class Reduce(Node):
         return self.how in ("mode", "argmode", "median", "sort", "argsort")
 
     @property
+    def product_axes(self) -> tuple[frozenset[str], ...]:
+        """If it is a matrix product: the axes of its rows, of its columns and of its depth."""
+        if (
+            self.how not in ("sum", "mean")
+            or self.where
+            or self.scan
+            or not is_call(self.args[0], "multiply")
+        ):
+            return ()
+        a, b = (factor.axes - set(self.over) for factor in self.args[0].children)
+        return (a - b, b - a, frozenset(self.over)) if a - b and b - a else ()
+
+    @property
     def gives_index(self) -> bool:
         return self.how in ("argmin", "argmax", "argmode", "argsort")
 

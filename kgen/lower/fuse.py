@@ -3,7 +3,7 @@
 A nest has parallel axes P and row axes R. It stores outputs over P and outputs over P and R, and
 folds each reduction over R once for each point of P. Another reduction runs as a serial loop
 inside, unless that would repeat it or it deserves a nest of its own: then it is stored first.
-A scan or an ordering gives a nest its form, or else is stored first.
+A scan, an ordering or a matrix product gives a nest its form, or else is stored first.
 """
 
 import math
@@ -22,6 +22,8 @@ from kgen.lower.nest import Buffer, Nest, Store, dense_strides
 # A reduction that shrinks its input by more than this gets a nest of its own. Storing it then
 # costs little, and it may need more than one thread for each result.
 SHRINKS_MUCH = 32
+_PRODUCT_SIDE = 16
+_MOST_PRODUCT_BYTES = 2**32
 
 _Axes = frozenset[str]
 
@@ -137,9 +139,23 @@ class _Fusion:
         family: Sequence[Reduce],
         root: Reduce | None = None,
     ) -> None:
+        # A product is tiled only as the one outer fold of a nest that stores nothing along its row.
+        outer: list[Reduce] = [root] if root else []
+        stores_rows = any(self.spanning(result.axes) & row for result in group)
+
+        def spoils_product(node: Reduce) -> bool:
+            if (self.spanning(node.axes), self.spanning(node.over)) != (parallel, row):
+                return self._is_large_product(node)
+            first = outer[0] if outer else node
+            if first is node and not (stores_rows and self._is_large_product(node)):
+                outer.append(node)
+                return False
+            return self._is_large_product(first) or self._is_large_product(node)
+
         def stored(node: Reduce, scopes: Scopes | None) -> View | None:
             fuses = scopes is not None and (
-                node in family or self._fuses(node, scopes, parallel, row, family)
+                node in family
+                or (self._fuses(node, scopes, parallel, row, family) and not spoils_product(node))
             )
             if node is root or fuses:
                 self.homes[node].add(inliner if node is not root else "scratch")
@@ -175,6 +191,11 @@ class _Fusion:
             return True
         inputs = [self.size(n.declared) for n in walk([node]) if isinstance(n, Input)]
         return self.size(kept) * SHRINKS_MUCH > max(inputs, default=self.size(kept | over))
+
+    def _is_large_product(self, node: Reduce) -> bool:
+        """Whether it is a matrix product that gains more from tiles than storing it costs."""
+        shortest = min(map(self.size, node.product_axes), default=0)
+        return shortest >= _PRODUCT_SIDE and self.size(node.axes) * node.dtype.size <= _MOST_PRODUCT_BYTES
 
     def _store(self, node: Reduce) -> View:
         if node not in self.scratch:

@@ -40,10 +40,12 @@ class Job:
     misalignment: Mapping[str, int]
     schedule: Schedule
     target: Target
+    # The most that the kernel counts up to, if it does not number the nest's points one by one.
+    counts: tuple[int, ...] = ()
     values: dict[Arg, int] = field(default_factory=dict)
 
     def with_nest(self, nest: Nest) -> "Job":
-        return replace(self, nest=nest, values={})
+        return replace(self, nest=nest, counts=(), values={})
 
     @property
     def threads(self) -> int:
@@ -79,7 +81,7 @@ class Job:
             if isinstance(node, Position)
         )
         counts = (
-            nest.points(nest.parallel + nest.row),
+            *(self.counts or [nest.points(nest.parallel + nest.row)]),
             *(nest.points(s.axes) for s in nest.stores),
             *nest.extents.values(),
         )
@@ -125,7 +127,7 @@ class Job:
         serial: Iterable[str] = (),
         workspace: tuple[Buffer, ...] = (),
         most_threads: int = 0,
-        neighbours: int = 0,
+        resident: int = 0,
     ) -> list[Launch]:
         """Narrows the nest, leaves its numbers to the launch, and cuts the grid to the limit."""
         nest = self.nest
@@ -148,7 +150,7 @@ class Job:
         kernel = Kernel(
             tiling=tiling,
             threads=most_threads or threads,
-            neighbours=neighbours,
+            resident=resident,
             index=self.index,
             stores=stores,
             labels=tuple({new[node]: label for node, label in nest.labels.items() if node in new}.items()),
@@ -203,6 +205,6 @@ def _with_nodes(value: Any, new: Mapping[Node, Node]) -> Any:
         return new[value]
     if isinstance(value, tuple):
         return tuple(_with_nodes(item, new) for item in value)
-    if is_dataclass(value) and not isinstance(value, type):
+    if is_dataclass(value) and not isinstance(value, type | DType):
         return replace(value, **{f.name: _with_nodes(getattr(value, f.name), new) for f in fields(value)})
     return value

@@ -13,7 +13,13 @@ from kgen.dtypes import DType
 from kgen.lang.graph import Node
 from kgen.lower.nest import Access, Buffer, Nest, Scalar
 
-WARP = 32
+WARP, WARPGROUP = 32, 128
+# The rows and columns of a product that a warp finishes at a time.
+PIECE = 16, 32
+
+# Who multiplies: each lane by itself, a warp with mma.sync, or a warpgroup with wgmma.
+Engine = Literal["lanes", "warps", "warpgroups"]
+Loading = Literal["tensor_map", "async", "registers"]
 
 
 @dataclass(frozen=True)
@@ -216,7 +222,64 @@ class LongSort:
     bins: int
 
 
-Tiling = Plain | Map | Tile | Reduce | Scan | TeamSort | Select | LongSort
+@dataclass(frozen=True)
+class Operand:
+    """A factor of a product, and its way into shared memory."""
+
+    value: Node
+    # The read that it is, if its bits need only be copied.
+    copied: Access | None
+    stored: DType
+    # Numbers its rows or columns.
+    free: Walk
+    loading: Loading
+    # Whether packs run along the depth, and whether the tile's lines do.
+    along_depth: bool
+    depth_major: bool
+    packs: Walk
+    # The packs of one line that neighbouring threads take, and the lines that each takes together.
+    abreast: int
+    together: int
+    # For a tensor map: its box, and the loops of its last two dimensions.
+    box: tuple[int, int] | None
+    mapped_batch: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Contract:
+    """A block multiplies tiles of two operands in shared memory, and runs the epilogue on its sums."""
+
+    engine: Engine
+    sums: DType
+    # The bfloat16 parts that each float32 is split into, or 1.
+    parts: int
+    swizzled: bool
+    total: Node
+    operands: tuple[Operand, Operand]
+    batch: Walk
+    depth: Walk
+    # If the depth is split, the terms of each part. The parts are the first loop of the batch.
+    part_depth: Int | None
+    # Rows, columns and depth.
+    tile: tuple[int, int, int]
+    # The warps that multiply, down and across, and the threads that load.
+    warps: tuple[int, int]
+    loaders: int
+    # What each of those two kinds of thread keeps, if they differ.
+    registers: tuple[int, int] | None
+    stages: int
+    shared_bytes: int
+    cluster: int
+    # Down and across one matrix, counting a cluster's tiles as one.
+    tiles: tuple[Int, Int]
+    # With warpgroups, this many clusters stay resident and take tile after tile.
+    clusters: Int | None
+    # Results are stored along the rows, and not along the columns.
+    turned: bool
+    results: Walk
+
+
+Tiling = Plain | Map | Tile | Reduce | Scan | TeamSort | Select | LongSort | Contract
 
 PARTIALS, COUNTERS, CELLS = "block partials", "block counters", "atomic cells"
 KEYS, TALLIES, BINS = "sorted keys", "row tallies", "row bins"
@@ -227,8 +290,8 @@ class Kernel:
     tiling: Tiling
     # The most that a launch may have. Only a block that holds one row has fewer.
     threads: int
-    # The other blocks that must fit on a multiprocessor, which limits the registers.
-    neighbours: int
+    # The blocks that must fit on a multiprocessor together, which limits the registers. 0 is any number.
+    resident: int
     index: DType
     stores: tuple[Node, ...]
     labels: tuple[tuple[Node, str], ...]
@@ -259,9 +322,34 @@ class Kernel:
         return frozenset(radix for radix in radices if isinstance(radix, Arg) and self.index.size == 4)
 
     @property
+    def shared_bytes(self) -> int:
+        """The dynamic shared memory."""
+        return self.tiling.shared_bytes if isinstance(self.tiling, Contract) else 0
+
+    @property
+    def mapped(self) -> tuple[Operand, ...]:
+        """The operands whose tensor maps are parameters, after the buffers."""
+        return tuple(o for o in self.tiling.operands if o.box) if isinstance(self.tiling, Contract) else ()
+
+    @property
     def cluster(self) -> int:
+        if isinstance(self.tiling, Contract):
+            return self.tiling.cluster
         split = self.tiling.split if isinstance(self.tiling, Reduce) else None
         return split.blocks if split and isinstance(split.blocks, int) and split.how == "cluster" else 1
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """What the copy engine is told about an array of four dimensions, the contiguous one first."""
+
+    buffer: str
+    # These two are in bytes.
+    offset: int
+    strides: tuple[int, ...]
+    lengths: tuple[int, ...]
+    # What one copy takes of the first two dimensions. Its lines are swizzled by their width.
+    box: tuple[int, int] = (0, 0)
 
 
 @dataclass(frozen=True)
@@ -272,6 +360,7 @@ class Launch:
     integers: tuple[int, ...]
     # Why the kernel is tiled as it is, in words.
     reason: str
+    maps: tuple[TensorMap, ...] = ()
 
 
 @dataclass(frozen=True)

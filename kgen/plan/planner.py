@@ -10,6 +10,7 @@ from kgen.plan.job import Job, Step
 from kgen.plan.kernel import WARP, Launch, Plan
 from kgen.plan.maps import plan_map, plan_plain
 from kgen.plan.orders import plan_order
+from kgen.plan.products import plan_product, tileable_product
 from kgen.plan.reductions import plan_rows
 from kgen.plan.rows import row_is_short
 from kgen.plan.scans import plan_scan
@@ -42,6 +43,11 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
         yield launches, {**scratch, **stored}
     elif not job.target.tuned or (nest.row and not nest.stages):
         yield plan_plain(job, "The plain skeleton runs any nest."), stored
+    elif product := tileable_product(job):
+        launches, first, rest = plan_product(job, product, tag)
+        yield launches, _scratch_stored(first, job.misalignment)
+        if rest:
+            yield from _steps(job.with_nest(rest), f"{tag}+")
     elif not nest.row or row_is_short(job):
         yield plan_map(job), stored
     else:

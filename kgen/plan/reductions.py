@@ -13,6 +13,7 @@ from kgen.plan.rows import Rows
 from kgen.plan.teams import Teams, choose_teams
 
 _MOST_HELD_EDGES = 8
+_FULL_WAVE = 0.85
 _ATOMIC_MERGES = ("add", "minimum", "maximum", "logical_and", "logical_or")
 
 
@@ -40,7 +41,11 @@ def _splits(rows: Rows, packing: Packing, teams: Teams, tiles: int) -> int:
         return 1
     # Threads with many registers fill a multiprocessor sooner, and a second wave would be part empty.
     waves = target.waves if rows.is_light(packing) and not rows.across else target.waves / 2
-    wanted = int(waves * target.resident_threads / teams.threads) // tiles
+    wave = waves * target.resident_threads / teams.threads
+    wanted = max(int(wave) // tiles, 1)
+    filled = wanted * tiles / wave
+    if rows.is_light(packing) and filled < _FULL_WAVE * math.ceil(filled):
+        wanted = max(int(wave * target.short_waves) // tiles, wanted)
     batches = rows.steps(packing, rows.row) // (teams.members * teams.unroll)
     affordable = (
         int(job.nest.points(job.nest.row) * rows.element_bytes * target.scratch_share) // rows.state_bytes
@@ -69,17 +74,15 @@ def _tiling(rows: Rows, packing: Packing, teams: Teams) -> Reduce:
     return Reduce(results, packs, edges, *shape, rows.across, teams.held, teams.held and crowded, cluster)
 
 
-def _neighbours(rows: Rows, packing: Packing, teams: Teams, sized_by_row: bool) -> int:
+def _resident(rows: Rows, packing: Packing, teams: Teams, sized_by_row: bool) -> int:
     target = rows.job.target
     if sized_by_row:
         # Blocks that wait at barriers need another beside them, to keep memory busy.
-        return int(teams.threads <= target.held_threads)
+        return 2 if teams.threads <= target.held_threads else 0
     # Left to itself, the compiler saves registers by making unaligned loads wait for each other.
     unaligned = any(patch.run and patch.alignment < WORD for patch in rows.streamed(packing))
     return (
-        max(target.most_threads // teams.threads - 1, 0)
-        if unaligned and not teams.held and rows.is_light(packing)
-        else 0
+        target.most_threads // teams.threads if unaligned and not teams.held and rows.is_light(packing) else 0
     )
 
 
@@ -103,7 +106,7 @@ def _launches(rows: Rows, packing: Packing, teams: Teams) -> Step:
             unrolled=packing.unrolled,
             workspace=workspace,
             most_threads=max(teams.threads, job.target.held_threads) if sized_by_row else teams.threads,
-            neighbours=_neighbours(rows, packing, teams, sized_by_row),
+            resident=_resident(rows, packing, teams, sized_by_row),
         )
 
     if splits == 1:

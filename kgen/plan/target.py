@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from kgen.plan.kernel import Engine
+
 
 @dataclass(frozen=True)
 class Target:
@@ -12,6 +14,12 @@ class Target:
     threads_per_multiprocessor: int = 2048
     # The most that a kernel can declare statically.
     shared_bytes: int = 48 * 1024
+    # The most that a launch can ask for.
+    block_shared_bytes: int = 227 * 1024
+    # Lanes take whatever product the others cannot, even if they are not listed.
+    engines: tuple[Engine, ...] = ("lanes", "warps", "warpgroups")
+    # Tensor cores take float64, and are so far ahead of the lanes that splitting a float32 pays.
+    fast_tensor_cores: bool = True
     most_threads: int = 1024
     max_blocks: int = 2**31 - 1
     max_cluster: int = 8
@@ -44,6 +52,8 @@ class Target:
     batched_registers: int = 48
     # A reduction with few results is split until it has this many blocks for each that can run.
     waves: float = 1
+    # One whose last wave would be mostly empty is split into this many instead.
+    short_waves: float = 4
     # Partial states may take this share of the bytes that are read.
     scratch_share: float = 1 / 128
     # The bytes of states that a thread of a scan holds, and the rows that are enough for a thread each.
@@ -59,6 +69,11 @@ class Target:
     select_unroll: int = 16
     bins: int = 4096
     tile_elements: int = 64 * 64
+    # A product is tiled if each of its matrices has this many results, and each sum this many terms.
+    product_results: int = 128
+    product_depth: int = 8
+    # Blocks share their copies if they have this many steps to make up for waiting for each other.
+    clustered_steps: int = 16
 
     @property
     def resident_threads(self) -> int:
@@ -68,4 +83,14 @@ class Target:
 def target_for(arch: int, multiprocessors: int, threads_per_multiprocessor: int) -> Target:
     # Hopper and the data-centre Blackwells schedule clusters of eight.
     cluster = 8 if arch // 10 in (9, 10) else 1
-    return Target(arch, multiprocessors, threads_per_multiprocessor, max_cluster=cluster)
+    data_centre = arch in (80, 90) or arch // 10 == 10
+    kilobytes = 48 if arch < 80 else 163 if arch == 80 else 227 if data_centre else 99
+    return Target(
+        arch,
+        multiprocessors,
+        threads_per_multiprocessor,
+        block_shared_bytes=kilobytes * 1024,
+        engines=Target.engines[: 1 + (arch >= 80) + (arch == 90)],
+        fast_tensor_cores=data_centre,
+        max_cluster=cluster,
+    )

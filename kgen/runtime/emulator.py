@@ -35,7 +35,7 @@ class _Launch(ctypes.Structure):
     _fields_ = (
         ("entry", c_void_p),
         ("arguments", ctypes.POINTER(c_uint64)),
-        *((name, c_int64) for name in ("blocks", "threads", "cluster")),
+        *((name, c_int64) for name in ("blocks", "threads", "cluster", "shared_bytes")),
     )
 
 
@@ -114,9 +114,17 @@ def _region(array: Array, role: int) -> _Region:
 
 
 def _launch(library: ctypes.CDLL, step: Step, arrays: Mapping[str, Array]) -> _Launch:
-    slots = [arrays[name].ctypes.data for name in step.buffers] + step.slots
+    # Each is a BoxedArray, in `templates/emulator/matrices.h`.
+    maps = [
+        (c_int64 * 11)(arrays[m.buffer].ctypes.data + m.offset, *m.lengths, *m.strides, *m.box)
+        for m in step.maps
+    ]
+    slots = [*(arrays[name].ctypes.data for name in step.buffers), *map(ctypes.addressof, maps), *step.slots]
     entry = ctypes.cast(library[f"launch_{step.entry}"], c_void_p)
-    return _Launch(entry, (c_uint64 * len(slots))(*slots), step.blocks, step.threads, step.cluster)
+    arguments = (c_uint64 * len(slots))(*slots)
+    launch = _Launch(entry, arguments, step.blocks, step.threads, step.cluster, step.shared_bytes)
+    launch.maps = maps  # They must live as long as their addresses do.
+    return launch
 
 
 def _report(

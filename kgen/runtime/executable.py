@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from kgen.plan.kernel import TensorMap
+
 
 @dataclass(frozen=True)
 class Step:
@@ -13,8 +15,10 @@ class Step:
     blocks: int
     threads: int
     cluster: int
-    # The kernel's parameters: pointers to these buffers, and then these numbers.
+    shared_bytes: int
+    # The kernel's parameters: pointers to these buffers, then these maps, and then these numbers.
     buffers: tuple[str, ...]
+    maps: tuple[TensorMap, ...]
     numbers: tuple[np.generic, ...]
 
     @property

@@ -11,6 +11,7 @@ from typing import Any
 from kgen.errors import Error
 from kgen.runtime.executable import Executable
 from kgen.runtime.nvrtc import INSTALL_HINT, cubin_path
+from kgen.runtime.tensor_maps import EncodedMap
 
 _SCRATCH_ALIGNMENT = 256
 _POOLED_BYTES = 2**16
@@ -51,12 +52,12 @@ def properties(device: int) -> tuple[int, int, int]:
 
 
 @lru_cache(maxsize=4096)
-def _function(source: str, entry: str, device: int) -> int:
+def _function(source: str, entry: str, shared_bytes: int, device: int) -> int:
     cupy = load_cupy()
     with cupy.cuda.Device(device):
-        function = (
-            cupy.RawModule(path=str(cubin_path(source, properties(device)[0]))).get_function(entry).kernel
-        )
+        kernel = cupy.RawModule(path=str(cubin_path(source, properties(device)[0]))).get_function(entry)
+        kernel.max_dynamic_shared_size_bytes = shared_bytes
+        function = kernel.kernel
     # Never unloaded: a launch or a graph may still need it, and unloading at exit fails noisily.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(function))
     return int(function.ptr)
@@ -98,16 +99,19 @@ class _Parameters(threading.local):
         names = [*executable.inputs, *executable.outputs, *executable.scratch, *executable.zeroed]
         pointers = (ctypes.c_uint64 * len(names))()
         self.memory: list[Any] = []
-        launches = []
+        launches, maps = [], []
         for step in executable.steps:
             numbers = (ctypes.c_uint64 * len(step.numbers))(*step.slots)
             addresses = [ctypes.addressof(pointers) + 8 * names.index(name) for name in step.buffers]
+            encoded = [(names.index(described.buffer), EncodedMap(described)) for described in step.maps]
+            maps += encoded
+            addresses += [tensor_map.address for _, tensor_map in encoded]
             addresses += [ctypes.addressof(numbers) + 8 * i for i in range(len(numbers))]
             table = (ctypes.c_uint64 * len(addresses))(*addresses)
             self.memory += [numbers, table]
-            function = _function(executable.source, step.entry, device)
-            launches.append((function, step.blocks, step.threads, ctypes.addressof(table)))
-        self.ready = partial(struct.Struct(f"{len(names)}Q").pack_into, pointers, 0), launches
+            function = _function(executable.source, step.entry, step.shared_bytes, device)
+            launches.append((function, step.blocks, step.threads, step.shared_bytes, ctypes.addressof(table)))
+        self.ready = partial(struct.Struct(f"{len(names)}Q").pack_into, pointers, 0), maps, launches
 
 
 class Launcher:
@@ -154,10 +158,12 @@ class Launcher:
             scratch, zeroed = self._workspace(stream)
             pointers += map(scratch.ptr.__add__, self.scratch_offsets)
             pointers += map(zeroed.ptr.__add__, self.zeroed_offsets)
-        fill, launches = self.parameters.ready
+        fill, maps, launches = self.parameters.ready
         fill(*pointers)
-        for function, blocks, threads, table in launches:
-            self.launch(function, blocks, 1, 1, threads, 1, 1, 0, stream.ptr, table, 0)
+        for place, tensor_map in maps:
+            tensor_map.point_at(pointers[place])
+        for function, blocks, threads, shared_bytes, table in launches:
+            self.launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream.ptr, table, 0)
         return outs
 
     def _workspace(self, stream: Any) -> tuple[Any, Any]:

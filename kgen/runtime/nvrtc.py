@@ -28,10 +28,17 @@ def _nvrtc() -> tuple[Any, str]:
     return nvrtc, f"nvrtc {major}.{minor}"
 
 
+def arch_name(arch: int) -> str:
+    """Hopper's own instructions need the `a`."""
+    return f"sm_{arch}{'a' * (arch == 90)}"
+
+
 def compile_cubin(source: str, arch: int, *more_flags: str) -> tuple[bytes, str]:
     """The CUBIN and the compiler's log."""
     nvrtc, version = _nvrtc()
-    flags = [flag.encode() for flag in (*FLAGS, "--minimal", f"--gpu-architecture=sm_{arch}", *more_flags)]
+    flags = [
+        flag.encode() for flag in (*FLAGS, "--minimal", f"--gpu-architecture={arch_name(arch)}", *more_flags)
+    ]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)

@@ -8,6 +8,7 @@ from kgen.call import Call
 from kgen.lower.nest import Read
 from kgen.plan.kernel import (
     WARP,
+    Contract,
     Kernel,
     LongSort,
     Patch,
@@ -33,6 +34,8 @@ PATHS = (
     "held rows", "streamed rows", "cluster", "last_block", "two_pass", "atomic",
     "thread scan", "warp scan", "block scan", "chained scan", "thread sort", "warp sort", "block sort",
     "select", "select in parts", "merge sort", "counting",
+    "product in lanes", "product in warps", "product in warpgroups", "split floats", "split depth",
+    "tiles by tensor_map", "tiles by async", "tiles by registers", "turned tiles", "turned results",
     "packed loads", "packed stores", "unaligned loads", "peeled heads", "edges", "overlapping packs",
 )  # fmt: skip
 
@@ -83,6 +86,17 @@ def paths(kernel: Kernel) -> Iterator[str]:
         yield "select" if tiling.is_last else "select in parts"
     elif isinstance(tiling, LongSort):
         yield "counting" if tiling.phase == "count" else "merge sort"
+    elif isinstance(tiling, Contract):
+        yield f"product in {tiling.engine}"
+        yield from (f"tiles by {operand.loading}" for operand in tiling.operands)
+        forms = {
+            "split floats": tiling.parts > 1,
+            "split depth": tiling.part_depth,
+            "cluster": tiling.cluster > 1,
+            "turned tiles": any(operand.depth_major != operand.along_depth for operand in tiling.operands),
+            "turned results": tiling.turned,
+        }
+        yield from (form for form, present in forms.items() if present)
     else:
         yield type(tiling).__name__.lower()
     yield f"{8 * kernel.index.size}-bit indices"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, get_args
 
 import numpy as np
@@ -10,16 +11,19 @@ import numpy as np
 from kgen.call import Call
 from kgen.dtypes import DType
 from kgen.errors import CallError, SpecError
-from kgen.lang.graph import BATCH
-from kgen.lang.program import resolve_types
+from kgen.lang.graph import BATCH, Reduce
+from kgen.lang.program import resolve_types, typical_program
 from kgen.lang.shapes import Dim, WrongLength
 from kgen.lang.spec import Combine, Parameter, Schedule, Spec
+from kgen.plan.kernel import Engine
 from kgen.verify.choices import Choices
 from kgen.verify.trial import Trial
 from kgen.verify.views import View
 
 _ATTEMPTS = 40
 _SHORT = (1, 2, 3, 4, 5, 7, 8, 9, 3, 2, 12, 16, 17)
+# Around the edges of a product's packs and tiles. Most are aligned, as its fastest paths need.
+_PRODUCT_SIDES = (8, 16, 16, 24, 32, 48, 72, 80, 136, 144, 272, 2, 5, 12, 18, 33, 67, 129)
 
 # Each keeps every code path, at a hundredth of the size that selects it on a real GPU.
 TOY = {
@@ -36,6 +40,9 @@ TOY = {
     "select_unroll": 2,
     "bins": 16,
     "prefetch_bytes": 1024,
+    "product_results": 4,
+    "product_depth": 2,
+    "clustered_steps": 1,
 }
 _TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (
     {"index_limit": 0},
@@ -83,13 +90,21 @@ class Drawer:
     def passes(self, name: str) -> bool:
         return self.allowed is None or name in self.allowed
 
+    @cached_property
+    def has_product(self) -> bool:
+        """Products have many kernels that only large, aligned calls reach, so they are drawn otherwise."""
+        return any(
+            isinstance(node, Reduce) and node.product_axes for node in typical_program(self.spec).nodes
+        )
+
     def trial(self) -> Trial:
         """A call, and what to plan it for. A toy target needs smaller arrays than a real one."""
         toy = self.toy()
         trial = replace(
             self, most_points=self.most_points // 2 if len(toy) > 1 else self.most_points * 2
         ).call(out=True)
-        return replace(trial, toy=toy, schedule=self.schedule() if self.choose.chance(0.4) else None)
+        scheduled = self.choose.chance(0.7 if self.has_product else 0.4)
+        return replace(trial, toy=toy, schedule=self.schedule() if scheduled else None)
 
     def call(self, out: bool) -> Trial:
         """A valid call, on zeros. Raises the last error if none is found."""
@@ -121,14 +136,18 @@ class Drawer:
         toy: dict[str, Any] = dict(TOY)
         for extra in _TOY_EXTRAS:
             toy |= extra if self.choose.chance(0.22) else {}
+        if self.has_product:
+            toy["engines"] = (self.choose.pick([*get_args(Engine), "warpgroups"]),)
+            toy["multiprocessors"] = self.choose.pick([2, 2, 2, 132])
         return toy
 
     def schedule(self) -> Schedule:
         axes = [axis for axis in self.spec.axes if axis != BATCH]
+        sides, chance = ([16, 32, 64, 128, 256], 0.6) if self.has_product else ([4, 16, 32], 0.2)
         return Schedule(
             threads=self.choose.pick([None, None, 32, 96, 128]),
             vector=self.choose.pick([None, None, None, 1, 2, 4]),
-            tile=tuple((axis, self.choose.pick([4, 16, 32])) for axis in axes if self.choose.chance(0.2)),
+            tile=tuple((axis, self.choose.pick(sides)) for axis in axes if self.choose.chance(chance)),
             combine=self.choose.pick([None, *get_args(Combine), "two_pass", "atomic"]),
         )
 
@@ -179,7 +198,8 @@ class Drawer:
             if self.passes(name) and not plain and self.choose.chance(0.7)
         }
         dims = self._dims(keywords)
-        lengths = self._lengths(list(dict.fromkeys(dim for own in dims.values() for dim in own)), most)
+        draw = self._product_lengths if self.has_product and self.choose.chance(0.8) else self._lengths
+        lengths = draw(list(dict.fromkeys(dim for own in dims.values() for dim in own)), most)
         types = resolve_types(spec, bound)
         broadcasts = self.choose.chance(0.2)
         shapes = {
@@ -238,6 +258,19 @@ class Drawer:
             for name, tensor in spec.inputs.items()
             if not tensor.optional or (self.passes(name) and self.choose.chance(0.65))
         }
+
+    def _product_lengths(self, dims: list[Dim], most: int) -> dict[Dim, int]:
+        """Each array's last axis gets a side of a tile, or more, while there is room."""
+        lengths = {dim: self.choose.pick([1, 2, 2, 3]) for dim in dims}
+        last = {tensor.axes[-1] for tensor in self.spec.inputs.values() if tensor.axes}
+        named = self.choose.sample(dims, len(dims))
+        named = [dim for dim in named if dim[0] in last] + [
+            dim for dim in named if dim[0] not in (BATCH, *last)
+        ][:2]
+        for i, dim in enumerate(named):
+            room = 4 * most * lengths[dim] // math.prod(lengths.values()) // 3 ** (len(named) - 1 - i)
+            lengths[dim] = self.choose.pick([n for n in _PRODUCT_SIDES if n <= room] or [lengths[dim]])
+        return lengths
 
     def _lengths(self, dims: list[Dim], most: int) -> dict[Dim, int]:
         """Short lengths, and one or two at the edge of a pack, a warp, a tile or a batch of loads."""

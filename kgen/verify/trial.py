@@ -49,7 +49,8 @@ class Trial:
 
     def target(self, real: Target) -> Target:
         toy = replace(real, **self.toy)
-        return replace(toy, max_cluster=min(toy.max_cluster, real.max_cluster))
+        engines = tuple(engine for engine in toy.engines if engine in real.engines)
+        return replace(toy, max_cluster=min(toy.max_cluster, real.max_cluster), engines=engines)
 
     def filled(self, kind_of: Callable[[str], str], seed: int, extreme: bool = True) -> "Trial":
         """The same call on other values."""

@@ -1,5 +1,6 @@
 // Checks each memory access before it happens: bounds, races and reads of what nothing wrote.
 #pragma once
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -43,28 +44,53 @@ struct Ordering {
   bool has_atomic = false, acquired = false;
 };
 
+// An access to shared memory. Threads are numbered across their cluster, and time counts barriers.
+struct Touch {
+  int32_t thread = -1;
+  uint32_t time = 0;
+};
+
+// For each warp of a cluster, the time before which its accesses are ordered before some warp's next.
+using Clock = std::vector<uint32_t>;
+
+inline void catch_up(Clock& clock, const Clock& other) {
+  for (size_t warp = 0; warp < clock.size(); ++warp) clock[warp] = std::max(clock[warp], other[warp]);
+}
+
+// An mbarrier. What its arrivals had seen passes to whoever waits for their phase.
+struct PhaseBarrier {
+  int arrivals, pending;
+  int64_t bytes;
+  uint32_t phase;
+  Clock gathered, released;
+
+  void count(int arrived, int64_t expected_bytes) {
+    pending -= arrived, bytes += expected_bytes;
+    if (pending == 0 && bytes == 0) pending = arrivals, phase ^= 1, released = gathered;
+  }
+};
+
 struct SharedByte {
-  static constexpr int SEVERAL = -2;
-  int writer = -1, reader = -1;
-  uint32_t written = 0, read = 0;
+  // The last write, and the last reads of two different threads.
+  Touch written, read[2];
 };
 
 // Each returns what is wrong, or nothing.
 
-inline const char* check_shared(SharedByte& byte, const Stamp& now, bool write) {
-  if (byte.writer >= 0 && byte.writer != now.thread && byte.written == now.barriers) {
-    return "shared-memory race: another thread wrote here, with no barrier since";
-  }
-  const bool read_now = byte.reader != -1 && byte.read == now.barriers;
+inline const char* check_shared(SharedByte& byte, Touch now, const Clock& seen, bool write) {
+  const auto races = [&](Touch other) {
+    return other.thread >= 0 && other.thread != now.thread && other.time >= seen[other.thread / 32];
+  };
+  if (races(byte.written)) return "shared-memory race: another thread wrote here, with no barrier since";
   if (write) {
-    if (read_now && byte.reader != now.thread) {
+    if (races(byte.read[0]) || races(byte.read[1])) {
       return "shared-memory race: another thread read here, with no barrier since";
     }
-    byte.writer = now.thread, byte.written = now.barriers;
+    byte.written = now;
   } else {
-    if (byte.writer < 0) return "uninitialised read of shared memory";
-    byte.reader = read_now && byte.reader != now.thread ? SharedByte::SEVERAL : now.thread;
-    byte.read = now.barriers;
+    if (byte.written.thread < 0) return "uninitialised read of shared memory";
+    if (byte.read[0].thread != now.thread) byte.read[1] = byte.read[0];
+    byte.read[0] = now;
   }
   return nullptr;
 }

@@ -45,6 +45,7 @@ inline unsigned __shfl_sync(unsigned, unsigned value, int lane, int line = __bui
 inline unsigned __ballot_sync(unsigned, bool vote, int line = __builtin_LINE()) {
   return kgen::kgen_shuffle(vote, -1, line);
 }
+inline void __syncwarp(int line = __builtin_LINE()) { kgen::kgen_warp_barrier(line); }
 inline void prefetch(const void*) {}
 inline void __nanosleep(unsigned) { kgen::kgen_wait_for_memory(); }
 inline void cluster_sync(int line = __builtin_LINE()) { kgen::kgen_cluster_barrier(line); }
@@ -165,6 +166,8 @@ inline unsigned round_to_float16_pair(float low, float high) {
 inline unsigned round_to_bfloat16_pair(float low, float high) {
   return kgen_nearest_bfloat16(low) | kgen_nearest_bfloat16(high) << 16;
 }
+
+#include "twins.h"
 
 // Launching: each argument arrives in an eight-byte slot.
 

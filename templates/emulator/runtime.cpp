@@ -7,185 +7,16 @@
 #define _DARWIN_C_SOURCE
 #include "runtime.h"
 
-#include <dlfcn.h>
-#include <setjmp.h>
-#include <sys/mman.h>
-#include <ucontext.h>
-
-#include <algorithm>
-#include <cstring>
 #include <memory>
 #include <numeric>
 #include <random>
 
-#include "checks.h"
+#include "matrices.h"
+#include "scheduler.h"
 
 namespace kgen {
 
-struct Launch {
-  void (*entry)(const uint64_t*);
-  const uint64_t* arguments;
-  int64_t blocks, threads, cluster;
-};
-
-struct Fault {
-  const char* what;
-  // `code` is relative to the kernel's library, and `region` is the array that was nearest.
-  int64_t launch, block, thread, code, region, offset, is_write;
-};
-
 namespace {
-
-constexpr size_t STACK_BYTES = 256 << 10;
-constexpr int WARP = 32;
-
-enum class Wait { NOTHING, WARP, BLOCK, CLUSTER, DONE };
-
-struct Fiber {
-  jmp_buf start, resume;
-  char* stack;
-  bool started;
-  Wait wait;
-  int line, lane;
-  unsigned value;
-  void* code;
-};
-
-struct Block {
-  uint32_t index, barriers;
-  bool exited;
-  Fiber** fibers;
-  std::vector<char> saved;
-  std::vector<SharedByte> shared;
-};
-
-struct {
-  const Module* module;
-  const Launch* launch;
-  const Region* regions;
-  int region_count;
-  Fault* fault;
-  std::vector<std::vector<Stamp>> writes;
-  std::vector<Ordering> orderings;
-  std::vector<Block> cluster;
-  std::vector<Fiber*> fibers;
-  Block* block;
-  Fiber* fiber;
-  Stamp now;
-  bool backwards;
-  jmp_buf scheduler, abort;
-} run;
-
-char* library_base(const void* address) {
-  Dl_info info;
-  return dladdr(address, &info) ? static_cast<char*>(info.dli_fbase) : nullptr;
-}
-
-[[noreturn]] void fail(const char* what, void* code, int region = -1, uintptr_t address = 0, bool write = false) {
-  const int64_t offset = region < 0 ? 0 : address - run.regions[region].begin;
-  const int64_t call = static_cast<char*>(code) - library_base(run.module) - 1;
-  *run.fault = {what, run.now.launch, run.now.block, run.now.thread, call, region, offset, write};
-  _longjmp(run.abort, 1);
-}
-
-// Fibers.
-
-void fiber_main() {
-  if (!_setjmp(run.fiber->start)) _longjmp(run.scheduler, 1);
-  run.launch->entry(run.launch->arguments);
-  run.fiber->wait = Wait::DONE;
-  _longjmp(run.scheduler, 1);
-}
-
-void add_fiber() {
-  run.fibers.push_back(run.fiber = new Fiber);
-  void* const stack = mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-  run.fiber->stack = static_cast<char*>(stack);
-  ucontext_t context;
-  getcontext(&context);
-  context.uc_stack.ss_sp = stack;
-  context.uc_stack.ss_size = STACK_BYTES;
-  makecontext(&context, fiber_main, 0);
-  if (!_setjmp(run.scheduler)) setcontext(&context);
-}
-
-void resume(int thread) {
-  Fiber* const fiber = run.fiber = run.block->fibers[thread];
-  run.now.thread = thread;
-  const bool started = fiber->started;
-  fiber->started = true;
-  if (!_setjmp(run.scheduler)) _longjmp(started ? fiber->resume : fiber->start, 1);
-}
-
-void wait_for(Wait wait, int line, void* code) {
-  Fiber* const fiber = run.fiber;
-  fiber->wait = wait, fiber->line = line, fiber->code = code;
-  if (!_setjmp(fiber->resume)) _longjmp(run.scheduler, 1);
-}
-
-// Scheduling.
-
-// What `count` threads are waiting for, once it is clear that they agree.
-Wait agreed(int first, int count, const char* complaint) {
-  Fiber** const fibers = run.block->fibers + first;
-  for (int t = 1; t < count; ++t) {
-    const bool done = fibers[t]->wait == Wait::DONE;
-    if (fibers[t]->wait != fibers[0]->wait || (!done && fibers[t]->line != fibers[0]->line)) {
-      run.now.thread = first + (done ? 0 : t);
-      fail(complaint, run.block->fibers[run.now.thread]->code);
-    }
-  }
-  return fibers[0]->wait;
-}
-
-void run_warp(int first) {
-  Fiber** const lanes = run.block->fibers + first;
-  for (;;) {
-    for (int i = 0; i < WARP; ++i) resume(first + (run.backwards ? WARP - 1 - i : i));
-    if (std::none_of(lanes, lanes + WARP, [](Fiber* lane) { return lane->wait == Wait::WARP; })) return;
-    agreed(first, WARP, "divergent shuffle: not every lane of the warp reaches it");
-    unsigned values[WARP], votes = 0;
-    for (int i = 0; i < WARP; ++i) votes |= unsigned(lanes[i]->value != 0) << i;
-    for (int i = 0; i < WARP; ++i) values[i] = lanes[i]->lane < 0 ? votes : lanes[lanes[i]->lane % WARP]->value;
-    for (int i = 0; i < WARP; ++i) lanes[i]->value = values[i];
-  }
-}
-
-// Until it exits or waits for its cluster.
-Wait run_block(Block& block) {
-  const int threads = run.launch->threads;
-  run.block = &block, run.now.block = block.index;
-  std::memcpy(run.module->shared_begin, block.saved.data(), block.saved.size());
-  Wait wait;
-  do {
-    run.now.barriers = ++block.barriers;
-    for (int t = 0; t < threads; t += WARP) run_warp(run.backwards ? threads - WARP - t : t);
-    wait = agreed(0, threads, "divergent barrier: not every thread of the block reaches it");
-  } while (wait == Wait::BLOCK);
-  std::memcpy(block.saved.data(), run.module->shared_begin, block.saved.size());
-  block.exited = wait == Wait::DONE;
-  return wait;
-}
-
-void run_cluster(uint32_t first) {
-  const size_t bytes = run.module->shared_end - run.module->shared_begin;
-  for (int rank = 0; rank < run.launch->cluster; ++rank) {
-    Block& block = run.cluster[rank];
-    block.index = first + rank, block.barriers = 0, block.exited = false;
-    block.fibers = run.fibers.data() + rank * run.launch->threads;
-    block.saved.assign(bytes, '\xab');
-    block.shared.assign(bytes, {});
-    for (int t = 0; t < run.launch->threads; ++t) block.fibers[t]->started = false;
-  }
-  for (Wait wait = Wait::CLUSTER; wait == Wait::CLUSTER;) {
-    wait = run_block(run.cluster[0]);
-    for (int rank = 1; rank < run.launch->cluster; ++rank) {
-      if (run_block(run.cluster[rank]) != wait) {
-        fail("divergent barrier: not every block of the cluster reaches it", run.fiber->code);
-      }
-    }
-  }
-}
 
 // Accesses.
 
@@ -195,18 +26,32 @@ int nearest_region(uintptr_t address) {
   return std::min_element(run.regions, run.regions + run.region_count, closer) - run.regions;
 }
 
+void access_shared(Block& block, size_t byte, int size, bool write, void* code) {
+  const Touch now{cluster_thread(), run.time};
+  for (int i = 0; i < size; ++i) {
+    if (const char* what = check_shared(block.shared[byte + i], now, run.clocks[now.thread / WARP], write)) fail(what, code);
+  }
+}
+
+char* dynamic_chunk(Block& block, size_t offset, bool write, void* code) {
+  if (offset + 16 > run.launch->shared_bytes) fail("out-of-bounds access to shared memory", code);
+  access_shared(block, block.saved.size() + offset, 16, write, code);
+  return block.dynamic_begin() + offset;
+}
+
 void access(const void* pointer, int size, bool write, void* code) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(pointer);
   const auto inside = [&](const char* begin, size_t bytes) {
     return address - reinterpret_cast<uintptr_t>(begin) < bytes && address - reinterpret_cast<uintptr_t>(begin) + size <= bytes;
   };
   if (inside(run.fiber->stack, STACK_BYTES)) return;
-  if (inside(run.module->shared_begin, run.block->shared.size())) {
-    SharedByte* const bytes = &run.block->shared[static_cast<const char*>(pointer) - run.module->shared_begin];
-    for (int i = 0; i < size; ++i) {
-      if (const char* what = check_shared(bytes[i], run.now, write)) fail(what, code);
-    }
-    return;
+  Block& block = *run.block;
+  const char* const byte = static_cast<const char*>(pointer);
+  if (inside(run.module->shared_begin, block.saved.size())) {
+    return access_shared(block, byte - run.module->shared_begin, size, write, code);
+  }
+  if (inside(block.dynamic_begin(), run.launch->shared_bytes)) {
+    return access_shared(block, block.saved.size() + (byte - block.dynamic_begin()), size, write, code);
   }
   for (int r = 0; r < run.region_count; ++r) {
     const Region& region = run.regions[r];
@@ -220,13 +65,55 @@ void access(const void* pointer, int size, bool write, void* code) {
   }
   for (const Block& other : run.cluster) {
     if (write || !inside(other.saved.data(), other.saved.size())) continue;
-    const SharedByte& byte = other.shared[static_cast<const char*>(pointer) - other.saved.data()];
-    if (other.exited) fail("read of the shared memory of a block that has exited", code);
-    if (byte.writer < 0) fail("uninitialised read of another block's shared memory", code);
+    if (other.wait == Wait::DONE) fail("read of the shared memory of a block that has exited", code);
+    if (other.shared[byte - other.saved.data()].written.thread < 0) fail("uninitialised read of another block's shared memory", code);
     return;
   }
   if (!write && library_base(pointer) == library_base(run.module)) return;  // The compiler's constants.
   fail("out-of-bounds access", code, nearest_region(address), address, write);
+}
+
+// Warps and barriers.
+
+void together(Collective collective, void* argument, int line, void* code) {
+  run.fiber->collective = collective, run.fiber->argument = argument;
+  wait_for(Wait::WARP, line, code);
+}
+
+struct Shuffle {
+  unsigned value;
+  int lane;
+  unsigned result;
+};
+
+void shuffle(void* const* lanes) {
+  const auto of = [&](int lane) { return static_cast<Shuffle*>(lanes[lane % WARP]); };
+  unsigned votes = 0;
+  for (int i = 0; i < WARP; ++i) votes |= unsigned(of(i)->value != 0) << i;
+  for (int i = 0; i < WARP; ++i) of(i)->result = of(i)->lane < 0 ? votes : of(of(i)->lane)->value;
+}
+
+void wgmma(void* const* lanes) {
+  static Operands operands;
+  const Product& product = *static_cast<Product*>(lanes[0]);
+  const auto chunk = [](uint32_t offset) { return dynamic_chunk(*run.block, offset, false, run.fiber->code); };
+  read_described(operands.rows, run.now.thread / WARP % 4 * 16, 16, product, 0, chunk);
+  read_described(operands.columns, 0, 2 * product.count, product, 1, chunk);
+  accumulate(operands, lanes);
+}
+
+PhaseBarrier& phase_barrier(Block& block, void* address, void* code) {
+  const auto found = block.phase_barriers.find(static_cast<char*>(address) - run.block->dynamic_begin());
+  if (found == block.phase_barriers.end()) fail("use of a barrier that has not been started", code);
+  if (block.wait == Wait::DONE) fail("use of a barrier of a block that has exited", code);
+  return found->second;
+}
+
+void count_at(PhaseBarrier& barrier, int arrived, int64_t bytes) {
+  const int warp = cluster_thread() / WARP;
+  catch_up(barrier.gathered, run.clocks[warp]);
+  barrier.gathered[warp] = ++run.time;
+  barrier.count(arrived, bytes);
 }
 
 void check_outputs_written() {
@@ -279,9 +166,53 @@ void kgen_block_barrier(int line) { wait_for(Wait::BLOCK, line, CALLER); }
 void kgen_cluster_barrier(int line) { wait_for(Wait::CLUSTER, line, CALLER); }
 
 unsigned kgen_shuffle(unsigned value, int lane, int line) {
-  run.fiber->value = value, run.fiber->lane = lane;
-  wait_for(Wait::WARP, line, CALLER);
-  return run.fiber->value;
+  Shuffle own{value, lane};
+  together(shuffle, &own, line, CALLER);
+  return own.result;
+}
+
+void kgen_warp_barrier(int line) {
+  together([](void* const*) { synchronise(cluster_thread() / WARP, 1); }, nullptr, line, CALLER);
+}
+void kgen_load_matrices(MatrixLoad* load, int line) { together(load_matrices, load, line, CALLER); }
+void kgen_mma(Product* product, int line) { together(mma, product, line, CALLER); }
+void kgen_double_mma(DoubleProduct* product, int line) { together(double_mma, product, line, CALLER); }
+void kgen_wgmma(Product* product, int line) { together(wgmma, product, line, CALLER); }
+
+void* kgen_dynamic_shared(long bytes) {
+  if (bytes > run.launch->shared_bytes) fail("the launch has too little shared memory", CALLER);
+  return run.block->dynamic_begin();
+}
+
+void kgen_start_barrier(void* barrier, int arrivals) {
+  const Clock never(run.clocks.size());
+  run.block->phase_barriers[static_cast<char*>(barrier) - run.block->dynamic_begin()] = {arrivals, arrivals, 0, 0, never, never};
+}
+
+void kgen_arrive(void* barrier, int rank, int bytes) {
+  if (rank >= run.launch->cluster) fail("out-of-bounds rank in a cluster", CALLER);
+  count_at(phase_barrier(rank < 0 ? *run.block : run.cluster[rank], barrier, CALLER), 1, bytes);
+}
+
+void kgen_await_phase(void* address, unsigned parity) {
+  const PhaseBarrier& barrier = phase_barrier(*run.block, address, CALLER);
+  run.fiber->barrier = &barrier, run.fiber->parity = parity;
+  if (barrier.phase == parity) wait_for(Wait::PHASE, 0, CALLER);
+  catch_up(run.clocks[cluster_thread() / WARP], barrier.released);
+}
+
+void kgen_copy_box(void* shared, const void* description, void* barrier, const int* corner, int blocks) {
+  const BoxedArray& array = *static_cast<const BoxedArray*>(description);
+  void* const code = CALLER;
+  for (Block& block : run.cluster) {
+    if (blocks == 1 && &block != run.block) continue;
+    const uint32_t start = static_cast<char*>(shared) - run.block->dynamic_begin();
+    array.each_chunk(start, corner, [&](uint32_t offset, const char* source, int present) {
+      if (present) access(source, present, false, code);
+      std::memcpy(std::memset(dynamic_chunk(block, offset, true, code), 0, 16), source, present);
+    });
+    count_at(phase_barrier(block, barrier, code), 0, -array.bytes());
+  }
 }
 
 void kgen_fence() {

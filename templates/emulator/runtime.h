@@ -12,6 +12,27 @@ struct Module {
   char* shared_end;
 };
 
+enum class Element { FLOAT16, BFLOAT16, INT8, UINT8 };
+
+// One lane's part in a matrix instruction. mma has its operands in words, and wgmma behind descriptors.
+struct Product {
+  void* sums;
+  int count;
+  bool add;
+  Element types[2];
+  unsigned words[6];
+  unsigned long long descriptors[2];
+  bool depth_major[2];
+};
+struct DoubleProduct {
+  double* sums;
+  double a[2], b;
+};
+struct MatrixLoad {
+  bool transposed;
+  unsigned short row[8], result[8];
+};
+
 extern "C" {
 __attribute__((const)) Index kgen_thread_index();
 __attribute__((const)) Index kgen_block_index();
@@ -23,6 +44,17 @@ void kgen_fence();
 void kgen_wait_for_memory();
 void kgen_atomic(void* address, int size);
 const void* kgen_in_cluster_block(const void* shared, int rank);
+void kgen_warp_barrier(int line);
+__attribute__((const)) void* kgen_dynamic_shared(long bytes);
+void kgen_start_barrier(void* barrier, int arrivals);
+// A rank of -1 is this block.
+void kgen_arrive(void* barrier, int rank, int bytes);
+void kgen_await_phase(void* barrier, unsigned parity);
+void kgen_copy_box(void* shared, const void* array, void* barrier, const int* corner, int blocks);
+void kgen_load_matrices(MatrixLoad* load, int line);
+void kgen_mma(Product* product, int line);
+void kgen_double_mma(DoubleProduct* product, int line);
+void kgen_wgmma(Product* product, int line);
 }
 
 }  // namespace kgen

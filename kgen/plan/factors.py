@@ -1,0 +1,126 @@
+"""How a factor of a product gets from memory into its tile."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from kgen.dtypes import DType
+from kgen.lang.graph import walk
+from kgen.lower.nest import Access, Read, dense_strides, where_of
+from kgen.lower.products import Factor, Product
+from kgen.plan.job import Job
+from kgen.plan.kernel import Loading, TensorMap
+from kgen.plan.packing import LINE_BYTES, PACK_BYTES, WORD, Packing
+
+_MOST_MAPPED_BATCHES = 2
+_MOST_MAPPED_STRIDE = 2**40
+_MOST_MAPPED_LENGTH = 2**31 - 2**10
+
+
+def widest_packing(
+    job: Job, lane: str, accesses: Sequence[Access], lead: Access | None, most: int
+) -> Packing:
+    """Packs that divide the lane evenly, and move `lead` with one instruction where any can."""
+    nest = job.nest
+    scalar = Packing(job, nest.parallel + nest.row, lane, (), tuple(accesses))
+    if lead is None:
+        return scalar
+    size = lead.buffer.dtype.size
+    most = min(most, PACK_BYTES // size, job.schedule.vector or most)
+    packing = replace(scalar, vector=math.gcd(nest.extents[lane], 1 << most.bit_length() - 1))
+    patch = next((patch for patch in packing.patches if patch.access is lead and patch.run), None)
+    if patch is None or patch.length != packing.vector:
+        return scalar
+    return packing if patch.alignment < WORD else replace(packing, vector=patch.alignment // size)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A factor, as one engine would keep it."""
+
+    job: Job
+    product: Product
+    factor: Factor
+    stored: DType
+    # Whether the tile's lines must run along the depth. None if they can follow memory.
+    depth_major_only: bool | None
+    # Whether the copy engine may be used.
+    maps: bool
+
+    @property
+    def along_depth(self) -> bool:
+        """Whether threads take packs along the depth, and not along the rows or columns."""
+        return self.factor.contiguous not in self.factor.free
+
+    @property
+    def depth_major(self) -> bool:
+        return self.along_depth if self.depth_major_only is None else self.depth_major_only
+
+    @cached_property
+    def packing(self) -> Packing:
+        factor = self.factor
+        reads = [node for node in walk([factor.value]) if isinstance(node, Read)]
+        lane = (self.product.depth if self.along_depth else factor.free)[-1]
+        return widest_packing(self.job, lane, reads, factor.lead, 2 * PACK_BYTES // self.stored.size)
+
+    @property
+    def is_copy(self) -> bool:
+        lead = self.factor.lead
+        return lead is not None and self.factor.is_copy and lead.buffer.dtype is self.stored
+
+    @cached_property
+    def loading(self) -> Loading:
+        if not self.is_copy or self.depth_major != self.along_depth or self.job.target.arch < 80:
+            return "registers"
+        if self.maps and self.tensor_map:
+            return "tensor_map"
+        packing = self.packing
+        whole = (
+            patch.access is self.factor.lead
+            and not (patch.repeats or patch.start)
+            and patch.alignment == packing.vector * self.stored.size >= WORD
+            for patch in packing.patches
+        )
+        return "async" if any(whole) else "registers"
+
+    @property
+    def registers_each(self) -> float:
+        """The registers that one element takes between its load and its store, with its pack's address."""
+        packing = self.packing
+        ends = sum(1 for patch in packing.patches if patch.run and patch.alignment < WORD)
+        taken = 1 + packing.registers(packing.patches) + ends * WORD // 2
+        return taken / packing.vector if self.loading == "registers" else 0
+
+    @property
+    def mapped_batch(self) -> tuple[str, ...]:
+        return tuple(loop for loop in self.product.batch if loop in self.factor.value.axes)
+
+    @cached_property
+    def tensor_map(self) -> TensorMap | None:
+        """Its lead as a whole array, with no box yet, if the copy engine can take it as one."""
+        lead, nest, size = self.factor.lead, self.job.nest, self.stored.size
+        if lead is None or lead.guard or len(self.mapped_batch) > _MOST_MAPPED_BATCHES:
+            return None
+        at, groups = where_of(lead), [self.factor.free, self.product.depth][:: -1 if self.along_depth else 1]
+        groups += [(loop,) for loop in self.mapped_batch]
+        strides = [at.stride(group[-1]) * size for group in groups]
+        lengths = [nest.points(group) for group in groups]
+        merges = all(
+            at.stride(loop) == step * at.stride(group[-1])
+            for group in groups
+            for loop, step in zip(group, dense_strides(nest.extents[loop] for loop in group), strict=True)
+        )
+        start = self.job.misalignment.get(lead.buffer.name, 0) + at.offset * size
+        if not (
+            merges
+            and strides[0] == size
+            and math.gcd(start, *strides[1:]) % PACK_BYTES == 0
+            and all(0 < stride < _MOST_MAPPED_STRIDE for stride in strides)
+            and max(lengths) < _MOST_MAPPED_LENGTH
+        ):
+            return None
+        spare = 2 + _MOST_MAPPED_BATCHES - len(groups)
+        return TensorMap(
+            lead.buffer.name, at.offset * size, (*strides, *[LINE_BYTES] * spare), (*lengths, *[1] * spare)
+        )

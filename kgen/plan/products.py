@@ -1,0 +1,179 @@
+"""Plans for nests that are a matrix product and an epilogue."""
+
+import math
+from dataclasses import replace
+
+from kgen.dtypes import INT32
+from kgen.lang.graph import walk
+from kgen.lower.nest import Access, Buffer, Nest, Read, Store
+from kgen.lower.products import PART, Product, find_product, split_depth
+from kgen.plan.engines import Option, asked_side, options
+from kgen.plan.factors import Source, widest_packing
+from kgen.plan.job import Job, ceil_div, power_below
+from kgen.plan.kernel import PIECE, WARP, Contract, Launch, Operand, TensorMap, Walk
+from kgen.plan.packing import LINE_BYTES, PACK_BYTES, SECTOR_BYTES, WORD, Packing, fastest
+
+# An epilogue with more operations than this is written once, in a loop over the pieces.
+_LIGHT_EPILOGUE = 24
+_EPILOGUE_REGISTERS = 32
+_ENGINES = {"lanes": "Each lane's own arithmetic", "warps": "mma.sync", "warpgroups": "wgmma"}
+_LOADINGS = {"tensor_map": "the copy engine", "async": "asynchronous copies", "registers": "registers"}
+
+
+def tileable_product(job: Job) -> Product | None:
+    """The nest's product, unless it is so small or so thin that tiles would be mostly empty."""
+    product, nest = find_product(job.nest), job.nest
+    if product is None or job.is_small or nest.points(nest.row) < job.target.product_depth:
+        return None
+    results = math.prod(nest.points(factor.free) for factor in product.factors)
+    return product if results >= job.target.product_results else None
+
+
+def best_option(job: Job, product: Product) -> Option:
+    def rank(option: Option) -> tuple[bool, float, float]:
+        asked = (asked_side(job, factor.free) for factor in option.product.factors)
+        distance = sum(
+            abs(math.log2(side / own)) for side, own in zip(asked, option.tile, strict=True) if side
+        )
+        turned = _stored_along(job) in option.product.factors[0].free
+        return (
+            option.method.engine not in job.target.engines,
+            distance,
+            option.cycles * (1.1 if turned else 1),
+        )
+
+    return min(options(job, product), key=rank)
+
+
+def plan_product(job: Job, product: Product, tag: str) -> tuple[list[Launch], Nest, Nest | None]:
+    """The launches, the nest that they run, and the nest that is left if they split the depth."""
+    option, rest = best_option(job, product), None
+    nest = job.nest
+    if option.splits > 1:
+        nest, rest = split_depth(
+            nest, option.product, option.splits, Buffer(f"partial sums {tag}", option.method.sums)
+        )
+    counts = (option.tiles, *option.lengths[1:], option.steps * option.depth * option.splits)
+    return _launches(replace(job.with_nest(nest), counts=counts), option), nest, rest
+
+
+def _largest_store(job: Job) -> Store:
+    return max((a for a in job.nest.accesses if isinstance(a, Store)), key=job.nest.footprint)
+
+
+def _stored_along(job: Job) -> str | None:
+    return fastest(job, _largest_store(job), job.nest.parallel)
+
+
+def _launches(job: Job, option: Option) -> list[Launch]:
+    product, method, target = option.product, option.method, job.target
+    sources = [replace(source, job=job) for source in option.sources]
+    operands = [_operand(job, option, source, side) for side, source in enumerate(sources)]
+    turned = _stored_along(job) in product.factors[0].free
+    clusters = option.tiles // option.cluster
+    blocks = option.tiles
+    if option.by_warpgroups:
+        blocks = (
+            min(clusters, min(target.multiprocessors, target.max_blocks) // option.cluster) * option.cluster
+        )
+    row_tiles, column_tiles = map(ceil_div, option.lengths[1:3], option.tile)
+    tiling = Contract(
+        engine=method.engine,
+        sums=method.sums,
+        parts=method.parts,
+        swizzled=method.swizzled,
+        total=product.total,
+        operands=(operands[0], operands[1]),
+        batch=job.walk((PART,) * (option.splits > 1) + product.batch, "batches"),
+        depth=job.walk(product.depth, "terms"),
+        part_depth=job.arg("part_depth", option.steps * option.depth) if option.splits > 1 else None,
+        tile=(*option.tile, option.depth),
+        warps=option.warps,
+        loaders=option.loaders,
+        registers=option.register_shares,
+        stages=option.stages,
+        shared_bytes=option.shared_bytes,
+        cluster=option.cluster,
+        tiles=(job.arg("row_tiles", row_tiles // option.cluster), job.arg("column_tiles", column_tiles)),
+        clusters=job.arg("clusters", blocks // option.cluster) if option.by_warpgroups else None,
+        turned=turned,
+        results=_results(job, option, turned),
+    )
+    ways = " and ".join(dict.fromkeys(_LOADINGS[operand.loading] for operand in operands))
+    reason = (
+        f"{_ENGINES[method.engine]} multiplies {' x '.join(map(str, tiling.tile))} tiles of {method.stored[0]}"
+        f"{' parts' * (method.parts > 1)}, loaded through {ways}."
+        + f" {option.splits} blocks share the depth of each tile."
+        * (option.splits > 1)
+    )
+    resident = min(option.resident, 2)
+    launches = job.launches(tiling, blocks=blocks, threads=option.threads, reason=reason, resident=resident)
+    pairs = zip(sources, operands, strict=True)
+    maps = tuple(_boxed(source, operand) for source, operand in pairs if operand.box)
+    return [replace(launch, maps=maps) for launch in launches]
+
+
+def _boxed(source: Source, operand: Operand) -> TensorMap:
+    assert source.tensor_map and operand.box
+    return replace(source.tensor_map, box=operand.box)
+
+
+def _walk(packing: Packing, unroll: int) -> Walk:
+    assert packing.lane
+    return Walk((packing.lane,), (), 0, packing.vector, packing.patches, unroll=unroll)
+
+
+def _operand(job: Job, option: Option, source: Source, side: int) -> Operand:
+    packing, size = source.packing, source.stored.size
+    length, lines = (option.tile[side], option.depth)[:: -1 if source.along_depth else 1]
+    packing = replace(packing, vector=min(packing.vector, length))
+    turns = source.depth_major != source.along_depth
+    # Bytes that are turned go in words, from four lines at once.
+    together = max(WORD // size, 1) if turns else 1
+    abreast = length // packing.vector
+    if turns:
+        # A sector of each line keeps the loads whole, and the stores on different banks.
+        abreast = min(abreast, max(SECTOR_BYTES // (packing.vector * size), 1))
+    steps = ceil_div(length // packing.vector * lines // together, option.loaders)
+    box = None
+    if source.loading == "tensor_map":
+        shared_by = option.cluster if side == 1 and source.along_depth else 1
+        box = min(length, LINE_BYTES // size), lines // shared_by
+    return Operand(
+        value=source.factor.value,
+        copied=source.factor.lead if source.is_copy else None,
+        stored=source.stored,
+        free=job.walk(source.factor.free, ("rows", "columns")[side]),
+        loading=source.loading,
+        along_depth=source.along_depth,
+        depth_major=source.depth_major,
+        packs=_walk(packing if box is None else replace(packing, accesses=()), steps * together),
+        abreast=abreast,
+        together=together,
+        box=box,
+        mapped_batch=source.mapped_batch if box else (),
+    )
+
+
+def _results(job: Job, option: Option, turned: bool) -> Walk:
+    """A lane's packs in as many pieces as it loads the epilogue's operands for at once."""
+    total = option.product.total
+    nodes = walk(job.nest.stores, lambda node: node is total)
+    accesses: list[Access] = [node for node in nodes if isinstance(node, Read | Store)]
+    lane = option.product.factors[0 if turned else 1].free[-1]
+    packing = widest_packing(job, lane, accesses, _largest_store(job), PACK_BYTES)
+    steps = math.prod(PIECE) // WARP // packing.vector
+    # What stays the same down a column is loaded once for all of a piece's steps.
+    others = set(option.product.factors[1 if turned else 0].free)
+    registers = sum(
+        packing.registers([p]) * (steps if p.access.axes & others else 1) for p in packing.loads()
+    )
+    pieces = math.prod(option.tile) // math.prod(PIECE) // math.prod(option.warps)
+    work = sum(1 + 4 * getattr(getattr(node, "function", None), "ulps", 0) for node in nodes)
+    is_light = (
+        work <= _LIGHT_EPILOGUE and packing.vector > 1 and job.index is INT32 and option.method.parts == 1
+    )
+    return _walk(
+        packing,
+        steps * (min(pieces, power_below(_EPILOGUE_REGISTERS // max(registers, 1))) if is_light else 1),
+    )

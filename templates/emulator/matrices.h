@@ -1,0 +1,130 @@
+// Twins of the matrix instructions and the copy engine, in the layouts that the PTX manual gives.
+#pragma once
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#include "runtime.h"
+
+namespace kgen {
+
+inline int size_of(Element type) { return type == Element::INT8 || type == Element::UINT8 ? 1 : 2; }
+
+inline double element_at(const void* memory, int i, Element type) {
+  if (type == Element::INT8) return static_cast<const int8_t*>(memory)[i];
+  if (type == Element::UINT8) return static_cast<const uint8_t*>(memory)[i];
+  const uint32_t bits = static_cast<const uint16_t*>(memory)[i];
+  if (type == Element::BFLOAT16) return __builtin_bit_cast(float, bits << 16);
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const double size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                                     : std::ldexp(fraction + (exponent ? 1024 : 0), (exponent ? exponent : 1) - 25);
+  return bits >> 15 ? -size : size;
+}
+
+// A warp's share of one instruction: 16 rows by up to 256 columns, 32 bytes deep.
+struct Operands {
+  double rows[16][32], columns[256][32];
+};
+
+// Lane l holds, for every eight columns, columns 2 * (l % 4) and the next of rows l / 4 and l / 4 + 8.
+inline void accumulate(const Operands& operands, void* const* lanes) {
+  for (int lane = 0; lane < 32; ++lane) {
+    const Product& own = *static_cast<Product*>(lanes[lane]);
+    for (int i = 0; i < own.count; ++i) {
+      const double *row = operands.rows[lane / 4 + i % 4 / 2 * 8], *column = operands.columns[i / 4 * 8 + lane % 4 * 2 + i % 2];
+      double total = 0;
+      for (int depth = 0; depth < 32 / size_of(own.types[0]); ++depth) total += row[depth] * column[depth];
+      if (size_of(own.types[0]) == 1) {
+        uint32_t& sum = static_cast<uint32_t*>(own.sums)[i];
+        sum = (own.add ? sum : 0) + uint32_t(int32_t(total));
+      } else {
+        // Tensor cores round toward zero.
+        float& sum = static_cast<float*>(own.sums)[i];
+        total += own.add ? sum : 0;
+        sum = total;
+        if (std::isfinite(sum) && std::fabs(sum) > std::fabs(total)) sum = std::nextafter(sum, 0.0f);
+      }
+    }
+  }
+}
+
+inline void mma(void* const* lanes) {
+  static Operands operands;
+  for (int lane = 0; lane < 32; ++lane) {
+    const Product& own = *static_cast<Product*>(lanes[lane]);
+    const int each = 4 / size_of(own.types[0]);
+    for (int i = 0; i < 4 * each; ++i) {
+      const int word = i / each, depth = lane % 4 * each + i % each;
+      operands.rows[lane / 4 + word % 2 * 8][depth + word / 2 * 4 * each] = element_at(own.words, i, own.types[0]);
+      if (word < 2) operands.columns[lane / 4][depth + word * 4 * each] = element_at(own.words + 4, i, own.types[1]);
+    }
+  }
+  accumulate(operands, lanes);
+}
+
+inline void double_mma(void* const* lanes) {
+  const auto of = [&](int lane) { return static_cast<DoubleProduct*>(lanes[lane]); };
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int i = 0; i < 16; ++i) {
+      const int depth = i % 4, sum = i / 4;
+      double& total = of(lane)->sums[sum];
+      total = std::fma(of(lane / 4 * 4 + depth)->a[sum / 2], of((lane % 4 * 2 + sum % 2) * 4 + depth)->b, total);
+    }
+  }
+}
+
+inline void load_matrices(void* const* lanes) {
+  const auto of = [&](int lane) { return static_cast<MatrixLoad*>(lanes[lane]); };
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int i = 0; i < 8; ++i) {
+      const int along = lane % 4 * 2 + i % 2, line = lane / 4;
+      const bool transposed = of(lane)->transposed;
+      of(lane)->result[i] = of(i / 2 * 8 + (transposed ? along : line))->row[transposed ? line : along];
+    }
+  }
+}
+
+inline uint32_t swizzled(uint32_t address, uint32_t width) { return address ^ (address >> 3 & (width - 16)); }
+
+// Decodes `count` rows or columns of what a descriptor names. `chunk` gives 16 bytes of shared memory.
+template <typename Chunk>
+void read_described(double (*out)[32], int first, int count, const Product& product, int operand, Chunk chunk) {
+  const uint64_t descriptor = product.descriptors[operand];
+  const auto field = [&](int shift) { return uint32_t(descriptor >> shift & 0x3fff) * 16; };
+  const uint32_t width = 256 >> (descriptor >> 62), each = 16 / size_of(product.types[operand]);
+  const bool depth_major = product.depth_major[operand];
+  for (int side = first; side < first + count; side += depth_major ? 1 : each) {
+    for (uint32_t depth = 0; depth < 2 * each; depth += depth_major ? each : 1) {
+      const uint32_t line = depth_major ? side : depth, byte = (depth_major ? depth : side) * 16 / each;
+      const uint32_t address = field(0) + byte / width * field(16) + line / 8 * field(32) + line % 8 * width + byte % width;
+      const void* const memory = chunk(swizzled(address, width));
+      for (uint32_t i = 0; i < each; ++i) {
+        out[side - first + (depth_major ? 0 : i)][depth + (depth_major ? i : 0)] = element_at(memory, i, product.types[operand]);
+      }
+    }
+  }
+}
+
+// An array and a box in it, as `kgen/runtime/emulator.py` describes them. Strides are in bytes.
+struct BoxedArray {
+  const char* base;
+  int64_t lengths[4], strides[4], box[2];
+
+  int64_t bytes() const { return box[0] * box[1] * strides[0]; }
+
+  // Calls `copy(address, source, bytes present)` for each 16 bytes of a box that goes to `start`.
+  template <typename Copy>
+  void each_chunk(uint32_t start, const int* corner, Copy copy) const {
+    const int64_t width = box[0] * strides[0];
+    for (int64_t offset = 0; offset < bytes(); offset += 16) {
+      const int64_t at[4] = {corner[0] + offset % width / strides[0], corner[1] + offset / width, corner[2], corner[3]};
+      const char* source = base;
+      int64_t present = std::min<int64_t>((lengths[0] - at[0]) * strides[0], 16);
+      for (int d = 0; d < 4; ++d) source += at[d] * strides[d], present = at[d] < lengths[d] ? present : 0;
+      copy(swizzled(start + offset, width), source, present);
+    }
+  }
+};
+
+}  // namespace kgen

@@ -1,0 +1,78 @@
+// Twins of the primitives in `copies.cuh` and `tensor_cores.cuh`. Whatever is asynchronous on a GPU
+// happens at once here.
+#pragma once
+#include "runtime.h"
+
+#define __grid_constant__
+
+template <typename Shared>
+inline Shared& dynamic_shared() { return *static_cast<Shared*>(kgen::kgen_dynamic_shared(sizeof(Shared))); }
+inline unsigned shared_address(const void* shared) {
+  return static_cast<const char*>(shared) - static_cast<char*>(kgen::kgen_dynamic_shared(0));
+}
+
+template <int BYTES>
+inline void copy_async(void* shared, const void* memory, bool present) {
+  struct alignas(BYTES) Run { char bytes[BYTES]; };
+  *static_cast<Run*>(shared) = present ? *static_cast<const Run*>(memory) : Run{};
+}
+inline void commit_copies() {}
+template <int> inline void await_copies() {}
+
+struct Barrier {
+  unsigned long long state;
+};
+inline void start_barrier(Barrier& barrier, int arrivals) { kgen::kgen_start_barrier(&barrier, arrivals); }
+inline void arrive_in_block(Barrier& barrier, int rank) { kgen::kgen_arrive(&barrier, rank, 0); }
+inline void arrive_expecting(Barrier& barrier, int bytes) { kgen::kgen_arrive(&barrier, -1, bytes); }
+inline void arrive(Barrier& barrier) { arrive_expecting(barrier, 0); }
+inline void arrive_after_copies(Barrier& barrier) { arrive(barrier); }
+inline void await_phase(Barrier& barrier, unsigned parity) { kgen::kgen_await_phase(&barrier, parity); }
+inline void fence_for_async() {}
+template <int> inline void give_up_registers() {}
+template <int> inline void take_registers() {}
+
+struct TensorMap {
+  const void* array;
+};
+template <int BLOCKS>
+inline void copy_box(void* shared, const TensorMap& map, Barrier& barrier, int x, int y, int z = 0, int w = 0) {
+  const int corner[4] = {x, y, z, w};
+  kgen::kgen_copy_box(shared, map.array, &barrier, corner, BLOCKS);
+}
+
+template <typename T>
+constexpr kgen::Element kgen_element() {
+  if constexpr (sizeof(T) == 2) {
+    return T::INFINITY_BITS == 0x7c00 ? kgen::Element::FLOAT16 : kgen::Element::BFLOAT16;
+  } else {
+    return T(-1) < T(0) ? kgen::Element::INT8 : kgen::Element::UINT8;
+  }
+}
+
+template <bool TRANSPOSED>
+inline void load_matrices(unsigned (&words)[4], const void* row, int line = __builtin_LINE()) {
+  kgen::MatrixLoad load{TRANSPOSED};
+  const uint4 own = *static_cast<const uint4*>(row);
+  memcpy(load.row, &own, sizeof own);
+  kgen::kgen_load_matrices(&load, line);
+  memcpy(words, load.result, sizeof words);
+}
+template <typename A, typename B, typename Sum>
+inline void mma(Sum* sums, const unsigned (&a)[4], unsigned b0, unsigned b1, int line = __builtin_LINE()) {
+  kgen::Product product{sums, 4, true, {kgen_element<A>(), kgen_element<B>()}, {a[0], a[1], a[2], a[3], b0, b1}};
+  kgen::kgen_mma(&product, line);
+}
+inline void double_mma(double* sums, double a0, double a1, double b, int line = __builtin_LINE()) {
+  kgen::DoubleProduct product{sums, {a0, a1}, b};
+  kgen::kgen_double_mma(&product, line);
+}
+template <typename A, typename B, bool A_DEPTH_MAJOR, bool B_DEPTH_MAJOR, typename Sum, int N>
+inline void wgmma(Sum (&sums)[N], unsigned long long a, unsigned long long b, bool add, int line = __builtin_LINE()) {
+  kgen::Product product{sums, N, add, {kgen_element<A>(), kgen_element<B>()}, {}, {a, b}, {A_DEPTH_MAJOR, B_DEPTH_MAJOR}};
+  kgen::kgen_wgmma(&product, line);
+}
+inline void begin_products() {}
+inline void commit_products() {}
+template <int> inline void await_products() {}
+template <typename Sums> inline void settle(Sums&) {}

@@ -1,0 +1,230 @@
+// Tiles of a product's operands in shared memory, and the three ways to multiply them.
+//
+// A tile is SIDE rows or columns of the result, by DEPTH terms of its sums. Whichever way is used, a
+// warp's share of the result is made of 16 x 32 pieces, and a lane holds 16 sums of each piece.
+
+//: PaddedTile
+// The padding spreads a row's terms over the memory banks.
+template <typename T, int SIDE, int TERMS>
+struct PaddedTile {
+  static constexpr int DEPTH = TERMS;
+  alignas(16) T values[DEPTH][SIDE + 4];
+  __device__ T* at(uint32 side, uint32 depth) { return &values[depth][side]; }
+};
+
+//: SwizzledTile
+// Panels of lines up to 128 bytes wide, whose 16-byte chunks are shuffled as the hardware expects.
+template <typename T, int SIDE, int TERMS, bool ALONG_DEPTH>
+struct SwizzledTile {
+  using Element = T;
+  static constexpr bool DEPTH_MAJOR = ALONG_DEPTH;
+  static constexpr int DEPTH = TERMS, LINES = DEPTH_MAJOR ? SIDE : DEPTH, BYTES = SIDE * DEPTH * sizeof(T);
+  static constexpr int WIDTH = BYTES / LINES < 128 ? BYTES / LINES : 128;
+  alignas(1024) uint8 bytes[BYTES];
+  __device__ T* at(uint32 side, uint32 depth) {
+    const uint32 line = DEPTH_MAJOR ? side : depth, byte = (DEPTH_MAJOR ? depth : side) * sizeof(T);
+    const uint32 offset = byte / WIDTH * (LINES * WIDTH) + line * WIDTH + byte % WIDTH;
+    return reinterpret_cast<T*>(bytes + (offset ^ (offset >> 3 & (WIDTH - 16))));
+  }
+};
+
+//: multiply_add
+__device__ inline float multiply_add(float a, float b, float sum) { return fmaf(a, b, sum); }
+__device__ inline double multiply_add(double a, double b, double sum) { return fma(a, b, sum); }
+__device__ inline int multiply_add(int a, int b, int sum) { return a * b + sum; }
+template <typename A, typename B, typename Sum>
+__device__ inline Sum multiply_add(A a, B b, Sum sum) { return uint64(a) * uint64(b) + uint64(sum); }
+
+//: multiply_in_lanes
+// Each lane multiplies four rows by four columns of every piece.
+template <typename Sum, int DOWN, int SUMS, typename A, typename B>
+__device__ inline void multiply_in_lanes(Sum (&sums)[DOWN][SUMS], A& a, B& b, int row, int column) {
+  const int lane = threadIdx.x % 32;
+  #pragma unroll
+  for (int depth = 0; depth < A::DEPTH; ++depth) {
+    #pragma unroll
+    for (int down = 0; down < DOWN; ++down) {
+      const auto rows = load<4, 16>(a.at(row + down * 16 + lane / 8 * 4, depth));
+      #pragma unroll
+      for (int across = 0; across < SUMS / 16; ++across) {
+        const auto columns = load<4, 16>(b.at(column + across * 32 + lane % 8 * 4, depth));
+        Sum* const piece = &sums[down][across * 16];
+        #pragma unroll
+        for (int i = 0; i < 16; ++i) piece[i] = multiply_add(rows[i / 4], columns[i % 4], piece[i]);
+      }
+    }
+  }
+}
+
+//: multiply_in_warp
+// 16 rows or columns of a tile, 32 bytes deep.
+template <typename Tile>
+__device__ inline void load_fragment(uint32 (&words)[4], Tile& tile, int side, int depth) {
+  const uint32 lane = threadIdx.x % 32, chunk = 16 / sizeof(typename Tile::Element);
+  load_matrices<!Tile::DEPTH_MAJOR>(words, Tile::DEPTH_MAJOR ? tile.at(side + lane % 16, depth + lane / 16 * chunk)
+                                                             : tile.at(side + (lane & 8), depth + lane / 16 * 8 + lane % 8));
+}
+template <typename Sum, int DOWN, int SUMS, typename A, typename B>
+__device__ inline void multiply_in_warp(Sum (&sums)[DOWN][SUMS], A& a, B& b, int row, int column) {
+  #pragma unroll
+  for (int depth = 0; depth < A::DEPTH; depth += 32 / sizeof(typename A::Element)) {
+    uint32 rows[DOWN][4], columns[SUMS / 8][4];
+    #pragma unroll
+    for (int down = 0; down < DOWN; ++down) load_fragment(rows[down], a, row + down * 16, depth);
+    #pragma unroll
+    for (int across = 0; across < SUMS / 8; ++across) load_fragment(columns[across], b, column + across * 16, depth);
+    #pragma unroll
+    for (int i = 0; i < DOWN * SUMS; i += 4) {
+      const uint32* const pair = &columns[i % SUMS / 8][i / 4 % 2];
+      mma<typename A::Element, typename B::Element>(&sums[i / SUMS][i % SUMS], rows[i / SUMS], pair[0], pair[2]);
+    }
+  }
+}
+
+//: multiply_doubles_in_warp
+template <int DOWN, int SUMS, typename A, typename B>
+__device__ inline void multiply_doubles_in_warp(double (&sums)[DOWN][SUMS], A& a, B& b, int row, int column) {
+  const int side = threadIdx.x % 32 / 4;
+  #pragma unroll
+  for (int first = 0; first < A::DEPTH; first += 4) {
+    const int depth = first + threadIdx.x % 4;
+    double rows[DOWN * 2], columns[SUMS / 4];
+    #pragma unroll
+    for (int i = 0; i < DOWN * 2; ++i) rows[i] = *a.at(row + i * 8 + side, depth);
+    #pragma unroll
+    for (int i = 0; i < SUMS / 4; ++i) columns[i] = *b.at(column + i * 8 + side, depth);
+    #pragma unroll
+    for (int i = 0; i < DOWN * SUMS; i += 4) {
+      double_mma(&sums[i / SUMS][i % SUMS], rows[i / SUMS * 2], rows[i / SUMS * 2 + 1], columns[i % SUMS / 4]);
+    }
+  }
+}
+
+//: multiply_in_warpgroup
+// A tile from some point on, as wgmma names it: address, distances between panels and between
+// groups of eight lines, and swizzle.
+template <typename Tile>
+__device__ inline uint64 descriptor(Tile& tile, int side, int depth) {
+  constexpr uint64 SWIZZLE = Tile::WIDTH == 128 ? 1 : Tile::WIDTH == 64 ? 2 : 3;
+  constexpr uint64 LAYOUT = Tile::LINES * Tile::WIDTH / 16 << 16 | uint64(8 * Tile::WIDTH / 16) << 32 | SWIZZLE << 62;
+  const uint32 start = shared_address(&tile) % (1 << 18) / 16;
+  return LAYOUT | (start + uint32(reinterpret_cast<uint8*>(tile.at(side, depth)) - tile.bytes) / 16);
+}
+// Starts the products, and does not wait. Without `add`, they replace the sums.
+template <typename Sum, int DOWN, int SUMS, typename A, typename B>
+__device__ inline void multiply_in_warpgroup(Sum (&sums)[DOWN][SUMS], A& a, B& b, int row, bool add = true) {
+  #pragma unroll
+  for (int depth = 0; depth < A::DEPTH; depth += 32 / sizeof(typename A::Element)) {
+    #pragma unroll
+    for (int down = 0; down < DOWN; ++down) {
+      wgmma<typename A::Element, typename B::Element, A::DEPTH_MAJOR, B::DEPTH_MAJOR>(
+          sums[down], descriptor(a, row + down * 64, depth), descriptor(b, 0, depth), add || depth > 0);
+    }
+  }
+}
+
+//: Magnitudes
+// The smallest magnitude that is not zero and the largest that is finite, among some floats.
+struct Magnitudes {
+  static constexpr uint32 EXPONENT = 1 << 24;
+  // Their bits without the sign, shifted so that zero and what is not finite wrap out of the way.
+  uint32 least = ~0u, most = 0;
+  __device__ void include(float x) { *this = (*this)(*this, {2 * __float_as_uint(x) - 1, 2 * __float_as_uint(x) + EXPONENT}); }
+  __device__ Magnitudes operator()(Magnitudes a, Magnitudes b) const { return {min(a.least, b.least), max(a.most, b.most)}; }
+  // Below this, a sum of products of their bfloat16 parts may not be what float32 gives: a product
+  // may have overflowed, or parts that count may have underflowed.
+  __device__ float least_trusted() const {
+    if (most >= (128 + 52) * EXPONENT) return INFINITY;
+    return least < (127 - 40) * EXPONENT ? __uint_as_float(max(most / EXPONENT, 128u) - 90 << 23) : 0;
+  }
+};
+
+//: store_parts
+// Splits floats into three bfloat16 parts that add up to them exactly, largest first.
+template <typename Tile, int N>
+__device__ inline void store_parts(Tile (&parts)[3], uint32 side, uint32 depth, float (&values)[N], Magnitudes& seen) {
+  #pragma unroll
+  for (const float value : values) seen.include(value);
+  #pragma unroll
+  for (Tile& part : parts) {
+    store_shared(part.at(side, depth), values);
+    #pragma unroll
+    for (int i = 0; i < N; i += 2) {
+      const uint32 pair = bfloat16::pair(values[i], values[min(i + 1, N - 1)]);
+      values[i] -= __uint_as_float(pair << 16);
+      if (N > 1) values[min(i + 1, N - 1)] -= __uint_as_float(pair & 0xffff0000);
+    }
+  }
+}
+
+//: copy_registers
+template <typename T>
+__device__ inline void copy_registers(T& to, const T& from) { to = from; }
+template <typename T, int N>
+__device__ inline void copy_registers(T (&to)[N], const T (&from)[N]) {
+  #pragma unroll
+  for (int i = 0; i < N; ++i) copy_registers(to[i], from[i]);
+}
+
+//: add_sums
+template <int DOWN, int SUMS>
+__device__ inline void add_sums(float (&sums)[DOWN][SUMS], const float (&more)[DOWN][SUMS]) {
+  #pragma unroll
+  for (int i = 0; i < DOWN * SUMS; ++i) sums[i / SUMS][i % SUMS] += more[i / SUMS][i % SUMS];
+}
+
+//: pick_piece
+// Piece `start + offset` of a lane's sums. Registers cannot be indexed, so each start is tried.
+template <int BATCH, typename Sum, int DOWN, int SUMS>
+__device__ inline void pick_piece(Sum (&own)[16], const Sum (&sums)[DOWN][SUMS], int start, int offset) {
+  #pragma unroll
+  for (int piece = offset; piece < DOWN * SUMS / 16; piece += BATCH) {
+    if (piece != offset && piece != start + offset) continue;
+    #pragma unroll
+    for (int i = 0; i < 16; ++i) own[i] = sums[piece * 16 / SUMS][piece * 16 % SUMS + i];
+  }
+}
+
+//: Piece
+// A warp's 16 x 32 sums on their way to the lanes that finish them, in lines of WIDTH: rows, or columns.
+template <typename Sum, int WIDTH>
+struct Piece {
+  alignas(16) Sum sums[512 / WIDTH][WIDTH];
+  // Groups of four change places from line to line, so that no two lanes want one memory bank.
+  __device__ Sum* at(uint32 line, uint32 across) { return &sums[line][(across ^ line * 8 ^ line % 2 * 4) % WIDTH]; }
+  // A lane's sums come in runs along a row: four from the lanes' own arithmetic, two from tensor cores.
+  template <int RUN>
+  __device__ void put(const Sum* own) {
+    const uint32 lane = threadIdx.x % 32;
+    #pragma unroll
+    for (int i = 0; i < 16; i += RUN) {
+      const uint32 row = RUN == 4 ? lane / 8 * 4 + i / 4 : lane / 4 + i % 4 * 4;
+      const uint32 column = RUN == 4 ? lane % 8 * 4 : i / 4 * 8 + lane % 4 * 2;
+      Sum run[RUN];
+      #pragma unroll
+      for (int j = 0; j < RUN; ++j) (WIDTH == 32 ? run[j] : *at(column + j, row)) = own[i + j];
+      if (WIDTH == 32) store_shared(at(row, column), run);
+    }
+  }
+  template <int N>
+  __device__ void get(Sum (&values)[N], uint32 line, uint32 across) {
+    constexpr int RUN = N < 4 ? N : 4, BYTES = RUN * sizeof(Sum);
+    #pragma unroll
+    for (int i = 0; i < N; i += RUN) {
+      const auto run = load<RUN, BYTES < 16 ? BYTES : 16>(at(line, across + i));
+      #pragma unroll
+      for (int j = 0; j < RUN; ++j) values[i + j] = run[j];
+    }
+  }
+};
+
+//: TilePlace place_in_band
+// Tiles go down bands of eight rows, so that those that run together share their operands in the cache.
+struct TilePlace {
+  uint32 row, column;
+};
+template <typename Count>
+__device__ inline TilePlace place_in_band(Count tile, Count rows, Count columns) {
+  const Count top = tile / (8 * columns) * 8, inside = tile - top * columns, height = min(rows - top, Count(8));
+  return {uint32(top + inside % height), uint32(inside / height)};
+}

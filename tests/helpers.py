@@ -1,6 +1,11 @@
 import numpy as np
 
 import kgen
+from kgen.call import resolve
+from kgen.dtypes import DTYPES
+from kgen.pipeline import plan_call
+from kgen.plan.target import Target
+from kgen.runtime.arrays import phantom
 
 STOCK = dir(kgen.ops)
 
@@ -13,3 +18,11 @@ def formula(expression, result, **inputs):
 
 def assert_equal(actual, expected):
     np.testing.assert_array_equal(np.array(actual.tolist()), expected)
+
+
+def array(dtype, *shape):
+    return phantom(DTYPES[dtype].numpy, shape)
+
+
+def plan(op, *args, **keywords):
+    return plan_call(resolve(op.spec, args, keywords), Target())

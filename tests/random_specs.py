@@ -343,6 +343,40 @@ def specs(draw, varied=False):
     return keys | {"functions": FUNCTION_TABLE, "reducers": REDUCER_TABLE}
 
 
+@st.composite
+def product_specs(draw):
+    """A product of two random factors, with a random epilogue."""
+    choose = Choices.varied(draw)
+    types = choose.pick([["float16", "bfloat16", "float32"], "floats", ["int8", "uint8", "int16"]])
+    kind, batch = "int" if "int8" in types else "float", ["..."] * choose.chance(0.3)
+    inputs, factors = {}, []
+    for name, side in zip(choose.sample(NAMES, 2), "ij", strict=True):
+        inputs[name] = f"{choose.pick('AAB')}[{', '.join(batch + choose.sample([side, 'k'], 2))}]"
+        writer, term = Writer(choose, [side, "k"]), Term(name, kind, frozenset([*batch, side, "k"]))
+        writer.terms.append(term)
+        factor = choose.pick([lambda _: term, lambda _: term, writer.moved, writer.choice, writer.cast])(0)  # noqa: B023
+        factors.append(factor if "k" in factor.axes else term)
+    total = joined("sum({} * {}, over=k)", *factors)
+    inputs["extra"] = f"A[{', '.join(extra := choose.sample('ij', choose.pick([0, 1, 2])))}]"
+    terms = [Term("extra", kind, frozenset(extra)), Term("total", total.kind, total.axes - {"k"})]
+    last = Writer(choose, ["i", "j"], terms).term(choose.pick([0, 1, 2]))
+    outputs = {"total": terms[1]} if choose.chance(0.4) else {}
+    outputs["last"] = joined("{} + {}", terms[1], last)
+    dtypes = ["float32", "float16", "int32", "int8"]
+    return {
+        "types": {name: types for name in "AB" if any(declared[0] == name for declared in inputs.values())},
+        "inputs": inputs,
+        "params": {"count": 2, "gain": 0.75, "flag": False},
+        "outputs": {
+            name: f"{choose.pick(dtypes)}[{', '.join(choose.sample(sorted(term.axes), len(term.axes)))}]"
+            for name, term in outputs.items()
+        },
+        "compute": {"total": total.text, "last": outputs["last"].text},
+        "functions": FUNCTION_TABLE,
+        "reducers": REDUCER_TABLE,
+    }
+
+
 def as_toml(keys):
     def value(item):
         if isinstance(item, dict):

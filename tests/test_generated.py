@@ -54,9 +54,17 @@ def test_nvrtc_compiles_it_cleanly(name, arch):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
-@pytest.mark.parametrize("name", ["to_tensor", "min_max_loc", "log_softmax", "mean_std"])
+@pytest.mark.parametrize("name", ["to_tensor", "min_max_loc", "log_softmax", "mean_std", "matmul", "conv2d"])
 def test_nvcc_compiles_it(name, tmp_path):
-    command = ["nvcc", *FLAGS, "-arch=sm_90", "-cubin", "-o", tmp_path / "out", GENERATED / f"{name}.cu"]
+    command = [
+        "nvcc",
+        *FLAGS,
+        "-gencode=arch=compute_90a,code=sm_90a",
+        "-cubin",
+        "-o",
+        tmp_path / "out",
+        GENERATED / f"{name}.cu",
+    ]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stderr) == (0, "")
 
@@ -89,9 +97,16 @@ def test_any_name_that_the_templates_use_is_an_ordinary_name():
         ("x + sum(x * ({0}), over=k)", "[..., k]"),
         ("sum(x + {0}, over=...)", "[k]"),
         ("x + {0}", "[k, ...]"),
+        ("sum(x * x.at(k=j, outside=0), over=...) + {0}", "[k, j]"),
         ("cumsum(x + {0}, over=k)", "[..., k]"),
         ("argsort(x + {0}, over=k)", "[..., k]"),
         ("argmode(x + {0}, over=k, where=x > 0)", "[...]"),
     ):
-        op = formula(expression.format(" + ".join(names)), f"int64{result}", x="int16[..., k]", **scalars)
+        op = formula(
+            expression.format(" + ".join(names)),
+            f"int64{result}",
+            x="int16[..., k]",
+            sizes={"j": 24},
+            **scalars,
+        )
         assert Checker(op.spec, find_device("emulator")).run(72, seed=0).elements > 0

@@ -114,7 +114,8 @@ def test_compute_sanitizer_finds_nothing(tool, half):
 import cupy, kgen
 cupy.cuda.set_allocator(None)
 for name in dir(kgen.ops)[{half}::2]:
-    print(kgen.check(getattr(kgen.ops, name), device="gpu", examples=48, seed=2))
+    op = getattr(kgen.ops, name)
+    print(kgen.check(op, device="gpu", examples=240 if "activation" in op.spec.params else 48, seed=2))
 """
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", sys.executable, "-c", program]
     done = subprocess.run(

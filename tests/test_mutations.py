@@ -63,6 +63,13 @@ BUGS = {
     "a sort with a missing barrier": ("sort", r"(= keys\[e\];)\s+__syncthreads\(\);", r"\1"),
     "the largest of tied modes": ("mode", r"HALF \| \(LOW - (\w+)\)", r"HALF | (LOW - (\1 ^ 1))"),
     "a scan that forgets a level of tiles": ("cumsum", r"count > 1; cells", "count > 32; cells"),
+    "a product that ignores its last terms": ("matmul", r"first_term \+ DEPTH - 1\) / DEPTH", "first_term) / DEPTH"),
+    "tiles that are not waited for": ("matmul", r"await_phase\(shared.filled\[ring.slot\], ring.lap\);", ""),
+    "tiles that are overwritten in use": ("matmul", r"await_phase\(shared.emptied\[ring.slot\], ring.lap \^ 1\);", ""),
+    "a piece read before it is written": ("matmul", r"(\(own\);)\s+__syncwarp\(\);", r"\1"),
+    "floats in two parts": ("matmul", r"multiply_in_warp\w*\(partial, shared.lhs\[[\w.]+\]\[(1)\], shared.rhs\[[\w.]+\]\[1\][^;]*;", ""),
+    "infinities left to the tensor cores": ("matmul", r"__ballot_sync\(0xffffffff, !trusted\)", "false"),
+    "padding that is read": ("conv2d", r" >= 0\)", " >= -1)"),
     "a launch that starts from block 0": ("to_tensor", r"first_block \+ ", ""),
 }  # fmt: skip
 

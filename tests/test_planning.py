@@ -8,20 +8,7 @@ import pytest
 import kgen
 from benchmarks.cases import draw_case
 from kgen import ops
-from kgen.call import resolve
-from kgen.dtypes import DTYPES
-from kgen.pipeline import plan_call
-from kgen.plan.target import Target
-from kgen.runtime.arrays import phantom
-from tests.helpers import formula
-
-
-def array(dtype, *shape):
-    return phantom(DTYPES[dtype].numpy, shape)
-
-
-def plan(op, *args, **keywords):
-    return plan_call(resolve(op.spec, args, keywords), Target())
+from tests.helpers import array, formula, plan
 
 
 @pytest.mark.parametrize(

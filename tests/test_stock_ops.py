@@ -6,6 +6,7 @@ import scipy.special
 from numpy.lib.stride_tricks import sliding_window_view
 
 import kgen
+from kgen.dtypes import FROM_NUMPY, convert
 from tests.helpers import STOCK
 
 
@@ -141,7 +142,53 @@ def top_k(x, count=1, axis=-1):
     ]
 
 
+ACTIVATIONS = {
+    "identity": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "relu6": lambda x: np.clip(x, 0, 6),
+    "leaky_relu": lambda x: np.where(x < 0, 0.01 * x, x),
+    "elu": lambda x: np.where(x > 0, x, np.expm1(x)),
+    "sigmoid": scipy.special.expit,
+    "silu": lambda x: x * scipy.special.expit(x),
+    "gelu": lambda x: x * scipy.special.ndtr(x),
+}
+
+
+def layer(x, total, bias, activation):
+    if x.dtype.kind not in "iu":
+        return ACTIVATIONS[activation](total + bias)
+    total = total.astype(np.uint64 if x.dtype == np.uint64 else np.int64)
+    result, dtype = (
+        ACTIVATIONS[activation](total + np.asarray(bias, total.dtype)),
+        x.dtype if x.itemsize > 2 else np.int32,
+    )
+    return convert(result, FROM_NUMPY[np.dtype(dtype)])
+
+
+def matmul(a, b, bias=0, activation="identity"):
+    return layer(a, wide(a) @ wide(b), bias, activation)
+
+
+def conv2d(x, filter, bias=0, stride=(1, 1), pad=(0, 0), dilation=(1, 1), same=False, activation="identity"):
+    edges, places = [], []
+    for length, taps, step, edge, apart in zip(
+        x.shape[-3:-1], filter.shape[:2], stride, pad, dilation, strict=True
+    ):
+        span = (taps - 1) * apart + 1
+        places.append(-(-length // step) if same else (length + 2 * edge - span) // step + 1)
+        total = max((places[-1] - 1) * step + span - length, 0)
+        edges.append((total // 2, total - total // 2) if same else (edge, edge))
+    padded = np.pad(wide(x), [(0, 0)] * (x.ndim - 3) + edges + [(0, 0)])
+    total = np.zeros((*x.shape[:-3], *places, filter.shape[-1]), padded.dtype)
+    for r, s in np.ndindex(filter.shape[:2]):
+        taken = padded[..., r * dilation[0] :: stride[0], s * dilation[1] :: stride[1], :]
+        total += taken[..., : places[0], : places[1], :] @ wide(filter[r, s])
+    return layer(x, total, bias, activation)
+
+
 NUMPY = {
+    "matmul": matmul,
+    "conv2d": conv2d,
     "mode": mode,
     "median": lambda x, axis=-1, keepdims=False: np.median(real(x), axis, keepdims=keepdims),
     "sort": in_place(np.sort),

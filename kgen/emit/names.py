@@ -31,7 +31,7 @@ _SKELETON = """
 PRODUCT_LOCALS = """
     batch_start column corner depth end_term filled first_column first_row first_term group_row later
     least_trusted line matrix piece present ring seen side steps sum sum_column sum_row sums term tiles
-    totals trusted values warp warp_column warp_row
+    lhs_turned rhs_turned totals trusted values wanted warp warp_column warp_row
 """
 
 

@@ -55,7 +55,9 @@ def _side(scope: Scope, tiling: Contract, number: int) -> Side:
         length=tiling.tile[number],
         free=_indices(scope, operand.free),
         loads=loads,
-        later_loads=[registers_for(scope, r.patch, part.lane, operand.packs.unroll, f"later_{name}") for r in loads],
+        later_loads=[
+            registers_for(scope, r.patch, part.lane, operand.packs.unroll, f"later_{name}") for r in loads
+        ],
         setup=inner.text(),
         value=value,
         type=c_type(held),

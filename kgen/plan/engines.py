@@ -1,40 +1,31 @@
-"""The ways to multiply a product's tiles, the tilings that each allows, and what those would take."""
+"""The ways to multiply a product's tiles, and the tilings that each allows."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from kgen.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, UINT64, DType
+from kgen.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, DType
 from kgen.lang.ranges import within
 from kgen.lower.loops import axes_of
+from kgen.lower.nest import Store
 from kgen.lower.products import Product, exact_halves
 from kgen.lower.ranges import Ranges
 from kgen.plan.factors import Source
 from kgen.plan.job import Job, ceil_div, power_above, power_below
 from kgen.plan.kernel import PIECE, WARP, WARPGROUP, Engine
-from kgen.plan.packing import LINE_BYTES, SECTOR_BYTES, WORD
+from kgen.plan.packing import LINE_BYTES, SECTOR_BYTES, WORD, fastest
 
 _WARPGROUP_ROWS = 64
 _WARPGROUP_TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64))
 _WARP_TILES = ((128, 128), (128, 64), (64, 64), (32, 128), (64, 32), (32, 32), (16, 128), (16, 64), (16, 32))
 # A float32 is three bfloat16 parts. Six of their nine products reach into its precision.
-PARTS, _PART_PRODUCTS = 3, 6
+PARTS, PART_PRODUCTS = 3, 6
 _MOST_SUM_REGISTERS = 128
 _MOST_LOAD_REGISTERS = 40
 _MOST_STAGES = 6
 _SWIZZLE_ALIGNMENT = 1024
 _REGISTERS = 65536
-
-# The cost model, in cycles of one multiprocessor, fitted to timings on an H100.
-_LANE_PRODUCTS = {FLOAT32: 96, FLOAT64: 48, INT32: 56, INT64: 14, UINT64: 14}
-_TENSOR_PRODUCTS = {"warps": 1100, "warpgroups": 2048}
-_DOUBLE_PRODUCTS = 105
-_CACHE_BYTES = 44
-_MEMORY_BYTES = 12.5
-_LATENCY = 900
-_FINISH_EACH = 0.12
-_SECOND_KERNEL = 5000
 
 
 @dataclass(frozen=True)
@@ -49,17 +40,6 @@ class Method:
     @property
     def swizzled(self) -> bool:
         return self.engine != "lanes" and self.sums is not FLOAT64
-
-    @property
-    def products_per_cycle(self) -> float:
-        if not self.swizzled:
-            return _LANE_PRODUCTS[self.sums] if self.engine == "lanes" else _DOUBLE_PRODUCTS
-        return (
-            _TENSOR_PRODUCTS[self.engine]
-            * 2
-            / self.stored[0].size
-            / (_PART_PRODUCTS if self.parts > 1 else 1)
-        )
 
 
 def methods(job: Job, product: Product) -> Iterator[Method]:
@@ -102,6 +82,13 @@ class Option:
     @property
     def by_warpgroups(self) -> bool:
         return self.method.engine == "warpgroups"
+
+    @property
+    def turned(self) -> bool:
+        """Whether results are stored along the rows."""
+        return (
+            fastest(self.job, largest_store(self.job), self.job.nest.parallel) in self.product.factors[0].free
+        )
 
     @cached_property
     def lengths(self) -> tuple[int, ...]:
@@ -164,9 +151,7 @@ class Option:
         depth = max(min(LINE_BYTES // size, power_below(asked)), least)
         registers = sum(s.registers_each * side for s, side in zip(self.sources, self.tile, strict=True))
         room = _MOST_LOAD_REGISTERS * self.loaders // (2 if self.register_shares == (168, 88) else 1)
-        while depth > least and (
-            registers * depth > room or self._stages_that_fit(depth) < 2
-        ):
+        while depth > least and (registers * depth > room or self._stages_that_fit(depth) < 2):
             depth //= 2
         return depth
 
@@ -206,13 +191,14 @@ class Option:
         """Two blocks on neighbouring rows can share each copy of the columns' tile."""
         rows, target = ceil_div(self.lengths[1], self.tile[0]), self.job.target
         shares = self.is_mapped and self.tile[1] > _WARPGROUP_ROWS
-        worth = self.steps >= target.clustered_steps and rows % 2 == 0
+        worth = self.steps >= target.clustered_steps and (rows % 2 == 0 or rows >= target.clustered_rows)
         return 2 if shares and worth and min(target.max_cluster, target.multiprocessors) > 1 else 1
 
     @property
     def tiles(self) -> int:
         batch, rows, columns, _ = self.lengths
-        return batch * ceil_div(rows, self.tile[0]) * ceil_div(columns, self.tile[1]) * self.splits
+        down = ceil_div(rows, self.tile[0] * self.cluster) * self.cluster
+        return batch * down * ceil_div(columns, self.tile[1]) * self.splits
 
     @property
     def resident(self) -> int:
@@ -231,42 +217,9 @@ class Option:
             and self.steps * self.depth * (self.splits - 1) < self.lengths[3]
         )
 
-    def _loading_cycles(self, source: Source) -> float:
-        """For one element."""
-        lead, vector = source.factor.lead, source.packing.vector
-        moving = (lead.buffer.dtype.size if lead else 0) / _CACHE_BYTES
-        if source.loading == "tensor_map":
-            return moving
-        if source.loading == "async":
-            return max(moving, 0.15 / vector)
-        turning = 0.04 * (source.depth_major != source.along_depth)
-        return max(moving, 0.16 / vector + turning + 0.02 + 0.08 * (self.method.parts > 1))
 
-    @cached_property
-    def cycles(self) -> float:
-        (rows, columns), target = self.tile, self.job.target
-        multiplying = rows * columns * self.depth / self.method.products_per_cycle
-        if not self.by_warpgroups:
-            # A warp with a small share reads more of shared memory for each product.
-            multiplying *= 1 + 0.5 * self.multipliers * 16 / (rows * columns)
-        loading = (
-            sum(self._loading_cycles(s) * side for s, side in zip(self.sources, self.tile, strict=True))
-            * self.depth
-        )
-        step = max(multiplying, loading) + 0.2 * min(multiplying, loading)
-        waits = any(source.loading == "registers" for source in self.sources)
-        latency = _LATENCY / (1 if waits else max(self.stages - 1, 1))
-        finish = rows * columns * _FINISH_EACH
-        each = ceil_div(self.tiles, target.multiprocessors)
-        alone = self.steps * max(step, latency) + finish + _LATENCY * (not self.by_warpgroups)
-        busy = max(each * (self.steps * step + finish), ceil_div(each, self.resident) * alone)
-        traffic = sum(map(self.job.nest.footprint, self.job.major)) / target.multiprocessors
-        partials = (
-            2 * math.prod(self.lengths[:3]) * self.splits * self.method.sums.size / target.multiprocessors
-        )
-        memory = traffic / _MEMORY_BYTES
-        combining = (_SECOND_KERNEL + partials / _MEMORY_BYTES) * (self.splits > 1)
-        return max(busy, memory) + 0.2 * min(busy, memory) + combining
+def largest_store(job: Job) -> Store:
+    return max((a for a in job.nest.accesses if isinstance(a, Store)), key=job.nest.footprint)
 
 
 def asked_side(job: Job, loops: tuple[str, ...]) -> int | None:

@@ -9,7 +9,7 @@ from kgen.dtypes import DType
 from kgen.lang.graph import walk
 from kgen.lower.nest import Access, Read, dense_strides, where_of
 from kgen.lower.products import Factor, Product
-from kgen.plan.job import Job
+from kgen.plan.job import Job, power_below
 from kgen.plan.kernel import Loading, TensorMap
 from kgen.plan.packing import LINE_BYTES, PACK_BYTES, WORD, Packing
 
@@ -28,7 +28,7 @@ def widest_packing(
         return scalar
     size = lead.buffer.dtype.size
     most = min(most, PACK_BYTES // size, job.schedule.vector or most)
-    packing = replace(scalar, vector=math.gcd(nest.extents[lane], 1 << most.bit_length() - 1))
+    packing = replace(scalar, vector=math.gcd(nest.extents[lane], power_below(most)))
     patch = next((patch for patch in packing.patches if patch.access is lead and patch.run), None)
     if patch is None or patch.length != packing.vector:
         return scalar
@@ -61,8 +61,20 @@ class Source:
     def packing(self) -> Packing:
         factor = self.factor
         reads = [node for node in walk([factor.value]) if isinstance(node, Read)]
-        lane = (self.product.depth if self.along_depth else factor.free)[-1]
-        return widest_packing(self.job, lane, reads, factor.lead, 2 * PACK_BYTES // self.stored.size)
+        loops, most = (
+            self.product.depth if self.along_depth else factor.free,
+            2 * PACK_BYTES // self.stored.size,
+        )
+        even = widest_packing(self.job, loops[-1], reads, factor.lead, most)
+        if factor.lead is None or factor.contiguous != loops[-1] or factor.lead.guard:
+            return even
+        # Rather than take a word at a time, take whole packs however they lie, the last one overlapping.
+        size = factor.lead.buffer.dtype.size
+        vector = power_below(min(most, PACK_BYTES // size, self.job.schedule.vector or most, even.length))
+        ragged = even.length % vector > 0
+        if even.vector * size > WORD or (ragged and len(loops) > 1):
+            return even
+        return replace(even, vector=vector, overlap=ragged)
 
     @property
     def is_copy(self) -> bool:
@@ -78,7 +90,7 @@ class Source:
         packing = self.packing
         whole = (
             patch.access is self.factor.lead
-            and not (patch.repeats or patch.start)
+            and not (patch.repeats or patch.start or packing.overlap)
             and patch.alignment == packing.vector * self.stored.size >= WORD
             for patch in packing.patches
         )

@@ -237,6 +237,8 @@ class Operand:
     along_depth: bool
     depth_major: bool
     packs: Walk
+    # The last pack of a line starts early, so that it ends with the line.
+    overlaps: bool
     # The packs of one line that neighbouring threads take, and the lines that each takes together.
     abreast: int
     together: int

@@ -7,11 +7,12 @@ from kgen.dtypes import INT32
 from kgen.lang.graph import walk
 from kgen.lower.nest import Access, Buffer, Nest, Read, Store
 from kgen.lower.products import PART, Product, find_product, split_depth
-from kgen.plan.engines import Option, asked_side, options
+from kgen.plan.costs import cycles
+from kgen.plan.engines import Option, asked_side, largest_store, options
 from kgen.plan.factors import Source, widest_packing
 from kgen.plan.job import Job, ceil_div, power_below
 from kgen.plan.kernel import PIECE, WARP, Contract, Launch, Operand, TensorMap, Walk
-from kgen.plan.packing import LINE_BYTES, PACK_BYTES, SECTOR_BYTES, WORD, Packing, fastest
+from kgen.plan.packing import LINE_BYTES, PACK_BYTES, SECTOR_BYTES, WORD, Packing
 
 # An epilogue with more operations than this is written once, in a loop over the pieces.
 _LIGHT_EPILOGUE = 24
@@ -35,11 +36,10 @@ def best_option(job: Job, product: Product) -> Option:
         distance = sum(
             abs(math.log2(side / own)) for side, own in zip(asked, option.tile, strict=True) if side
         )
-        turned = _stored_along(job) in option.product.factors[0].free
         return (
             option.method.engine not in job.target.engines,
             distance,
-            option.cycles * (1.1 if turned else 1),
+            cycles(option) * (1.05 if option.turned else 1),
         )
 
     return min(options(job, product), key=rank)
@@ -57,19 +57,11 @@ def plan_product(job: Job, product: Product, tag: str) -> tuple[list[Launch], Ne
     return _launches(replace(job.with_nest(nest), counts=counts), option), nest, rest
 
 
-def _largest_store(job: Job) -> Store:
-    return max((a for a in job.nest.accesses if isinstance(a, Store)), key=job.nest.footprint)
-
-
-def _stored_along(job: Job) -> str | None:
-    return fastest(job, _largest_store(job), job.nest.parallel)
-
-
 def _launches(job: Job, option: Option) -> list[Launch]:
     product, method, target = option.product, option.method, job.target
     sources = [replace(source, job=job) for source in option.sources]
     operands = [_operand(job, option, source, side) for side, source in enumerate(sources)]
-    turned = _stored_along(job) in product.factors[0].free
+    turned = option.turned and option.splits == 1
     clusters = option.tiles // option.cluster
     blocks = option.tiles
     if option.by_warpgroups:
@@ -94,7 +86,10 @@ def _launches(job: Job, option: Option) -> list[Launch]:
         stages=option.stages,
         shared_bytes=option.shared_bytes,
         cluster=option.cluster,
-        tiles=(job.arg("row_tiles", row_tiles // option.cluster), job.arg("column_tiles", column_tiles)),
+        tiles=(
+            job.arg("row_tiles", ceil_div(row_tiles, option.cluster)),
+            job.arg("column_tiles", column_tiles),
+        ),
         clusters=job.arg("clusters", blocks // option.cluster) if option.by_warpgroups else None,
         turned=turned,
         results=_results(job, option, turned),
@@ -148,6 +143,7 @@ def _operand(job: Job, option: Option, source: Source, side: int) -> Operand:
         along_depth=source.along_depth,
         depth_major=source.depth_major,
         packs=_walk(packing if box is None else replace(packing, accesses=()), steps * together),
+        overlaps=packing.overlap,
         abreast=abreast,
         together=together,
         box=box,
@@ -161,7 +157,7 @@ def _results(job: Job, option: Option, turned: bool) -> Walk:
     nodes = walk(job.nest.stores, lambda node: node is total)
     accesses: list[Access] = [node for node in nodes if isinstance(node, Read | Store)]
     lane = option.product.factors[0 if turned else 1].free[-1]
-    packing = widest_packing(job, lane, accesses, _largest_store(job), PACK_BYTES)
+    packing = widest_packing(job, lane, accesses, largest_store(job), PACK_BYTES)
     steps = math.prod(PIECE) // WARP // packing.vector
     # What stays the same down a column is loaded once for all of a piece's steps.
     others = set(option.product.factors[1 if turned else 0].free)

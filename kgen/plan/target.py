@@ -74,6 +74,8 @@ class Target:
     product_depth: int = 8
     # Blocks share their copies if they have this many steps to make up for waiting for each other.
     clustered_steps: int = 16
+    # With this many rows of tiles, an odd one out may have an idle partner.
+    clustered_rows: int = 64
 
     @property
     def resident_threads(self) -> int:

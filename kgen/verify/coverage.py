@@ -94,6 +94,7 @@ def paths(kernel: Kernel) -> Iterator[str]:
             "split depth": tiling.part_depth,
             "cluster": tiling.cluster > 1,
             "turned tiles": any(operand.depth_major != operand.along_depth for operand in tiling.operands),
+            "overlapping packs": any(operand.overlaps for operand in tiling.operands),
             "turned results": tiling.turned,
         }
         yield from (form for form, present in forms.items() if present)

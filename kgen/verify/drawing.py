@@ -43,6 +43,7 @@ TOY = {
     "product_results": 4,
     "product_depth": 2,
     "clustered_steps": 1,
+    "clustered_rows": 1,
 }
 _TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (
     {"index_limit": 0},
@@ -125,6 +126,8 @@ class Drawer:
             name: draw_view(self.choose, values.ndim, is_input=True, far=self.far)
             for name, values in trial.inputs.items()
         }
+        if self.has_product and self.choose.chance(0.4):
+            views = {name: View(order=view.order) for name, view in views.items()}
         trial = replace(trial, views=views)
         return replace(trial, outs=self._outs(trial, call) if out and self.choose.chance(0.25) else {})
 

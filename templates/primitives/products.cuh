@@ -157,6 +157,18 @@ __device__ inline void store_parts(Tile (&parts)[3], uint32 side, uint32 depth, 
   }
 }
 
+//: drop_first
+// For a pack that had to start early. Zeros fill its end.
+template <typename T, int N>
+__device__ inline void drop_first(T (&values)[N], uint32 count) {
+  if (count == 0) return;
+  #pragma unroll
+  for (int apart = 1; apart < N; apart *= 2) {
+    #pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = !(count & apart) ? values[i] : i + apart < N ? values[(i + apart) % N] : T{};
+  }
+}
+
 //: copy_registers
 template <typename T>
 __device__ inline void copy_registers(T& to, const T& from) { to = from; }

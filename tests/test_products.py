@@ -1,0 +1,163 @@
+"""Matrix products: each engine, the numbers that tensor cores could spoil, and what reaches them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import kgen
+from kgen import ops
+from kgen.call import resolve
+from kgen.cli.arguments import typical_arguments
+from kgen.lang.spec import Schedule
+from kgen.pipeline import plan_call
+from kgen.plan.kernel import Contract
+from kgen.plan.target import Target
+from kgen.verify.check import Trial, View, replay
+from kgen.verify.devices import find_device
+from kgen.verify.drawing import TOY
+from tests.helpers import array, formula, plan
+
+ENGINES = ["lanes", "warps", "warpgroups"]
+LAYOUTS = {"NN": ((), ()), "NT": ((), (1, 0)), "TN": ((1, 0), ()), "TT": ((1, 0), (1, 0))}
+
+
+def trial(a, b, engine, layout="NN", tile=(), offset=0, **toy):
+    views = {
+        name: View(order=order, offset=offset) for name, order in zip("ab", LAYOUTS[layout], strict=True)
+    }
+    schedule = Schedule(tile=tuple(zip("mn", tile, strict=False)))
+    return Trial({"a": a, "b": b}, views=views, schedule=schedule, toy=TOY | {"engines": (engine,)} | toy)
+
+
+def tiling_of(op, case):
+    return plan_call(case.call(op.spec), case.target(Target())).kernels[0].tiling
+
+
+def product(device, case, op=ops.matmul):
+    assert tiling_of(op, case).engine == case.toy["engines"][0]
+    return find_device(device).run(op.spec, case)[0]
+
+
+def whole_numbers(dtype, *shape):
+    low = 0 if np.dtype(dtype).kind == "u" else -4
+    return np.random.default_rng(shape).integers(low, 5, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.int8])
+@pytest.mark.parametrize("engine", ["warps", "warpgroups"])
+def test_an_instruction_and_its_twin_give_the_exact_product(device, engine, dtype, layout):
+    a, b = whole_numbers(dtype, 144, 160), whole_numbers(dtype, 160, 272)
+    result = product(device, trial(a, b, engine, layout, tile=(128, 256)))
+    np.testing.assert_array_equal(result, (a.astype(float) @ b.astype(float)).astype(result.dtype))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "engine"),
+    [("float16", "warpgroups"), ("float32", "warpgroups"), ("uint8", "warpgroups"), ("float16", "warps"),
+     ("float64", "warps"), ("float32", "lanes"), ("int16", "lanes"), ("uint64", "lanes")],
+)  # fmt: skip
+@pytest.mark.parametrize(("layout", "offset"), [("NN", 0), ("TT", 1)])
+def test_prime_lengths_at_any_alignment(device, dtype, engine, layout, offset):
+    a, b = whole_numbers(dtype, 67, 131), whole_numbers(dtype, 131, 37)
+    result = product(device, trial(a, b, engine, layout, offset=offset))
+    np.testing.assert_array_equal(result, a.astype(float) @ b.astype(float))
+
+
+def test_a_cluster_shares_its_copies_over_many_tiles(device):
+    a, b = whole_numbers("float16", 3, 120, 520), whole_numbers("float16", 3, 520, 136)
+    case = trial(a, b, "warpgroups", tile=(64, 128))
+    assert tiling_of(ops.matmul, case).cluster == 2
+    np.testing.assert_array_equal(product(device, case), a.astype(float) @ b.astype(float))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_float32_keeps_every_bit(device, engine):
+    a = np.random.default_rng(0).standard_normal((40, 64), np.float32)
+    np.testing.assert_array_equal(product(device, trial(a, np.eye(64, dtype=np.float32), engine)), a)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_float32_is_as_accurate_as_adding_one_term_at_a_time(device, engine):
+    a, b = (
+        np.random.default_rng(n).uniform(0, 1, shape).astype("f4")
+        for n, shape in enumerate([(16, 2048), (2048, 32)])
+    )
+    exact, serial = a.astype(float) @ b, np.cumsum(a[:, :, None] * b, 1)[:, -1]
+    result = product(device, trial(a, b, engine, multiprocessors=1))
+    assert np.linalg.norm(result - exact) <= 1.1 * np.linalg.norm(serial - exact)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    ("x", "y"),
+    [(np.inf, 1.5), (-np.inf, 2.0**-140), (np.inf, 0), (np.nan, 1), (3.4e38, 0.5), (1e30, 1e30),
+     (1.2345678e-38, 1e10), (2.0**-149, 2.0**20), (1.1e-20, 1.3e-20), (2.0**-75, 1.5 * 2.0**-75)],
+)  # fmt: skip
+def test_extreme_float32_values_come_out_as_float32_gives_them(device, engine, x, y):
+    a, b = np.zeros((24, 40), np.float32), np.zeros((40, 36), np.float32)
+    a[:, 0], b[0] = np.arange(24) % 2, np.arange(36) % 2
+    a[4, 33], b[33, 6] = x, y
+    with np.errstate(all="ignore"):
+        expected = (a[:, :, None] * b).sum(1)
+    np.testing.assert_array_equal(product(device, trial(a, b, engine)), expected)
+
+
+def test_bytes_are_summed_past_int32(device):
+    op = formula("sum(a * b, over=k)", "int64[m, n]", a="uint8[m, k]", b="uint8[k, n]")
+    a, b = np.full((2, 40_000), 255, np.uint8), np.full((40_000, 2), 255, np.uint8)
+    assert (product(device, trial(a, b, "warps", multiprocessors=1), op) == 40_000 * 255**2).all()
+
+
+def test_a_deep_product_is_split_and_gives_the_same_bits(device):
+    a, b = (np.random.default_rng(1).standard_normal(shape, np.float32) for shape in [(8, 8192), (8192, 16)])
+    case = trial(a, b, "lanes", multiprocessors=8)
+    assert tiling_of(ops.matmul, case).part_depth
+    assert len({product(device, replace(case, seed=seed)).tobytes() for seed in range(3)}) == 1
+    replay(ops.matmul, case, device)
+
+
+def test_small_and_empty_calls(call):
+    assert call(ops.matmul, np.ones((2, 0), "f4"), np.ones((0, 3), "f4")).tolist() == [[0] * 3] * 2
+    ramp, twos = np.arange(6, dtype="f4").reshape(2, 3), np.broadcast_to(np.float32(2), (3, 1))
+    assert call(ops.matmul, ramp, twos).tolist() == [[6], [24]]
+    assert (call(ops.matmul, np.full((64, 64), 2049, "f4"), np.eye(64, dtype="f4")) == 2049).all()
+
+
+@pytest.mark.parametrize("name", ["quantized_linear", "gram", "linear_residual"])
+def test_a_users_spec_reaches_tensor_cores_in_one_kernel(name):
+    op = kgen.load(Path(__file__).parent.parent / f"examples/{name}.toml")
+    (kernel,) = plan_call(resolve(op.spec, (), typical_arguments(op, {})), Target()).kernels
+    assert kernel.tiling.engine == "warpgroups"
+    assert [operand.loading for operand in kernel.tiling.operands] == ["tensor_map"] * 2
+
+
+@pytest.mark.parametrize(
+    ("expression", "products"),
+    [
+        ("silu(sum(a * b, over=k)) * sum(a * b.at(n=size(n) - 1 - n), over=k)", 2),
+        ("sum(a * b, over=k) - max(sum(a * b, over=k), over=n)", 1),
+        ("sum(square(a), over=k) + sum(square(b), over=k) - 2 * sum(a * b, over=k)", 1),
+        ("mean(relu(a) * float16(b / 3), over=k)", 1),
+    ],
+)
+def test_a_product_among_other_reductions_is_still_tiled(device, expression, products):
+    op = formula(expression, "float32[m, n]", a="float16[m, k]", b="float16[k, n]")
+    tilings = [kernel.tiling for kernel in plan(op, *[array("float16", 2048, 2048)] * 2).kernels]
+    assert [t.operands[0].stored.name for t in tilings if isinstance(t, Contract)] == ["float16"] * products
+    replay(op, trial(whole_numbers("f2", 20, 48), whole_numbers("f2", 48, 24), "warps"), device)
+
+
+def test_views_and_windows_are_not_copied():
+    x = array("float16", 4096, 4096)
+    assert plan(ops.matmul, x.T[1:, 3:], x[3:, ::2]).scratch == {}
+    images, filter = array("float16", 32, 56, 56, 128), array("float16", 3, 3, 128, 128)
+    assert plan(ops.conv2d, images, filter, stride=2, dilation=2, same=True).scratch == {}
+
+
+def test_a_schedule_sets_the_tile():
+    op, x = ops.matmul.with_schedule(tile={"m": 64, "n": 128, "k": 32}), array("float16", 4096, 4096)
+    assert plan(op, x, x).kernels[0].tiling.tile == (64, 128, 32)

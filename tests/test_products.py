@@ -67,6 +67,44 @@ def test_prime_lengths_at_any_alignment(device, dtype, engine, layout, offset):
     np.testing.assert_array_equal(result, a.astype(float) @ b.astype(float))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("engine", ["warps", "warpgroups"])
+def test_an_instruction_and_its_twin_round_alike(engine, dtype):
+    if find_device("gpu").target.arch != 90:
+        pytest.skip("the twins round as Hopper does")
+    op = formula(
+        "sum(a * b, over=k)",
+        f"float{64 if dtype == 'float64' else 32}[m, n]",
+        a=f"{dtype}[m, k]",
+        b=f"{dtype}[k, n]",
+    )
+    random = np.random.default_rng(0)
+    a, b = (
+        (random.standard_normal((64, 64)) * 10.0 ** random.integers(-6, 1, (64, 1))).astype(dtype)
+        for _ in "ab"
+    )
+    case = trial(a, b, engine)
+    np.testing.assert_array_equal(*(find_device(device).run(op.spec, case) for device in ("gpu", "emulator")))
+
+
+@pytest.mark.parametrize(
+    ("expression", "dtypes"),
+    [
+        ("a * b", ("bfloat16", "float32")),
+        ("a * b", ("float16", "bfloat16")),
+        ("a * float16(b)", ("int8", "int8")),
+    ],
+)
+@pytest.mark.parametrize("engine", ["warps", "warpgroups"])
+def test_factors_of_different_types(device, engine, expression, dtypes):
+    op = formula(
+        f"sum({expression}, over=k)", "float32[m, n]", a=f"{dtypes[0]}[m, k]", b=f"{dtypes[1]}[k, n]"
+    )
+    a, b = whole_numbers(dtypes[0], 32, 48), whole_numbers(dtypes[1], 48, 64)
+    np.testing.assert_array_equal(product(device, trial(a, b, engine), op), a.astype(float) @ b.astype(float))
+
+
 def test_a_cluster_shares_its_copies_over_many_tiles(device):
     a, b = whole_numbers("float16", 3, 120, 520), whole_numbers("float16", 3, 520, 136)
     case = trial(a, b, "warpgroups", tile=(64, 128))

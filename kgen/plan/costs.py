@@ -13,38 +13,38 @@ from kgen.plan.packing import PACK_BYTES, WORD
 
 @dataclass(frozen=True)
 class Costs:
-    """In cycles of one multiprocessor. They are a least-squares fit to 800 timings on Hopper."""
+    """In cycles of one multiprocessor. They are a least-squares fit to 750 timings on Hopper."""
 
     # Multiply-adds in a cycle: of float32 in the lanes, and on tensor cores of 16-bit floats and of doubles.
-    lane_rate: float = 130
-    warp_rate: float = 910
-    warpgroup_rate: float = 2500
-    double_rate: float = 160
+    lane_rate: float = 110
+    warp_rate: float = 1000
+    warpgroup_rate: float = 2400
+    double_rate: float = 220
     # A thread with few sums reads more of shared memory for each. With this many, that doubles its time.
-    lane_sums: float = 13
-    warp_sums: float = 11
-    warpgroup_sums: float = 11
+    lane_sums: float = 6.4
+    warp_sums: float = 20
+    warpgroup_sums: float = 12
     # Bytes in a cycle.
     memory_rate: float = 12.5
     # For a pack that is copied, for one that goes through registers and each further load of it,
     # and for each element that is turned or split.
-    copy: float = 0.17
-    pack: float = 0.19
-    narrow: float = 0.1
-    turn: float = 0.058
-    split: float = 0.082
+    copy: float = 0.11
+    pack: float = 0.38
+    narrow: float = 0.18
+    turn: float = 0.026
+    split: float = 0.016
     # A step takes at least this long, or this if its loads are waited for.
-    step: float = 190
-    latency: float = 330
+    step: float = 140
+    latency: float = 570
     # For each pack of results, each result, and each tile.
-    result_pack: float = 0.28
-    result: float = 0.054
-    tile: float = 420
-    second_kernel: float = 2400
+    result_pack: float = 0.2
+    result: float = 0.063
+    tile: float = 610
+    second_kernel: float = 2500
     # The host cannot launch two kernels in less.
     two_launches: float = 22000
     # The share of the shorter of two things that does not hide behind the longer.
-    overlap: float = 0.64
+    overlap: float = 0.72
 
 
 def _multiply_rate(option: Option, costs: Costs) -> float:

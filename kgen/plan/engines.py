@@ -236,7 +236,7 @@ def options(job: Job, product: Product) -> Iterator[Option]:
             only = None if method.stored[0].size == 2 else method.swizzled
             maps = method.engine == "warpgroups"
             sources = tuple(
-                Source(job, turned, factor, stored, only, maps)
+                Source(job, turned, factor, stored, method.parts > 1, only, maps)
                 for factor, stored in zip(turned.factors, method.stored, strict=True)
             )
             for tile in _WARPGROUP_TILES if maps else _WARP_TILES:

@@ -43,6 +43,7 @@ class Source:
     product: Product
     factor: Factor
     stored: DType
+    in_parts: bool
     # Whether the tile's lines must run along the depth. None if they can follow memory.
     depth_major_only: bool | None
     # Whether the copy engine may be used.
@@ -63,7 +64,7 @@ class Source:
         reads = [node for node in walk([factor.value]) if isinstance(node, Read)]
         loops, most = (
             self.product.depth if self.along_depth else factor.free,
-            2 * PACK_BYTES // self.stored.size,
+            PACK_BYTES // self.stored.size,
         )
         even = widest_packing(self.job, loops[-1], reads, factor.lead, most)
         if factor.lead is None or factor.contiguous != loops[-1] or factor.lead.guard:
@@ -79,7 +80,12 @@ class Source:
     @property
     def is_copy(self) -> bool:
         lead = self.factor.lead
-        return lead is not None and self.factor.is_copy and lead.buffer.dtype is self.stored
+        return (
+            lead is not None
+            and self.factor.is_copy
+            and lead.buffer.dtype is self.stored
+            and not self.in_parts
+        )
 
     @cached_property
     def loading(self) -> Loading:

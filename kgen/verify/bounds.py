@@ -1,13 +1,14 @@
 """Derives from a Program the results that a correct kernel can give. No one sets a tolerance."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
-from kgen.dtypes import Array, DType
+from kgen.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from kgen.functions import FUNCTIONS
-from kgen.lang.graph import Apply, At, Cast, Node, Reduce, Reducer
+from kgen.lang.graph import Apply, At, Cast, Input, Node, Reduce, Reducer, walk
 from kgen.verify import intervals, row_bounds
 from kgen.verify.intervals import Interval, anything, either, point, select
 from kgen.verify.orders import order_bounds
@@ -116,9 +117,29 @@ class _Bounder:
         elif how in ("min", "max", "all", "any"):
             found = row_bounds.extreme(x, mask, smallest=how in ("min", "all"))
         else:
+            if node.product_axes and dtype is FLOAT32:
+                slack = self.grid.rows_of(node, self._subnormal_slack(node.args[0].children))
+                x = select(slack > 0, intervals.widened(x, slack, slack), x)
             return _ARITHMETIC[how](x, mask, dtype)
         selects = intervals.interval(mask.low.any(-1), mask.high.any(-1))
         return found if node.empty is None else either(selects, found, self.values[node.empty])
+
+    def _subnormal_slack(self, factors: Sequence[Node]) -> Array:
+        """What tensor cores may lose for each term in which a 16-bit factor is subnormal.
+
+        They cut 17 addends to 25 bits below the largest exponent, and do not normalise a subnormal first.
+        """
+        sizes, nominal = [self.values[factor].magnitude for factor in factors], []
+        for factor, size in zip(factors, sizes, strict=True):
+            held = {
+                n.stored if isinstance(n, Input) else n.to
+                for n in walk([factor])
+                if isinstance(n, Input | Cast)
+            }
+            normals = (half.tiniest * 2 ** (half.precision - 1) for half in held & {FLOAT16, BFLOAT16})
+            nominal.append(np.maximum(size, max(normals, default=0)))
+        true, seeming = sizes[0] * sizes[1], nominal[0] * nominal[1]
+        return np.where((true > 0) & (seeming > true), 17 * 2.0**-25 * seeming, 0)
 
     def allowed(self, name: str) -> Allowed:
         output = self.arguments.program.outputs[name]

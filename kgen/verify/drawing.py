@@ -21,6 +21,7 @@ from kgen.verify.trial import Trial
 from kgen.verify.views import View
 
 _ATTEMPTS = 40
+_MOST_PRODUCT_POINTS = 2**14
 _SHORT = (1, 2, 3, 4, 5, 7, 8, 9, 3, 2, 12, 16, 17)
 # Around the edges of a product's packs and tiles. Most are aligned, as its fastest paths need.
 _PRODUCT_SIDES = (8, 16, 16, 24, 32, 48, 72, 80, 136, 144, 272, 2, 5, 12, 18, 33, 67, 129)
@@ -101,9 +102,8 @@ class Drawer:
     def trial(self) -> Trial:
         """A call, and what to plan it for. A toy target needs smaller arrays than a real one."""
         toy = self.toy()
-        trial = replace(
-            self, most_points=self.most_points // 2 if len(toy) > 1 else self.most_points * 2
-        ).call(out=True)
+        most = min(self.most_points, _MOST_PRODUCT_POINTS) if self.has_product else self.most_points
+        trial = replace(self, most_points=most // 2 if len(toy) > 1 else most * 2).call(out=True)
         scheduled = self.choose.chance(0.7 if self.has_product else 0.4)
         return replace(trial, toy=toy, schedule=self.schedule() if scheduled else None)
 

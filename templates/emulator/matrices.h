@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <cstring>
+#include <numeric>
 
 #include "runtime.h"
 
@@ -27,23 +27,40 @@ struct Operands {
   double rows[16][32], columns[256][32];
 };
 
+// The power of two that an element's exponent stands for. A subnormal has that of the smallest normal.
+inline double scale_of(double x, Element type) {
+  const double power = __builtin_bit_cast(double, __builtin_bit_cast(uint64_t, x) & 0x7ffULL << 52);
+  return x == 0 ? 0 : std::max(power, type == Element::FLOAT16 ? 0x1p-14 : 0x1p-126);
+}
+
+// As Hopper adds: each addend is cut 25 bits below the largest exponent, and the sum is cut to a float.
+inline float add_products(float sum, const double* row, const double* column, Element type) {
+  double exact = sum, largest = scale_of(sum, Element::BFLOAT16);
+  for (int depth = 0; depth < 16; ++depth) {
+    exact += row[depth] * column[depth];
+    largest = std::max(largest, scale_of(row[depth], type) * scale_of(column[depth], type));
+  }
+  if (!std::isfinite(exact) || largest == 0) return exact;
+  const double units = 0x1p25 / largest;
+  int64_t count = sum * units;
+  for (int depth = 0; depth < 16; ++depth) count += int64_t(row[depth] * column[depth] * units);
+  const double total = count / units;
+  const float nearest = total;
+  return std::isfinite(nearest) && std::fabs(nearest) > std::fabs(total) ? std::nextafter(nearest, 0.0f) : nearest;
+}
+
 // Lane l holds, for every eight columns, columns 2 * (l % 4) and the next of rows l / 4 and l / 4 + 8.
 inline void accumulate(const Operands& operands, void* const* lanes) {
   for (int lane = 0; lane < 32; ++lane) {
     const Product& own = *static_cast<Product*>(lanes[lane]);
     for (int i = 0; i < own.count; ++i) {
       const double *row = operands.rows[lane / 4 + i % 4 / 2 * 8], *column = operands.columns[i / 4 * 8 + lane % 4 * 2 + i % 2];
-      double total = 0;
-      for (int depth = 0; depth < 32 / size_of(own.types[0]); ++depth) total += row[depth] * column[depth];
       if (size_of(own.types[0]) == 1) {
         uint32_t& sum = static_cast<uint32_t*>(own.sums)[i];
-        sum = (own.add ? sum : 0) + uint32_t(int32_t(total));
+        sum = (own.add ? sum : 0) + uint32_t(int32_t(std::inner_product(row, row + 32, column, 0.0)));
       } else {
-        // Tensor cores round toward zero.
         float& sum = static_cast<float*>(own.sums)[i];
-        total += own.add ? sum : 0;
-        sum = total;
-        if (std::isfinite(sum) && std::fabs(sum) > std::fabs(total)) sum = std::nextafter(sum, 0.0f);
+        sum = add_products(own.add ? sum : 0, row, column, own.types[0]);
       }
     }
   }

@@ -6,7 +6,7 @@ import torch
 
 import kgen
 from benchmarks import peers
-from benchmarks.timing import as_cupy, microseconds, random_tensor, verify
+from benchmarks.timing import as_cupy, microseconds, random_tensor, side_by_side, verify
 
 SHAPES = [(n,) for n in (8, 64, 512, 2048)] + [(1, 32), (32, 32), (256, 256), (1024, 1024)]
 SHAPES += [(1, 1, 128), (16, 32, 128), (128, 256, 256), (5000,), (10**5,), (10**7,)]
@@ -20,10 +20,10 @@ VALUES = {
 }
 
 
-def _timed(x, axis):
+def _checked(x, axis):
     op, array = partial(kgen.ops.mode, axis=axis), as_cupy(x)
     verify(f"mode {list(x.shape)}", op(array), peers.expected("mode", [x], {"axis": axis}))
-    return microseconds(op, [(array,)], round_seconds=0.005)
+    return partial(op, array)
 
 
 def run():
@@ -31,16 +31,10 @@ def run():
     for shape in SHAPES:
         x = random_tensor("int32", shape, 100)
         for axis in range(len(shape)):
-            theirs = [
-                microseconds(partial(torch.mode, dim=axis), [(t,)], round_seconds=0.005) for t in (x, x.cpu())
-            ]
-            print(
-                f"| {list(shape)} | {axis} | {_timed(x, axis):.1f} | {theirs[0]:.1f} | {theirs[1]:.1f} |",
-                flush=True,
-            )
+            ours, theirs = side_by_side([_checked(x, axis), partial(torch.mode, x, dim=axis)])
+            on_cpu = microseconds(partial(torch.mode, dim=axis), [(x.cpu(),)], round_seconds=0.005)
+            print(f"| {list(shape)} | {axis} | {ours:.1f} | {theirs:.1f} | {on_cpu:.1f} |", flush=True)
     print("\n| values | 2048 | 10^6 | 10^7 |\n| --- |" + " --: |" * 3)
     for name, make in VALUES.items():
-        print(
-            f"| {name} | {' | '.join(f'{_timed(make(n), 0):.1f}' for n in (2048, 10**6, 10**7))} |",
-            flush=True,
-        )
+        times = (microseconds(_checked(make(n), 0), [()], round_seconds=0.005) for n in (2048, 10**6, 10**7))
+        print(f"| {name} | {' | '.join(f'{time:.1f}' for time in times)} |", flush=True)

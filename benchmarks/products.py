@@ -101,7 +101,8 @@ _LENGTHS = [
     (1, 256, 256, 256), (1, 1024, 1024, 1024), (1, 2048, 2048, 2048), (1, 3000, 1000, 5000),
     (1, 8192, 768, 3072), (1, 512, 8192, 512), (1, 4096, 64, 4096),
     # Odd.
-    (1, 127, 509, 251), (1, 1009, 1013, 1021), (1, 2047, 2049, 2053), (1, 1002, 3070, 1506), (1, 2048, 768, 50257),
+    (1, 127, 509, 251), (1, 1009, 1013, 1021), (1, 2047, 2049, 2053), (1, 1002, 3070, 1506),
+    (1, 2048, 768, 50257),
     # Skinny.
     (1, 1, 4096, 4096), (1, 8192, 8192, 1), (1, 8, 4096, 11008), (1, 48, 8192, 8192), (1, 262144, 64, 16),
     (1, 100000, 256, 3), (1, 64, 262144, 64),
@@ -137,8 +138,7 @@ def sweep():
         ratios[shape.title] = ours / theirs
         print(f"| {shape.title} | {ours:.1f} | {theirs:.1f} |", flush=True)
         free_memory()
-    print(
-        f"\nkgen / PyTorch over {len(ratios)} cases: geometric mean {statistics.geometric_mean(ratios.values()):.2f}"
-    )
+    mean = statistics.geometric_mean(ratios.values())
+    print(f"\nkgen / PyTorch over {len(ratios)} cases: geometric mean {mean:.2f}")
     for title in sorted(ratios, key=ratios.get)[-6:]:
         print(f"{ratios[title]:.2f}  {title}")

@@ -1,11 +1,15 @@
 """Times each workload beside the floor and the peers, after checking its result."""
 
 import os
+import subprocess
+import sys
+import tempfile
 from functools import partial
 
 import cupy
 import torch
 
+import kgen
 from benchmarks import peers
 from benchmarks.timing import (
     MOST_SETS,
@@ -17,12 +21,11 @@ from benchmarks.timing import (
     listed,
     microseconds,
     random_tensor,
+    side_by_side,
     verdict,
     verify,
 )
 from benchmarks.workloads import WORKLOADS, Workload
-
-PEERS = ("eager", "compile", "cupy", "jax")
 
 
 def input_sets(workload):
@@ -107,3 +110,26 @@ def compare_combines():
             verify(workload.title, op(*arrays[0]), peers.expected(name, tensors[0], keywords))
             times.append(f"{microseconds(op, arrays):.1f}")
         print(f"| {workload.title} | {' | '.join(times)} |", flush=True)
+
+
+_FIRST_CALLS = """
+import time, cupy, kgen
+x = cupy.ndarray((1000, 1000), "float32")
+for name in ("sum", "softmax"):
+    start = time.perf_counter()
+    getattr(kgen.ops, name)(x)
+    print(f"{time.perf_counter() - start:.2f}")
+"""
+
+
+def compare_calls():
+    """What a call costs the host: repeated, and the first two of a process with an empty cache."""
+    add = kgen.define("add", inputs={"x": "float32[i]"}, outputs={"y": "float32[i]"}, compute={"y": "x + x"})
+    print("| arrays | kgen | `x + x` |\n| --- | --: | --: |")
+    for name, x in (("CuPy", cupy.ones(1000, cupy.float32)), ("PyTorch", torch.ones(1000, device="cuda"))):
+        ours, theirs = side_by_side([partial(add, x), partial(x.__add__, x)])
+        print(f"| {name} | {ours:.1f} | {theirs:.1f} |")
+    with tempfile.TemporaryDirectory() as empty:
+        environment = os.environ | {"KGEN_CACHE_DIR": empty}
+        seconds = subprocess.check_output([sys.executable, "-c", _FIRST_CALLS], env=environment, text=True)
+    print(f"\nThe first call takes {' s, and the next new one '.join(seconds.split())} s.")

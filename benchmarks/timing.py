@@ -33,6 +33,12 @@ def microseconds(call, input_sets, wait=torch.cuda.synchronize, round_seconds=0.
     return statistics.median(timed(count) for _ in range(ROUNDS)) * 1e6
 
 
+def side_by_side(calls):
+    """Calls that the host bounds, in turns, so that its changing speed affects all alike."""
+    turns = [[microseconds(call, [()], round_seconds=0.002) for call in calls] for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
+
+
 @cache
 def copy_bytes_per_microsecond():
     source = torch.empty(2**30, dtype=torch.uint8, device="cuda").random_()

@@ -59,6 +59,7 @@ struct float16 {
 __device__ inline float to_float(float16 x) { return widen_float16(x.bits); }
 __device__ inline float16 to_float16(float x) { return {uint16(float16::pair(x, 0))}; }
 
+#ifdef __CUDACC__
 // Passes NaN on, where fmax drops it.
 __device__ inline double maximum(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }
 __device__ inline float maximum(float a, float b) {
@@ -69,6 +70,7 @@ __device__ inline float maximum(float a, float b) {
   return a != a || b != b ? a + b : fmaxf(a, b);
 #endif
 }
+#endif
 
 // A length that numbers below 2^31 are divided by, with one multiplication. The multiplier is
 // 2^(31 + ceil(log2(value))) / value, rounded up.

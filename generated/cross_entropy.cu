@@ -60,6 +60,7 @@ struct bfloat16 {
 __device__ inline float to_float(bfloat16 x) { return __uint_as_float(uint32(x.bits) << 16); }
 __device__ inline bfloat16 to_bfloat16(float x) { return {uint16(bfloat16::pair(x, 0))}; }
 
+#ifdef __CUDACC__
 // Passes NaN on, where fmax drops it.
 __device__ inline double maximum(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }
 __device__ inline float maximum(float a, float b) {
@@ -70,6 +71,7 @@ __device__ inline float maximum(float a, float b) {
   return a != a || b != b ? a + b : fmaxf(a, b);
 #endif
 }
+#endif
 
 // Element i of a run, from the word that holds it.
 template <typename T>

@@ -29,6 +29,7 @@ __device__ inline To bit_cast(From from) {
   return to;
 }
 
+#ifdef __CUDACC__
 // Passes NaN on, where fmax drops it.
 __device__ inline double maximum(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }
 __device__ inline float maximum(float a, float b) {
@@ -39,6 +40,7 @@ __device__ inline float maximum(float a, float b) {
   return a != a || b != b ? a + b : fmaxf(a, b);
 #endif
 }
+#endif
 
 // Element i of a run, from the word that holds it.
 template <typename T>

@@ -1,6 +1,7 @@
 """Checks a call's arguments against the spec, and finds the Program and the shapes that they mean."""
 
 import inspect
+import math
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ from kgen.lang.scalars import Scalars
 from kgen.lang.shapes import Shapes, match_shapes
 from kgen.lang.spec import Parameter, ParamValue, Schedule, Spec
 from kgen.runtime.arrays import HOST, Layout, layout_of
+
+_MOST_OUTPUT_BYTES = 2**48
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def signature(spec: Spec) -> inspect.Signature:
 
 
 def resolve(spec: Spec, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Call:
-    values = _bound(spec, args, keywords)
+    values = bound_arguments(spec, args, keywords)
     given = {
         name: values[name]
         for name, tensor in spec.inputs.items()
@@ -91,6 +94,7 @@ def resolve(spec: Spec, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> C
     shapes = match_shapes(
         program, lengths, params, _axes(spec, values["axis"]) if spec.axis else None, bool(keepdims)
     )
+    check_fit(program, shapes, _MOST_OUTPUT_BYTES, "no machine has more than")
     scalars = Scalars(shapes.sizes, params)
     check_preconditions(program, scalars)
     outs = _outs(program, shapes, values["out"])
@@ -104,7 +108,19 @@ def resolve(spec: Spec, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> C
     )
 
 
-def _bound(spec: Spec, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
+def check_fit(program: Program, shapes: Shapes, room: int, whose: str) -> None:
+    for name, output in program.outputs.items():
+        shape = shapes.of(name)
+        if (size := math.prod(shape) * output.dtype.size) > room or max(
+            shape, default=0
+        ) > _MOST_OUTPUT_BYTES:
+            raise CallError(
+                f"{program.spec.name}: `{name}` would be {output.dtype}{list(shape)}, which is "
+                f"{size / 1e9:,.1f} GB, and {whose} {room / 1e9:,.1f} GB of memory."
+            )
+
+
+def bound_arguments(spec: Spec, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
     form = signature(spec)
     try:
         bound = form.bind(*args, **keywords)
@@ -148,7 +164,9 @@ def _bind_types(spec: Spec, given: Mapping[str, Any], layouts: Mapping[str, Layo
 def _free_type(spec: Spec, name: str, value: Any) -> DType:
     try:
         dtype = (
-            DTYPES.get(value) or FROM_NUMPY.get(np.dtype(value)) if value is not None else spec.types[name][0]
+            DTYPES.get(str(value).removeprefix("torch.")) or FROM_NUMPY.get(np.dtype(value))
+            if value is not None
+            else spec.types[name][0]
         )
     except (TypeError, ValueError):
         dtype = None
@@ -168,9 +186,7 @@ def _number(value: Any) -> Number | None:
 def _constant(spec: Spec, name: str, value: Any, dtype: DType) -> Array:
     if not isinstance(value, int | float | np.generic | list | tuple):
         kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
-        raise CallError(
-            f"{spec.name}: `{name}` takes a NumPy or CuPy array, a number or a list, but got {kind}."
-        )
+        raise CallError(f"{spec.name}: `{name}` takes an array, a number or a list, but got {kind}.")
     try:
         items = np.array(value, dtype=object)
     except (TypeError, ValueError) as error:

@@ -1,200 +1,193 @@
 """An op: a spec that can be called."""
 
 import os
-import sys
+import pickle
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from kgen.call import Call, resolve, signature
+from kgen.call import Call, bound_arguments, check_fit, resolve, signature
+from kgen.documentation import CudaSource, docstring
 from kgen.errors import CallError, SpecError
-from kgen.lang.parse import check_tile_axes, parse_keys, parse_schedule, parse_text
+from kgen.lang.parse import listed, parse_keys, parse_text
 from kgen.lang.program import validate
-from kgen.lang.spec import Schedule, Spec
+from kgen.lang.spec import Spec
 from kgen.lang.syntax import Site
 from kgen.pipeline import compile_call
-from kgen.plan.target import Target, target_for
-from kgen.runtime import gpu, nvrtc
-from kgen.runtime.arrays import HOST, aligned_empty, layout_of
+from kgen.plan.target import CPU, Target
+from kgen.running import delivered, prepared, run, target_of, to_host
+from kgen.runtime import cpu, gpu, nvrtc
+from kgen.runtime.arrays import HOST
 from kgen.runtime.emulator import emulate
-from kgen.runtime.executable import Executable
+from kgen.runtime.exchange import Exchange, is_array
+from kgen.runtime.forms import describers
 
 _MOST_REMEMBERED = 1024
 
-# Runs an executable on inputs and on the arrays given as `out=`.
-Runner = Callable[[Executable, Sequence[Any], Sequence[Any]], Sequence[Any]]
+Launcher = gpu.Launcher | cpu.Launcher
 
 
 class Op:
-    """Call it with NumPy or CuPy arrays. It runs where they live, and returns the same kind."""
+    """Call it with arrays of NumPy, CuPy, PyTorch or any library with DLPack. It runs where they live."""
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self.name = self.__name__ = spec.name
-        self.__doc__ = spec.doc
+        self.__doc__ = docstring(spec)
         self.__signature__ = signature(spec)
-        self._result: Any = namedtuple("Result", spec.outputs) if len(spec.outputs) > 1 else None
-        # For each form of call seen on a GPU: its launcher, and its inputs' places among the arguments.
-        self._repeats: dict[tuple[Any, ...], tuple[gpu.Launcher, list[Any] | None]] = {}
+        self._result: Any = _result_type(tuple(spec.outputs)) if len(spec.outputs) > 1 else None
+        # For each form of call seen: its launcher, and its arrays' places among the arguments.
+        self._repeats: dict[object, tuple[Launcher, slice | list[int]]] = {}
 
     def __repr__(self) -> str:
         return f"<kgen op {self.name}{self.__signature__}>"
 
+    def __reduce__(self) -> tuple[Callable[[bytes], "Op"], tuple[bytes]]:
+        return _unpickled, (pickle.dumps((dict(self.spec.keys), self.name, self.spec.site)),)
+
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        # Every line here counts, since a small call is over in ten microseconds.
         values = (*args, *keywords.values()) if keywords else args
-        form = _form(values, keywords)
+        try:
+            form = (len(args), *keywords, *[describers[type(value)](value) for value in values])
+        except (KeyError, RuntimeError):  # No form tells all about these arguments.
+            form = None
         repeat = self._repeats.get(form)
         if repeat is None:
             return self._first_call(args, keywords, form)
         launcher, places = repeat
-        inputs = (
-            values if places is None else [values[place] if type(place) is int else place for place in places]
-        )
-        if "out" not in keywords or (outs := keywords["out"]) is None:
+        inputs = values[places] if type(places) is slice else [values[place] for place in places]
+        if "out" not in keywords or keywords["out"] is None:
             outputs = launcher.run(inputs)
+        elif launcher.may_share_memory(inputs, outs := listed(keywords["out"])):
+            return self._first_call(args, keywords, None)
         else:
-            outs = outs if isinstance(outs, tuple | list) else (outs,)
-            if gpu.may_share_memory(inputs, outs):
-                return self._first_call(args, keywords, ())
             outputs = launcher.run(inputs, outs)
         return tuple.__new__(self._result, outputs) if self._result else outputs[0]
 
-    def _first_call(self, args: tuple[Any, ...], keywords: Mapping[str, Any], form: tuple[Any, ...]) -> Any:
-        given = resolve(self.spec, args, keywords)
-        if given.device == HOST:
-            return self.pack(run(given, Target(), emulate))
-        nvrtc.warm_up()
+    def _first_call(self, args: tuple[Any, ...], keywords: Mapping[str, Any], form: object) -> Any:
+        arguments, exchange = self._exchanged(args, keywords)
+        if exchange.borrowed:
+            return self.pack(exchange.finish(self.unpack(self(**arguments))))
+        given = resolve(self.spec, (), arguments)
         call = prepared(given)
-        launcher = gpu.Launcher(compile_call(call, target_of(call)), call.device)
-        inputs = [
-            gpu.upload(a, call.device) if name in call.constants else a for name, a in call.arrays.items()
-        ]
+        launcher = _launcher(call)
+        inputs = {name: array for name, array in call.arrays.items() if name not in call.constants}
+        names = [*list(self.__signature__.parameters)[: len(args)], *keywords]
         if form and call is given:
-            names = [*list(self.__signature__.parameters)[: len(args)], *keywords]
-            places = [
-                a if name in call.constants else names.index(name)
-                for name, a in zip(call.arrays, inputs, strict=True)
-            ]
             if len(self._repeats) >= _MOST_REMEMBERED:
                 self._repeats.clear()
-            in_order = len(places) == len(names) and all(
-                type(p) is int and p == i for i, p in enumerate(places)
-            )
-            self._repeats[form] = launcher, None if in_order else places
-        return self.pack(_delivered(given, launcher.run(inputs, call.outs)))
+            places = [*map(names.index, inputs)]
+            self._repeats[form] = launcher, slice(len(places)) if places == [*range(len(places))] else places
+        outs = call.outs if any(out is not None for out in call.outs) else None
+        return self.pack(delivered(given, launcher.run([*inputs.values()], outs)))
+
+    def _exchanged(
+        self, args: tuple[Any, ...], keywords: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], Exchange]:
+        """The arguments by name, with every array as a view that a kernel can take."""
+        arguments = bound_arguments(self.spec, args, keywords)
+        outs = {f"out[{i}]": out for i, out in enumerate(listed(arguments["out"]))}
+        values = {name: arguments[name] for name in self.spec.inputs} | outs
+        arrays = {name: value for name, value in values.items() if is_array(value)}
+        exchange = Exchange(self.name, arrays, [name for name in outs if name in arrays])
+        values |= exchange.views
+        out = None if arguments["out"] is None else tuple(values.pop(name) for name in outs)
+        return arguments | {name: values[name] for name in self.spec.inputs} | {"out": out}, exchange
+
+    def resolve(self, /, *args: Any, **keywords: Any) -> Call:
+        return resolve(self.spec, (), self._exchanged(args, keywords)[0])
 
     def pack(self, outputs: Sequence[Any]) -> Any:
         """Outputs as a call returns them: one array, or a named tuple."""
         return self._result._make(outputs) if self._result else outputs[0]
 
-    def source(self, /, *args: Any, **keywords: Any) -> str:
-        """The CUDA that this call would run. For NumPy arrays, what an H100 would."""
-        call = prepared(resolve(self.spec, args, keywords))
-        return compile_call(call, target_of(call)).source
+    def unpack(self, result: Any) -> list[Any]:
+        return list(result) if self._result else [result]
+
+    def source(self, /, *args: Any, **keywords: Any) -> CudaSource:
+        """The CUDA that this call would run. For arrays on the CPU, what an H100 would."""
+        call = prepared(self.resolve(*args, **keywords))
+        return CudaSource(compile_call(call, target_of(call)).source)
 
     def reference(self, /, *args: Any, **keywords: Any) -> Any:
         """NumPy's answer, worked out from the spec in float64 and rounded once."""
         from kgen.verify.reference import Arguments, reference
 
-        call = resolve(self.spec, args, keywords)
-        on_host = {
-            name: array if isinstance(array, np.ndarray) else array.get()
-            for name, array in call.arrays.items()
-        }
+        call = self.resolve(*args, **keywords)
+        on_host = {name: to_host(array) for name, array in call.arrays.items()}
         outputs = reference(Arguments(call.program, call.shapes, call.scalars, on_host))
-        return self.pack(_delivered(call, outputs) if call.device == HOST else outputs)
+        return self.pack(delivered(call, outputs) if call.device == HOST else outputs)
 
     def emulate(self, /, *args: Any, **keywords: Any) -> Any:
         """Runs the CUDA source on the CPU, with every access checked. NumPy arrays in and out."""
-        call = resolve(self.spec, args, keywords)
+        call = self.resolve(*args, **keywords)
         if call.device != HOST:
-            raise CallError(f"{self.name}: `emulate` takes NumPy arrays, but got CuPy ones. Use `.get()`.")
+            raise CallError(f"{self.name}: `emulate` takes NumPy arrays, but got arrays on a GPU.")
+        _check_fit_on_host(call)
         return self.pack(run(call, Target(), emulate))
 
     def with_schedule(self, **keys: Any) -> "Op":
         """The same op with these `[schedule]` keys set, whichever schedule applies."""
-        new = parse_schedule(keys, Site(self.name) / "schedule")
-        old = (*self.spec.schedules, Schedule())
-        changes = {key: getattr(new, key) for key in keys}
-        spec = replace(
-            self.spec, schedules=(new, *old) if new.when else tuple(replace(s, **changes) for s in old)
-        )
-        check_tile_axes(spec)
-        if new.when:
-            validate(spec)
-        return Op(spec)
-
-
-def _form(values: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, ...]:
-    """Everything about some arguments but the contents of GPU arrays. Empty if that cannot be told."""
-    cupy = sys.modules.get("cupy")
-    if cupy is None:
-        return ()
-    form: list[Any] = [*keywords]
-    for value in values:
-        kind = type(value)
-        if kind is cupy.ndarray:
-            memory = value.data
-            form.append((value.shape, value.strides, value.dtype, memory.ptr & 15, memory.device_id))
-        elif kind is int:
-            form.append(value)
-        elif kind in (str, bool, type) or value is None or isinstance(value, np.dtype):
-            form.append((kind, value))
-        elif kind is float or isinstance(value, np.generic):
-            form.append((kind, repr(value)))  # 0.0 equals -0.0, and NaN nothing.
-        elif isinstance(value, tuple | list) and (items := _form(value, {})):
-            form.append((list, items))
+        old = listed(self.spec.keys.get("schedule", []))
+        if "when" in keys:
+            schedules = [keys, *old]
         else:
-            return ()
-    return tuple(form)
+            schedules = [
+                {**schedule, **keys} for schedule in ([*old, {}] if all("when" in s for s in old) else old)
+            ]
+        return define(self.name, **{**self.spec.keys, "schedule": schedules})
+
+    def as_torch(self, backward: Callable[..., Any] | None = None) -> Any:
+        """A PyTorch custom op, which `torch.compile` can trace.
+
+        `backward` is a function or another op. It gets, by name, whichever it asks for of this op's
+        arguments, its outputs, and `grad_NAME` for each output. It gives the inputs' gradients in order,
+        or as fields named `grad_NAME`.
+        """
+        from kgen.torch_ops import custom_op
+
+        return custom_op(self, backward)
 
 
-def target_of(call: Call) -> Target:
-    return Target() if call.device == HOST else target_for(*gpu.properties(call.device))
+def _check_fit_on_host(call: Call) -> None:
+    room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if all(out is None for out in call.outs):  # What is given may be mapped from a file.
+        check_fit(call.program, call.shapes, room, "this machine has")
 
 
-def prepared(call: Call) -> Call:
-    """The call itself, or one with copies of the arrays that a kernel cannot use as they are."""
-    outs = [layout_of(out) for out in call.outs]
-    usable = tuple(
-        out if layout and layout.is_addressable else None for out, layout in zip(call.outs, outs, strict=True)
+def _launcher(call: Call) -> Launcher:
+    constants = {name: array for name, array in call.arrays.items() if name in call.constants}
+    if call.device == HOST:
+        _check_fit_on_host(call)
+        return cpu.Launcher(compile_call(call, CPU), constants)
+    nvrtc.warm_up()
+    check_fit(call.program, call.shapes, gpu.describe(call.device)["totalGlobalMem"], "the GPU has")
+    like = next(
+        array
+        for array in (*call.arrays.values(), *call.outs)
+        if is_array(array) and not any(array is c for c in constants.values())
     )
-    copies = {}
-    for name, array in call.arrays.items():
-        layout = layout_of(array)
-        if (
-            layout
-            and name not in call.constants
-            and (not layout.is_addressable or any(o and layout.overlaps(o) for o in outs))
-        ):
-            copies[name] = array.copy() if layout.device != HOST else _host_copy(array)
-    if not copies and all(new is old for new, old in zip(usable, call.outs, strict=True)):
-        return call
-    return replace(call, arrays={**call.arrays, **copies}, outs=usable)
+    return gpu.Launcher(compile_call(call, target_of(call)), call.device, like, constants)
 
 
-def run(given: Call, target: Target, runner: Runner) -> Sequence[Any]:
-    """Runs a call in full, with nothing remembered."""
-    call = prepared(given)
-    inputs = [_host_copy(array) if name in call.constants else array for name, array in call.arrays.items()]
-    return _delivered(given, runner(compile_call(call, target), inputs, call.outs))
+@lru_cache(maxsize=1024)
+def _result_type(fields: tuple[str, ...]) -> Any:
+    """A named tuple that pickles, though no module has its class."""
+    members = {"__slots__": (), "__reduce__": lambda result: (_result, (fields, tuple(result)))}
+    return type("Result", (namedtuple("Result", fields),), members)
 
 
-def _host_copy(array: Any) -> Any:
-    copy = aligned_empty(array.shape, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
-    copy[...] = array
-    return copy
+def _result(fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return _result_type(fields)._make(values)
 
 
-def _delivered(call: Call, outputs: Sequence[Any]) -> list[Any]:
-    for out, output in zip(call.outs, outputs, strict=True):
-        if out is not None and out is not output:
-            out[...] = output
-    return [output if out is None else out for out, output in zip(call.outs, outputs, strict=True)]
+# A worker unpickles the op again for every task, and should plan its calls only once.
+@lru_cache(maxsize=256)
+def _unpickled(state: bytes) -> Op:
+    return Op(parse_keys(*pickle.loads(state)))
 
 
 def _checked(spec: Spec) -> Op:
@@ -202,17 +195,20 @@ def _checked(spec: Spec) -> Op:
     return Op(spec)
 
 
-def load(path: str | os.PathLike[str]) -> Op:
-    """The op in a TOML file, named after the file."""
+def read_spec(path: str | os.PathLike[str]) -> str:
     try:
-        text = Path(path).read_text("utf-8-sig")
+        return Path(path).read_text("utf-8-sig")
     except OSError as error:
         raise SpecError(f"{path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         raise SpecError(
             f"{path}: a spec is UTF-8 text, and this is not ({error}). Save it as UTF-8."
         ) from None
-    return _checked(parse_text(text, Path(path).stem, str(path)))
+
+
+def load(path: str | os.PathLike[str]) -> Op:
+    """The op in a TOML file, named after the file."""
+    return _checked(parse_text(read_spec(path), Path(path).stem, str(path)))
 
 
 def loads(text: str, name: str = "op") -> Op:

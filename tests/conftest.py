@@ -4,7 +4,8 @@ import hypothesis
 import numpy as np
 import pytest
 
-from kgen.runtime.gpu import has_gpu, load_cupy
+from kgen.runtime.gpu import has_gpu
+from kgen.runtime.libraries import load_cupy
 from kgen.verify.devices import Mirror
 
 _quiet = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}

@@ -11,7 +11,7 @@ import pytest
 
 import kgen
 from kgen import ops
-from kgen.runtime.gpu import load_cupy
+from kgen.runtime.libraries import load_cupy
 
 pytestmark = pytest.mark.gpu
 

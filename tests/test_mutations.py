@@ -36,7 +36,7 @@ BUGS = {
     "a result that is not shared": ("softmax", r"return EVERYONE \? share_in_warp\(state, 32\) : state;", "return state;"),
     "a finite identity": ("min", r"\{(INFINITY|double\(INFINITY\))\}", "{3.4028235e38f}"),
     "zero as the identity of max": ("max", r"\{-(128|32768)\}", "{0}"),
-    "a max that drops NaN": ("max", r"return a != a \|\| b != b \? a \+ b : (fmaxf?\(a, b\));", r"return \1;"),
+    "a max that drops NaN": ("max", r"= maximum\(", "= max("),
     "the last tie in a thread": ("argmax", r"better = (\(?!\([^;]*?) <= ", r"better = \1 < "),
     "the last tie between threads": ("argmax", r"rhs\.index < lhs\.index", "rhs.index > lhs.index"),
     "the last NaN": ("argmax", r" & !isnan\(state[^)]*\)", ""),

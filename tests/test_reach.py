@@ -9,9 +9,9 @@ from jinja2.visitor import NodeTransformer
 
 import kgen
 from kgen.emit import render
-from kgen.op import prepared
 from kgen.pipeline import compile_call
 from kgen.resources import TEMPLATES
+from kgen.running import prepared
 from kgen.verify.check import EXAMPLES, Checker
 from kgen.verify.coverage import PATHS
 from kgen.verify.devices import find_device

@@ -22,6 +22,7 @@ _FILES = (
     "copies",
     "tensor_cores",
     "products",
+    "host_sorts",
 )
 
 

@@ -7,13 +7,13 @@ from kgen.emit.printer import Scope
 from kgen.emit.spelling import Code, c_type, is_half, spell_element
 from kgen.lang.graph import TRUE
 from kgen.lower.nest import Pick
-from kgen.plan.kernel import LongSort, Select, TeamSort, Walk
+from kgen.plan.kernel import LongSort, Loops, Select, TeamSort, Walk
 
 
-def describe_order(scope: Scope, tiling: TeamSort | Select | LongSort) -> dict[str, Any]:
+def describe_order(scope: Scope, tiling: TeamSort | Select | LongSort | Loops) -> dict[str, Any]:
     nest, order = scope.symbols.kernel.nest, tiling.order
     source = nest.sorted
-    assert source is not None
+    assert source is not None and order is not None
     key, finishing, picks = source.key, scope.block(), {}
     for pick in (node for node in nest.nodes if isinstance(node, Pick)):
         name = scope.symbols.names.of(

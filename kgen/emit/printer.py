@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from kgen.dtypes import BOOL, INT64, DType
-from kgen.emit.names import PRODUCT_LOCALS, Names
+from kgen.emit.names import LOOPS_LOCALS, PRODUCT_LOCALS, Names
 from kgen.emit.spelling import (
     SUM,
     Code,
@@ -22,10 +22,11 @@ from kgen.emit.spelling import (
 from kgen.lang.graph import TRUE, Apply, Cast, Const, Node, Owner, Reducer, Slot, Sweep, apply, is_call, walk
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Buffer, Field, Fold, Read, Scalar, Store
-from kgen.plan.kernel import Address, Contract, Int, Kernel, Operand
+from kgen.plan.kernel import Address, Contract, Int, Kernel, Loops, Operand
 
 # A longer expression gets a variable.
 _LONGEST = 56
+_LOCALS: dict[type, str] = {Contract: PRODUCT_LOCALS, Loops: LOOPS_LOCALS}
 _MASK = Slot(BOOL, "arg", "is selected")
 
 # The C++ place that holds each field of a state.
@@ -36,8 +37,9 @@ class Symbols:
     """The names of a kernel's parameters and loops."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel, self.names = kernel, Names(PRODUCT_LOCALS if isinstance(kernel.tiling, Contract) else "")
+        self.kernel, self.names = kernel, Names(_LOCALS.get(type(kernel.tiling), ""))
         self.labels = dict(kernel.labels)
+        self.unroll = "#pragma GCC unroll 64" if isinstance(kernel.tiling, Loops) else "#pragma unroll"
         self.serial = dict(kernel.serial)
         # The spec's own names go first, so that made-up ones give way.
         for buffer in (*kernel.reads, *kernel.writes):
@@ -216,7 +218,7 @@ class Scope:
             unrolled = isinstance(extent, int)
             counter = "int" if unrolled else c_type(self.symbols.kernel.index)
             header = f"for ({counter} {name} = 0; {name} < {extent}; ++{name})"
-            body = "#pragma unroll\n" * unrolled + f"{header} {{\n{body}\n}}"
+            body = f"{self.symbols.unroll}\n" * unrolled + f"{header} {{\n{body}\n}}"
         self.lines.append(body)
 
     def stores(self, stores: Sequence[Node], loops: Sequence[str] = ()) -> None:

@@ -1,5 +1,6 @@
 """Kernels to one CUDA source file."""
 
+import sys
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import jinja2
 
 from kgen.dtypes import INT32, UINT32, UINT64
 from kgen.emit.library import primitives_for
+from kgen.emit.loops import describe_loops
 from kgen.emit.maps import describe_map, describe_plain, describe_tile
 from kgen.emit.names import identifier
 from kgen.emit.orders import describe_order
@@ -30,6 +32,7 @@ from kgen.plan.kernel import (
     Contract,
     Kernel,
     LongSort,
+    Loops,
     Map,
     Patch,
     Plain,
@@ -41,6 +44,7 @@ from kgen.plan.kernel import (
     parts_of,
 )
 from kgen.resources import TEMPLATES
+from kgen.runtime import cache as disk
 
 _SKELETONS: dict[type, tuple[str, Any]] = {
     Plain: ("plain.cu.j2", describe_plain),
@@ -51,6 +55,7 @@ _SKELETONS: dict[type, tuple[str, Any]] = {
     TeamSort: ("sort.cu.j2", describe_order),
     Select: ("select.cu.j2", describe_order),
     Contract: ("product.cu.j2", describe_product),
+    Loops: ("loops.cpp.j2", describe_loops),
     LongSort: ("long_sort.cu.j2", describe_order),
 }
 
@@ -60,6 +65,17 @@ class Source:
     text: str
     # The name of each kernel's function.
     entries: tuple[str, ...]
+
+
+class _CompiledTemplates(jinja2.BytecodeCache):
+    def load_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+        bucket.bytecode_from_string(disk.read(self._name(bucket)) or b"")
+
+    def dump_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+        disk.write(self._name(bucket), bucket.bytecode_to_string())
+
+    def _name(self, bucket: jinja2.bccache.Bucket) -> str:
+        return disk.entry_name((bucket.key, bucket.checksum, jinja2.__version__, sys.version), ".jinja")
 
 
 @cache
@@ -73,7 +89,7 @@ def environment() -> jinja2.Environment:
         auto_reload=False,
         optimized=False,
         # Compiling the templates would otherwise be a third of a first call.
-        bytecode_cache=jinja2.FileSystemBytecodeCache(),
+        bytecode_cache=_CompiledTemplates(),
     )
     jinja.filters |= {"c_type": c_type, "comment": _comment}
     return jinja

@@ -63,13 +63,13 @@ def parse_keys(keys: Mapping[str, Any], name: str, site: Site) -> Spec:
         else:
             types[entry] = _dtypes(value, at)
     known = [*DTYPES, *types, *derived]
-    require = _listed(keys.get("require", []))
+    require = listed(keys.get("require", []))
     spec = Spec(
         name=name,
         site=site,
         keys=keys,
         doc=_expect(keys.get("doc", ""), str, site / "doc").strip(),
-        example=tuple(_expect(word, str, site / "example") for word in _listed(keys.get("example", []))),
+        example=tuple(_expect(word, str, site / "example") for word in listed(keys.get("example", []))),
         axis=_axis(keys["axis"], site / "axis") if "axis" in keys else None,
         require=tuple(_expression(text, site / "require") for text in require),
         types=types,
@@ -82,7 +82,7 @@ def parse_keys(keys: Mapping[str, Any], name: str, site: Site) -> Spec:
         functions={entry: parse_function(value, at) for entry, value, at in table("functions")},
         reducers={entry: parse_reducer(entry, value, at) for entry, value, at in table("reducers")},
         schedules=tuple(
-            parse_schedule(value, site / "schedule") for value in _listed(keys.get("schedule", []))
+            parse_schedule(value, site / "schedule") for value in listed(keys.get("schedule", []))
         ),
     )
     _check_names(spec)
@@ -158,7 +158,7 @@ def _expect(value: Any, kind: type[_T], site: Site) -> _T:
     return value
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
@@ -186,7 +186,7 @@ def _expression(value: Any, site: Site) -> Expression:
 
 def _dtypes(value: Any, site: Site) -> tuple[DType, ...]:
     found: list[DType] = []
-    for word in _listed(value):
+    for word in listed(value):
         if _expect(word, str, site) not in DTYPES and word not in GROUPS:
             raise site.error(f"unknown dtype `{word}`.{did_you_mean(word, [*DTYPES, *GROUPS])}")
         found += GROUPS.get(word) or [DTYPES[word]]
@@ -234,7 +234,7 @@ def _input(value: Any, known: Collection[str], site: Site) -> Tensor:
 
 
 def _parameter(value: Any, site: Site) -> Parameter:
-    items = _listed(value)
+    items = listed(value)
     if items and all(isinstance(item, str) for item in items):
         return Parameter(items[0], tuple(dict.fromkeys(items)))
     if not items or not all(isinstance(item, int | float) for item in items):
@@ -253,7 +253,7 @@ def _axis(value: Any, site: Site) -> AxisOption:
     name, default = _name(keys.get("name"), site / "name"), keys.get("default", -1)
     if default == "all":
         return AxisOption(name, None)
-    return AxisOption(name, tuple(_expect(d, int, site / "default") for d in _listed(default)))
+    return AxisOption(name, tuple(_expect(d, int, site / "default") for d in listed(default)))
 
 
 def _check_names(spec: Spec) -> None:

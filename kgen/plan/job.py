@@ -42,6 +42,8 @@ class Job:
     target: Target
     # The most that the kernel counts up to, if it does not number the nest's points one by one.
     counts: tuple[int, ...] = ()
+    # Strides up to this are written into the kernel.
+    fixed_stride: int = 1
     values: dict[Arg, int] = field(default_factory=dict)
 
     def with_nest(self, nest: Nest) -> "Job":
@@ -192,7 +194,14 @@ class Job:
                 return value if fixed or abs(value) <= 1 else self.arg(f"{owner}_{label}", value)
 
             strides = tuple(
-                (loop, number(f"{label_of(loop)}_stride", stride, (at, loop) in in_runs))
+                (
+                    loop,
+                    number(
+                        f"{label_of(loop)}_stride",
+                        stride,
+                        (at, loop) in in_runs or abs(stride) <= self.fixed_stride,
+                    ),
+                )
                 for loop, stride in sorted(at.strides, key=lambda term: (-abs(term[1]), term[0]))
             )
             return Address(self.index, number("offset", at.offset), strides)

@@ -281,7 +281,30 @@ class Contract:
     results: Walk
 
 
-Tiling = Plain | Map | Tile | Reduce | Scan | TeamSort | Select | LongSort | Contract
+@dataclass(frozen=True)
+class Loops:
+    """Any nest, for the CPU. Threads share the steps of `results`, or else the parts of each row."""
+
+    results: Walk
+    # Vector lanes follow the last loop of `results`, the last of `batches`, or neither.
+    across: bool = False
+    along: bool = False
+    lanes: int = 1
+    lane_length: Int = 1
+    # The row, in batches of up to `batch` points of its last loop, whose length is `run`.
+    batches: Walk = Walk((), (), 1)
+    batch: int = 1
+    run: Int = 1
+    part_batches: Int = 1
+    shares_rows: bool = False
+    # For each outer fold, the narrowest types that hold a batch's fields. More of those fit in a vector.
+    batch_types: tuple[tuple[Node, tuple[DType, ...]], ...] = ()
+    # The folds whose batches keep the number of a step, in place of the far wider position.
+    stepped: tuple[Node, ...] = ()
+    order: Order | None = None
+
+
+Tiling = Plain | Map | Tile | Reduce | Scan | TeamSort | Select | LongSort | Contract | Loops
 
 PARTIALS, COUNTERS, CELLS = "block partials", "block counters", "atomic cells"
 KEYS, TALLIES, BINS = "sorted keys", "row tallies", "row bins"

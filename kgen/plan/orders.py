@@ -23,7 +23,7 @@ _CHUNKS_FOR_EACH_PART = 8
 
 
 def plan_order(job: Job) -> Step:
-    planner = _Planner(in_position_order(job))
+    planner = Ordering(in_position_order(job))
     length, target = planner.length, job.target
     if planner.order.ranks and planner.wanted <= WARP and length > target.select_length:
         return planner.select()
@@ -32,7 +32,7 @@ def plan_order(job: Job) -> Step:
     )
 
 
-class _Planner:
+class Ordering:
     def __init__(self, job: Job) -> None:
         self.job, nest, source = job, job.nest, job.nest.sorted
         assert source is not None

@@ -8,6 +8,7 @@ from kgen.lower.nest import Nest, Store
 from kgen.lower.stages import merge_exponential_sums, split_first_stage
 from kgen.plan.job import Job, Step
 from kgen.plan.kernel import WARP, Launch, Plan
+from kgen.plan.loops import plan_loops
 from kgen.plan.maps import plan_map, plan_plain
 from kgen.plan.orders import plan_order
 from kgen.plan.products import plan_product, tileable_product
@@ -38,8 +39,10 @@ def plan(
 def _steps(job: Job, tag: str) -> Iterator[Step]:
     nest = job.nest
     stored = _scratch_stored(nest, job.misalignment)
-    if nest.sorted or nest.scans:
-        launches, scratch = plan_order(job) if nest.sorted else plan_scan(job)
+    if job.target.is_cpu or nest.sorted or nest.scans:
+        launches, scratch = (plan_loops if job.target.is_cpu else plan_order if nest.sorted else plan_scan)(
+            job
+        )
         yield launches, {**scratch, **stored}
     elif not job.target.tuned or (nest.row and not nest.stages):
         yield plan_plain(job, "The plain skeleton runs any nest."), stored

@@ -95,8 +95,9 @@ def _launches(job: Job, option: Option) -> list[Launch]:
         results=_results(job, option, turned),
     )
     ways = " and ".join(dict.fromkeys(_LOADINGS[operand.loading] for operand in operands))
+    sides = " x ".join(map(str, tiling.tile))
     reason = (
-        f"{_ENGINES[method.engine]} multiplies {' x '.join(map(str, tiling.tile))} tiles of {method.stored[0]}"
+        f"{_ENGINES[method.engine]} multiplies {sides} tiles of {method.stored[0]}"
         f"{' parts' * (method.parts > 1)}, loaded through {ways}."
         + f" {option.splits} blocks share the depth of each tile."
         * (option.splits > 1)

@@ -55,7 +55,7 @@ class Rows:
             loops.sort(key=lambda loop: loop == lane)
         self.across = lane in self.parallel
         self.element_bytes = lead.buffer.dtype.size
-        self.job = job = _trusting_order(job, [*self.row, *(loop for loop in nest.row if loop in short)])
+        self.job = job = trusting_order(job, [*self.row, *(loop for loop in nest.row if loop in short)])
         nest = job.nest
 
         self.stores_rows = any(map(nest.along_row, nest.stores))
@@ -102,7 +102,7 @@ def state_bytes(job: Job, folds: Iterable[Fold]) -> int:
     return ceil_div(sum(sizes), max(sizes)) * max(sizes)
 
 
-def _trusting_order(job: Job, visited: list[str]) -> Job:
+def trusting_order(job: Job, visited: list[str]) -> Job:
     """Drops the shortcut of each outer fold that needs an order which memory does not give."""
 
     def change(old: Node, node: Node) -> Node:

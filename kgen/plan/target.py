@@ -77,9 +77,20 @@ class Target:
     # With this many rows of tiles, an odd one out may have an idle partner.
     clustered_rows: int = 64
 
+    # These apply to the CPU, which gets plain loops: the vector lanes along and across rows, the steps of
+    # a batch, and the points that are worth waking threads for.
+    is_cpu: bool = False
+    lanes_along: int = 64
+    lanes_across: int = 1024
+    batch_steps: int = 64
+    threaded_points: int = 2**19
+
     @property
     def resident_threads(self) -> int:
         return self.multiprocessors * self.threads_per_multiprocessor
+
+
+CPU = Target(is_cpu=True, index_limit=0, small_points=2**14, unrolled_points=16)
 
 
 def target_for(arch: int, multiprocessors: int, threads_per_multiprocessor: int) -> Target:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.dtypes import Array
+from kgen.dtypes import BFLOAT16, DTYPES, Array
 
 HOST = -1
 
@@ -92,10 +92,35 @@ def layout_of(value: Any) -> Layout | None:
     """None for what is not an array of a library that kgen knows."""
     if isinstance(value, np.ndarray):
         return Layout(value.dtype, value.shape, value.strides, value.ctypes.data, HOST)
-    # Whoever has a CuPy array has imported CuPy, so there is no need to.
-    if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
+    if is_cupy(value):
         return Layout(value.dtype, value.shape, value.strides, value.data.ptr, value.data.device_id)
+    if is_tensor(value) and (dtype := DTYPES.get(str(value.dtype).removeprefix("torch."))):
+        strides = tuple(step * dtype.size for step in value.stride())
+        return Layout(dtype.numpy, tuple(value.shape), strides, value.data_ptr(), value.get_device())
     return None
+
+
+# Whoever has an array of a library has imported it, so there is no need to.
+def is_cupy(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def tensor_as_numpy(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.dtype is torch.bfloat16:
+        return np.asarray(tensor.detach().view(torch.int16).numpy()).view(BFLOAT16.numpy)
+    return np.asarray(tensor.detach().numpy())
+
+
+def numpy_as_tensor(array: Array) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype == BFLOAT16.numpy:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -4,11 +4,12 @@ import ctypes
 import re
 import shutil
 import subprocess
+import sys
+import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from ctypes import c_char_p, c_int64, c_uint64, c_void_p
 from functools import cache, lru_cache
-from pathlib import Path
 
 import numpy as np
 
@@ -16,8 +17,14 @@ from kgen.dtypes import Array
 from kgen.errors import KernelFault
 from kgen.runtime.arrays import aligned_empty, layout_of
 from kgen.runtime.executable import Executable, Step
-from kgen.runtime.host_compiler import KERNEL_FILE, build_kernels, build_runtime
+from kgen.runtime.host_compiler import KERNEL_FILE, build, kernel_files, load
 
+_CHECKS = "thread,alignment,bounds,signed-integer-overflow,integer-divide-by-zero,shift-exponent"
+_FLAGS = ("-O1", "-g1", "-fno-math-errno", "-fno-stack-protector", f"-fsanitize={_CHECKS}")
+# A kernel finds the emulator's hooks when it is loaded. Some compilers copy structs with plain libc
+# calls, which must be seen too.
+_WRAPPED = "-Wl,--wrap=memcpy,--wrap=memmove,--wrap=memset"
+_LINK = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ("-nostdlib", _WRAPPED)
 _INPUT, _OUTPUT, _SCRATCH, _ZEROED = range(4)
 _MAX_RANK = 64
 # The emulator is one machine, with one set of fibers.
@@ -48,14 +55,17 @@ class _Fault(ctypes.Structure):
 
 @cache
 def _runtime() -> ctypes.CDLL:
-    return ctypes.CDLL(str(build_runtime()), ctypes.RTLD_GLOBAL)
+    return load(*build({"main.cpp": '#include "emulator.cpp"\n'}, ("-O2",), ("-ldl",)), ctypes.RTLD_GLOBAL)
+
+
+def build_kernels(source: str, entries: Sequence[str]) -> tuple[str, bytes]:
+    return build(kernel_files("cuda.h", source, entries), _FLAGS, _LINK)
 
 
 @lru_cache(maxsize=4096)
-def _library(source: str, entries: tuple[str, ...]) -> tuple[ctypes.CDLL, Path]:
+def _library(source: str, entries: tuple[str, ...]) -> ctypes.CDLL:
     _runtime()
-    path = build_kernels(source, entries)
-    return ctypes.CDLL(str(path)), path
+    return load(*build_kernels(source, entries))
 
 
 def emulate(
@@ -81,7 +91,7 @@ def emulate(
     }
     arrays = {name: array for group in groups.values() for name, array in group.items()}
     regions = [_region(array, role) for role, group in groups.items() for array in group.values()]
-    library, path = _library(executable.source, executable.entries)
+    library = _library(executable.source, executable.entries)
     launches = [_launch(library, step, arrays) for step in executable.steps]
     fault = _Fault()
     with _running:
@@ -95,7 +105,7 @@ def emulate(
             ctypes.byref(fault),
         )
     if fault.what:
-        raise KernelFault(_report(fault, executable, list(arrays), regions, path))
+        raise KernelFault(_report(fault, executable, list(arrays), regions))
     for name, array in zeroed.items():
         if array.any():
             raise KernelFault(f"the kernel did not leave its {name} as zeros for the next launch.")
@@ -114,7 +124,7 @@ def _region(array: Array, role: int) -> _Region:
 
 
 def _launch(library: ctypes.CDLL, step: Step, arrays: Mapping[str, Array]) -> _Launch:
-    # Each is a BoxedArray, in `templates/emulator/matrices.h`.
+    # Each is a BoxedArray, in `templates/host/matrices.h`.
     maps = [
         (c_int64 * 11)(arrays[m.buffer].ctypes.data + m.offset, *m.lengths, *m.strides, *m.box)
         for m in step.maps
@@ -127,9 +137,7 @@ def _launch(library: ctypes.CDLL, step: Step, arrays: Mapping[str, Array]) -> _L
     return launch
 
 
-def _report(
-    fault: _Fault, executable: Executable, names: Sequence[str], regions: Sequence[_Region], library: Path
-) -> str:
+def _report(fault: _Fault, executable: Executable, names: Sequence[str], regions: Sequence[_Region]) -> str:
     what = str(fault.what.decode())
     if fault.launch < 0:
         return f"{what}: nothing wrote {fault.offset} of the elements of `{names[fault.region]}`."
@@ -140,17 +148,21 @@ def _report(
             f" which spans {region.end - region.begin})"
         )
     lines = executable.source.split("\n")
-    shown = "".join(f"\n  line {n}: {lines[n - 1].strip()}" for n in _source_lines(library, fault.code))
+    shown = "".join(
+        f"\n  line {n}: {lines[n - 1].strip()}"
+        for n in _source_lines(executable.source, executable.entries, fault.code)
+    )
     entry = executable.steps[fault.launch].entry
     return f"{what}, in thread {fault.thread} of block {fault.block} of {entry}.{shown}"
 
 
 @lru_cache(maxsize=256)
-def _source_lines(library: Path, code: int) -> list[int]:
+def _source_lines(source: str, entries: tuple[str, ...], code: int) -> list[int]:
     """The line of the kernel that a place in its library came from, then those of what it called."""
     if not shutil.which("addr2line"):
         return []
-    found = subprocess.run(
-        ["addr2line", "-i", "-e", library, hex(code)], capture_output=True, text=True, check=False
-    )
+    with tempfile.NamedTemporaryFile(prefix="kgen-", buffering=0) as library:
+        library.write(build_kernels(source, entries)[1])
+        command = ["addr2line", "-i", "-e", library.name, hex(code)]
+        found = subprocess.run(command, capture_output=True, text=True, check=False)
     return [int(line) for line in reversed(re.findall(rf"{re.escape(KERNEL_FILE)}:(\d+)", found.stdout))]

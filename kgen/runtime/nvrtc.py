@@ -6,7 +6,6 @@ CuPy's own compile path adds -ftz=true, which would flush subnormals, so NVRTC i
 import threading
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from kgen.errors import Error
@@ -47,9 +46,9 @@ def compile_cubin(source: str, arch: int, *more_flags: str) -> tuple[bytes, str]
         text = log.rstrip(b"\0").decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise Error(f"{version} could not compile the kernel for sm_{arch}:\n{text}")
-        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, cubin)
-        return bytes(cubin), text
+        image = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, image)
+        return bytes(image), text
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -65,6 +64,6 @@ def warm_up() -> None:
     threading.Thread(target=start).start()
 
 
-def cubin_path(source: str, arch: int) -> Path:
+def cubin(source: str, arch: int) -> bytes:
     key = (_nvrtc()[1], f"sm_{arch}", *FLAGS, source)
     return cached(key, ".cubin", lambda: compile_cubin(source, arch)[0])

@@ -23,8 +23,9 @@ from kgen.call import resolve
 from kgen.dtypes import FROM_NUMPY, Array
 from kgen.errors import CallError, Error, KernelFault, Mismatch, SpecError
 from kgen.lang.spec import Schedule, Spec
-from kgen.op import Op, prepared
+from kgen.op import Op
 from kgen.pipeline import compile_call, plan_call
+from kgen.running import prepared
 from kgen.verify.choices import Choices
 from kgen.verify.coverage import Features, features, most_varied
 from kgen.verify.devices import Device, find_device

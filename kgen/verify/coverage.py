@@ -11,6 +11,7 @@ from kgen.plan.kernel import (
     Contract,
     Kernel,
     LongSort,
+    Loops,
     Patch,
     Plan,
     Reduce,
@@ -36,6 +37,7 @@ PATHS = (
     "select", "select in parts", "merge sort", "counting",
     "product in lanes", "product in warps", "product in warpgroups", "split floats", "split depth",
     "tiles by tensor_map", "tiles by async", "tiles by registers", "turned tiles", "turned results",
+    "sorted rows", "lanes along rows", "lanes across rows", "threads in a row", "threads on rows",
     "packed loads", "packed stores", "unaligned loads", "peeled heads", "edges", "overlapping packs",
 )  # fmt: skip
 
@@ -86,6 +88,9 @@ def paths(kernel: Kernel) -> Iterator[str]:
         yield "select" if tiling.is_last else "select in parts"
     elif isinstance(tiling, LongSort):
         yield "counting" if tiling.phase == "count" else "merge sort"
+    elif isinstance(tiling, Loops):
+        yield "sorted rows" if tiling.order else f"lanes {'along' if tiling.along else 'across'} rows"
+        yield "threads in a row" if tiling.shares_rows else "threads on rows"
     elif isinstance(tiling, Contract):
         yield f"product in {tiling.engine}"
         yield from (f"tiles by {operand.loading}" for operand in tiling.operands)

@@ -1,4 +1,4 @@
-"""Where a trial runs. Both devices take NumPy arguments, and give NumPy results."""
+"""Where a trial runs. Every device takes NumPy arguments, and gives NumPy results."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,14 +11,16 @@ from kgen.call import resolve
 from kgen.dtypes import Array
 from kgen.errors import Error, KernelFault
 from kgen.lang.spec import Spec
-from kgen.op import Op, prepared, run
-from kgen.plan.target import Target, target_for
-from kgen.runtime import emulator, gpu, host_compiler, nvrtc
+from kgen.op import Op
+from kgen.plan.target import CPU, Target, target_for
+from kgen.running import prepared, run
+from kgen.runtime import cpu, emulator, gpu, host_compiler, nvrtc
 from kgen.runtime.executable import Executable
+from kgen.runtime.libraries import load_cupy
 from kgen.verify.trial import Trial
 from kgen.verify.views import View, memory_of
 
-DEVICES = ("gpu", "emulator")
+DEVICES = ("gpu", "emulator", "cpu")
 
 
 @dataclass(frozen=True)
@@ -33,16 +35,17 @@ class Device:
         if not executable.steps:
             return
         if self.name == "gpu":
-            nvrtc.cubin_path(self.edit(executable.source), self.target.arch)
+            nvrtc.cubin(self.edit(executable.source), self.target.arch)
         else:
-            host_compiler.build_kernels(self.edit(executable.source), executable.entries)
+            build = cpu.build if self.name == "cpu" else emulator.build_kernels
+            build(self.edit(executable.source), executable.entries)
 
     def call(self, op: Op, arguments: Mapping[str, Any]) -> list[Array]:
         """An ordinary call, with the arrays taken to this device and the results brought back."""
         call = prepared(resolve(op.spec, (), arguments))
         if self.name != "gpu":
-            return list(run(call, self.target, emulator.emulate))
-        cupy = gpu.load_cupy()
+            return list(run(call, self.target, partial(self._on_host, 0)))
+        cupy = load_cupy()
         on_gpu = replace(
             call,
             arrays={name: cupy.asarray(array, order="C") for name, array in call.arrays.items()},
@@ -55,16 +58,21 @@ class Device:
         if self.name == "gpu":
             return self._run_on_gpu(spec, trial, arguments)
         return list(
-            run(trial.call(spec, arguments), trial.target(self.target), partial(self._emulate, trial.seed))
+            run(trial.call(spec, arguments), trial.target(self.target), partial(self._on_host, trial.seed))
         )
 
-    def _emulate(
+    def _on_host(
         self, seed: int, executable: Executable, inputs: Sequence[Any], outs: Sequence[Any]
     ) -> Sequence[Any]:
-        return emulator.emulate(replace(executable, source=self.edit(executable.source)), inputs, outs, seed)
+        edited = replace(executable, source=self.edit(executable.source))
+        return (
+            cpu.Launcher(edited).run(inputs, outs)
+            if self.name == "cpu"
+            else emulator.emulate(edited, inputs, outs, seed)
+        )
 
     def _launch(self, executable: Executable, inputs: Sequence[Any], outs: Sequence[Any]) -> Sequence[Any]:
-        cupy = gpu.load_cupy()
+        cupy = load_cupy()
         return gpu.Launcher(
             replace(executable, source=self.edit(executable.source)), cupy.cuda.runtime.getDevice()
         ).run(inputs, outs)
@@ -106,16 +114,16 @@ class Mirror:
         memory = memory_of(array)
         if memory.ctypes.data not in self.copies:
             shift = memory.ctypes.data % 16
-            copy = gpu.load_cupy().asarray(np.concatenate([np.zeros(shift, np.uint8), memory]))
+            copy = load_cupy().asarray(np.concatenate([np.zeros(shift, np.uint8), memory]))
             self.copies[memory.ctypes.data] = memory, copy, shift
         _, copy, shift = self.copies[memory.ctypes.data]
         return copy, array.ctypes.data - memory.ctypes.data + shift
 
     def view(self, array: Array) -> Any:
         if not array.size:
-            return gpu.load_cupy().ndarray(array.shape, array.dtype)
+            return load_cupy().ndarray(array.shape, array.dtype)
         copy, start = self._copy(array)
-        return gpu.load_cupy().ndarray(array.shape, array.dtype, copy.data + start, array.strides)
+        return load_cupy().ndarray(array.shape, array.dtype, copy.data + start, array.strides)
 
     def fetched(self, array: Array) -> Array:
         """What the GPU's copy of a view now holds."""
@@ -133,6 +141,6 @@ def find_device(name: str | None) -> Device:
     if name not in (None, *DEVICES):
         raise Error(f"the device is one of {', '.join(DEVICES)}, not {name!r}.")
     if name == "gpu" or (name is None and gpu.has_gpu()):
-        return Device("gpu", target_for(*gpu.properties(gpu.load_cupy().cuda.runtime.getDevice())))
+        return Device("gpu", target_for(*gpu.properties(load_cupy().cuda.runtime.getDevice())))
     host_compiler.compiler()
-    return Device("emulator", Target())
+    return Device("cpu", CPU) if name == "cpu" else Device("emulator", Target())

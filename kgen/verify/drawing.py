@@ -45,6 +45,10 @@ TOY = {
     "product_depth": 2,
     "clustered_steps": 1,
     "clustered_rows": 1,
+    "lanes_along": 4,
+    "lanes_across": 16,
+    "batch_steps": 4,
+    "threaded_points": 512,
 }
 _TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (
     {"index_limit": 0},

@@ -85,6 +85,7 @@ template <typename T>
 __device__ inline T shift_right(T x, T bits) { return uint64(bits) < 64 ? x >> bits : x >> 63 >> 1; }
 
 //: minimum
+#ifdef __CUDACC__
 // Passes NaN on, where fmin drops it.
 __device__ inline double minimum(double a, double b) { return a != a || b != b ? a + b : fmin(a, b); }
 __device__ inline float minimum(float a, float b) {
@@ -95,8 +96,10 @@ __device__ inline float minimum(float a, float b) {
   return a != a || b != b ? a + b : fminf(a, b);
 #endif
 }
+#endif
 
 //: maximum
+#ifdef __CUDACC__
 // Passes NaN on, where fmax drops it.
 __device__ inline double maximum(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }
 __device__ inline float maximum(float a, float b) {
@@ -107,6 +110,7 @@ __device__ inline float maximum(float a, float b) {
   return a != a || b != b ? a + b : fmaxf(a, b);
 #endif
 }
+#endif
 
 //: saturate
 // Float to integer: toward zero, clamped to the type's range, and 0 for NaN.

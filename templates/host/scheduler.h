@@ -10,7 +10,7 @@
 #include <map>
 
 #include "checks.h"
-#include "runtime.h"
+#include "emulator.h"
 
 namespace kgen {
 

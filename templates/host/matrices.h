@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <numeric>
 
-#include "runtime.h"
+#include "emulator.h"
 
 namespace kgen {
 

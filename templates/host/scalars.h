@@ -1,78 +1,9 @@
-// Enough of CUDA C++ for a host compiler to build kgen's kernels unchanged, and a plain twin of each
-// primitive that is inline PTX on a GPU. It includes no system header, so a build is quick.
+// CUDA's scalar functions for a host compiler, and the way that a kernel gets its arguments.
 #pragma once
-#include "runtime.h"
 
 #define __device__
-#define __global__ __attribute__((flatten, noinline))
-#define __noinline__ __attribute__((noinline))
-#define __launch_bounds__(...)
-#define __cluster_dims__(...)
-#define threadIdx (kgen::kgen_thread_index())
-#define blockIdx (kgen::kgen_block_index())
 #define memcpy __builtin_memcpy
 #define KGEN_UNCHECKED __attribute__((no_sanitize("thread"), noinline))
-
-// All shared memory is one section, which the emulator swaps between the blocks of a cluster.
-#ifdef __APPLE__
-#define __shared__ static __attribute__((section("__DATA,kgen_shared")))
-extern char kgen_shared_begin[] __asm("section$start$__DATA$kgen_shared");
-extern char kgen_shared_end[] __asm("section$end$__DATA$kgen_shared");
-#else
-#define __shared__ static __attribute__((section("kgen_shared")))
-extern char kgen_shared_begin[] __asm("__start_kgen_shared") __attribute__((visibility("hidden")));
-extern char kgen_shared_end[] __asm("__stop_kgen_shared") __attribute__((visibility("hidden")));
-#endif
-__shared__ __attribute__((used)) char kgen_shared_anchor;
-extern "C" {
-kgen::Module kgen_module = {kgen_shared_begin, kgen_shared_end};
-}
-
-struct alignas(8) uint2 {
-  unsigned x, y;
-};
-struct alignas(16) uint4 {
-  unsigned x, y, z, w;
-};
-
-// Threads.
-
-inline void __syncthreads(int line = __builtin_LINE()) { kgen::kgen_block_barrier(line); }
-inline void __threadfence() { kgen::kgen_fence(); }
-inline unsigned __shfl_sync(unsigned, unsigned value, int lane, int line = __builtin_LINE()) {
-  return kgen::kgen_shuffle(value, lane, line);
-}
-inline unsigned __ballot_sync(unsigned, bool vote, int line = __builtin_LINE()) {
-  return kgen::kgen_shuffle(vote, -1, line);
-}
-inline void __syncwarp(int line = __builtin_LINE()) { kgen::kgen_warp_barrier(line); }
-inline void prefetch(const void*) {}
-inline void __nanosleep(unsigned) { kgen::kgen_wait_for_memory(); }
-inline void cluster_sync(int line = __builtin_LINE()) { kgen::kgen_cluster_barrier(line); }
-inline void cluster_leave(int line = __builtin_LINE()) { kgen::kgen_cluster_barrier(line); }
-inline const void* in_cluster_block(const void* shared, int rank) {
-  return kgen::kgen_in_cluster_block(shared, rank);
-}
-
-#define KGEN_ATOMIC(name, updated)                   \
-  template <typename T>                              \
-  KGEN_UNCHECKED T name##_now(T* cell, T value) {    \
-    const T old = *cell;                             \
-    *cell = updated;                                 \
-    return old;                                      \
-  }                                                  \
-  template <typename T>                              \
-  inline T name(T* cell, T value) {                  \
-    kgen::kgen_atomic(cell, sizeof(T));              \
-    return name##_now(cell, value);                  \
-  }
-KGEN_ATOMIC(atomicAdd, old + value)
-KGEN_ATOMIC(atomicMax, old > value ? old : value)
-KGEN_ATOMIC(atomicInc, old >= value ? 0 : old + 1)
-KGEN_ATOMIC(atomicExch, value)
-
-template <typename T>
-inline void __stwb(T* memory, T value) { *memory = value; }
 
 // Bits.
 
@@ -114,20 +45,24 @@ KGEN_BINARY(pow) KGEN_BINARY(atan2) KGEN_BINARY(hypot) KGEN_BINARY(fmod) KGEN_BI
 
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline double __dmul_rn(double a, double b) { return a * b; }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float rsqrtf(float x) { return rsqrt(x); }
 
 template <typename T> inline bool isnan(T x) { return __builtin_isnan(x); }
 template <typename T> inline bool isinf(T x) { return __builtin_isinf(x); }
 template <typename T> inline bool isfinite(T x) { return __builtin_isfinite(x); }
-template <typename T> inline T min(T a, T b) { return b < a ? b : a; }
-template <typename T> inline T max(T a, T b) { return b > a ? b : a; }
+template <typename T, typename U> inline auto min(T a, U b) { return b < a ? b : a; }
+template <typename T, typename U> inline auto max(T a, U b) { return b > a ? b : a; }
 
-// As on a GPU, -0 is below +0.
-inline double fmin(double a, double b) { return a != a || b < a || (a == b && __builtin_signbit(b)) ? b : a; }
-inline double fmax(double a, double b) { return a != a || b > a || (a == b && __builtin_signbit(a)) ? b : a; }
-inline float fminf(float a, float b) { return fmin(a, b); }
-inline float fmaxf(float a, float b) { return fmax(a, b); }
+// The two comparisons differ only for a NaN or two zeros, and then the union of their bits is NaN or -0.
+#define KGEN_EXTREMES(Float, Bits)                                                                            \
+  inline Float minimum(Float a, Float b) {                                                                    \
+    return __builtin_bit_cast(Float, __builtin_bit_cast(Bits, a < b ? a : b) | __builtin_bit_cast(Bits, b < a ? b : a)); \
+  }                                                                                                           \
+  inline Float maximum(Float a, Float b) { return -minimum(-a, -b); }
+KGEN_EXTREMES(float, unsigned) KGEN_EXTREMES(double, unsigned long long)
 
 // Conversions.
 
@@ -167,8 +102,6 @@ inline unsigned round_to_bfloat16_pair(float low, float high) {
   return kgen_nearest_bfloat16(low) | kgen_nearest_bfloat16(high) << 16;
 }
 
-#include "twins.h"
-
 // Launching: each argument arrives in an eight-byte slot.
 
 template <typename T>
@@ -183,6 +116,3 @@ template <typename... Parameters>
 inline void kgen_launch(void (*kernel)(Parameters...), const unsigned long long* slots) {
   KgenLauncher<Parameters...>{kernel, kgen_argument<Parameters>(slots++)...};  // Braces keep the order.
 }
-
-#define KGEN_EXPORT(kernel) \
-  extern "C" void launch_##kernel(const unsigned long long* slots) { kgen_launch(kernel, slots); }

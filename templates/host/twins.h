@@ -1,7 +1,7 @@
 // Twins of the primitives in `copies.cuh` and `tensor_cores.cuh`. Whatever is asynchronous on a GPU
 // happens at once here.
 #pragma once
-#include "runtime.h"
+#include "emulator.h"
 
 #define __grid_constant__
 

@@ -5,7 +5,7 @@
 #undef _FORTIFY_SOURCE  // It forbids a jump to another stack.
 #define _XOPEN_SOURCE 700
 #define _DARWIN_C_SOURCE
-#include "runtime.h"
+#include "emulator.h"
 
 #include <memory>
 #include <numeric>

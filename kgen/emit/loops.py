@@ -1,0 +1,159 @@
+"""What the CPU's template is told. Every state is an array, with an element for each vector lane."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from kgen.dtypes import UINT8
+from kgen.emit.orders import describe_order
+from kgen.emit.parts import Lane, Part
+from kgen.emit.printer import Scope, State, invariants
+from kgen.emit.reductions import Hoisted
+from kgen.emit.spelling import SUM, Code, c_type
+from kgen.lang.graph import Const, Node, Reducer, Slot
+from kgen.lower.nest import Field, Fold, Scalar
+from kgen.plan.kernel import Address, Loops
+
+
+@dataclass
+class States:
+    declarations: str
+    start: str
+    arrays: Mapping[Fold, State]
+    # Into the states of the level above, or for the top level from `half` lanes on.
+    merge: str = ""
+
+    def at(self, fold: Fold, lane: str) -> State:
+        return {name: f"{array}[{lane}]" for name, array in self.arrays[fold].items()}
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Once over the row: into a stage's states (whole, part and batch), or to the stores."""
+
+    hoisted: Hoisted
+    sweeps: list[tuple[str, str]]
+    states: list[States] = field(default_factory=list)
+    running: States | None = None
+
+
+class _Describer:
+    def __init__(self, scope: Scope, tiling: Loops) -> None:
+        self.scope, self.tiling, self.nest = scope, tiling, scope.symbols.kernel.nest
+        walk = tiling.results if tiling.across else tiling.batches
+        self.lane = Lane(walk.loops[-1] if tiling.across or tiling.along else None, tiling.lanes)
+        self.result_lane = "v" if tiling.across else "0"
+
+    def per_result(self) -> Scope:
+        return self.lane.entered(self.scope) if self.tiling.across else self.scope.block()
+
+    def hoist(self, roots: Sequence[Node]) -> Hoisted:
+        scope, inner, declarations = self.scope, self.per_result(), []
+        nodes = [
+            node
+            for node in invariants(roots, self.nest.row)
+            if not (isinstance(node, Const | Scalar | Address | Field | Fold) or node in scope.known)
+        ]
+        names = [scope.symbols.names.of((node, "row"), scope.label(node) or "fixed") for node in nodes]
+        for node, name, code in zip(nodes, names, inner.values(nodes), strict=True):
+            declarations.append(f"{c_type(node.dtype)} {name}[LANES];")
+            inner.lines.append(f"{name}[v] = {code};")
+            scope.known[node] = Code(f"{name}[{self.result_lane}]")
+        return Hoisted("\n".join(declarations), inner.text())
+
+    def states(self, reducers: dict[Fold, Reducer], level: str) -> States:
+        inner, declarations, arrays = self.scope.block(), [], {}
+        for fold, reducer in reducers.items():
+            names = arrays[fold] = {
+                slot.name: inner.symbols.names.of((fold, slot.name, level), f"{level}_{slot.name}")
+                for slot in reducer.fields
+            }
+            own = [slot.dtype for slot in reducer.fields]
+            types = dict(self.tiling.batch_types)[fold] if level == "batch" else own
+            for slot, dtype, code in zip(
+                reducer.fields, types, inner.rule(reducer, reducer.empty, {}), strict=True
+            ):
+                declarations.append(f"{c_type(dtype)} {names[slot.name]}[LANES];")
+                inner.lines.append(f"{names[slot.name]}[v] = {code};")
+        return States("\n".join(declarations), inner.text(), arrays)
+
+    def stage(self, folds: Sequence[Fold]) -> Pass:
+        hoisted = self.hoist([child for fold in folds for child in fold.children])
+        wide, narrow = {f: f.reducer for f in folds}, {f: f.batch or f.reducer for f in folds}
+        whole, part, batch = self.states(wide, "row"), self.states(wide, "part"), self.states(narrow, "batch")
+        for own, reducers, above, lane in (
+            (batch, narrow, part, "v"),
+            (part, wide, whole, "v"),
+            (whole, wide, whole, "v + half"),
+        ):
+            inner = self.scope.block()
+            for fold, reducer in reducers.items():
+                other = {slot.name: Code(own.at(fold, lane)[slot.name]) for slot in reducer.fields}
+                if own is batch:
+                    other = self._from_batch(fold, other)
+                inner.merge(fold.reducer, above.at(fold, "v"), other)
+            own.merge = inner.text()
+        sweeps = []
+        for i in range(max(len(reducer.sweeps) or 1 for reducer in narrow.values())):
+            step, then = self.lane.entered(self.scope), self.scope.block()
+            for fold, reducer in narrow.items():
+                for sweep in (reducer.sweeps or [None])[i : i + 1]:
+                    step.take_in(self._in_steps(step, fold), reducer, sweep, batch.at(fold, "v"))
+                    if sweep and sweep.then:
+                        then.update(reducer, sweep.then, batch.at(fold, "v"), {})
+            sweeps.append((step.text(), then.text()))
+        self.scope.states.update({fold: whole.at(fold, self.result_lane) for fold in folds})
+        return Pass(hoisted, sweeps, [whole, part, batch])
+
+    def _in_steps(self, scope: Scope, fold: Fold) -> Fold:
+        if fold not in self.tiling.stepped:
+            return fold
+        step = Slot(UINT8, "arg", "step")
+        scope.known[step] = Code("steps")
+        return replace(fold, args=(*fold.args[:-1], step))
+
+    def _from_batch(self, fold: Fold, fields: dict[str, Code]) -> dict[str, Code]:
+        """A batch's state in the types of the whole's, and with a position for the number of a step."""
+        if fold in self.tiling.stepped:
+            name, there = fold.reducer.fields[-1].name, self.scope.block()
+            there.indices = {str(self.lane.loop): Code(f"start + int({fields[name]}) * LANES + v", SUM)}
+            (fields[name],) = there.values([fold.args[-1]])
+        return {slot.name: Code(f"{c_type(slot.dtype)}({fields[slot.name]})") for slot in fold.reducer.fields}
+
+    def scan(self) -> Pass:
+        running = self.states({fold: fold.reducer for fold in self.nest.scans}, "running")
+        inner = self.lane.entered(self.scope)
+        for fold in self.nest.scans:
+            reducer, state = fold.reducer, running.at(fold, "v")
+            earlier = (
+                inner.define(slot.name, slot.dtype, Code(state[slot.name])).text for slot in reducer.fields
+            )
+            inner.states[fold] = dict(zip(state, earlier, strict=True)) if fold.exclusive else state
+            inner.take_in(fold, reducer, reducer.sweeps[0] if len(reducer.sweeps) == 1 else None, state)
+        inner.stores(self.nest.stores)
+        return Pass(Hoisted("", ""), [(inner.text(), "")], running=running)
+
+    def describe(self) -> dict[str, Any]:
+        nest = self.nest
+        if nest.scans and self.tiling.batches.loops:
+            return {"passes": [self.scan()], "epilogue": ""}
+        passes = [self.stage(folds) for folds in nest.stages]
+        if row_stores := [store for store in nest.stores if nest.along_row(store)]:
+            hoisted, inner = (
+                self.hoist([store.children[1] for store in row_stores]),
+                self.lane.entered(self.scope),
+            )
+            inner.stores(row_stores)
+            passes.append(Pass(hoisted, [(inner.text(), "")]))
+        epilogue = self.per_result()
+        epilogue.stores(
+            [store for store in nest.stores if store not in row_stores], list(self.scope.symbols.serial)
+        )
+        return {"passes": passes, "epilogue": epilogue.text()}
+
+
+def describe_loops(scope: Scope, tiling: Loops) -> dict[str, Any]:
+    if tiling.order:
+        return describe_order(scope, tiling)
+    rows = Part(scope, replace(tiling.results, patches=()), Lane(None, 1), (), False, "row")
+    return {"rows": rows, **_Describer(scope, tiling).describe()}

@@ -1,0 +1,111 @@
+"""Plans for the CPU: which loop the vector lanes follow, and which the threads share."""
+
+import math
+from dataclasses import replace
+
+from kgen.dtypes import INT64, INT8, INT16, INT32, UINT8, UINT16, DType
+from kgen.lang.ranges import within
+from kgen.lower.nest import Buffer, Fold, where_of
+from kgen.lower.ranges import Ranges
+from kgen.plan.job import Job, Step, ceil_div
+from kgen.plan.kernel import KEYS, Loops
+from kgen.plan.maps import in_position_order, serialised
+from kgen.plan.orders import Ordering
+from kgen.plan.packing import short_loops, unrolled_inner_loops
+from kgen.plan.rows import trusting_order
+
+# What an access costs a lane, if it is contiguous, a few elements apart, or far apart.
+_NEAR, _FAR = 3, 16
+# With fewer steps of results than this, threads share each row instead.
+_FEW_RESULTS = 16
+_NARROW = (UINT8, INT8, UINT16, INT16, INT32)
+_FEWEST_PART_BATCHES = 16
+
+
+def plan_loops(job: Job) -> Step:
+    job = replace(in_position_order(job), fixed_stride=job.target.short_loop)
+    nest, target = job.nest, job.target
+    threads = 2 if job.points >= target.threaded_points else 1
+    if nest.sorted:
+        ordering = Ordering(job)
+        tiling = Loops(ordering.order.results, order=ordering.order)
+        reason = "A thread sorts each row."
+        launches = job.launches(
+            tiling, blocks=1, threads=threads, reason=reason, workspace=(Buffer(KEYS, UINT8),)
+        )
+        return launches, {KEYS: max(ordering.rows * ordering.length, 1) * _key_bytes(ordering)}
+    own = (
+        list(nest.row)
+        if not nest.scans and (not nest.stages or nest.points(nest.row) <= target.short_loop)
+        else []
+    )
+    if own:
+        job = in_position_order(serialised(job))
+    unrolled = [] if job.is_small else own if nest.points(own) <= target.short_loop else []
+    unrolled = [*dict.fromkeys([*unrolled, *unrolled_inner_loops(job, nest.points(unrolled))])]
+    nest = job.nest
+    short = [] if nest.row or nest.scans else short_loops(job, nest.parallel, unrolled)
+    short = short if len(short) < len(nest.parallel) else []
+    parallel = [loop for loop in nest.parallel if loop not in short]
+    row = job.in_order(nest.scans[0].running) if nest.scans and nest.scans[0].running else list(nest.row)
+    lane = min(
+        [*parallel, *([] if nest.scans else row)][::-1], key=lambda loop: _cost(job, loop), default=None
+    )
+    if nest.scans and lane and row and _cost(job, row[-1]) < _cost(job, lane):
+        lane = None
+    parallel, row = (sorted(loops, key=lambda loop: loop == lane) for loops in (parallel, row))
+    job = job if nest.scans else trusting_order(job, row)
+    across, along = lane in parallel, lane in row
+    lanes = target.lanes_across if across else target.lanes_along if along else 1
+    steps = ("chunks", ceil_div(nest.extents[parallel[-1]], lanes)) if across else None
+    results = replace(job.walk(parallel, "results", steps), vector=lanes if across else 1)
+    batch, run = target.batch_steps * (lanes if along else 1), nest.points(row[-1:])
+    batches = job.walk(row, "batches", ("batches", ceil_div(run, batch)))
+    count = job.value(batches.count)
+    folds = [fold for stage in job.nest.stages for fold in stage]
+    stepped = tuple(f for f in folds if along and f.reducer.ordered and f.reducer.sweeps and not f.where)
+    tiling = Loops(
+        batch_types=tuple((fold, _batch_types(job, fold, fold in stepped)) for fold in folds),
+        stepped=stepped,
+        results=results,
+        across=across,
+        along=along,
+        lanes=lanes,
+        lane_length=job.extent(parallel[-1]) if across else 1,
+        batches=batches,
+        batch=batch,
+        run=job.extent(row[-1]) if row else 1,
+        part_batches=job.arg(
+            "part_batches", max(math.isqrt(count), min(_FEWEST_PART_BATCHES, target.batch_steps))
+        ),
+        shares_rows=threads > 1 and bool(nest.stages) and job.value(results.count) < _FEW_RESULTS,
+    )
+    reason = f"Vector lanes run {'along' if along else 'across'} the rows."
+    return job.launches(
+        tiling, blocks=1, threads=threads, reason=reason, unrolled=[*short, *unrolled], serial=own
+    ), {}
+
+
+def _batch_types(job: Job, fold: Fold, stepped: bool) -> tuple[DType, ...]:
+    ranges = Ranges(job.nest.extents, job.scalars).inside(fold, job.target.batch_steps)
+    types = [
+        next((narrow for narrow in _NARROW if within(ranges(slot), narrow.limits)), slot.dtype)
+        for slot in fold.reducer.fields
+    ]
+    # A step as wide as the value beside it is selected by the same mask.
+    step = {1: UINT8, 2: UINT16, 4: INT32, 8: INT64}[types[0].size]
+    return (types[0], step) if stepped else tuple(types)
+
+
+def _key_bytes(ordering: Ordering) -> int:
+    return max(ordering.key_bytes, 8)
+
+
+def _cost(job: Job, lane: str) -> float:
+    """Of one point, with the lanes along this loop. A short loop leaves lanes empty."""
+    strides = (abs(where_of(access).stride(lane)) for access in job.major)
+    moving = sum(
+        stride if stride <= 1 else _NEAR if stride <= job.target.short_loop else _FAR for stride in strides
+    )
+    idle = job.target.lanes_along * (2 if lane in job.nest.row else 1 / 8)
+    return (1 + moving) * (1 + idle / max(job.nest.extents[lane], 1))

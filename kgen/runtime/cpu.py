@@ -1,0 +1,100 @@
+"""Runs the C++ loops of a CPU plan on NumPy arrays."""
+
+import ctypes
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from kgen.dtypes import Array
+from kgen.errors import Error
+from kgen.runtime import host_compiler
+from kgen.runtime.executable import Executable
+
+_FLAGS = ("-O3", "-fno-math-errno", "-fno-trapping-math")
+
+# OpenMP's threads do not survive a fork, and a thread that once led them waits for them for ever. So only
+# these threads ever lead any, whatever this process was forked from, and a later child runs on one core.
+_leaders: ThreadPoolExecutor | None = ThreadPoolExecutor(thread_name_prefix="kgen")
+
+
+def _after_fork() -> None:
+    global _leaders
+    _leaders = None
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+@cache
+def has_openmp() -> bool:
+    program = '#include <omp.h>\nextern "C" int threads() { return omp_get_max_threads(); }\n'
+    try:
+        host_compiler.load(*host_compiler.build({"main.cpp": program}, ["-fopenmp"], ["-fopenmp"]))
+    except (Error, OSError):
+        return False
+    return True
+
+
+def build(source: str, entries: Sequence[str]) -> tuple[str, bytes]:
+    native = [flag for flag in ("-march=native", "-mprefer-vector-width=512") if host_compiler.macros(flag)]
+    openmp = ["-fopenmp"] * has_openmp()
+    files = host_compiler.kernel_files("cpu.h", source, entries)
+    return host_compiler.build(files, [*_FLAGS, *native, "-fopenmp-simd", *openmp], openmp)
+
+
+@cache
+def _library(source: str, entries: tuple[str, ...]) -> ctypes.CDLL:
+    return host_compiler.load(*build(source, entries))
+
+
+class Launcher:
+    def __init__(self, executable: Executable, constants: Mapping[str, Array] | None = None) -> None:
+        self.executable, self.constants = executable, constants or {}
+        self.given = [name for name in executable.inputs if name not in self.constants]
+        self.steps = [
+            (_library(executable.source, executable.entries)[f"launch_{step.entry}"], step, step.slots)
+            for step in executable.steps
+        ]
+
+    def run(self, inputs: Sequence[Array], outs: Sequence[Any] | None = None) -> Sequence[Array]:
+        """`inputs` leaves the constants out."""
+        executable = self.executable
+        pairs = zip(outs or [None] * len(executable.outputs), executable.outputs.values(), strict=True)
+        outputs = [np.empty(*form) if out is None else out for out, form in pairs]
+        arrays = {name: np.empty(size, np.uint8) for name, size in executable.scratch.items()} | {
+            **self.constants
+        }
+        arrays.update(zip([*self.given, *executable.outputs], [*inputs, *outputs], strict=True))
+        for function, step, numbers in self.steps:
+            slots = [arrays[name].ctypes.data for name in step.buffers] + numbers
+            arguments = (ctypes.c_uint64 * len(slots))(*slots)
+            if step.threads > 1 and _leaders:
+                _in_leader(_leaders, function, arguments, arrays)
+            else:
+                function(arguments, False)
+        return outputs
+
+    def may_share_memory(self, inputs: Sequence[Array], outs: Sequence[Any]) -> bool:
+        written = [out for out in outs if out is not None]
+        return any(
+            np.may_share_memory(out, other)
+            for i, out in enumerate(written)
+            for other in (*written[:i], *inputs)
+        )
+
+
+def _in_leader(leaders: ThreadPoolExecutor, function: Any, arguments: Any, arrays: object) -> None:
+    def launch(_alive: object) -> None:
+        function(arguments, True)
+
+    try:
+        # The task holds the arrays, since an interrupt can end the wait while the kernel still runs.
+        task = leaders.submit(launch, arrays)
+    except RuntimeError:  # Python is shutting down, and starts no more tasks.
+        function(arguments, False)
+    else:
+        task.result()

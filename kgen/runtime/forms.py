@@ -1,0 +1,48 @@
+"""Everything about a call's arguments but the contents of its arrays. Calls of one form share a launcher."""
+
+import sys
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+
+def _of_cupy(array: Any) -> Hashable:
+    memory = array.data
+    return array.shape, array.strides, array.dtype, memory.ptr & 15, memory.device_id
+
+
+def _of_tensor(tensor: Any) -> Hashable:
+    tracked = tensor.requires_grad and sys.modules["torch"].is_grad_enabled()
+    place = tensor.data_ptr() & 15, tensor.get_device(), tensor.is_cuda
+    return tensor.shape, tensor.stride(), tensor.dtype, place, tracked, tensor.is_neg()
+
+
+class _Describers(dict[type, Callable[[Any], Hashable]]):
+    """A type that has no describer raises KeyError."""
+
+    def __missing__(self, kind: type) -> Callable[[Any], Hashable]:
+        # Whoever has an array of a library has imported it, so there is no need to.
+        cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
+        if cupy and kind is cupy.ndarray:
+            self[kind] = _of_cupy
+        elif torch and kind in (torch.Tensor, torch.nn.Parameter):
+            self[kind] = _of_tensor
+        elif kind is np.ndarray or kind is np.memmap:
+            self[kind] = lambda array: (array.shape, array.strides, array.dtype, array.flags.num)
+        elif issubclass(kind, np.generic):
+            self[kind] = lambda number: (number.dtype, number.tobytes())
+        elif issubclass(kind, np.dtype) or (torch and kind is torch.dtype):
+            self[kind] = repr
+        else:
+            raise KeyError(kind)
+        return self[kind]
+
+
+def _of_items(items: Iterable[Any]) -> Hashable:
+    return (list, *[describers[type(item)](item) for item in items])
+
+
+# Their text tells 1 from 1.0 and from True, and the two zeros apart, and makes NaN equal to itself.
+describers = _Describers(dict.fromkeys([int, float, bool, str, type, type(None)], repr))
+describers[tuple] = describers[list] = _of_items

@@ -1,0 +1,153 @@
+"""What kgen needs of each library whose GPU arrays it takes as they are."""
+
+import math
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from kgen.dtypes import FROM_NUMPY, Array
+from kgen.errors import Error
+from kgen.runtime.arrays import is_tensor, tensor_as_numpy
+from kgen.runtime.nvrtc import INSTALL_HINT
+
+Form = tuple[tuple[int, ...], np.dtype[Any]]
+
+_ALIGNMENT = 256
+_POOLED_BYTES = 2**16
+
+
+@cache
+def load_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise Error(f"Running on a GPU needs CuPy ({error}). {INSTALL_HINT}") from None
+    try:
+        cupy.cuda.runtime.getDevice()
+    except RuntimeError as error:
+        raise Error(f"CuPy found no GPU ({error}). Install an NVIDIA driver, or use the CPU.") from None
+    return cupy
+
+
+def packed(sizes: Iterable[int]) -> tuple[list[int], int]:
+    """Where buffers of these sizes start in one allocation, and its size."""
+    starts, end = [], 0
+    for size in sizes:
+        starts.append(end)
+        end += size + -size % _ALIGNMENT
+    return starts, end
+
+
+class CuPy:
+    # Whether memory that a captured graph uses stays the graph's after it is freed.
+    graphs_own_memory = False
+
+    def __init__(self) -> None:
+        self.module = cupy = load_cupy()
+        self.pointer: Callable[[Any], int] = attrgetter("data.ptr")
+        self.current_stream = cupy.cuda.get_current_stream
+
+    def stream(self, device: int) -> int:
+        return self.current_stream(device).ptr  # type: ignore[no-any-return]
+
+    def is_capturing(self, device: int) -> bool:
+        return self.current_stream(device).is_capturing()  # type: ignore[no-any-return]
+
+    def allocator(self, forms: Sequence[Form], device: int) -> Callable[[], list[Any]]:
+        new, reserve = self.module.ndarray, self.module.cuda.alloc
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in forms]
+        offsets, total = packed(sizes)
+        if len(forms) == 1:
+            shape, dtype = forms[0]
+            return lambda: [new(shape, dtype)]
+        if total > _POOLED_BYTES or not all(sizes):
+            return lambda: [new(shape, dtype) for shape, dtype in forms]
+        placed = [(*form, offset) for form, offset in zip(forms, offsets, strict=True)]
+
+        # An allocation costs more than a small kernel takes, so small outputs share one.
+        def pooled() -> list[Any]:
+            memory = reserve(total)
+            return [
+                new(shape, dtype, memory + offset if offset else memory) for shape, dtype, offset in placed
+            ]
+
+        return pooled
+
+    def reserve(self, size: int, device: int, zeroed: bool = False) -> tuple[object, int]:
+        """Memory for the current stream: what keeps it, and its address."""
+        memory, stream = self.module.cuda.alloc(size), self.current_stream(device)
+        if zeroed:
+            memory.memset_async(0, size, stream)
+        return (memory, stream), memory.ptr  # While the stream lives, no other can get its handle.
+
+    def allocation(self, array: Any) -> tuple[int, int]:
+        """The address and size of what an array is a view of. Borrowed memory may have no size."""
+        return array.data.mem.ptr, array.data.mem.size
+
+    def copy(self, array: Any) -> Any:
+        return array.copy()
+
+    def to_host(self, array: Any) -> Array:
+        return array.get()  # type: ignore[no-any-return]
+
+    def mark_written(self, arrays: Sequence[Any]) -> None:
+        pass
+
+
+class PyTorch:
+    graphs_own_memory = True
+
+    def __init__(self) -> None:
+        self.module = torch = sys.modules["torch"]
+        self.pointer: Callable[[Any], int] = torch.Tensor.data_ptr
+        # The public way builds a Stream object, which costs as much as a launch.
+        self.stream: Callable[[int], int] = torch._C._cuda_getCurrentRawStream
+
+    def is_capturing(self, device: int) -> bool:
+        return self.module.cuda.is_current_stream_capturing()  # type: ignore[no-any-return]
+
+    def allocator(self, forms: Sequence[Form], device: int) -> Callable[[], list[Any]]:
+        torch = self.module
+        # `empty_like` has fewer arguments to parse than `empty`, and its model needs only one element.
+        models = [
+            torch.empty((), dtype=getattr(torch, FROM_NUMPY[dtype].name), device=device).expand(shape)
+            for shape, dtype in forms
+        ]
+        new = partial(torch.empty_like, memory_format=torch.contiguous_format)
+        return lambda: [*map(new, models)]
+
+    def reserve(self, size: int, device: int, zeroed: bool = False) -> tuple[object, int]:
+        torch = self.module
+        memory = (torch.zeros if zeroed else torch.empty)(size, dtype=torch.uint8, device=device)
+        return memory, memory.data_ptr()
+
+    def allocation(self, array: Any) -> tuple[int, int]:
+        storage = array.untyped_storage()
+        return storage.data_ptr(), storage.nbytes()
+
+    def copy(self, array: Any) -> Any:
+        return array.clone()
+
+    def to_host(self, array: Any) -> Array:
+        return tensor_as_numpy(array.cpu())
+
+    def mark_written(self, arrays: Sequence[Any]) -> None:
+        """So that autograd notices if it had saved one of them."""
+        self.module.autograd.graph.increment_version(arrays)
+
+
+Library = CuPy | PyTorch
+
+
+@cache
+def _library(for_tensors: bool) -> Library:
+    return PyTorch() if for_tensors else CuPy()
+
+
+def library_of(array: Any) -> Library:
+    """Of an array on a GPU."""
+    return _library(is_tensor(array))

@@ -27,6 +27,7 @@ lint: .venv/dev
 generated: .venv/dev
 	rm -f generated/*.cu
 	for spec in specs/*.toml; do $(BIN)/kgen gen $$spec -o generated/$$(basename $$spec .toml).cu || exit; done
+	$(BIN)/python -c "from kgen import documentation, ops; print(documentation.stub(getattr(ops, n).spec for n in dir(ops)), end='')" > kgen/ops.pyi
 
 # The extra that suits the driver, if there is one: cuda13 or cuda12.
 CUDA = $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \(1[23]\).*/,cuda\1/p')

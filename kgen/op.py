@@ -112,6 +112,13 @@ class Op:
         call = prepared(self.resolve(*args, **keywords))
         return CudaSource(compile_call(call, target_of(call)).source)
 
+    def explain(self, /, *args: Any, **keywords: Any) -> str:
+        """That CUDA's plan in words, as `kgen explain` prints it."""
+        from kgen.tools.explain import explain
+
+        call = prepared(self.resolve(*args, **keywords))
+        return explain(call, target_of(call))
+
     def reference(self, /, *args: Any, **keywords: Any) -> Any:
         """NumPy's answer, worked out from the spec in float64 and rounded once."""
         from kgen.verify.reference import Arguments, reference

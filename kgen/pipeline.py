@@ -31,10 +31,10 @@ def plan_call(call: Call, target: Target) -> Plan:
     return _plan(_Request(call, strides, misalignment, target))
 
 
-def compile_call(call: Call, target: Target) -> Executable:
+def compile_call(call: Call, target: Target, portable: bool = False) -> Executable:
     program, shapes, scalars = call.program, call.shapes, call.scalars
     planned = plan_call(call, target)
-    source = render(program, planned.kernels)
+    source = render(program, planned.kernels, portable)
     entries = dict(zip(planned.kernels, source.entries, strict=True))
     steps = []
     for launch in planned.launches:

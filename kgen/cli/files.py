@@ -1,6 +1,7 @@
 """Arrays to and from files."""
 
 import io
+import shutil
 import tempfile
 import zipfile
 from collections.abc import Mapping
@@ -52,6 +53,14 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     write_file(path, buffer.getvalue())
 
 
+def create_file(path: Path, content: bytes) -> None:
+    try:
+        with path.open("xb") as file:
+            file.write(content)
+    except OSError as error:
+        raise Error(f"cannot create {path}: {error.strerror}.") from None
+
+
 def write_file(path: Path, content: bytes) -> None:
     """Replaces the file whole, or leaves it as it was."""
     try:
@@ -62,6 +71,8 @@ def write_file(path: Path, content: bytes) -> None:
         with tempfile.TemporaryDirectory(dir=real.parent) as staging:
             staged = Path(staging, real.name)
             staged.write_bytes(content)
+            if real.exists():
+                shutil.copymode(real, staged)
             staged.replace(real)
     except OSError as error:
         raise Error(f"cannot write {path}: {error.strerror}.") from None

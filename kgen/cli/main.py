@@ -1,18 +1,27 @@
 """The commands. SPEC is a path or a stock op's name, and ARGS are NAME=VALUE words."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
-from rich.console import Console
-from rich.syntax import Syntax
-from rich.table import Table
+from rich.table import Column, Table
+from rich.text import Text
 
 from kgen import ops
-from kgen.cli.arguments import find_op, parse_arguments, typical_arguments
-from kgen.cli.files import check_destination, write_arrays, write_file
+from kgen.cli import timing
+from kgen.cli.arguments import find_op, parse_arguments
+from kgen.cli.files import check_destination, create_file, write_arrays, write_file
+from kgen.cli.terminal import Arch, SpecName, Words, console, described_call, print_code, target_named
 from kgen.errors import Error
+from kgen.pipeline import compile_call
+from kgen.resources import TEMPLATES
+from kgen.running import prepared
+from kgen.runtime import gpu, nvrtc
+from kgen.runtime.arrays import phantom
+from kgen.tools.schema import schema
 
 app = typer.Typer(
     help="A short spec becomes readable CUDA that is checked against NumPy.",
@@ -22,22 +31,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-SpecName = Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, or the name of a stock op.")]
-Words = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="ARGS", help="x=photo.png, x=data.npy, x=uint8[512,512,3] or eps=1e-6.", show_default=False
-    ),
-]
-DeviceName = Annotated[
-    str | None, typer.Option("--device", help="gpu or emulator. By default, the GPU if there is one.")
-]
-
-
-def _console(stderr: bool = False) -> Console:
-    # Specs and file names are text, never markup.
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
 
 @app.command("list")
 def list_ops() -> None:
@@ -45,8 +38,36 @@ def list_ops() -> None:
     table = Table("op", "arguments", "computes", box=None, pad_edge=False)
     for name in dir(ops):
         op = getattr(ops, name)
-        table.add_row(name, str(op.__signature__)[1:].removesuffix(", *, out=None)"), op.__doc__)
-    _console().print(table, soft_wrap=False)
+        table.add_row(name, str(op.__signature__)[1:].removesuffix(", *, out=None)"), op.spec.doc)
+    console().print(table, soft_wrap=False)
+
+
+@app.command()
+def new(
+    name: Annotated[Path, typer.Argument(metavar="NAME", help="The op's name, or the path of its file.")],
+    like: Annotated[str | None, typer.Option(help="Start from a copy of this spec or stock op.")] = None,
+) -> None:
+    """Write a starter spec, and beside it a schema for your editor."""
+    if not name.name.removesuffix(".toml"):
+        raise Error("a spec needs a name, as in `kgen new my_op`.")
+    path = name.with_name(name.name.removesuffix(".toml") + ".toml")
+    text = (TEMPLATES / "starter.toml").read_text("utf-8")
+    if like:
+        text = text.partition("\n")[0] + "\n" + find_op(like).spec.site.text
+    create_file(path, text.encode())
+    if not (beside := path.with_name("kgen.schema.json")).exists():
+        create_file(beside, _schema_text().encode())
+    console().print(f"Wrote {path}. Edit it, and then run `kgen check {path}`.")
+
+
+def _schema_text() -> str:
+    return json.dumps(schema(), indent=1) + "\n"
+
+
+@app.command("schema")
+def print_schema() -> None:
+    """Print the JSON Schema of specs."""
+    print_code(_schema_text(), "json")
 
 
 @app.command()
@@ -54,22 +75,43 @@ def gen(
     spec: SpecName,
     args: Words = None,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="Write to this file.")] = None,
+    arch: Annotated[str, typer.Option(help="The GPU to plan for.")] = "sm_90",
 ) -> None:
     """Print the CUDA source of a call. Without ARGS, of a typical one."""
-    op = find_op(spec)
-    source = op.source(**typical_arguments(op, parse_arguments(op, args or [], described=True)))
+    op, arguments = described_call(spec, args)
+    source = compile_call(prepared(op.resolve(**arguments)), target_named(arch)).source
     if output:
         write_file(output, source.encode())
-    elif sys.stdout.isatty():
-        _console().print(Syntax(source, "cuda", theme="ansi_dark"))
     else:
-        sys.stdout.buffer.write(source.encode())
+        print_code(source, "cuda")
+
+
+@app.command()
+def explain(
+    spec: SpecName,
+    args: Words = None,
+    arch: Arch = None,
+    ptx: Annotated[bool, typer.Option("--ptx", help="Print the PTX instead.")] = False,
+    sass: Annotated[bool, typer.Option("--sass", help="Print the machine code instead.")] = False,
+) -> None:
+    """Show a call's kernels, why they are tiled so, and what holds them back."""
+    from kgen.tools import explain as explaining
+
+    op, arguments = described_call(spec, args)
+    call, target = prepared(op.resolve(**arguments)), target_named(arch)
+    for wanted, lowered, language in ((ptx, nvrtc.ptx, "ptx"), (sass, nvrtc.sass, "gas")):
+        if wanted:
+            print_code(lowered(compile_call(call, target).source, target.arch), language)
+    if not (ptx or sass):
+        console().print(explaining.explain(call, target))
 
 
 @app.command()
 def check(
     specs: Annotated[list[str], typer.Argument(metavar="SPEC...", help="Spec files, or names of stock ops.")],
-    device: DeviceName = None,
+    device: Annotated[
+        str | None, typer.Option(help="gpu, emulator or cpu. By default the GPU, or else the emulator.")
+    ] = None,
     examples: Annotated[int | None, typer.Option(min=1, help="The calls to try, for each spec.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Another seed draws other calls.")] = 0,
 ) -> None:
@@ -81,9 +123,7 @@ def check(
     for spec in specs:
         find_op(spec)
     raise typer.Exit(
-        check_all(
-            list(dict.fromkeys(specs)), find_device(device).name, examples or EXAMPLES, seed, _console()
-        )
+        check_all(list(dict.fromkeys(specs)), find_device(device).name, examples or EXAMPLES, seed, console())
     )
 
 
@@ -94,27 +134,71 @@ def run(
         Path, typer.Option("-o", "--output", help="A .npy file, or a .npz file for several outputs.")
     ],
     args: Words = None,
-    device: DeviceName = None,
+    device: Annotated[
+        str | None, typer.Option(help="gpu, cpu or emulator. By default the GPU, or else the CPU.")
+    ] = None,
 ) -> None:
     """Run an op on files."""
     from kgen.verify.devices import find_device
 
     op = find_op(spec)
     check_destination(output, len(op.spec.outputs))
-    chosen = find_device(device)
+    chosen = find_device(device or ("gpu" if gpu.has_gpu() else "cpu"))
     results = dict(
         zip(op.spec.outputs, chosen.call(op, parse_arguments(op, args or [], described=False)), strict=True)
     )
     write_arrays(output, results)
+    place = "in the emulator" if chosen.name == "emulator" else f"on the {chosen.name.upper()}"
     shapes = ", ".join(f"{name}: {array.dtype}{list(array.shape)}" for name, array in results.items())
-    _console().print(
-        f"Wrote {output} ({shapes}), computed {'on the GPU' if chosen.name == 'gpu' else 'in the emulator'}."
+    console().print(f"Wrote {output} ({shapes}), computed {place}.")
+
+
+app.command()(timing.bench)
+app.command()(timing.tune)
+
+
+@app.command()
+def export(
+    spec: SpecName,
+    output: Annotated[Path, typer.Option("-o", "--output", help="The folder to write to.")],
+    args: Words = None,
+    arch: Arch = None,
+) -> None:
+    """Write a call as NAME.cu and NAME.h, with a C launcher, which build with nvcc alone."""
+    from kgen.tools import export as exporting
+
+    op, arguments = described_call(spec, args)
+    dense = {
+        name: phantom(a.dtype.newbyteorder("=") if not a.dtype.isnative else a.dtype, a.shape)
+        for name, a in arguments.items()
+        if isinstance(a, np.ndarray)
+    }
+    files = exporting.export(op.resolve(**arguments | dense), target_named(arch))
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Error(f"cannot make the folder {output}: {error.strerror}.") from None
+    for name, text in files.items():
+        write_file(output / name, text.encode())
+    console().print(
+        f"Wrote {' and '.join(str(output / name) for name in files)}. The header says how to build them."
     )
+
+
+@app.command()
+def doctor() -> None:
+    """Say what was found on this machine, and what to install."""
+    from kgen.tools.doctor import findings
+
+    table = Table("", "", Column(overflow="fold"), box=None, pad_edge=False, show_header=False)
+    for part, works, detail in findings():
+        table.add_row(part, Text("ok", "green") if works else Text("missing", "red"), detail)
+    console().print(table, soft_wrap=False)
 
 
 def main() -> None:
     try:
         app()
     except (Error, MemoryError) as error:
-        _console(stderr=True).print(f"error: {error}", style="red")
+        console(stderr=True).print(f"error: {error}", style="red")
         sys.exit(2)

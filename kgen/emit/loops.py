@@ -135,8 +135,11 @@ class _Describer:
 
     def describe(self) -> dict[str, Any]:
         nest = self.nest
-        if nest.scans and self.tiling.batches.loops:
-            return {"passes": [self.scan()], "epilogue": ""}
+        if nest.scans:
+            scan = self.scan()
+            if self.tiling.batches.loops:
+                return {"passes": [scan], "epilogue": ""}
+            return {"passes": [replace(scan, sweeps=[])], "epilogue": scan.sweeps[0][0]}  # A row of one.
         passes = [self.stage(folds) for folds in nest.stages]
         if row_stores := [store for store in nest.stores if nest.along_row(store)]:
             hoisted, inner = (

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Container, Hashable
 from functools import cache
 from itertools import chain, count
@@ -9,6 +10,7 @@ from itertools import chain, count
 from kgen.emit.library import primitive_names
 from kgen.functions import FUNCTIONS
 
+_REUSED = 16
 _CPP = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t
     char32_t class co_await co_return co_yield compl concept const const_cast consteval constexpr
@@ -58,12 +60,14 @@ class Names:
     def __init__(self, reserved: str = "") -> None:
         self._reserved = _reserved().union(reserved.split())
         self._given: dict[Hashable, str] = {}
-        self._locals: set[str] = set()
+        self._taken, self._locals = set(self._reserved), set[str]()
+        self._highest: Counter[str] = Counter()
 
     def of(self, key: Hashable, label: str) -> str:
         """A name that holds for the whole kernel."""
         if key not in self._given:
             self._given[key] = self._free(label, self._locals)
+            self._taken.add(self._given[key])
         return self._given[key]
 
     def local(self, label: str, visible: Container[str]) -> str:
@@ -71,8 +75,16 @@ class Names:
         self._locals.add(name)
         return name
 
-    def _free(self, label: str, taken: Container[str]) -> str:
-        base, given = identifier(label), set(self._given.values())
-        numbered = (f"{base}{'_' * base[-1].isdigit()}{n}" for n in count(2))
-        options = chain([base, f"{base}_"] if base in self._reserved else [base], numbered)
-        return next(n for n in options if n not in taken and n not in given and n not in self._reserved)
+    def _free(self, label: str, visible: Container[str]) -> str:
+        base = identifier(label)
+        # The first few numbers are used again where they can be. Searching them all would be quadratic.
+        for number in chain(range(_REUSED), count(max(self._highest[base], _REUSED))):
+            name = (
+                f"{base}{'_' * base[-1].isdigit()}{number}"
+                if number > 1
+                else base + "_" * (number and base in self._reserved)
+            )
+            if name not in visible and name not in self._taken:
+                break
+        self._highest[base] = max(self._highest[base], number)
+        return name

@@ -36,7 +36,8 @@ State = Mapping[str, str]
 class Symbols:
     """The names of a kernel's parameters and loops."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, portable: bool) -> None:
+        self.portable = portable
         self.kernel, self.names = kernel, Names(_LOCALS.get(type(kernel.tiling), ""))
         self.labels = dict(kernel.labels)
         self.unroll = "#pragma GCC unroll 64" if isinstance(kernel.tiling, Loops) else "#pragma unroll"
@@ -210,6 +211,8 @@ class Scope:
                 code = spell_element(element, node.buffer.dtype, node.dtype)
                 return code if node.guard is None else Code(f"({code_of(node.guard)} ? {code} : 0)")
         assert isinstance(node, Apply)
+        if self.symbols.portable and is_call(node, "multiply") and node.dtype.is_float:
+            return Code(f"unfused_product({code_of(node.args[0])}, {code_of(node.args[1])})")
         return spell_apply(node, [code_of(arg) for arg in node.args])
 
     def loops(self, loops: Sequence[str], body: str) -> None:

@@ -96,23 +96,25 @@ def environment() -> jinja2.Environment:
 
 
 @lru_cache(maxsize=1024)
-def render(program: Program, kernels: tuple[Kernel, ...]) -> Source:
+def render(program: Program, kernels: tuple[Kernel, ...], portable: bool = False) -> Source:
+    """`portable` source is for someone else's flags, which may fuse products or leave wgmma out."""
     stem = f"{identifier(program.spec.name)}_kernel"
     entries = tuple(stem + str(i + 1) * (len(kernels) > 1) for i in range(len(kernels)))
-    bodies = [_render_kernel(kernel, entry) for kernel, entry in zip(kernels, entries, strict=True)]
+    bodies = [_render_kernel(kernel, entry, portable) for kernel, entry in zip(kernels, entries, strict=True)]
     wgmma = (
         environment().get_template("wgmma.cu.j2").render(tiling=k.tiling)
         for k in kernels
         if _by_warpgroups(k)
     )
     instructions = [text.strip() for text in dict.fromkeys(wgmma)]
+    fallback = ["multiply_without_wgmma"] if portable and instructions else []
     text = (
         environment()
         .get_template("file.cu.j2")
         .render(
             spec=program.spec,
             program=program,
-            primitives=primitives_for("\n".join(bodies)) + instructions,
+            primitives=primitives_for("\n".join([*bodies, *fallback])) + instructions,
             kernels=bodies,
         )
     )
@@ -123,10 +125,13 @@ def _by_warpgroups(kernel: Kernel) -> bool:
     return isinstance(kernel.tiling, Contract) and kernel.tiling.engine == "warpgroups"
 
 
-def _render_kernel(kernel: Kernel, entry: str) -> str:
-    symbols = Symbols(kernel)
-    template, describe = _SKELETONS[type(kernel.tiling)]
-    template = "warpgroup_" * _by_warpgroups(kernel) + template
+def template_of(kernel: Kernel) -> str:
+    return "warpgroup_" * _by_warpgroups(kernel) + _SKELETONS[type(kernel.tiling)][0]
+
+
+def _render_kernel(kernel: Kernel, entry: str, portable: bool) -> str:
+    symbols = Symbols(kernel, portable)
+    template, describe = template_of(kernel), _SKELETONS[type(kernel.tiling)][1]
     written = {buffer.name: symbols.buffer(buffer) for buffer in kernel.writes}
     return tidy(
         environment()

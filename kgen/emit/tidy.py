@@ -47,12 +47,14 @@ def _without_unused(lines: list[str]) -> list[str]:
 
 
 def _wrapped(line: str, indent: str, continued: str = "    ") -> list[str]:
-    room = _WIDTH - len(indent)
-    if len(line) <= room or line.startswith(("//", "#")):
-        return [indent + line]
-    depths = list(accumulate((c in "([{") - (c in ")]}") for c in line))
-    breaks = [m.end() for m in re.finditer(r"[=,?:+&|] ", line) if room // 4 < m.end() <= room + 1]
-    if not breaks:
-        return [indent + line]
-    end = min(breaks, key=lambda at: (depths[at - 1], -at))
-    return [indent + line[:end].rstrip(), *_wrapped(line[end:], indent + continued, "")]
+    pieces, start = [], 0
+    while len(line) - start > (room := _WIDTH - len(indent)) and not line.startswith(("//", "#")):
+        ahead = line[start : start + 2 * _WIDTH]
+        depths = list(accumulate((c in "([{") - (c in ")]}") for c in ahead))
+        breaks = [m.end() for m in re.finditer(r"[=,?:+&|] ", ahead) if room // 4 < m.end() <= room + 1]
+        if not breaks:
+            break
+        end = min(breaks, key=lambda at: (depths[at - 1], -at))
+        pieces.append(indent + ahead[:end].rstrip())
+        start, indent, continued = start + end, indent + continued, ""
+    return [*pieces, indent + line[start:]]

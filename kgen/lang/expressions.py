@@ -32,6 +32,19 @@ _OPERATORS: dict[type[ast.AST], str] = {
     ast.Eq: "equal", ast.NotEq: "not_equal",
 }  # fmt: skip
 _CONSTANTS = {"inf": math.inf, "nan": math.nan, "pi": math.pi}
+_ATTRIBUTES = {
+    "shape": "A length is `size(i)`.",
+    **dict.fromkeys(
+        ["T", "transpose", "permute"], "To transpose, declare the output's axes in the other order."
+    ),
+    **dict.fromkeys(["astype", "to", "float"], "To cast, call the dtype: `float32(x)`."),
+}
+_FORMULAS_FOR = {
+    **dict.fromkeys(["pow", "power"], "`x ** y`"),
+    **dict.fromkeys(["dot", "matmul", "einsum"], "`sum(a * b, over=k)`"),
+    "softmax": "`exp(x - logsumexp(x, over=k))`",
+    "norm": "`sqrt(sum(square(x), over=k))`",
+}
 _PUBLIC = tuple(name for name, function in FUNCTIONS.items() if function.public)
 
 
@@ -159,7 +172,10 @@ class Reader:
     def _item(self, owner: ast.expr, item: ast.expr) -> Value:
         items = self.meaning(owner)
         if not isinstance(items, tuple):
-            raise Invalid("values need no indexing: axes match by name. To move, use `x.at(i=...)`.")
+            name = ast.unparse(owner)
+            raise Invalid(
+                f"axes match by name, so write `{name}` alone. To read elsewhere, use `{name}.at(i=...)`."
+            )
         position = self.value(item).node
         if not (isinstance(position, Const) and position.dtype is INT64):
             raise Invalid("a list param is indexed by a literal integer.")
@@ -172,7 +188,8 @@ class Reader:
             raise Invalid(f"write `{name}`, with no `{owner.id}.` before it.")
         state = self.meaning(owner)
         if not isinstance(state, Mapping):
-            raise Invalid("a value has no attributes, only the method `.at(...)`.")
+            remedy = _ATTRIBUTES.get(name, "It has only the method `.at(...)`.")
+            raise Invalid(f"a value has no attribute `{name}`. {remedy}")
         if name not in state:
             raise Invalid(f"the state has no field `{name}`.{did_you_mean(name, state)}")
         return state[name]
@@ -180,7 +197,10 @@ class Reader:
     def called_name(self, tree: ast.Call) -> str:
         if not isinstance(tree.func, ast.Name):
             if isinstance(tree.func, ast.Attribute) and tree.func.attr != "at":
-                raise Invalid(f"write `{tree.func.attr}(...)`, as a plain function.")
+                remedy = _ATTRIBUTES.get(
+                    tree.func.attr, f"Instead, write `{tree.func.attr}(...)`, as a plain function."
+                )
+                raise Invalid(f"there are no modules here, and no method but `.at`. {remedy}")
             raise Invalid("only a named scalar function can be called here.")
         word = self.names.get(tree.func.id, self.context.params.get(tree.func.id))
         return word if isinstance(word, str) else tree.func.id
@@ -206,14 +226,21 @@ class Reader:
             return weak(Size(INT64, self.axis(axis)))
         if any(keyword.arg == "over" for keyword in tree.keywords) and type(self) is Reader:
             raise Invalid("a reduction can only stand in [compute].")
-        raise Invalid(f"there is no function `{name}`.{did_you_mean(name, self.callables())}")
+        remedy = (
+            f" Write {_FORMULAS_FOR[name]}."
+            if name in _FORMULAS_FOR
+            else did_you_mean(name, self.callables())
+        )
+        raise Invalid(f"there is no function `{name}`.{remedy}")
 
     def axis(self, tree: ast.expr) -> str:
         is_batch = isinstance(tree, ast.Constant) and tree.value is ...
         name = BATCH if is_batch else ast.unparse(tree)
         if name not in self.context.axes:
             axes = ", ".join(self.context.axes) or "none"
-            raise self.expression.error(tree, f"`{name}` is not an axis. The axes are: {axes}.")
+            raise self.expression.error(
+                tree, f"`{name}` is not an axis.{did_you_mean(name, self.context.axes)} The axes are: {axes}."
+            )
         return name
 
     def _positional(self, name: str, count: int, tree: ast.Call) -> Sequence[ast.expr]:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar, get_args
 
 from kgen.dtypes import DTYPES, GROUPS, INT64, DType
-from kgen.errors import did_you_mean
+from kgen.errors import SpecError, did_you_mean
 from kgen.lang.graph import BATCH
 from kgen.lang.spec import (
     AxisOption,
@@ -21,7 +21,7 @@ from kgen.lang.spec import (
     Spec,
     Tensor,
 )
-from kgen.lang.syntax import Expression, Site, parse_expression
+from kgen.lang.syntax import Expression, Mark, Site, parse_expression
 
 MAX_SPEC_CHARACTERS = 200_000
 MAX_AXES = 24
@@ -29,19 +29,38 @@ MAX_AXES = 24
 _T = TypeVar("_T")
 _TABLES = ("types", "inputs", "outputs", "params", "sizes", "compute", "functions", "reducers")
 _KEYS = ("doc", "example", "axis", "require", "schedule", *_TABLES)
+_MISPLACED = "goes above the first [table]. Below one, TOML takes it as a part of that table."
 _KINDS = {str: "a string", dict: "a table", list: "a list", int: "an integer"}
 
 
 def parse_text(text: str, name: str, file: str) -> Spec:
-    site = Site(file, text)
+    site = Site(file, text := text.removeprefix("\ufeff").replace("\r\n", "\n"))
     if len(text) > MAX_SPEC_CHARACTERS:
         raise site.error(f"a spec may have {MAX_SPEC_CHARACTERS:,} characters.")
     try:
-        keys = tomllib.loads(text.removeprefix("\ufeff"))
+        keys = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        hint = " Expressions and types go in quotes." if "Invalid value" in str(error) else ""
-        raise site.error(f"this is not TOML: {error}.{hint}") from None
+        raise _not_toml(str(error), site) from None
     return parse_keys(keys, name, site)
+
+
+def _not_toml(problem: str, site: Site) -> SpecError:
+    found = re.fullmatch(r"(.*) \(at (?:line (\d+), column (\d+)|end of document)\)", problem, re.DOTALL)
+    if not found:
+        return site.error(f"this is not TOML: {problem}.")
+    lines = site.text.split("\n")
+    number = int(found[2] or len(lines))
+    line, column = lines[number - 1], int(found[3] or len(lines[-1])) - 1
+    hints = {
+        "[\u201c\u201d\u2018\u2019]": "These are curly quotes. Use plain ones.",
+        r"=\s*(True|False)\s*$": "TOML writes `true` and `false` in lower case.",
+        r"""=\s*[^\s"'\[{]""": "Expressions and types go in quotes.",
+        r'=\s*"[^"]*$': 'A text of several lines goes in triple quotes: """...""".',
+        r'=\s*"[^"]*"[^"#]+"': "Inside double quotes, use single ones.",
+    }
+    hint = next((f" {hint}" for pattern, hint in hints.items() if re.search(pattern, line)), "")
+    cause = "this key is given twice." if "overwrite" in found[1] else f"this is not TOML: {found[1]}.{hint}"
+    return site.error(cause, Mark(line, max(column, 0), column + 1), number)
 
 
 def parse_keys(keys: Mapping[str, Any], name: str, site: Site) -> Spec:
@@ -49,8 +68,9 @@ def parse_keys(keys: Mapping[str, Any], name: str, site: Site) -> Spec:
 
     def table(key: str) -> Iterator[tuple[str, Any, Site]]:
         for entry, value in _expect(keys.get(key, {}), dict, site / key).items():
-            if entry in ("axis", "require") and key in ("types", "inputs", "outputs", "compute"):
-                raise (site / key / entry).error(f"`{entry}` goes above the first [table].")
+            named = entry == "axis" and isinstance(value, dict) and "name" in value
+            if named or (entry in ("axis", "require") and key in ("types", "inputs", "outputs", "compute")):
+                raise (site / key / entry).error(f"`{entry}` {_MISPLACED}")
             yield _name(entry, site / key / str(entry)), value, site / key / entry
 
     types: dict[str, tuple[DType, ...]] = {}
@@ -165,6 +185,8 @@ def listed(value: Any) -> list[Any]:
 def _only(keys: Mapping[str, Any], allowed: Collection[str], site: Site) -> None:
     for key in map(str, keys):
         if key not in allowed:
+            if key in ("axis", "require", "doc", "example"):
+                raise (site / key).error(f"`{key}` {_MISPLACED}")
             hint = did_you_mean(key, allowed) or f" The keys are {', '.join(allowed)}."
             raise (site / key).error(f"unknown key `{key}`.{hint}")
 
@@ -213,10 +235,14 @@ def _derived_type(keys: dict[str, Any], earlier: list[str], site: Site) -> Deriv
 
 
 def _tensor(value: Any, known: Collection[str], site: Site) -> Tensor:
-    match = re.fullmatch(r"\s*(\w+)\s*\[(.*)\]\s*", _expect(value, str, site), re.DOTALL)
+    match = re.fullmatch(r"\s*([\w.]+)\s*\[(.*)\]\s*", _expect(value, str, site), re.DOTALL)
     if not match:
         raise site.error(f'expected a dtype and axes, such as "float32[i, j]", got {value!r}.')
     words = match[2].strip().removesuffix(",").split(",") if match[2].strip() else []
+    if number := next((word.strip() for word in words if word.strip().isdigit()), None):
+        raise site.error(
+            f"`{number}` is a length, and axes have names. Name it, and fix it under [sizes]: c = {number}."
+        )
     axes = tuple(BATCH if w.strip() == BATCH else _name(w.strip(), site) for w in words)
     if len(set(axes)) < len(axes):
         raise site.error("an axis may appear once. For a diagonal, use `x.at(j=i)`.")

@@ -52,6 +52,11 @@ class Program:
         return walk(output.value for output in self.outputs.values())
 
     @cached_property
+    def reductions(self) -> frozenset[tuple[object, ...]]:
+        """What each reduction is, of what, over what and where."""
+        return frozenset((n.how, n.args, n.over, n.where) for n in self.nodes if isinstance(n, Reduce))
+
+    @cached_property
     def fusable(self) -> frozenset[Node]:
         """The products whose one use is an addition. No other use could see them skip their rounding."""
         uses = Counter(child for node in self.nodes for child in node.children)

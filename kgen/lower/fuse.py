@@ -28,7 +28,7 @@ _MOST_PRODUCT_BYTES = 2**32
 _Axes = frozenset[str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Result:
     view: View
     axes: tuple[str, ...]
@@ -94,7 +94,8 @@ class _Fusion:
             else:
                 form = parallel, row = self._form(axes, pending)
                 group = [r for r in pending if self.spanning(r.axes) in (parallel, parallel | row)]
-            pending = [result for result in pending if result not in group]
+            done = set(group)
+            pending = [result for result in pending if result not in done]
             self._build(group, *form, family)
 
     def _family(self, results: Sequence[_Result], axes: _Axes) -> list[Reduce]:

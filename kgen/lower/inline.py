@@ -328,10 +328,7 @@ class Inliner:
             size=self._count(size),
             real_size=self._count(cast(size, node.dtype)),
             span=_covering(self.ranges(args[0]), args[0]),
-            located=not node.scan
-            and any(
-                isinstance(n, Reduce) and (n.how, n.args, n.over, n.where) == twin for n in self.program.nodes
-            ),
+            located=not node.scan and twin in self.program.reductions,
         ).result()
 
     def _count(self, node: Node) -> Node:

@@ -1,5 +1,6 @@
 """One nest on its way to a kernel: the facts that every skeleton's planner needs."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
@@ -46,6 +47,10 @@ class Job:
     fixed_stride: int = 1
     values: dict[Arg, int] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self._args = {(arg.label, value): arg for arg, value in self.values.items()}
+        self._labels = Counter(arg.label for arg in self.values)
+
     def with_nest(self, nest: Nest) -> "Job":
         return replace(self, nest=nest, counts=(), values={})
 
@@ -90,9 +95,12 @@ class Job:
         return INT32 if max(*reaches, *counts) < self.target.index_limit else INT64
 
     def arg(self, label: str, value: int) -> Arg:
-        same = [arg for arg in self.values if arg.label == label]
-        found = next((arg for arg in same if self.values[arg] == value), Arg(label, len(same)))
-        self.values[found] = value
+        """The argument with this label and value. Planners may change its value between launches."""
+        found = self._args.get((label, value))
+        if found is None or self.values[found] != value:
+            found = self._args[label, value] = Arg(label, self._labels[label])
+            self._labels[label] += 1
+            self.values[found] = value
         return found
 
     def extent(self, loop: str) -> Arg:
@@ -173,6 +181,7 @@ class Job:
                 threads,
                 (*numbers, first) if first_block else numbers,
                 reason,
+                self,
             )
             for first in range(0, blocks, most)
         ]

@@ -5,13 +5,16 @@ holds the rest, so a new shape rarely compiles anything.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from kgen.dtypes import DType
 from kgen.lang.graph import Node
 from kgen.lower.nest import Access, Buffer, Nest, Scalar
+
+if TYPE_CHECKING:
+    from kgen.plan.job import Job
 
 WARP, WARPGROUP = 32, 128
 # The rows and columns of a product that a warp finishes at a time.
@@ -385,6 +388,7 @@ class Launch:
     integers: tuple[int, ...]
     # Why the kernel is tiled as it is, in words.
     reason: str
+    job: "Job" = field(compare=False, repr=False)
     maps: tuple[TensorMap, ...] = ()
 
 

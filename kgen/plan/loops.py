@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from kgen.dtypes import INT64, INT8, INT16, INT32, UINT8, UINT16, DType
+from kgen.dtypes import INT8, INT16, INT32, INT64, UINT8, UINT16, DType
 from kgen.lang.ranges import within
 from kgen.lower.nest import Buffer, Fold, where_of
 from kgen.lower.ranges import Ranges

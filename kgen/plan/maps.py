@@ -82,7 +82,8 @@ def plan_map(job: Job) -> list[Launch]:
         tiling = replace(tiling, edges=replace(edges, radices=(), count=0))
     blocks = ceil_div(job.value(packs.count), job.threads * unroll)
     reason = (
-        f"Each thread takes {unroll} x {packing.vector} points along `{label_of(lane)}`."
+        f"Each thread takes {unroll} x {packing.vector} points along `{label_of(lane)}`, "
+        "where memory is nearest to contiguous."
         if lane
         else "One point."
     )
@@ -132,7 +133,10 @@ def _plan_tile(job: Job, lane: str) -> list[Launch]:
     tiles = Walk(loops, (*map(job.extent, loops[:-2]), radices[1], radices[0])[1:], 0)
     extents = (job.extent(lane), job.extent(cross))
     tiling = Tile(tiles, shape, extents, (along.vector, across.vector), across.patches, along.patches)
-    reason = f"Reads run along `{label_of(cross)}` and stores along `{label_of(lane)}`, so tiles are turned."
+    reason = (
+        f"Reads run along `{label_of(cross)}` and stores along `{label_of(lane)}`, "
+        f"so {shape[0]} x {shape[1]} tiles are turned in shared memory."
+    )
     blocks = nest.points(loops[:-2]) * counts[0] * counts[1]
     return job.launches(tiling, blocks=blocks, threads=job.threads, reason=reason)
 

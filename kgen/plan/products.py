@@ -99,8 +99,8 @@ def _launches(job: Job, option: Option) -> list[Launch]:
     reason = (
         f"{_ENGINES[method.engine]} multiplies {sides} tiles of {method.stored[0]}"
         f"{' parts' * (method.parts > 1)}, loaded through {ways}."
-        + f" {option.splits} blocks share the depth of each tile."
-        * (option.splits > 1)
+        + " Of the tilings that fit, this has the least estimated time."
+        + f" {option.splits} blocks share the depth of each tile." * (option.splits > 1)
     )
     resident = min(option.resident, 2)
     launches = job.launches(tiling, blocks=blocks, threads=option.threads, reason=reason, resident=resident)

@@ -91,8 +91,11 @@ def _launches(rows: Rows, packing: Packing, teams: Teams) -> Step:
     tiles = ceil_div(rows.steps(packing, rows.parallel), teams.count)
     splits = _splits(rows, packing, teams, tiles)
     reason = (
-        f"{teams.members * teams.cluster * splits} threads share each row, with lanes "
-        f"{'across' if rows.across else 'along'} it{', and hold it in registers' * teams.held}."
+        f"{teams.members * teams.cluster * splits:,} threads share each row of "
+        f"{job.nest.points(job.nest.row):,}, taking {teams.unroll} x {packing.vector} points at a time "
+        f"{'across' if rows.across else 'along'} it, where memory is nearest to contiguous."
+        + " They hold it in registers, so it is read once." * teams.held
+        + f" Rows are too few to fill the GPU, so {splits} blocks share each." * (splits > 1)
     )
 
     sized_by_row = teams.held and tiling.teams == 1

@@ -11,6 +11,8 @@ import numpy as np
 from kgen.dtypes import BFLOAT16, DTYPES, Array
 
 HOST = -1
+# An aligned address that no real array has.
+_NOWHERE = 256
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,10 @@ class Layout:
 
 
 def phantom(
-    dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...] | None = None, address: int = 256
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None = None,
+    address: int = _NOWHERE,
 ) -> Array:
     """A NumPy array with no memory behind it. It stands for a layout, and must never be read."""
     interface = {
@@ -86,6 +91,10 @@ def phantom(
         "version": 3,
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
+
+
+def is_phantom(array: Array) -> bool:
+    return array.ctypes.data == _NOWHERE or not array.size
 
 
 def layout_of(value: Any) -> Layout | None:

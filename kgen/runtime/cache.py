@@ -32,7 +32,7 @@ def most_bytes() -> float:
     text = os.environ.get("KGEN_CACHE_MB") or str(_DEFAULT_MEGABYTES)
     if not re.fullmatch(r"\d+(\.\d*)?", text):
         raise Error(f"KGEN_CACHE_MB takes a number of megabytes, but is {text!r}.")
-    return float(text) * 2**20
+    return float(text) * 1e6
 
 
 def trusted_directory() -> Path:

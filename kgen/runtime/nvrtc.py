@@ -1,12 +1,14 @@
-"""CUDA source to a CUBIN. This needs no GPU and no driver.
+"""CUDA source to a CUBIN, PTX or SASS. This needs no GPU and no driver.
 
 CuPy's own compile path adds -ftz=true, which would flush subnormals, so NVRTC is called directly.
 """
 
+import subprocess
+import tempfile
 import threading
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from kgen.errors import Error
 from kgen.runtime.cache import cached
@@ -17,14 +19,18 @@ FLAGS = ("--std=c++17", "--fmad=false")
 
 
 @cache
-def _nvrtc() -> tuple[Any, str]:
+def _nvrtc() -> Any:
     try:
         from cuda.bindings import nvrtc
 
-        _, major, minor = nvrtc.nvrtcVersion()
+        nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
         raise Error(f"NVRTC was not found ({error}). {INSTALL_HINT}") from None
-    return nvrtc, f"nvrtc {major}.{minor}"
+    return nvrtc
+
+
+def version() -> tuple[int, ...]:
+    return tuple(_nvrtc().nvrtcVersion()[1:])
 
 
 def arch_name(arch: int) -> str:
@@ -32,25 +38,31 @@ def arch_name(arch: int) -> str:
     return f"sm_{arch}{'a' * (arch == 90)}"
 
 
-def compile_cubin(source: str, arch: int, *more_flags: str) -> tuple[bytes, str]:
-    """The CUBIN and the compiler's log."""
-    nvrtc, version = _nvrtc()
+def _compile(source: str, arch: int, form: Literal["CUBIN", "PTX"], *more_flags: str) -> tuple[bytes, str]:
+    nvrtc = _nvrtc()
     flags = [
         flag.encode() for flag in (*FLAGS, "--minimal", f"--gpu-architecture={arch_name(arch)}", *more_flags)
     ]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+
+    def fetch(part: str) -> bytes:
+        content = bytearray(getattr(nvrtc, f"nvrtcGet{part}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{part}")(program, content)
+        return bytes(content)
+
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-        nvrtc.nvrtcGetProgramLog(program, log)
-        text = log.rstrip(b"\0").decode(errors="replace")
+        log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise Error(f"{version} could not compile the kernel for sm_{arch}:\n{text}")
-        image = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, image)
-        return bytes(image), text
+            raise Error(f"NVRTC could not compile the kernel for sm_{arch}:\n{log}")
+        return fetch(form), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def compile_cubin(source: str, arch: int, *more_flags: str) -> tuple[bytes, str]:
+    """The CUBIN and the compiler's log."""
+    return _compile(source, arch, "CUBIN", *more_flags)
 
 
 @cache
@@ -65,5 +77,27 @@ def warm_up() -> None:
 
 
 def cubin(source: str, arch: int) -> bytes:
-    key = (_nvrtc()[1], f"sm_{arch}", *FLAGS, source)
+    key = (f"nvrtc {version()}", arch_name(arch), *FLAGS, source)
     return cached(key, ".cubin", lambda: compile_cubin(source, arch)[0])
+
+
+def ptx(source: str, arch: int) -> str:
+    return _compile(source, arch, "PTX")[0].rstrip(b"\0").decode()
+
+
+def disassembler() -> str:
+    with suppress(ImportError):
+        from cuda.pathfinder import find_nvidia_binary_utility
+
+        if path := find_nvidia_binary_utility("nvdisasm"):
+            return str(path)
+    raise Error("nvdisasm was not found. To read SASS, install `nvidia-cuda-nvdisasm` with pip.")
+
+
+def sass(source: str, arch: int) -> str:
+    with tempfile.NamedTemporaryFile(prefix="kgen-", buffering=0) as file:
+        file.write(cubin(source, arch))
+        done = subprocess.run([disassembler(), "-c", file.name], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise Error(f"nvdisasm could not read the kernel: {done.stderr}")
+    return done.stdout

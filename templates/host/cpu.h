@@ -5,7 +5,7 @@
 // Whether this launch may use OpenMP's threads.
 static thread_local bool threaded;
 
-// libm's exp cannot be vectorised. This one is within an ulp, and the same in a vector as outside one.
+// libm's exp cannot be vectorised. This one is off by about an ulp at most, and the same in a vector as outside one.
 template <int TERMS, typename Bits, typename Float>
 inline Float exp_by_series(Float x, Float limit, Float ln2_high, Float ln2_low) {
   constexpr int FRACTION = sizeof(Float) == 4 ? 23 : 52, BIAS = sizeof(Float) == 4 ? 127 : 1023;

@@ -13,7 +13,7 @@ __device__ inline T sigmoid(T x) {
 
 //: silu
 template <typename T>
-__device__ inline T silu(T x) { return x * sigmoid(x); }
+__device__ inline T silu(T x) { return unfused_product(x, sigmoid(x)); }
 
 //: softplus
 template <typename T>
@@ -21,4 +21,4 @@ __device__ inline T softplus(T x) { return (x > 0 ? x : 0) + log1p(exp(-fabs(x))
 
 //: gelu
 template <typename T>
-__device__ inline T gelu(T x) { return x / 2 * erfc(x * T(-0.70710678118654752)); }
+__device__ inline T gelu(T x) { return unfused_product(x / 2, erfc(x * T(-0.70710678118654752))); }

@@ -7,6 +7,11 @@ __device__ inline int64 wrapping_subtract(int64 a, int64 b) { return uint64(a) -
 //: wrapping_multiply
 __device__ inline int64 wrapping_multiply(int64 a, int64 b) { return uint64(a) * uint64(b); }
 
+//: unfused_product
+// Rounded by itself, even where the compiler is allowed to fuse multiplications into additions.
+__device__ inline float unfused_product(float a, float b) { return __fmul_rn(a, b); }
+__device__ inline double unfused_product(double a, double b) { return __dmul_rn(a, b); }
+
 //: magnitude
 template <typename T>
 __device__ inline T magnitude(T x) { return x < 0 ? T(0 - uint64(x)) : x; }

@@ -240,3 +240,25 @@ __device__ inline TilePlace place_in_band(Count tile, Count rows, Count columns)
   const Count top = tile / (8 * columns) * 8, inside = tile - top * columns, height = min(rows - top, Count(8));
   return {uint32(top + inside % height), uint32(inside / height)};
 }
+
+//: multiply_without_wgmma
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+// Built for sm_90 without the `a`, the same products in the same order go through the slower mma.sync.
+template <typename Sum, int DOWN, int SUMS, typename A, typename B>
+__device__ inline void multiply_without_wgmma(Sum (&sums)[DOWN][SUMS], A& a, B& b, int row, bool add = true) {
+  #pragma unroll
+  for (int i = 0; i < DOWN * SUMS; ++i) sums[i / SUMS][i % SUMS] = add ? sums[i / SUMS][i % SUMS] : 0;
+  #pragma unroll
+  for (int down = 0; down < DOWN; ++down) {
+    multiply_in_warp(reinterpret_cast<Sum (&)[1][SUMS]>(sums[down]), a, b, row + down * 64 + threadIdx.x / 32 % 4 * 16, 0);
+  }
+}
+template <int = 0>
+__device__ inline void only_sync_warp() { __syncwarp(); }
+#define multiply_in_warpgroup multiply_without_wgmma
+#define begin_products only_sync_warp
+#define commit_products only_sync_warp
+#define await_products only_sync_warp
+#define take_registers only_sync_warp
+#define give_up_registers only_sync_warp
+#endif

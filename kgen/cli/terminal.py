@@ -1,0 +1,66 @@
+"""What the commands share: their common arguments, and how they print."""
+
+import re
+import sys
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.syntax import Syntax
+
+from kgen.cli.arguments import find_op, parse_arguments, typical_arguments
+from kgen.errors import Error
+from kgen.op import Op
+from kgen.plan.target import Target, target_for
+
+SpecName = Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, or the name of a stock op.")]
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="ARGS", help="x=photo.png, x=data.npy, x=uint8[512,512,3] or eps=1e-6.", show_default=False
+    ),
+]
+Arch = Annotated[
+    str | None,
+    typer.Option(help="The GPU to plan for, such as sm_80. By default this machine's, or else sm_90."),
+]
+
+# Each architecture's largest GPU: its multiprocessors, and the threads that each holds.
+_GPUS = {
+    75: (72, 1024),
+    80: (108, 2048),
+    86: (84, 1536),
+    89: (142, 1536),
+    90: (132, 2048),
+    100: (148, 2048),
+    120: (170, 1536),
+}
+
+
+def console(stderr: bool = False) -> Console:
+    # Specs and file names are text, never markup.
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def print_code(code: str, language: str) -> None:
+    if sys.stdout.isatty():
+        console().print(Syntax(code, language, theme="ansi_dark"))
+    else:
+        sys.stdout.buffer.write(code.encode())
+
+
+def described_call(spec: str, words: list[str] | None) -> tuple[Op, dict[str, Any]]:
+    """An op and its arguments, whose arrays need have no contents. Without any, those of a typical call."""
+    op = find_op(spec)
+    return op, typical_arguments(op, parse_arguments(op, words or [], described=True))
+
+
+def target_named(arch: str | None) -> Target:
+    if arch is None:
+        from kgen.runtime import gpu
+
+        return target_for(*gpu.properties(0)) if gpu.has_gpu() else Target()
+    number = int(found[1]) if (found := re.fullmatch(r"(?:sm_?)?(\d{2,3})a?", arch)) else 0
+    if number not in _GPUS:
+        raise Error(f"`--arch` takes one of {', '.join(f'sm_{known}' for known in _GPUS)}, but got {arch!r}.")
+    return target_for(number, *_GPUS[number])

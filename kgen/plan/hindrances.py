@@ -1,0 +1,82 @@
+"""What kept a kernel off a faster path, in words for its author."""
+
+import math
+from collections.abc import Iterator
+
+from kgen.lower.loops import label_of
+from kgen.lower.nest import Access, Fold, Read, where_of
+from kgen.lower.products import find_product
+from kgen.plan.job import Job
+from kgen.plan.kernel import Contract, Kernel, LongSort, Map, Patch, Reduce, Scan, Tile, parts_of
+from kgen.plan.packing import PACK_BYTES
+
+
+def hindrances(job: Job, kernel: Kernel) -> Iterator[str]:
+    tiling = kernel.tiling
+    if job.is_small:
+        yield "The call is so small that its launch is the cost, so it gets a kernel that suits any layout."
+        return
+    if isinstance(tiling, Contract):
+        yield from _of_product(job, tiling)
+    elif find_product(job.nest):
+        yield "The product's matrices are too small or too shallow for tiles, so it runs as a reduction."
+    if isinstance(tiling, Map | Tile | Reduce | Scan):
+        packed = {p.access: p for p in reversed([*parts_of(tiling)]) if isinstance(p, Patch) and p.run}
+        for access in (access for access in job.major if access.buffer.name in job.misalignment):
+            patch = packed.get(access)
+            if (patch is None or patch.alignment < PACK_BYTES) and (cause := _layout_cause(job, access)):
+                width = patch.alignment if patch else access.buffer.dtype.size
+                yield f"`{access.buffer.name}` moves in {width}-byte pieces, because {cause}."
+    if isinstance(tiling, LongSort):
+        yield "A row does not fit in one block, so it may be sorted in several passes through memory."
+    serial = dict(kernel.serial)
+    for fold in (node for node in job.nest.nodes if isinstance(node, Fold) and not node.running):
+        if not job.nest.is_outer(fold) and not all(isinstance(serial.get(loop), int) for loop in fold.loops):
+            over = ", ".join(map(label_of, fold.loops))
+            yield f"The `{fold.reducer.name}` over `{over}` is a serial loop in each thread."
+    if kernel.index.size == 8:
+        yield "An offset or a count passes 2**31, so indices take 64-bit arithmetic."
+
+
+def _of_product(job: Job, tiling: Contract) -> Iterator[str]:
+    if tiling.parts > 1:
+        yield "Float32 takes six bfloat16 products. Factors of one 16-bit float type would take one."
+    elif tiling.engine == "lanes":
+        yield "Tensor cores did not pay here, or cannot take these factors."
+    for operand in tiling.operands if tiling.parts == 1 and tiling.swizzled else ():
+        read = next(
+            (
+                access
+                for access in job.nest.accesses
+                if operand.copied and access.buffer == operand.copied.buffer
+            ),
+            None,
+        )
+        if read is None:
+            yield "A factor is computed or converted, so it passes through registers on its way to a tile."
+        elif operand.depth_major != operand.along_depth:
+            yield f"`{read.buffer.name}` is turned in registers, since it is not contiguous along the depth."
+        elif tiling.engine == "warpgroups" and not operand.box:
+            cause = _layout_cause(job, read) or "it is not one plain matrix in memory"
+            yield f"The copy engine cannot load `{read.buffer.name}`, because {cause}."
+
+
+def _layout_cause(job: Job, access: Access) -> str | None:
+    at, size = where_of(access), access.buffer.dtype.size
+    strides = sorted((abs(stride), loop) for loop, stride in at.strides)
+    if isinstance(access, Read) and access.gather is not None:
+        return "its index is not a sum of multiples of the axes"
+    if isinstance(access, Read) and access.guard is not None:
+        return "an index may fall outside it"
+    if not strides or strides[0][0] > 1:
+        return "it is contiguous along no axis" if strides else None
+    if start := (job.misalignment.get(access.buffer.name, 0) + at.offset * size) % PACK_BYTES:
+        return f"it starts {start} bytes past a multiple of {PACK_BYTES}"
+    for stride, loop in strides[1:]:
+        if math.gcd(stride * size, PACK_BYTES) < PACK_BYTES and stride > job.target.short_loop:
+            return f"its step along `{label_of(loop)}`, {stride * size} bytes, is no multiple of {PACK_BYTES}"
+    return (
+        f"the schedule has `vector = {job.schedule.vector}`"
+        if (job.schedule.vector or PACK_BYTES) * size < PACK_BYTES
+        else None
+    )

@@ -1,0 +1,1 @@
+"""The workbench: explaining, timing, tuning and exporting a call, and starting a new spec."""

@@ -1,0 +1,192 @@
+"""Times a call, and finds the least time that the hardware could take for it."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from kgen.call import Call, check_fit
+from kgen.dtypes import FLOAT32, FLOAT64, FROM_NUMPY, Array
+from kgen.lower.nest import Read
+from kgen.op import Op
+from kgen.pipeline import compile_call, plan_call
+from kgen.plan.engines import PART_PRODUCTS
+from kgen.plan.job import ceil_div
+from kgen.plan.kernel import Contract, Launch
+from kgen.plan.target import Target
+from kgen.running import target_of
+from kgen.runtime import gpu, nvrtc
+from kgen.runtime.arrays import is_phantom
+from kgen.runtime.executable import Executable
+from kgen.runtime.libraries import load_cupy
+from kgen.tools.explain import traffic
+from kgen.verify.values import draw_values
+
+_ROUNDS = 5
+_ROUND_SECONDS = 0.004
+# Inputs rotate until they add up to this, which is well past the caches.
+_ROTATED_BYTES, _MOST_SETS = 200 * 2**20, 16
+# Drawing values is slow, so a large array repeats this many, a prime.
+_DRAWN = 1_000_003
+_COPIED_BYTES = 2**29
+# A multiprocessor's operations in a cycle: on float32 in its lanes, and on tensor cores in 16 and 64 bits.
+_PEAKS = {80: (128, 2048, 128), 90: (256, 4096, 256)}
+
+
+@dataclass(frozen=True)
+class Measurement:
+    device: str
+    # Back to back, with the host's share and the outputs' allocation. Then the kernels alone.
+    call_microseconds: float
+    microseconds: float
+    bytes: int
+    flops: int
+    # The time of its bytes at the speed of a copy or of its products at the peak rate, whichever is longer.
+    limit_microseconds: float
+    limited_by: str
+
+    @property
+    def share(self) -> float:
+        return self.limit_microseconds / self.microseconds
+
+
+class Bench:
+    """The arguments of one call on a device, with random values wherever they were only described."""
+
+    def __init__(self, op: Op, arguments: Mapping[str, Any], on_gpu: bool) -> None:
+        self.op, self.on_gpu, described = op, on_gpu, op.resolve(**arguments)
+        self.xp = load_cupy() if on_gpu else np
+        if on_gpu:
+            check_fit(
+                described.program, described.shapes, gpu.describe(_device())["totalGlobalMem"], "the GPU has"
+            )
+        arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+        random, size = np.random.default_rng(0), sum(array.nbytes for array in arrays.values())
+        first = {name: self._filled(array, random) for name, array in arrays.items()}
+        others = min(ceil_div(_ROTATED_BYTES, max(size, 1)), _MOST_SETS) - 1
+        self.sets = [{**arguments, **first}]
+        self.sets += [
+            {**arguments, **{name: array.copy() for name, array in first.items()}} for _ in range(others)
+        ]
+        self.call: Call = op.resolve(**self.sets[0])
+        self.target: Target = target_of(self.call)
+
+    def _filled(self, array: Array, random: np.random.Generator) -> Any:
+        if not is_phantom(array):
+            return self.xp.asarray(array, order="C")
+        flat, done = self.xp.empty(array.size, array.dtype), min(array.size, _DRAWN)
+        flat[:done] = self.xp.asarray(draw_values("normal", FROM_NUMPY[array.dtype], (done,), random))
+        while more := min(done, array.size - done):
+            flat[done : done + more], done = flat[:more], done + more
+        return flat.reshape(array.shape)
+
+    def build(self, executable: Executable) -> None:
+        """Fills the compile cache. Several threads can do this at once."""
+        nvrtc.cubin(executable.source, self.target.arch)
+
+    def _launches(self, executable: Executable) -> list[Callable[..., Sequence[Any]]]:
+        call = self.call
+        launcher = gpu.Launcher(
+            executable, _device(), None, {name: call.arrays[name] for name in call.constants}
+        )
+        given = [name for name in call.arrays if name not in call.constants]
+        return [partial(launcher.run, [arguments[name] for name in given]) for arguments in self.sets]
+
+    def run(self, executable: Executable) -> Sequence[Any]:
+        """Into poisoned outputs, so that what a kernel leaves unwritten is not some earlier result."""
+        outs = [self.xp.empty(*form) for form in executable.outputs.values()]
+        for out in outs:
+            out.data.memset_async(0xAB, out.nbytes, self.xp.cuda.get_current_stream())
+        return self._launches(executable)[0](outs)
+
+    def microseconds(self, executable: Executable) -> float:
+        """Of the kernels alone, as they run in a graph."""
+        launches, cuda = self._launches(executable), self.xp.cuda
+        outs = launches[0]()
+        cuda.get_current_stream().synchronize()
+        with cuda.Stream() as stream:
+            stream.begin_capture()
+            for i in range(count := max(len(launches), 4)):
+                launches[i % len(launches)](outs)
+            graph = stream.end_capture()
+            return _microseconds([graph.launch], stream.synchronize) / count
+
+    def measure(self) -> Measurement:
+        op, call = self.op, self.call
+        wait = self.xp.cuda.get_current_stream().synchronize if self.on_gpu else lambda: None
+        whole = _microseconds([partial(op, **arguments) for arguments in self.sets], wait)
+        launches = plan_call(call, self.target).launches
+        reads = [traffic(launch.job, Read) for launch in launches]
+        size = sum(max((sizes[name] for sizes in reads), default=0) for name in call.arrays)
+        size += sum(result.nbytes for result in op.unpack(op(**self.sets[0])))
+        products = {
+            id(launch.job): launch for launch in launches if isinstance(launch.kernel.tiling, Contract)
+        }
+        limits = {"memory": size / copy_speed(self.on_gpu)}
+        if self.on_gpu and self.target.arch in _PEAKS:
+            limits["arithmetic"] = sum(
+                _flops(launch) / _peak(launch, self.target) for launch in products.values()
+            )
+        limited_by = max(limits, key=limits.__getitem__)
+        return Measurement(
+            device=gpu.describe(_device())["name"].decode() if self.on_gpu else "the CPU",
+            call_microseconds=whole,
+            microseconds=self.microseconds(compile_call(call, self.target))
+            if self.on_gpu and launches
+            else whole,
+            bytes=size,
+            flops=sum(map(_flops, products.values())),
+            limit_microseconds=limits[limited_by],
+            limited_by=limited_by,
+        )
+
+
+def _device() -> int:
+    return int(load_cupy().cuda.runtime.getDevice())
+
+
+def _microseconds(calls: Sequence[Callable[[], object]], wait: Callable[[], object]) -> float:
+    """The median of some rounds, each of which takes the calls in turn."""
+
+    def seconds(count: int) -> float:
+        start = time.perf_counter()
+        for i in range(count):
+            calls[i % len(calls)]()
+        wait()
+        return (time.perf_counter() - start) / count
+
+    seconds(1)
+    count = max(round(_ROUND_SECONDS / seconds(len(calls))), len(calls))
+    return statistics.median(seconds(count) for _ in range(_ROUNDS)) * 1e6
+
+
+@cache
+def copy_speed(on_gpu: bool) -> float:
+    """Bytes read and written in a microsecond."""
+    xp, size = (load_cupy(), _COPIED_BYTES) if on_gpu else (np, _COPIED_BYTES // 4)
+    source, target = xp.zeros(size, np.uint8), xp.empty(size, np.uint8)
+    if not on_gpu:
+        source.fill(1)  # Pages that were never written are all one page.
+    wait = xp.cuda.get_current_stream().synchronize if on_gpu else lambda: None
+    return 2 * size / _microseconds([partial(xp.copyto, target, source)], wait)
+
+
+def _flops(launch: Launch) -> int:
+    nest = launch.job.nest
+    return 2 * nest.points({*nest.stages[0][0].axes, *nest.row})
+
+
+def _peak(launch: Launch, target: Target) -> float:
+    """Operations in a microsecond, at the highest clock, of the fastest way to multiply its factors."""
+    tiling, (lanes, halves, doubles) = launch.kernel.tiling, _PEAKS[target.arch]
+    assert isinstance(tiling, Contract)
+    stored = tiling.operands[0].stored
+    each = {FLOAT64: doubles, FLOAT32: halves / PART_PRODUCTS}.get(
+        stored, 2 * halves / stored.size if tiling.swizzled else lanes / 2
+    )
+    megahertz = load_cupy().cuda.Device().attributes["ClockRate"] / 1e3
+    return float(each / (PART_PRODUCTS if tiling.parts > 1 else 1) * target.multiprocessors * megahertz)

@@ -1,0 +1,90 @@
+"""One call as a `.cu` file and a C header, which need nothing but nvcc."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from kgen.call import Call
+from kgen.dtypes import FROM_NUMPY, DType
+from kgen.emit.names import Names, identifier
+from kgen.emit.render import environment
+from kgen.emit.spelling import c_type, is_half, spell_constant
+from kgen.lang.graph import constant
+from kgen.pipeline import compile_call, plan_call
+from kgen.plan.kernel import Launch
+from kgen.plan.target import Target
+from kgen.runtime.executable import Step
+from kgen.runtime.libraries import packed
+from kgen.runtime.nvrtc import arch_name
+
+_LOCALS = "scratch stream status config map encode address bytes CHECK"
+
+
+@dataclass(frozen=True)
+class _Argument:
+    name: str
+    type: str
+    description: str
+    is_empty: bool
+
+
+def export(call: Call, target: Target) -> dict[str, str]:
+    """Each file's name and text."""
+    program, names = call.program, Names(_LOCALS)
+    executable = compile_call(call, target, portable=True)
+    dtypes = {**program.inputs, **{name: output.dtype for name, output in program.outputs.items()}}
+    arguments = [
+        _Argument(
+            names.of(name, name),
+            "const " * (name in program.inputs) + _header_type(dtype),
+            f"{dtype}{list(call.shapes.of(name))}",
+            0 in call.shapes.of(name),
+        )
+        for name, dtype in dtypes.items()
+    ]
+    buffers = {**executable.zeroed, **executable.scratch}
+    offsets, scratch_bytes = packed(buffers.values())
+    launches = plan_call(call, target).launches
+    stem = re.sub(r"[^\w.-]", "_", program.spec.name, flags=re.ASCII)
+    context = {
+        "spec": program.spec,
+        "params": call.scalars.params,
+        "stem": stem,
+        "symbol": identifier(program.spec.name),
+        "arch": arch_name(target.arch).removeprefix("sm_"),
+        "arguments": arguments,
+        "source": executable.source,
+        "name": lambda buffer: names.of(buffer, buffer),
+        "buffers": dict(zip(buffers, offsets, strict=True)),
+        "scratch_bytes": scratch_bytes,
+        "zeroed_bytes": packed(executable.zeroed.values())[1],
+        "steps": [
+            (step, _values(step, launch, names))
+            for step, launch in zip(executable.steps, launches, strict=True)
+        ],
+    }
+    return {
+        stem + suffix: environment().get_template(f"export/launcher{suffix}.j2").render(context)
+        for suffix in (".cu", ".h")
+    }
+
+
+def _header_type(dtype: DType) -> str:
+    return "void" if is_half(dtype) else f"{dtype.name}_t" if dtype.is_int else c_type(dtype)
+
+
+def _values(step: Step, launch: Launch, names: Names) -> list[str]:
+    """A kernel's arguments, as C++."""
+    kernel = launch.kernel
+    values = [
+        f"({'const ' * (b in kernel.reads)}{c_type(b.dtype)}*){names.of(b.name, b.name)}"
+        for b in (*kernel.reads, *kernel.writes)
+    ]
+    values += [f"map[{i}]" for i in range(len(step.maps))]
+    for arg, number in zip((*kernel.integers, *kernel.scalars), step.numbers, strict=True):
+        if arg in kernel.divisors:
+            values.append(f"Divisor{{{int(number) % 2**32}, {int(number) >> 32}u}}")
+        else:
+            values.append(spell_constant(constant(np.array(number).item(), FROM_NUMPY[number.dtype])).text)
+    return values

@@ -88,7 +88,10 @@ def _schema(op: Op) -> str:
         parameters.append(f"{kind}? {name}=None")
     parameters += [f"ScalarType? {name}=None" for name in spec.free_types]
     if spec.axis:
-        parameters.append(f"int[1]? axis={None if spec.axis.default is None else list(spec.axis.default)}")
+        # `int[1]` also takes a bare integer, but an optional one cannot have a list as its default.
+        axes = spec.axis.default
+        single = axes is None or len(axes) == 1
+        parameters.append(f"int[1]? axis={axes and axes[0]}" if single else f"int[1] axis={list(axes or ())}")
     parameters += ["bool? keepdims=None"] * spec.takes_keepdims
     results = ", ".join(["Tensor"] * len(spec.outputs))
     return f"({', '.join(parameters)}) -> {f'({results})' if len(spec.outputs) > 1 else results}"

@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 
 import kgen
@@ -7,6 +12,7 @@ from kgen.pipeline import plan_call
 from kgen.plan.target import Target
 from kgen.runtime.arrays import phantom
 
+ROOT = Path(__file__).parent.parent
 STOCK = dir(kgen.ops)
 
 
@@ -26,3 +32,11 @@ def array(dtype, *shape):
 
 def plan(op, *args, **keywords):
     return plan_call(resolve(op.spec, args, keywords), Target())
+
+
+def python(program, **environment):
+    """What a program prints in a process of its own."""
+    command, environment = [sys.executable, "-c", program], os.environ | environment
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout

@@ -1,8 +1,8 @@
+import json
 import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,9 +11,8 @@ from skimage import data
 
 from kgen.resources import SPECS
 from kgen.runtime.gpu import has_gpu
-from tests.helpers import STOCK
+from tests.helpers import ROOT, STOCK
 
-ROOT = Path(__file__).parent.parent
 EXPECTED = data.astronaut().transpose(2, 0, 1) / np.float32(255)
 
 
@@ -63,6 +62,39 @@ def test_run_sees_an_images_colours(kgen, tmp_path, mode, channels):
     )
 
 
+def test_a_new_spec_goes_through_the_workbench(kgen, tmp_path):
+    kgen("new", "my op")
+    assert kgen("new", "my op").returncode == 2
+    assert json.loads((tmp_path / "kgen.schema.json").read_text())["title"] == "kgen spec"
+    assert "ok my op" in kgen("check", "my op.toml", "--examples", "12").stdout
+    assert "sm_80 with 108" in kgen("explain", "my op.toml", "--arch", "sm_80").stdout
+    kgen("bench", "my op.toml", "x=float32[n,64]", "--sweep", "n=8,16", "--json", "b.json", "--plot", "b.png")
+    assert [row["bytes"] for row in json.loads((tmp_path / "b.json").read_text())] == [4096, 8192]
+    assert Image.open(tmp_path / "b.png").width > 100
+    kgen("export", "my op.toml", "-o", "out")
+    assert "int my_op_launch(" in (tmp_path / "out/my_op.h").read_text()
+
+
+def test_ptx_and_sass_are_plain_in_a_pipe(kgen):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    text = kgen("explain", "transpose", "--ptx", "--sass").stdout
+    assert "ld.global" in text and "LDG.E" in text and "\x1b" not in text
+
+
+@pytest.mark.gpu
+def test_tune_writes_its_winner(kgen, tmp_path):
+    text = (SPECS / "to_tensor.toml").read_text() + "\n[schedule]\nvector = 1  # Slow.\nthreads = 32\n"
+    (tmp_path / "slow.toml").write_text(text)
+    assert "Added it" in kgen("tune", "slow.toml", "--seconds", "5", "--write").stderr
+    tuned = (tmp_path / "slow.toml").read_text()
+    assert 'when = "size(' in tuned and "# Slow." in tuned
+
+
+def test_doctor_says_what_to_install(kgen):
+    lines = " ".join(kgen("doctor", CXX="no-such-compiler").stdout.split())
+    assert "C++ compiler missing" in lines and "Install g++" in lines and "cache ok" in lines
+
+
 def test_check_exits_with_1_for_a_mismatch(kgen, tmp_path):
     (tmp_path / "wrong.toml").write_text("""
         inputs = { x = "int8[k]" }
@@ -86,6 +118,9 @@ def test_check_exits_with_1_for_a_mismatch(kgen, tmp_path):
         ("run sum x=int8[3] -o y.npy", {}, "needs contents"),
         ("run min_max image=[[1]] -o y.npy", {}, "writes a .npz file"),
         ("run sum x=[1] -o nowhere/y.npy", {}, "cannot write"),
+        ("explain sum --arch sm_12", {}, "takes one of sm_75"),
+        ("bench sum --sweep n=1,2", {}, "no argument uses `n`"),
+        ("tune sum --write", {}, "kgen new NAME --like sum"),
         ("check sum --device emulator", {"CXX": "no-such-compiler"}, "Install g++ or clang++"),
         *([] if has_gpu() else [("check sum --device gpu", {}, "Install")]),
     ],

@@ -3,12 +3,12 @@
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import kgen
+from kgen import documentation
 from kgen.call import resolve
 from kgen.cli.arguments import typical_arguments
 from kgen.emit.library import identifiers, primitive_names
@@ -18,9 +18,9 @@ from kgen.resources import SPECS, TEMPLATES
 from kgen.runtime.nvrtc import FLAGS, compile_cubin
 from kgen.verify.check import Checker
 from kgen.verify.devices import find_device
-from tests.helpers import STOCK, formula
+from tests.helpers import ROOT, STOCK, formula
 
-GENERATED = Path(__file__).parent.parent / "generated"
+GENERATED = ROOT / "generated"
 
 
 def typical_source(op):
@@ -32,6 +32,11 @@ def test_generated_is_fresh():
     assert checked_in == {name: typical_source(getattr(kgen.ops, name)) for name in STOCK}, (
         "run `make generated`"
     )
+
+
+def test_the_stub_for_editors_is_fresh():
+    stub = documentation.stub(getattr(kgen.ops, name).spec for name in STOCK)
+    assert (ROOT / "kgen/ops.pyi").read_text("utf-8") == stub, "run `make generated`"
 
 
 @pytest.mark.parametrize("name", STOCK)

@@ -4,7 +4,6 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ import pytest
 import kgen
 from kgen import ops
 from kgen.runtime.libraries import load_cupy
+from tests.helpers import ROOT
 
 pytestmark = pytest.mark.gpu
 
@@ -118,8 +118,6 @@ for name in dir(kgen.ops)[{half}::2]:
     print(kgen.check(op, device="gpu", examples=240 if "activation" in op.spec.params else 48, seed=2))
 """
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", sys.executable, "-c", program]
-    done = subprocess.run(
-        command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, check=False
-    )
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     assert done.stdout.count("agree with NumPy") == len(dir(ops)[half::2])

@@ -1,7 +1,6 @@
 """Matrix products: each engine, the numbers that tensor cores could spoil, and what reaches them."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -18,7 +17,7 @@ from kgen.plan.target import Target
 from kgen.verify.check import Trial, View, replay
 from kgen.verify.devices import find_device
 from kgen.verify.drawing import TOY
-from tests.helpers import array, formula, plan
+from tests.helpers import ROOT, array, formula, plan
 
 ENGINES = ["lanes", "warps", "warpgroups"]
 LAYOUTS = {"NN": ((), ()), "NT": ((), (1, 0)), "TN": ((1, 0), ()), "TT": ((1, 0), (1, 0))}
@@ -167,7 +166,7 @@ def test_small_and_empty_calls(call):
 
 @pytest.mark.parametrize("name", ["quantized_linear", "gram", "linear_residual"])
 def test_a_users_spec_reaches_tensor_cores_in_one_kernel(name):
-    op = kgen.load(Path(__file__).parent.parent / f"examples/{name}.toml")
+    op = kgen.load(ROOT / f"examples/{name}.toml")
     (kernel,) = plan_call(resolve(op.spec, (), typical_arguments(op, {})), Target()).kernels
     assert kernel.tiling.engine == "warpgroups"
     assert [operand.loading for operand in kernel.tiling.operands] == ["tensor_map"] * 2

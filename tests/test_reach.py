@@ -1,6 +1,6 @@
 """The kernels that a default check runs must between them take every branch of every template."""
 
-from pathlib import Path
+from itertools import product
 
 import jinja2
 import pytest
@@ -15,27 +15,28 @@ from kgen.running import prepared
 from kgen.verify.check import EXAMPLES, Checker
 from kgen.verify.coverage import PATHS
 from kgen.verify.devices import find_device
-from tests.helpers import formula
+from tests.helpers import ROOT, formula
 
+MASKED_ORDER = formula(
+    "argmode(x, over=k, where=x != 1) + median(x, over=k, where=x != 1, empty=0)",
+    "float64[i]",
+    x="T[i, k]",
+    types={"T": ["int16", "float32"]},
+)
 OPS = [
     *(
         getattr(kgen.ops, name)
         for name in ("sum", "min_max", "softmax", "layer_norm", "to_tensor", "transpose")
     ),
     *(getattr(kgen.ops, name) for name in ("mode", "sort", "top_k", "cumsum")),
-    formula(
-        "argmode(x, over=k, where=x != 1) + median(x, over=k, where=x != 1, empty=0)",
-        "float64[i]",
-        x="T[i, k]",
-        types={"T": ["int16", "float32"]},
-    ),
+    MASKED_ORDER,
     kgen.ops.channel_sum,
     kgen.ops.matmul,
     kgen.ops.conv2d,
-    kgen.load(Path(__file__).parent.parent / "examples/quantized_linear.toml"),
+    kgen.load(ROOT / "examples/quantized_linear.toml"),
     formula("x - max(x, over=k)", "float32[k, c]", x="float32[k, c]", sizes={"c": 2}),
     formula("argtop(x, over=k, into=j, where=x != 1)", "int64[i, j]", x="float16[i, k]", sizes={"j": 3}),
-    kgen.load(Path(__file__).parent.parent / "examples/quantize_rows.toml"),
+    kgen.load(ROOT / "examples/quantize_rows.toml"),
     formula(
         "sum(x.at(i=i + r - 1, outside=0) * x.at(j=j + 1, outside=1), over=r)",
         "float32[i, j]",
@@ -43,6 +44,10 @@ OPS = [
         sizes={"r": 3},
     ),
 ]
+CPU_OPS = [
+    getattr(kgen.ops, name)
+    for name in ("softmax", "min_max", "mode", "median", "top_k", "cumsum", "to_tensor")
+] + [MASKED_ORDER]
 
 
 class Marker(NodeTransformer):
@@ -84,8 +89,8 @@ def outcomes(monkeypatch):
 
 
 def test_every_variant_and_template_branch_is_reached(outcomes):
-    covered, device = set(), find_device("emulator")
-    for op in OPS:
+    covered = set()
+    for op, device in [*product(OPS, [find_device("emulator")]), *product(CPU_OPS, [find_device("cpu")])]:
         for trial, features in Checker(op.spec, device).choose(EXAMPLES, seed=0):
             compile_call(prepared(trial.call(op.spec)), trial.target(device.target))
             covered |= {name for group, name in features if group == "paths"}

@@ -1,9 +1,13 @@
 """A wrong spec gets an error that says where and why."""
 
+import cProfile
+import pstats
+
+import numpy as np
 import pytest
 
 import kgen
-from tests.helpers import formula
+from tests.helpers import array, formula
 
 EXPRESSIONS = {
     "xx + 1": "`xx` is not defined here. Did you mean `x`?",
@@ -13,6 +17,14 @@ EXPRESSIONS = {
     "sum(x, axis=1)": "write `sum(x, over=k)`",
     "x[i, j]": "axes match by name",
     "x @ x": "there is no `@`",
+    "x > 0 ? x : 0": "write `where(c, a, b)`",
+    "x > 0 && x < 1": "Logic is spelled `and`",
+    "x * 0.5f": "takes no suffix",
+    "exp(x": "a bracket has no partner",
+    "ln(x)": "Did you mean `log`?",
+    "float(x)": "Did you mean `float32`?",
+    "x.sum()": "no method but `.at`",
+    "sum(x, over=jj)": "Did you mean `j`?",
     "x +": "this is not an expression",
     "x & 1": "takes integers or bools",
     "sum(n, over=j)": "has no axis `j` to reduce",
@@ -30,6 +42,12 @@ EXPRESSIONS = {
 
 TEXTS = {
     "[inputs]\nx = float32[i]": "go in quotes",
+    "[compute]\ny = x + 1": "go in quotes",
+    '[inputs]\nx = "float[i]"': "Did you mean `float32`?",
+    '[inputs]\nx = "f32[i]"': "Did you mean `float32`?",
+    '[inputs]\nx = "bf16[i]"': "Did you mean `bfloat16`?",
+    '[schedule]\nthread = 64': "Did you mean `threads`?",
+    "#" * 200_001: "200,000",
     "[input]": "Did you mean `inputs`?",
     '[inputs]\nx = "flaot32[i]"': "op:2: in `inputs.x`: unknown dtype or type variable `flaot32`. Did you mean `float32`?",
     '[inputs]\nx = "int8[i, i]"': "may appear once",
@@ -64,10 +82,17 @@ def test_an_error_points_into_the_file(tmp_path):
     path.write_text('[inputs]\nimage = "int8[i]"\n[outputs]\ny = "int8[i]"\n[compute]\ny = "2 * imgae"\n')
     with pytest.raises(kgen.SpecError) as error:
         kgen.load(path)
-    assert (
-        str(error.value)
-        == f"{path}:6: in `compute.y`: `imgae` is not defined here. Did you mean `image`?\n    2 * imgae\n        ^^^^^"
-    )
+    assert str(error.value).splitlines() == [
+        f"{path}:6: in `compute.y`: `imgae` is not defined here. Did you mean `image`?",
+        '  6 | y = "2 * imgae"',
+        "    |          ^^^^^",
+    ]
+
+
+def test_an_error_points_into_a_later_line_of_an_expression():
+    with pytest.raises(kgen.SpecError) as error:
+        kgen.loads('[outputs]\r\ny = "int8[]"\r\n[compute]\r\ny = """\r\n1 +  # größe\r\n  exq(2)"""\r\n')
+    assert str(error.value).splitlines()[1:] == ['  6 |   exq(2)"""', "    |   ^^^^^^"]
 
 
 def test_a_spec_that_would_explode_is_refused():
@@ -76,3 +101,30 @@ def test_a_spec_that_would_explode_is_refused():
     }
     with pytest.raises(kgen.SpecError, match="may expand to"):
         formula("f39(x)", "float32[]", x="float32[]", functions=functions)
+
+
+def test_a_chain_of_windows_that_would_explode_is_refused_or_split():
+    lines = {
+        f"v{n}": f"v{n - 1}.at(i=2 * i, outside=0) + v{n - 1}.at(i=3 * i + 1, outside=1)"
+        for n in range(1, 40)
+    }
+    op = kgen.define("chain", inputs={"v0": "int32[i]"}, outputs={"v39": "int32[i]"}, compute=lines)
+    x = np.arange(50, dtype=np.int32)
+    with pytest.raises(kgen.SpecError, match="20,000"):
+        op.source(x)
+
+
+def test_the_work_of_compiling_grows_in_line_with_the_spec():
+    def function_calls(terms):
+        lines = {
+            f"t{n}": " + ".join(f"sin(x * {terms + 20 * n + m})" for m in range(20)) for n in range(terms)
+        }
+        keys = {"inputs": {"x": "float32[i]"}, "outputs": {"y": "float32[i]"}}
+        with cProfile.Profile() as profile:
+            kgen.define("long", **keys, compute=lines | {"y": " + ".join(lines)}).source(
+                array("float32", 2**20)
+            )
+        return pstats.Stats(profile).total_calls
+
+    function_calls(1)
+    assert function_calls(16) < 4.4 * function_calls(4)

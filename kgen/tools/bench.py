@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kgen.call import Call, check_fit
-from kgen.dtypes import FLOAT32, FLOAT64, FROM_NUMPY, Array
+from kgen.dtypes import FLOAT32, FLOAT64, FROM_NUMPY
 from kgen.lower.nest import Read
 from kgen.op import Op
 from kgen.pipeline import compile_call, plan_call
@@ -21,6 +21,7 @@ from kgen.plan.target import Target
 from kgen.running import target_of
 from kgen.runtime import gpu, nvrtc
 from kgen.runtime.arrays import is_phantom
+from kgen.runtime.exchange import is_array
 from kgen.runtime.executable import Executable
 from kgen.runtime.libraries import load_cupy
 from kgen.tools.explain import traffic
@@ -64,7 +65,7 @@ class Bench:
             check_fit(
                 described.program, described.shapes, gpu.describe(_device())["totalGlobalMem"], "the GPU has"
             )
-        arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+        arrays = {name: value for name, value in arguments.items() if is_array(value)}
         random, size = np.random.default_rng(0), sum(array.nbytes for array in arrays.values())
         first = {name: self._filled(array, random) for name, array in arrays.items()}
         others = min(ceil_div(_ROTATED_BYTES, max(size, 1)), _MOST_SETS) - 1
@@ -75,8 +76,8 @@ class Bench:
         self.call: Call = op.resolve(**self.sets[0])
         self.target: Target = target_of(self.call)
 
-    def _filled(self, array: Array, random: np.random.Generator) -> Any:
-        if not is_phantom(array):
+    def _filled(self, array: Any, random: np.random.Generator) -> Any:
+        if not (isinstance(array, np.ndarray) and is_phantom(array)):
             return self.xp.asarray(array, order="C")
         flat, done = self.xp.empty(array.size, array.dtype), min(array.size, _DRAWN)
         flat[:done] = self.xp.asarray(draw_values("normal", FROM_NUMPY[array.dtype], (done,), random))

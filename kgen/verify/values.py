@@ -16,6 +16,7 @@ KINDS = (
     "offset",
     "limits",
     "ramp",
+    "subnormal",
     "constant",
 )
 RANDOM_KINDS = ("normal", "positive")
@@ -57,11 +58,13 @@ def _flat(kind: str, dtype: DType, size: int, random: np.random.Generator, extre
         return random.random(size) < share
     specials = _specials(dtype, extreme)
     values: Array
-    if kind == "limits" and dtype.is_int:
+    if kind in ("limits", "subnormal") and dtype.is_int:
         return random.integers(*dtype.limits, size, dtype.numpy, endpoint=True)
-    if kind == "limits" and extreme:
+    if kind == "subnormal" and extreme:
+        values = random.standard_normal(size) * dtype.tiniest * random.choice([1, 16])
+    elif kind == "limits" and extreme:
         scale = random.choice(
-            [dtype.tiniest, dtype.tiniest * 2**dtype.precision, dtype.limits[1] / 64, dtype.limits[1] ** 0.5]
+            [dtype.tiniest * 2**dtype.precision, dtype.limits[1] / 64, dtype.limits[1] ** 0.5]
         )
         values = np.clip(random.standard_normal(size), -8, 8) * scale
     elif kind == "small":

@@ -9,9 +9,10 @@ demo: .venv/demo
 test: .venv/dev
 	$(BIN)/pytest -q -n auto
 
-# These two use $(PYTHON) as it is, which must have CuPy, pytest and pytest-xdist.
+# These two use $(PYTHON) as it is, which must have CuPy and the extra `dev`.
 test-gpu:
-	$(PYTHON) -m pytest -q -n 8 -m gpu --require-gpu
+	$(PYTHON) -m pytest -q -n 8 -m 'gpu and not alone' --require-gpu
+	$(PYTHON) -m pytest -q -m alone --require-gpu
 
 bench:
 	$(PYTHON) -m benchmarks

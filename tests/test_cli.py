@@ -17,11 +17,12 @@ EXPECTED = data.astronaut().transpose(2, 0, 1) / np.float32(255)
 
 
 @pytest.fixture
-def kgen(tmp_path):
+def kgen(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     Image.fromarray(data.astronaut()).save(tmp_path / "my photo.png")
 
     def run(*words, **environment):
-        environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
+        environment = {**os.environ, **environment}
         command = [sys.executable, "-m", "kgen", *words]
         return subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False
@@ -82,6 +83,7 @@ def test_ptx_and_sass_are_plain_in_a_pipe(kgen):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_tune_writes_its_winner(kgen, tmp_path):
     text = (SPECS / "to_tensor.toml").read_text() + "\n[schedule]\nvector = 1  # Slow.\nthreads = 32\n"
     (tmp_path / "slow.toml").write_text(text)

@@ -1,52 +1,104 @@
 """The examples in the README and the docs run, and their tables match the code."""
 
 import re
-from pathlib import Path
+import shlex
+import subprocess
+import sys
 
 import pytest
+from typer.testing import CliRunner
 
 import kgen
+from kgen.cli.main import app
 from kgen.functions import FUNCTIONS
-from tests.helpers import STOCK
+from tests.helpers import ROOT, STOCK
 
-ROOT = Path(__file__).parent.parent
+PAGES = {page.stem: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 
-def blocks(language):
-    pages = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    found = [
-        (page.stem, text)
-        for page in pages
-        for text in re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.S)
+def blocks(language, pages=PAGES):
+    return [
+        (page, text) for page in pages for text in re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.S)
     ]
-    return [pytest.param(text, id=name) for name, text in found]
+
+
+def programs():
+    for page, text in blocks("python"):
+        if "import cupy" not in text:
+            yield pytest.param(text, False, id=page)
+        if "cuda" in text:
+            yield pytest.param(text, True, id=f"{page} on a GPU", marks=pytest.mark.gpu)
 
 
 @pytest.mark.parametrize(
-    "text", [*blocks("toml"), *(pytest.param(p.read_text(), id=p.stem) for p in ROOT.glob("examples/*.toml"))]
+    "text",
+    [
+        *(pytest.param(text, id=page) for page, text in blocks("toml")),
+        *(pytest.param(path.read_text(), id=path.stem) for path in sorted(ROOT.glob("examples/*.toml"))),
+    ],
 )
-def test_a_spec_passes_its_check(text):
-    assert kgen.check(kgen.loads(text), examples=60).elements > 0
+def test_a_spec_passes_its_check(text, device):
+    assert (
+        kgen.check(kgen.loads(text), examples=48 if device == "emulator" else 120, device=device).elements > 0
+    )
 
 
-@pytest.mark.parametrize("text", blocks("python"))
-def test_python_runs(text, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    names = {}
-    exec(text, names)
-    assert names["kgen"] is kgen
+@pytest.mark.parametrize(("text", "on_gpu"), list(programs()))
+def test_python_runs(text, on_gpu, tmp_path, monkeypatch):
+    for module in {"torch", "dask"} & set(re.findall(r"import (\w+)", text)):
+        pytest.importorskip(module)
+    if not on_gpu:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        # It still traces the whole graph, and spares the half minute that building it in C++ takes.
+        text = text.replace("fullgraph=True", "fullgraph=True, backend='aot_eager'")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    (program := tmp_path / "program.py").write_text(text, "utf-8")
+    done = subprocess.run([sys.executable, program], cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
 
 
-@pytest.mark.parametrize("text", blocks("cuda"))
-def test_cuda_is_what_kgen_generates(text):
+def test_the_tutorial_can_be_followed(device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (_, spec), (_, mistake), (_, plan) = *blocks("toml", ["tutorial"]), *blocks("text", ["tutorial"])
+    briefly = {"check": ["--examples", "12"], "tune": ["--seconds", "3"]}
+    for line in "".join(text for _, text in blocks("sh", ["tutorial"])).splitlines():
+        command, *words = shlex.split(line)[1:]
+        if command != "tune" or device == "gpu":
+            done = CliRunner().invoke(
+                app, [command, *words, *briefly.get(command, [])], catch_exceptions=False
+            )
+            assert done.exit_code == 0, done.output
+        if command == "new":
+            (tmp_path / "cosine.toml").write_text(spec)
+    assert (tmp_path / "build/cosine.h").exists()
+    explained = CliRunner().invoke(app, ["explain", "cosine.toml", "--arch", "sm_90"]).output
+    if device == "emulator":  # It was not tuned. The registers depend on NVRTC's version.
+        assert [line for line in plan.splitlines() if line not in explained and "registers" not in line] == []
+    (tmp_path / "cosine.toml").write_text(spec.replace("maximum(", "max("))
+    assert f"error: {CliRunner().invoke(app, ['gen', 'cosine.toml']).exception}\n" == mistake
+
+
+def test_cuda_is_what_kgen_generates():
+    ((_, text),) = blocks("cuda")
     assert " ".join(text.split()) in " ".join((ROOT / "generated/to_tensor.cu").read_text().split())
 
 
+def test_links_lead_somewhere():
+    for page, text in PAGES.items():
+        folder = ROOT if page == "README" else ROOT / "docs"
+        for file, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([\w./#-]+)\)", text)):
+            target = folder / (file or f"{page}.md")
+            assert target.exists(), f"{page} links to {file}"
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text("utf-8").lower()
+
+
 def test_the_table_of_ulps():
-    rows = re.findall(r"^\| (\d) \| `([\w ]+)`", (ROOT / "docs/language.md").read_text("utf-8"), re.M)
+    rows = re.findall(r"^\| (\d) \| `([\w ]+)`", PAGES["language"], re.M)
     documented = {name: int(ulps) for ulps, names in rows for name in names.split()}
     assert documented == {f.name: f.ulps for f in FUNCTIONS.values() if f.public and f.ulps} | {"sqrt": 0}
 
 
-def test_every_stock_op_is_listed():
-    assert set(STOCK) <= set(re.findall(r"`(\w+)`", (ROOT / "docs/ops.md").read_text("utf-8")))
+def test_every_stock_op_and_command_is_listed():
+    assert set(STOCK) <= set(re.findall(r"`(\w+)`", PAGES["ops"]))
+    commands = {command.name or command.callback.__name__ for command in app.registered_commands}
+    assert commands == set(re.findall(r"^\| `kgen (\w+)", PAGES["usage"], re.M))

@@ -1,6 +1,7 @@
-"""Faults that random specs have found, each at its smallest."""
+"""Faults that fuzzing has found or that come close, each at its smallest."""
 
 import numpy as np
+import pytest
 
 from kgen.dtypes import FLOAT32
 from kgen.functions import FUNCTIONS
@@ -42,3 +43,28 @@ def test_sampled_bounds_reach_both_ends_of_an_operand():
     op = formula("second(exp(x), over=k)", "float32[i]", x="float32[i, k]", reducers=reducers)
     x = np.random.default_rng(0).standard_normal((4000, 3), np.float32)
     assert judge_of(op, x).fault_in([op.reference(x)]) is None
+
+
+def test_sampled_bounds_allow_an_overflow_that_only_some_orders_meet():
+    linear = {
+        "args": ["gain", "x"],
+        "empty": {"gain": "1.0", "total": "0.0"},
+        "lift": {"gain": "gain", "total": "x"},
+        "combine": {"gain": "a.gain * b.gain", "total": "a.total * b.gain + b.total"},
+        "finish": "total",
+    }
+    inputs = {"a": "float32[i, k]", "x": "float32[i, k]"}
+    op = formula("scan(linear, a, x, over=k)", "float32[i, k]", **inputs, reducers={"linear": linear})
+    gains, zeros = np.float32([[0, 1e20, 1e20, 0], [0, 2, 2, 0]]), np.zeros((2, 4), np.float32)
+    judge, ends_in_nan = judge_of(op, gains, zeros), np.float32([0, 0, 0, np.nan])
+    assert judge.fault_in([np.stack([ends_in_nan, zeros[1]])]) is None
+    assert judge.fault_in([np.stack([zeros[0], ends_in_nan])]) is not None
+
+
+@pytest.mark.parametrize("width", [8, 6, 9])
+@pytest.mark.parametrize("expression", ["rows", "rows - max(rows, over=d)", "cumsum(rows, over=d)"])
+def test_gathered_rows_are_packed_only_as_far_as_all_are_aligned(device, expression, width):
+    rows = "x.at(row=ids, outside=5)"
+    op = formula(expression.replace("rows", rows), "int16[i, d]", x="int16[row, d]", ids="int8[i]")
+    table = np.arange(7 * width * 4, dtype=np.int16).reshape(7, -1)
+    replay(op, Trial({"x": table, "ids": np.int8([3, -1, 6, 7, 1, 0])}, toy=TOY), device)

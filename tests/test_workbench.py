@@ -55,6 +55,22 @@ def test_explain_reads_the_assemblers_figures():
     assert "slower" not in ops.transpose.explain(SQUARE)
 
 
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "x.at(i=i - 1, outside=0)",
+        "x.at(i=ids, outside=0)",
+        "x.at(i=i + 1, outside='edge')",
+        "cumsum(x, over=j, reverse=True)",
+    ],
+)
+def test_whole_rows_move_in_packs_wherever_they_come_from(expression):
+    op = formula(expression, "float16[i, j]", x="float16[i, j]", ids="int32[i]")
+    arguments = array("float16", 4096, 4096), array("int32", 4096)
+    assert "load<8, 16>(&x[" in " ".join(op.source(*arguments).split())
+    assert "slower" not in op.explain(*arguments)
+
+
 def test_source_is_highlighted_in_jupyter_and_stays_text():
     op = kgen.define(
         "op", doc="<script>", inputs={"x": "int8[]"}, outputs={"y": "int8[]"}, compute={"y": "x"}
@@ -72,7 +88,7 @@ def test_the_schema_takes_every_spec_and_refuses_mistakes():
         assert not validator.is_valid(tomllib.loads(SPEC.format(mistake)))
 
 
-@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=[pytest.mark.gpu, pytest.mark.alone])])
 def test_bench_counts_bytes_and_flops(on_gpu):
     found = Bench(ops.sum, {"x": SQUARE, "axis": 0}, on_gpu).measure()
     assert (found.bytes, found.flops, found.limited_by) == (4 * 4096 * 4097, 0, "memory")
@@ -80,6 +96,7 @@ def test_bench_counts_bytes_and_flops(on_gpu):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_bench_holds_a_product_to_the_tensor_cores_peak():
     halves = array("bfloat16", 4096, 4096)
     found = Bench(ops.matmul, {"a": halves, "b": halves}, on_gpu=True).measure()
@@ -99,6 +116,7 @@ def test_candidates_are_legal_and_give_other_plans(op, args):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_tune_repairs_a_bad_schedule():
     op = formula("x + 1", "uint8[i]", x="uint8[i]", schedule={"vector": 1, "threads": 32})
     found = tune.tune(Bench(op, {"x": array("uint8", 2**27)}, on_gpu=True), seconds=8)

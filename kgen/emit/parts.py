@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from kgen.dtypes import FLOAT32
 from kgen.emit.printer import Scope
-from kgen.emit.spelling import SUM, Code, c_type, is_half, spell_element, spell_sum
+from kgen.emit.spelling import SUM, Code, c_type, is_half, spell_element, spell_gathered, spell_sum
 from kgen.lang.graph import Node
 from kgen.lower.nest import Read
 from kgen.plan.kernel import Patch, Walk
@@ -61,14 +61,15 @@ class Registers:
     memory: str
     element: str
     guard: str
-    guard_setup: str
+    # What the guard and the address need first.
+    setup: str
 
     @property
     def is_one_instruction(self) -> bool:
         patch = self.patch
         return (
             not self.repeats
-            and not self.guard
+            and not (self.guard or self.setup)
             and patch.alignment == patch.length * patch.access.buffer.dtype.size
         )
 
@@ -88,9 +89,13 @@ def registers_for(scope: Scope, patch: Patch, lane: Lane, unroll: int | None, no
         [*((Code(lane.variable(scope, loop)), s) for loop, s in reversed(patch.run)), (None, -patch.start)]
     )
     here = lane.entered(scope) if lane.loop in patch.repeats else scope.block()
-    here.known = ChainMap()  # A guard reads no data, and must not rely on what a later loop defines.
-    guard = here.values([access.guard])[0].text if isinstance(access, Read) and access.guard else ""
+    here.known, here.used = ChainMap(), set()  # It must not rely on what a later loop defines.
+    irregular = [*filter(None, (access.guard, access.gather))] if isinstance(access, Read) else []
+    codes = dict(zip(irregular, here.values(irregular), strict=True))
     offset = here.address(access.at, dict(patch.run).keys() - {lane.loop}, patch.start)
+    guard = codes[access.guard].text if isinstance(access, Read) and access.guard else ""
+    if isinstance(access, Read) and access.gather:
+        offset = spell_gathered(offset, codes[access.gather])
     return Registers(
         patch=patch,
         name=name,
@@ -102,7 +107,7 @@ def registers_for(scope: Scope, patch: Patch, lane: Lane, unroll: int | None, no
         memory=f"{symbols.buffer(access.buffer)}[{offset}]",
         element=f"{run}[{inside}]" if patch.run else run,
         guard=guard,
-        guard_setup=here.text(),
+        setup=here.text(),
     )
 
 

@@ -9,7 +9,6 @@ from itertools import accumulate
 from kgen.dtypes import BOOL, INT64, DType
 from kgen.emit.names import LOOPS_LOCALS, PRODUCT_LOCALS, Names
 from kgen.emit.spelling import (
-    SUM,
     Code,
     c_type,
     is_half,
@@ -17,6 +16,7 @@ from kgen.emit.spelling import (
     spell_cast,
     spell_constant,
     spell_element,
+    spell_gathered,
     spell_sum,
 )
 from kgen.lang.graph import TRUE, Apply, Cast, Const, Node, Owner, Reducer, Slot, Sweep, apply, is_call, walk
@@ -204,9 +204,9 @@ class Scope:
             case Cast():
                 return spell_cast(node, code_of(node.value))
             case Read():
-                offset = self.address(node.at).text
+                offset = self.address(node.at)
                 if node.gather is not None:
-                    offset = f"{offset} + {code_of(node.gather).inside(SUM)}".removeprefix("0 + ")
+                    offset = spell_gathered(offset, code_of(node.gather))
                 element = f"{self.symbols.buffer(node.buffer)}[{offset}]"
                 code = spell_element(element, node.buffer.dtype, node.dtype)
                 return code if node.guard is None else Code(f"({code_of(node.guard)} ? {code} : 0)")

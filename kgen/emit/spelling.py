@@ -114,3 +114,7 @@ def spell_sum(terms: Iterable[tuple[Code | None, int | str]]) -> Code:
         return parts[0][1]
     text = " ".join(f"{sign} {part}" for sign, part in parts).removeprefix("+ ")
     return Code("-" + text[2:] if text.startswith("- ") else text, SUM) if parts else Code("0")
+
+
+def spell_gathered(affine: Code, gather: Code) -> Code:
+    return Code(f"{affine} + {gather.inside(SUM)}".removeprefix("0 + "), SUM)

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 
+from kgen.lang.graph import Node
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Access, Fold, Read, where_of
 from kgen.lower.products import find_product
 from kgen.plan.job import Job
 from kgen.plan.kernel import Contract, Kernel, LongSort, Map, Patch, Reduce, Scan, Tile, parts_of
-from kgen.plan.packing import PACK_BYTES
+from kgen.plan.packing import PACK_BYTES, WORD
 
 
 def hindrances(job: Job, kernel: Kernel) -> Iterator[str]:
@@ -21,11 +22,12 @@ def hindrances(job: Job, kernel: Kernel) -> Iterator[str]:
     elif find_product(job.nest):
         yield "The product's matrices are too small or too shallow for tiles, so it runs as a reduction."
     if isinstance(tiling, Map | Tile | Reduce | Scan):
-        packed = {p.access: p for p in reversed([*parts_of(tiling)]) if isinstance(p, Patch) and p.run}
+        patches = reversed([part for part in parts_of(tiling) if isinstance(part, Patch) and part.run])
+        packed: dict[Node, Patch] = {patch.access: patch for patch in patches}
         for access in (access for access in job.major if access.buffer.name in job.misalignment):
-            patch = packed.get(access)
+            patch = packed.get(job.generalised[access])
             if (patch is None or patch.alignment < PACK_BYTES) and (cause := _layout_cause(job, access)):
-                width = patch.alignment if patch else access.buffer.dtype.size
+                width = max(patch.alignment, WORD) if patch else access.buffer.dtype.size
                 yield f"`{access.buffer.name}` moves in {width}-byte pieces, because {cause}."
     if isinstance(tiling, LongSort):
         yield "A row does not fit in one block, so it may be sorted in several passes through memory."
@@ -64,13 +66,16 @@ def _of_product(job: Job, tiling: Contract) -> Iterator[str]:
 def _layout_cause(job: Job, access: Access) -> str | None:
     at, size = where_of(access), access.buffer.dtype.size
     strides = sorted((abs(stride), loop) for loop, stride in at.strides)
-    if isinstance(access, Read) and access.gather is not None:
-        return "its index is not a sum of multiples of the axes"
-    if isinstance(access, Read) and access.guard is not None:
-        return "an index may fall outside it"
+    contiguous = {loop for stride, loop in strides if stride == 1}
+    if isinstance(access, Read) and access.gather and contiguous <= access.gather.axes:
+        return "its contiguous index is not a sum of multiples of the axes"
+    if isinstance(access, Read) and access.guard and contiguous & access.guard.axes:
+        return "its contiguous index may fall outside it"
     if not strides or strides[0][0] > 1:
         return "it is contiguous along no axis" if strides else None
-    if start := (job.misalignment.get(access.buffer.name, 0) + at.offset * size) % PACK_BYTES:
+    # A run that is walked backwards starts just after its first element.
+    first = at.offset + any(stride == -1 for _, stride in at.strides)
+    if start := (job.misalignment.get(access.buffer.name, 0) + first * size) % PACK_BYTES:
         return f"it starts {start} bytes past a multiple of {PACK_BYTES}"
     for stride, loop in strides[1:]:
         if math.gcd(stride * size, PACK_BYTES) < PACK_BYTES and stride > job.target.short_loop:

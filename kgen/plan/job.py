@@ -46,6 +46,8 @@ class Job:
     # Strides up to this are written into the kernel.
     fixed_stride: int = 1
     values: dict[Arg, int] = field(default_factory=dict)
+    # Each of the nest's nodes, as the kernel has it.
+    generalised: Mapping[Node, Node] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._args = {(arg.label, value): arg for arg, value in self.values.items()}
@@ -141,7 +143,7 @@ class Job:
     ) -> list[Launch]:
         """Narrows the nest, leaves its numbers to the launch, and cuts the grid to the limit."""
         nest = self.nest
-        new = self._generalised(tiling)
+        new = self.generalised = self._generalised(tiling)
         tiling = _with_nodes(tiling, new)
         inner = [loop for fold in self.folds if not nest.is_outer(fold) for loop in fold.loops]
         own: dict[str, Int] = {loop: nest.extents[loop] for loop in unrolled}

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from kgen.lang.graph import walk
+from kgen.lang.graph import Node, is_call, walk
 from kgen.lower.loops import label_of
-from kgen.lower.nest import Access, Fold, Read, Store, where_of
+from kgen.lower.nest import Access, Fold, Position, Read, Sorted, Store, where_of
 from kgen.plan.job import Job, ceil_div
 from kgen.plan.kernel import WARP, Patch, Peel, Walk
 
@@ -38,6 +38,19 @@ def fastest(job: Job, access: Access, loops: Iterable[str]) -> str | None:
     at = where_of(access)
     moving = [loop for loop in loops if loop in at.axes]
     return min(moving, key=lambda loop: abs(at.stride(loop)), default=None)
+
+
+def _gather(access: Access) -> Node | None:
+    return access.gather if isinstance(access, Read) else None
+
+
+def _divisor(index: Node) -> int:
+    """A number that the index is always a multiple of."""
+    if isinstance(index, Position):
+        return math.gcd(index.offset, *dict(index.strides).values())
+    if is_call(index, "add"):
+        return math.gcd(*map(_divisor, index.children))
+    return math.prod(map(_divisor, index.children)) if is_call(index, "multiply") else 1
 
 
 def short_loops(job: Job, loops: Sequence[str], unrolled: Sequence[str] = ()) -> list[str]:
@@ -100,7 +113,8 @@ class Packing:
 
     @cached_property
     def patches(self) -> tuple[Patch, ...]:
-        return tuple(self._patch(access) for access in self.accesses if self._can_patch(access))
+        found = (self._patch(access) for access in self.accesses if self._can_patch(access))
+        return tuple(patch for patch in found if patch.run or _gather(patch.access) is None)
 
     def loads(self, only: Iterable[str] | None = None) -> list[Patch]:
         """The patches that are read, or those of them that vary along one of `only`."""
@@ -120,17 +134,20 @@ class Packing:
     def _can_patch(self, access: Access) -> bool:
         if isinstance(access, Store):
             return True
-        computed = access.guard and any(isinstance(n, Read | Fold) for n in walk([access.guard]))
-        return access.gather is None and not computed and access.axes <= {*self.walked, *self.unrolled}
+        # Loads come before any fold, and only a gather's own index may need another load.
+        late = Fold | Sorted if access.gather else Fold | Sorted | Read
+        ready = not any(isinstance(node, late) for node in walk(access.children))
+        return ready and access.axes <= {*self.walked, *self.unrolled}
 
     def _patch(self, access: Access) -> Patch:
         at, size = where_of(access), access.buffer.dtype.size
         varying = access.axes if isinstance(access, Read) else at.axes
         own = [self.lane] if self.lane and self.vector > 1 else []
         loops = [loop for loop in (*own, *self.unrolled) if loop in varying]
-        guarded = access.guard.axes if isinstance(access, Read) and access.guard else frozenset()
+        irregular = (access.guard, access.gather) if isinstance(access, Read) else ()
+        broken = {loop for node in filter(None, irregular) for loop in node.axes}
         run, start, length = [], 0, 1
-        for loop in sorted(set(loops) & at.axes - guarded, key=lambda loop: (abs(at.stride(loop)), loop)):
+        for loop in sorted(set(loops) & at.axes - broken, key=lambda loop: (abs(at.stride(loop)), loop)):
             reach = at.stride(loop) * (self.points([loop]) - 1)
             if abs(at.stride(loop)) <= length:
                 run.append((loop, at.stride(loop)))
@@ -155,6 +172,8 @@ class Packing:
         first = self._first_byte(access, start)
         moves = {loop: at.stride(loop) * size for loop in (*self.walked, *self.unrolled) if loop not in run}
         others = [step * self.vector, step * (self.length - self.vector) * self.overlap]
+        if gather := _gather(access):
+            others.append(_divisor(gather) * size)
         if self.vector == 1 or self.lane in run:
             moves.pop(self.lane or "", None)
         if peel := self.peel:
@@ -169,7 +188,11 @@ class Packing:
         """The same, starting each row where `access` is aligned, if that is possible and needed."""
         at, size = where_of(access), access.buffer.dtype.size
         step = at.stride(self.lane or "") * size
-        if not step or not self._can_patch(access) or (isinstance(access, Read) and access.guard):
+        if (
+            not step
+            or not self._can_patch(access)
+            or (isinstance(access, Read) and (access.guard or access.gather))
+        ):
             return None
         unit = math.gcd(step, PACK_BYTES)
         period = math.gcd(step * self.vector, PACK_BYTES) // unit

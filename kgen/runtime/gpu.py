@@ -111,7 +111,7 @@ class Launcher:
         self.library = library = library_of(like)
         self.device, self.parameters = device, _Parameters(executable, device)
         self.forms = list(executable.outputs.values())
-        self.allocate = library.allocator(self.forms, device)
+        self.allocate = library.allocator(self.forms)
         self.scratch_offsets, self.scratch_bytes = packed(executable.scratch.values())
         self.zeroed_offsets, self.zeroed_bytes = packed(executable.zeroed.values())
         # Another thread's launch could come between two of ours, so those keep their scratch private.
@@ -155,9 +155,7 @@ class Launcher:
     def _completed(self, outs: Sequence[Any]) -> list[Any]:
         self.library.mark_written([out for out in outs if out is not None])
         pairs = zip(outs, self.forms, strict=True)
-        return [
-            self.library.allocator([form], self.device)()[0] if out is None else out for out, form in pairs
-        ]
+        return [self.library.allocator([form])()[0] if out is None else out for out, form in pairs]
 
     def _add_memory(self, pointers: list[int], stream: int) -> object:
         """Adds the addresses of the constants and of the scratch, and returns what keeps that."""

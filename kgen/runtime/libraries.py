@@ -3,7 +3,8 @@
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
+from functools import cache
+from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
@@ -57,7 +58,7 @@ class CuPy:
     def is_capturing(self, device: int) -> bool:
         return self.current_stream(device).is_capturing()  # type: ignore[no-any-return]
 
-    def allocator(self, forms: Sequence[Form], device: int) -> Callable[[], list[Any]]:
+    def allocator(self, forms: Sequence[Form]) -> Callable[[], list[Any]]:
         new, reserve = self.module.ndarray, self.module.cuda.alloc
         sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in forms]
         offsets, total = packed(sizes)
@@ -110,15 +111,18 @@ class PyTorch:
     def is_capturing(self, device: int) -> bool:
         return self.module.cuda.is_current_stream_capturing()  # type: ignore[no-any-return]
 
-    def allocator(self, forms: Sequence[Form], device: int) -> Callable[[], list[Any]]:
+    def allocator(self, forms: Sequence[Form]) -> Callable[[], list[Any]]:
         torch = self.module
-        # `empty_like` has fewer arguments to parse than `empty`, and its model needs only one element.
-        models = [
-            torch.empty((), dtype=getattr(torch, FROM_NUMPY[dtype].name), device=device).expand(shape)
+        # Compiled PyTorch code allocates with this, on the current device, in half the time of `empty`.
+        new = torch._C._dynamo.guards._empty_strided_cuda
+        described = [
+            (shape, torch.empty(shape, device="meta").stride(), getattr(torch, FROM_NUMPY[dtype].name))
             for shape, dtype in forms
         ]
-        new = partial(torch.empty_like, memory_format=torch.contiguous_format)
-        return lambda: [*map(new, models)]
+        if len(forms) == 1:
+            shape, strides, kind = described[0]
+            return lambda: [new(shape, strides, kind)]
+        return lambda: [*starmap(new, described)]
 
     def reserve(self, size: int, device: int, zeroed: bool = False) -> tuple[object, int]:
         torch = self.module

@@ -79,6 +79,20 @@ class _Padded(Evaluator):
         return self.combine(reducer, empty, self.combine(reducer, super().lift(reducer, args), empty))
 
 
+class _Watched(Evaluator):
+    """Notes the rows in which a field grows so large that another grouping of the elements may overflow."""
+
+    grew: Array = np.array(False)
+
+    def combine(self, reducer: Reducer, a: State, b: State) -> State:
+        state = super().combine(reducer, a, b)
+        for slot, left, right, both in zip(reducer.fields, a, b, state, strict=True):
+            if slot.dtype.is_float:
+                bar = np.maximum(np.maximum(np.abs(left), np.abs(right)), slot.dtype.limits[1] ** 0.5)
+                self.grew = self.grew | (np.abs(both) > bar).any(-1)
+        return state
+
+
 def _sampled(
     arguments: Arguments, reducer: Reducer, args: Sequence[Interval], mask: Interval, dtype: DType, scan: bool
 ) -> Interval:
@@ -112,6 +126,8 @@ def _sampled(
     sure = throughout(value.is_point | (value.is_float & ~value.maybe_nan) for value in (*args, mask))
     if not dtype.is_float:
         return select(sure & throughout(arg.is_point for arg in args) & seen.is_point, seen, anything(dtype))
+    run(watched := _Watched(arguments, native=True), reducer, [arg.low for arg in args], mask.low)
+    sure = sure & ~(watched.grew[..., None] if scan else watched.grew)
     # The trials combine in a tree, and a thread's chain of combinations can drift further.
     stray = (seen.high - seen.low) * _SAFETY * np.sqrt(1 + length / 16)
     result = intervals.cast(interval(seen.low - stray, seen.high + stray), dtype)

@@ -156,6 +156,7 @@ _TABLE = [
     _operator("wrapping_subtract", 2, Rule.SHIFT, np.subtract, "wrapping_subtract"),
     _operator("wrapping_multiply", 2, Rule.SHIFT, np.multiply, "wrapping_multiply"),
     _operator("round_to_odd", 1, Rule.REAL, np.float32, "round_to_odd"),
+    _operator("divide_data", 2, Rule.REAL, np.divide, "divide"),
     _operator("divide_small", 3, Rule.REAL, lambda a, b, _: a / b, "divide_small"),
 ]  # fmt: skip
 

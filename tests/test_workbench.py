@@ -95,6 +95,13 @@ def test_bench_counts_bytes_and_flops(on_gpu):
     assert 0 < found.share < (1.2 if on_gpu else np.inf)
 
 
+def test_bench_spreads_indices_over_their_axis():
+    labels = Bench(ops.cross_entropy, {"logits": SQUARE, "label": array("int32", 4096)}, False).sets[0][
+        "label"
+    ]
+    assert 0 <= labels.min() < 40 and 4050 < labels.max() < 4096
+
+
 @pytest.mark.gpu
 @pytest.mark.alone
 def test_bench_holds_a_product_to_the_tensor_cores_peak():

@@ -255,7 +255,9 @@ def _repeated(roots: Sequence[Node]) -> list[Node]:
 
 
 def _is_costly(node: Node) -> bool:
-    slow = isinstance(node, Apply) and (node.function.ulps > 0 or is_call(node, "divide", "sqrt"))
+    slow = isinstance(node, Apply) and (
+        node.function.ulps > 0 or is_call(node, "divide", "divide_data", "sqrt")
+    )
     return slow or isinstance(node, Fold | Read)
 
 

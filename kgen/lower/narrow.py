@@ -90,7 +90,7 @@ class _Narrower:
     def _apply(self, old: Apply, node: Apply) -> Node:
         name = node.function.name
         if name == "divide":
-            return self._divide(old, node)
+            return self._divide_small(old, node) or _divide(node)
         operands = [arg for arg in old.args if arg.dtype is INT64]
         if not operands:
             return node
@@ -112,14 +112,14 @@ class _Narrower:
         typed = (arg if arg.dtype is BOOL else _as(arg, dtype) for arg in args)
         return _call(name, BOOL if old.dtype is BOOL else dtype, typed)
 
-    def _divide(self, old: Apply, node: Apply) -> Node:
+    def _divide_small(self, old: Apply, node: Apply) -> Node | None:
         """A small integer over a constant takes three multiplications, if every case comes out exact."""
         dividend, divisor = old.args
         if not (isinstance(dividend, Cast) and isinstance(divisor, Const) and dividend.to is FLOAT32):
-            return node
+            return None
         low, high = self.ranges(dividend.value)
         if dividend.value.dtype.is_float or high - low > 2**16 or not within((low, high), (-(2**24), 2**24)):
-            return node
+            return None
 
         def rounded(values: np.ndarray) -> np.ndarray:
             return values.astype(np.float32).astype(np.float64)
@@ -135,8 +135,15 @@ class _Narrower:
         return (
             _call("divide_small", FLOAT32, [*node.args, constant(float(reciprocal), FLOAT32)])
             if exact
-            else node
+            else None
         )
+
+
+def _divide(node: Apply) -> Node:
+    """Only a division of each element is worth guarding against zeros, and not one of a total."""
+    dividend = node.args[0].value if isinstance(node.args[0], Cast) else node.args[0]
+    each = node.dtype is FLOAT32 and dividend.axes and not isinstance(dividend, Field)
+    return _call("divide_data", FLOAT32, node.args) if each else node
 
 
 @lru_cache(maxsize=4096)

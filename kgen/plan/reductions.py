@@ -40,7 +40,8 @@ def _splits(rows: Rows, packing: Packing, teams: Teams, tiles: int) -> int:
     if teams.held or (teams.count > 1 and not rows.across):
         return 1
     # Threads with many registers fill a multiprocessor sooner, and a second wave would be part empty.
-    waves = target.waves if rows.is_light(packing) and not rows.across else target.waves / 2
+    lean = packing.registers(rows.streamed(packing)) * teams.unroll * WORD <= target.reduce_bytes
+    waves = target.waves if rows.is_light(packing) and lean and not rows.across else target.waves / 2
     wave = waves * target.resident_threads / teams.threads
     wanted = max(int(wave) // tiles, 1)
     filled = wanted * tiles / wave

@@ -31,6 +31,12 @@ def is_array(value: Any) -> bool:
     )
 
 
+def _is_read_only(array: Any) -> bool:
+    """JAX says so only through this interface, and withholds that for bfloat16."""
+    interface = getattr(array, "__cuda_array_interface__", None)
+    return bool(interface["data"][1] if interface else hasattr(type(array), "__cuda_array_interface__"))
+
+
 class Exchange:
     """`arrays` has a call's inputs, and then its outs, whose names are in `written`."""
 
@@ -77,10 +83,7 @@ class Exchange:
             if place in _ON_HOST:
                 # NumPy's DLPack has no bfloat16.
                 return np.asarray(array) if hasattr(array, "__array__") else np.from_dlpack(array)
-            if (
-                name in self.written
-                and getattr(array, "__cuda_array_interface__", {"data": (0, False)})["data"][1]
-            ):
+            if name in self.written and _is_read_only(array):
                 raise ValueError("it is read-only")
             return load_cupy().from_dlpack(array) if place else load_cupy().asarray(array)
         except (BufferError, TypeError, ValueError) as error:

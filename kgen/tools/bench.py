@@ -11,6 +11,7 @@ import numpy as np
 
 from kgen.call import Call, check_fit
 from kgen.dtypes import FLOAT32, FLOAT64, FROM_NUMPY
+from kgen.lang.graph import At, Input
 from kgen.lower.nest import Read
 from kgen.op import Op
 from kgen.pipeline import compile_call, plan_call
@@ -67,7 +68,8 @@ class Bench:
             )
         arrays = {name: value for name, value in arguments.items() if is_array(value)}
         random, size = np.random.default_rng(0), sum(array.nbytes for array in arrays.values())
-        first = {name: self._filled(array, random) for name, array in arrays.items()}
+        indexed = _indexed_lengths(described)
+        first = {name: self._filled(array, random, indexed.get(name)) for name, array in arrays.items()}
         others = min(ceil_div(_ROTATED_BYTES, max(size, 1)), _MOST_SETS) - 1
         self.sets = [{**arguments, **first}]
         self.sets += [
@@ -76,11 +78,13 @@ class Bench:
         self.call: Call = op.resolve(**self.sets[0])
         self.target: Target = target_of(self.call)
 
-    def _filled(self, array: Any, random: np.random.Generator) -> Any:
+    def _filled(self, array: Any, random: np.random.Generator, below: int | None) -> Any:
         if not (isinstance(array, np.ndarray) and is_phantom(array)):
             return self.xp.asarray(array, order="C")
         flat, done = self.xp.empty(array.size, array.dtype), min(array.size, _DRAWN)
-        flat[:done] = self.xp.asarray(draw_values("normal", FROM_NUMPY[array.dtype], (done,), random))
+        dtype = FROM_NUMPY[array.dtype]
+        values = random.integers(below, size=done) if below else draw_values("normal", dtype, (done,), random)
+        flat[:done] = self.xp.asarray(values)
         while more := min(done, array.size - done):
             flat[done : done + more], done = flat[:more], done + more
         return flat.reshape(array.shape)
@@ -122,7 +126,8 @@ class Bench:
         whole = _microseconds([partial(op, **arguments) for arguments in self.sets], wait)
         launches = plan_call(call, self.target).launches
         reads = [traffic(launch.job, Read) for launch in launches]
-        size = sum(max((sizes[name] for sizes in reads), default=0) for name in call.arrays)
+        most = {name: max((sizes[name] for sizes in reads), default=0) for name in call.arrays}
+        size = sum(min(most[name], array.nbytes) for name, array in call.arrays.items())
         size += sum(result.nbytes for result in op.unpack(op(**self.sets[0])))
         products = {
             id(launch.job): launch for launch in launches if isinstance(launch.kernel.tiling, Contract)
@@ -144,6 +149,17 @@ class Bench:
             limit_microseconds=limits[limited_by],
             limited_by=limited_by,
         )
+
+
+def _indexed_lengths(call: Call) -> dict[str, int]:
+    """For each input that is an index, the length that it should range over, so that no cache holds it."""
+    return {
+        index.name: min(call.shapes.sizes[axis], int(index.stored.limits[1]) + 1)
+        for node in call.program.nodes
+        if isinstance(node, At)
+        for axis, index in zip(node.along, node.indices, strict=True)
+        if isinstance(index, Input)
+    }
 
 
 def _device() -> int:

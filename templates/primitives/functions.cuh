@@ -4,11 +4,27 @@
 template <typename T>
 __device__ inline T elu(T x) { return x > 0 ? x : expm1(x); }
 
+//: rough_reciprocal
+#ifdef __CUDACC__
+// 1 / x to within an ulp, for a normal x.
+__device__ inline float rough_reciprocal(float x) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+  return reciprocal;
+}
+#endif
+
 //: sigmoid
 template <typename T>
 __device__ inline T sigmoid(T x) {
-  const T small = exp(-fabs(x));
-  return (x < 0 ? small : 1) / (1 + small);
+  const T small = exp(-fabs(x)), above = x < 0 ? small : 1, below = 1 + small;
+  if constexpr (sizeof(T) == 8) {
+    return above / below;
+  } else {
+    // The divisor is between 1 and 2, so one correction does all that a full division would.
+    const float reciprocal = rough_reciprocal(below), guess = above * reciprocal;
+    return fmaf(fmaf(-guess, below, above), reciprocal, guess);
+  }
 }
 
 //: silu

@@ -145,6 +145,13 @@ __device__ inline float round_to_odd(int64 x) {
   return x < 0 ? -round_to_odd(0 - uint64(x)) : round_to_odd(uint64(x));
 }
 
+//: divide
+// a / b. The GPU's division takes a slow path for a zero dividend, and data is often full of zeros.
+__device__ inline float divide(float a, float b) {
+  const float quotient = (a == 0 ? 0x1p-30f : a) / b;
+  return a == 0 ? a * quotient : quotient;
+}
+
 //: divide_small
 // x / divisor, correctly rounded: kgen has tried every integer that x can be here.
 __device__ inline float divide_small(float x, float divisor, float reciprocal) {

@@ -113,7 +113,11 @@ def compare_combines():
 
 
 _FIRST_CALLS = """
-import time, cupy, kgen
+import time
+start = time.perf_counter()
+import kgen
+print(f"{time.perf_counter() - start:.2f}")
+import cupy
 x = cupy.ndarray((1000, 1000), "float32")
 for name in ("sum", "softmax"):
     start = time.perf_counter()
@@ -132,4 +136,4 @@ def compare_calls():
     with tempfile.TemporaryDirectory() as empty:
         environment = os.environ | {"KGEN_CACHE_DIR": empty}
         seconds = subprocess.check_output([sys.executable, "-c", _FIRST_CALLS], env=environment, text=True)
-    print(f"\nThe first call takes {' s, and the next new one '.join(seconds.split())} s.")
+    print("\nThe import takes {} s, the first call {} s, and the next new one {} s.".format(*seconds.split()))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.dtypes import BOOL, DTYPES, FROM_NUMPY, INT64, Array, DType, Number, convert
+from kgen.dtypes import BOOL, DTYPES, INT64, Array, DType, Number, convert, from_numpy
 from kgen.errors import CallError, did_you_mean
 from kgen.lang.preconditions import check_preconditions
 from kgen.lang.program import Program, Variant, bind, resolve_types
@@ -132,7 +132,7 @@ def bound_arguments(spec: Spec, args: tuple[Any, ...], keywords: Mapping[str, An
 
 
 def _dtype_of(layout: Layout) -> DType | None:
-    return FROM_NUMPY.get(layout.dtype if layout.dtype.isnative else layout.dtype.newbyteorder("="))
+    return DTYPES.get(layout.dtype.name)
 
 
 def _bind_types(spec: Spec, given: Mapping[str, Any], layouts: Mapping[str, Layout]) -> dict[str, DType]:
@@ -156,15 +156,15 @@ def _bind_types(spec: Spec, given: Mapping[str, Any], layouts: Mapping[str, Layo
         owners.setdefault(variable, name)
     for name, value in given.items():
         variable = spec.inputs[name].type
-        if isinstance(value, np.generic) and FROM_NUMPY.get(value.dtype) in spec.types.get(variable, ()):
-            bound.setdefault(variable, FROM_NUMPY[value.dtype])
+        if isinstance(value, np.generic) and DTYPES.get(value.dtype.name) in spec.types.get(variable, ()):
+            bound.setdefault(variable, from_numpy(value.dtype))
     return bound
 
 
 def _free_type(spec: Spec, name: str, value: Any) -> DType:
     try:
         dtype = (
-            DTYPES.get(str(value).removeprefix("torch.")) or FROM_NUMPY.get(np.dtype(value))
+            DTYPES.get(str(value).removeprefix("torch.")) or DTYPES.get(np.dtype(value).name)
             if value is not None
             else spec.types[name][0]
         )

@@ -1,10 +1,10 @@
 """The 13 element types, their groups, and conversion between them with one rounding."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from importlib import import_module
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,6 +17,8 @@ class DType:
     name: str
     kind: Literal["bool", "signed", "unsigned", "float"]
     size: int
+    # The bits in a float's significand.
+    precision: int = 0
 
     def __repr__(self) -> str:
         return self.name
@@ -26,7 +28,9 @@ class DType:
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(ml_dtypes.bfloat16 if self.name == "bfloat16" else self.name)
+        if self is BFLOAT16:
+            import_module("ml_dtypes")  # This gives NumPy the name, and can take most of a second.
+        return np.dtype(self.name)
 
     @property
     def is_float(self) -> bool:
@@ -50,19 +54,18 @@ class DType:
             return 0, 1
         if not self.is_float:
             return int(np.iinfo(self.numpy).min), int(np.iinfo(self.numpy).max)
-        # Through float, since int() of a large bfloat16 wraps in some versions of ml_dtypes.
-        largest = int(float(ml_dtypes.finfo(self.numpy).max))
+        largest = 2**self._exponent_limit - 2 ** (self._exponent_limit - self.precision)
         return -largest, largest
 
-    @cached_property
-    def precision(self) -> int:
-        """The bits in a float's significand."""
-        return int(ml_dtypes.finfo(self.numpy).nmant) + 1
+    @property
+    def _exponent_limit(self) -> int:
+        """Every finite float is below 2 to this power."""
+        return 1 << 8 * self.size - self.precision - 1
 
-    @cached_property
+    @property
     def tiniest(self) -> float:
         """A float's smallest subnormal."""
-        return float(ml_dtypes.finfo(self.numpy).smallest_subnormal)
+        return 2.0 ** (3 - self._exponent_limit - self.precision)
 
     def holds(self, value: Number) -> bool:
         """Whether the value survives a conversion. A float may round, but not overflow."""
@@ -84,10 +87,10 @@ UINT8 = DType("uint8", "unsigned", 1)
 UINT16 = DType("uint16", "unsigned", 2)
 UINT32 = DType("uint32", "unsigned", 4)
 UINT64 = DType("uint64", "unsigned", 8)
-FLOAT16 = DType("float16", "float", 2)
-BFLOAT16 = DType("bfloat16", "float", 2)
-FLOAT32 = DType("float32", "float", 4)
-FLOAT64 = DType("float64", "float", 8)
+FLOAT16 = DType("float16", "float", 2, 11)
+BFLOAT16 = DType("bfloat16", "float", 2, 8)
+FLOAT32 = DType("float32", "float", 4, 24)
+FLOAT64 = DType("float64", "float", 8, 53)
 
 # A group's first entry is what an unbound type variable takes.
 _FLOATS = (FLOAT32, FLOAT64, FLOAT16, BFLOAT16)
@@ -102,12 +105,16 @@ GROUPS = {
     "any": (*_FLOATS, *_SIGNED, *_UNSIGNED, BOOL),
 }
 DTYPES = {dtype.name: dtype for dtype in GROUPS["any"]}
-FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
+
+
+@cache
+def from_numpy(dtype: np.dtype[Any]) -> DType:
+    return DTYPES[dtype.name]
 
 
 def convert(values: Array, to: DType) -> Array:
     """A cast by the language's rules: one rounding, wrapping integers, saturating floats."""
-    source = FROM_NUMPY[values.dtype]
+    source = from_numpy(values.dtype)
     with np.errstate(all="ignore"):
         if source.is_float and source.size == 2:
             values = values.astype(np.float32)
@@ -127,7 +134,7 @@ def _saturate(values: Array, to: DType) -> Array:
 
 def _round_to_odd(values: Array) -> Array:
     """To float32 with a sticky last bit, so that a second rounding equals a single one."""
-    if FROM_NUMPY[values.dtype] in (INT64, UINT64):
+    if from_numpy(values.dtype) in (INT64, UINT64):
         # Fold the bits that float64 would drop into a sticky one.
         sticky = np.where(values & 0x7FF != 0, (values & ~values.dtype.type(0x7FF)) | 0x800, values)
         values = np.where(np.abs(values.astype(np.float64)) >= 2.0**53, sticky, values)

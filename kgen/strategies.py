@@ -11,7 +11,7 @@ import numpy as np
 from hypothesis import reject
 from hypothesis import strategies as st
 
-from kgen.dtypes import FROM_NUMPY, Array
+from kgen.dtypes import Array, from_numpy
 from kgen.errors import CallError
 from kgen.op import Op
 from kgen.verify.choices import Choices
@@ -60,7 +60,7 @@ def arrays(dtype: Any, shape: tuple[int, ...]) -> st.SearchStrategy[Array]:
     def build(draw: st.DrawFn) -> Array:
         choose = Choices.shrinking(draw)
         generator = np.random.default_rng(choose.seed())
-        values = draw_values(choose.pick(KINDS), FROM_NUMPY[np.dtype(dtype)], shape, generator)
+        values = draw_values(choose.pick(KINDS), from_numpy(np.dtype(dtype)), shape, generator)
         return draw_view(choose, len(shape), is_input=True).holding(values)
 
     return build()

@@ -6,7 +6,7 @@ import pytest
 from numpy import inf, nan
 
 import kgen
-from kgen.dtypes import DTYPES
+from kgen.dtypes import DTYPES, GROUPS
 from kgen.functions import FUNCTIONS
 from kgen.verify.check import judge_of
 from tests.helpers import assert_equal, formula
@@ -213,3 +213,9 @@ def test_every_cast(call, source):
 
 def test_bfloat16_has_float32s_range():
     assert DTYPES["bfloat16"].limits[1] == float(ml_dtypes.finfo(ml_dtypes.bfloat16).max)
+
+
+@pytest.mark.parametrize("dtype", GROUPS["floats"], ids=str)
+def test_a_floats_limits(dtype):
+    info = ml_dtypes.finfo(dtype.numpy)
+    assert (dtype.limits[1], dtype.tiniest) == (float(info.max), float(info.smallest_subnormal))

@@ -6,7 +6,7 @@ import scipy.special
 from numpy.lib.stride_tricks import sliding_window_view
 
 import kgen
-from kgen.dtypes import FROM_NUMPY, convert
+from kgen.dtypes import convert, from_numpy
 from tests.helpers import STOCK
 
 
@@ -162,7 +162,7 @@ def layer(x, total, bias, activation):
         ACTIVATIONS[activation](total + np.asarray(bias, total.dtype)),
         x.dtype if x.itemsize > 2 else np.int32,
     )
-    return convert(result, FROM_NUMPY[np.dtype(dtype)])
+    return convert(result, from_numpy(np.dtype(dtype)))
 
 
 def matmul(a, b, bias=0, activation="identity"):

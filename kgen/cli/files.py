@@ -40,7 +40,7 @@ def check_destination(path: Path, outputs: int) -> None:
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     # The format has no name for bfloat16, and float32 holds every one of its values.
-    plain = {name: a.astype(np.float32) if a.dtype == BFLOAT16.numpy else a for name, a in arrays.items()}
+    plain = {name: a.astype(np.float32) if a.dtype.name == BFLOAT16.name else a for name, a in arrays.items()}
     buffer = io.BytesIO()
     if path.suffix == ".npy":
         np.save(buffer, next(iter(plain.values())))

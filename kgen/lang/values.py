@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kgen.dtypes import BOOL, FLOAT32, FLOAT64, FROM_NUMPY, INT64, UINT64, DType, Number
+from kgen.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, Number, from_numpy
 from kgen.functions import FUNCTIONS, Rule
 from kgen.lang.graph import FALSE, TRUE, Const, Node, apply, cast, constant
 
@@ -155,7 +155,7 @@ def _held(operands: Sequence[Value], dtype: DType) -> DType:
     """The narrowest type that holds whichever operand is chosen."""
     strong = {operand.held for operand in operands if not operand.weak}
     if len(strong) > 1 and not dtype.is_float:
-        strong = {FROM_NUMPY[np.result_type(*(held.numpy for held in strong))]}
+        strong = {from_numpy(np.result_type(*(held.numpy for held in strong)))}
     if len(strong) != 1 or (held := strong.pop()).computed is not dtype:
         return dtype
     others = (operand.node for operand in operands if operand.weak)

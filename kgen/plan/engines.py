@@ -190,7 +190,7 @@ class Option:
     def cluster(self) -> int:
         """Two blocks on neighbouring rows can share each copy of the columns' tile."""
         rows, target = ceil_div(self.lengths[1], self.tile[0]), self.job.target
-        shares = self.sources[1].loading == "tensor_map" and self.tile[1] > _WARPGROUP_ROWS
+        shares = self.is_mapped and self.tile[1] > _WARPGROUP_ROWS
         worth = self.steps >= target.clustered_steps and (rows % 2 == 0 or rows >= target.clustered_rows)
         return 2 if shares and worth and min(target.max_cluster, target.multiprocessors) > 1 else 1
 

@@ -138,6 +138,9 @@ class _Chooser:
     def streamed_across(self) -> Teams:
         threads, unroll, target = self.job.threads, self.batch, self.target
         if 2 * self.results >= target.resident_threads or not self._states_fit(threads):
+            # Threads with many registers fill a multiprocessor more evenly in small blocks.
+            heavy = self.packing.registers(self.packing.loads()) > target.batched_registers
+            threads = max(threads // 2, WARP) if heavy and not self.job.schedule.threads else threads
             return Teams(1, threads, threads, unroll)
         most = max(self.steps // (2 * unroll), 1)
         if self.results < threads <= most and self._states_fit(self._larger_blocks()):

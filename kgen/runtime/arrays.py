@@ -127,7 +127,7 @@ def tensor_as_numpy(tensor: Any) -> Array:
 
 def numpy_as_tensor(array: Array) -> Any:
     torch = sys.modules["torch"]
-    if array.dtype == BFLOAT16.numpy:
+    if array.dtype.name == BFLOAT16.name:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

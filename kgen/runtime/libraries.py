@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.dtypes import FROM_NUMPY, Array
+from kgen.dtypes import Array, from_numpy
 from kgen.errors import Error
 from kgen.runtime.arrays import is_tensor, tensor_as_numpy
 from kgen.runtime.nvrtc import INSTALL_HINT
@@ -116,7 +116,7 @@ class PyTorch:
         # Compiled PyTorch code allocates with this, on the current device, in half the time of `empty`.
         new = torch._C._dynamo.guards._empty_strided_cuda
         described = [
-            (shape, torch.empty(shape, device="meta").stride(), getattr(torch, FROM_NUMPY[dtype].name))
+            (shape, torch.empty(shape, device="meta").stride(), getattr(torch, from_numpy(dtype).name))
             for shape, dtype in forms
         ]
         if len(forms) == 1:

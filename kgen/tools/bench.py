@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kgen.call import Call, check_fit
-from kgen.dtypes import FLOAT32, FLOAT64, FROM_NUMPY
+from kgen.dtypes import FLOAT32, FLOAT64, from_numpy
 from kgen.lang.graph import At, Input
 from kgen.lower.nest import Read
 from kgen.op import Op
@@ -82,7 +82,7 @@ class Bench:
         if not (isinstance(array, np.ndarray) and is_phantom(array)):
             return self.xp.asarray(array, order="C")
         flat, done = self.xp.empty(array.size, array.dtype), min(array.size, _DRAWN)
-        dtype = FROM_NUMPY[array.dtype]
+        dtype = from_numpy(array.dtype)
         values = random.integers(below, size=done) if below else draw_values("normal", dtype, (done,), random)
         flat[:done] = self.xp.asarray(values)
         while more := min(done, array.size - done):

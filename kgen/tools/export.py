@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kgen.call import Call
-from kgen.dtypes import FROM_NUMPY, DType
+from kgen.dtypes import DType, from_numpy
 from kgen.emit.names import Names, identifier
 from kgen.emit.render import environment
 from kgen.emit.spelling import c_type, is_half, spell_constant
@@ -86,5 +86,5 @@ def _values(step: Step, launch: Launch, names: Names) -> list[str]:
         if arg in kernel.divisors:
             values.append(f"Divisor{{{int(number) % 2**32}, {int(number) >> 32}u}}")
         else:
-            values.append(spell_constant(constant(np.array(number).item(), FROM_NUMPY[number.dtype])).text)
+            values.append(spell_constant(constant(np.array(number).item(), from_numpy(number.dtype))).text)
     return values

@@ -10,7 +10,7 @@ from itertools import product
 from typing import Any
 
 from kgen.call import Call
-from kgen.dtypes import FROM_NUMPY
+from kgen.dtypes import from_numpy
 from kgen.errors import Error
 from kgen.lang.graph import BATCH
 from kgen.lang.parse import parse_schedule
@@ -141,7 +141,7 @@ def _comparison() -> Op:
 def _agree(result: Any, expected: Any) -> bool:
     """Equal, but for another order of float additions, which may even tip an index or a rounding."""
     different, error, size = (value.item() for value in _comparison()(result, expected))
-    dtype = FROM_NUMPY[expected.dtype]
+    dtype = from_numpy(expected.dtype)
     if not dtype.is_float:
         return bool(different <= expected.size // 10_000)
     return bool(error <= size * 4.0 ** max(1 - dtype.precision, 10 - dtype.computed.precision))

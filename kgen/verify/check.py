@@ -20,7 +20,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from kgen.call import resolve
-from kgen.dtypes import FROM_NUMPY, Array
+from kgen.dtypes import Array, from_numpy
 from kgen.errors import CallError, Error, KernelFault, Mismatch, SpecError
 from kgen.lang.spec import Schedule, Spec
 from kgen.op import Op
@@ -277,7 +277,7 @@ class Checker:
             return judge.disagreement_with(answer)
 
         def precise(array: Array) -> Array:
-            return array.astype(np.float64) if FROM_NUMPY[array.dtype].is_float else array.copy()
+            return array.astype(np.float64) if from_numpy(array.dtype).is_float else array.copy()
 
         # The question is what the spec means, so the reference's own rounding should not decide it.
         return attempt(precise) and attempt(np.copy)

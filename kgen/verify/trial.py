@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kgen.call import Call, resolve
-from kgen.dtypes import FROM_NUMPY, Array
+from kgen.dtypes import Array, from_numpy
 from kgen.lang.spec import Schedule, Spec
 from kgen.plan.target import Target
 from kgen.verify.values import draw_values
@@ -56,7 +56,7 @@ class Trial:
         """The same call on other values."""
         random = np.random.default_rng(seed)
         inputs = {
-            name: draw_values(kind_of(name), FROM_NUMPY[values.dtype], values.shape, random, extreme)
+            name: draw_values(kind_of(name), from_numpy(values.dtype), values.shape, random, extreme)
             for name, values in self.inputs.items()
         }
         return replace(self, inputs=inputs, seed=seed)

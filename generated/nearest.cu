@@ -84,15 +84,15 @@ __device__ inline Pack<T, N> load(const T* memory) {
 // Assumes 16-byte alignment for the packs of `points`, `centres`.
 // Assumes that every offset fits in 32 bits.
 // Template: reduce.cu.j2
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(128)
 nearest_kernel(
     const float* __restrict__ points, const float* __restrict__ centres, int64* __restrict__ index,
     int batch_packs, int j_size, int centres_j_stride) {
   const uint32 block = blockIdx.x;
   constexpr int TEAM = 1;
-  constexpr int TEAMS = 256;
-  const uint32 team = threadIdx.x % 256;
-  const uint32 member = threadIdx.x / 256;
+  constexpr int TEAMS = 128;
+  const uint32 team = threadIdx.x % 128;
+  const uint32 member = threadIdx.x / 128;
   const uint32 tile = block;
 
   // A team past the end repeats the last one's work, since it must reach the same barriers.

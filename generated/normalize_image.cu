@@ -27,6 +27,12 @@ __device__ inline To bit_cast(From from) {
   return to;
 }
 
+// a / b. The GPU's division takes a slow path for a zero dividend, and data is often full of zeros.
+__device__ inline float divide(float a, float b) {
+  const float quotient = (a == 0 ? 0x1p-30f : a) / b;
+  return a == 0 ? a * quotient : quotient;
+}
+
 // x / divisor, correctly rounded: kgen has tried every integer that x can be here.
 __device__ inline float divide_small(float x, float divisor, float reciprocal) {
   const float guess = x * reciprocal;
@@ -150,7 +156,7 @@ normalize_image_kernel(
     #pragma unroll
     for (int c = 0; c < 3; ++c) {
       const float t = divide_small(float(image_pack[v * 3 + c]), 255.0f, 0.003921569f);
-      tensor_pack[c][v] = (t - mean_pack[c]) / std_pack[c];
+      tensor_pack[c][v] = divide(t - mean_pack[c], std_pack[c]);
     }
   }
   #pragma unroll

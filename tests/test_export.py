@@ -85,7 +85,7 @@ def build(folder, call, target, *more):
     (line,) = (line for text in files.values() for line in text.splitlines() if line.startswith("//   nvcc"))
     command = [word for word in line.split()[1:] if not (more and word == "-c")]
     done = subprocess.run([*command, *more], cwd=folder, capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
 
 
 @needs_nvcc
@@ -109,7 +109,9 @@ def test_it_builds_cleanly_and_its_header_is_c(name, tmp_path):
 
 @needs_nvcc
 def test_the_launchers_own_names_are_ordinary_names(tmp_path):
-    inputs = dict.fromkeys(["stream", "scratch", "config", "new", "CHECK", "cudaSuccess"], "float32[i]")
+    inputs = dict.fromkeys(
+        ["stream", "scratch", "config", "new", "CHECK", "cudaSuccess", "uintptr_t"], "float32[i]"
+    )
     op = formula(f"sum({' + '.join(inputs)}, over=i)", "float32[]", **inputs)
     build(tmp_path, op.resolve(*[array("float32", 10**6)] * len(inputs)), Target())
     assert (tmp_path / "formula.o").exists()

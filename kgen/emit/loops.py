@@ -159,4 +159,5 @@ def describe_loops(scope: Scope, tiling: Loops) -> dict[str, Any]:
     if tiling.order:
         return describe_order(scope, tiling)
     rows = Part(scope, replace(tiling.results, patches=()), Lane(None, 1), (), False, "row")
-    return {"rows": rows, **_Describer(scope, tiling).describe()}
+    streams = [f"{scope.symbols.buffer(read.buffer)}[{scope.address(read.at)}]" for read in tiling.prefetched]
+    return {"rows": rows, "streams": streams, **_Describer(scope, tiling).describe()}

@@ -304,6 +304,8 @@ class Loops:
     batch_types: tuple[tuple[Node, tuple[DType, ...]], ...] = ()
     # The folds whose batches keep the number of a step, in place of the far wider position.
     stepped: tuple[Node, ...] = ()
+    # Contiguous reads that are asked for ahead of the lanes.
+    prefetched: tuple[Access, ...] = ()
     order: Order | None = None
 
 

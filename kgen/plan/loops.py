@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kgen.dtypes import INT8, INT16, INT32, INT64, UINT8, UINT16, DType
 from kgen.lang.ranges import within
-from kgen.lower.nest import Buffer, Fold, where_of
+from kgen.lower.nest import Buffer, Fold, Read, where_of
 from kgen.lower.ranges import Ranges
 from kgen.plan.job import Job, Step, ceil_div
 from kgen.plan.kernel import KEYS, Loops
@@ -64,7 +64,11 @@ def plan_loops(job: Job) -> Step:
     count = job.value(batches.count)
     folds = [fold for stage in job.nest.stages for fold in stage]
     stepped = tuple(f for f in folds if along and f.reducer.ordered and f.reducer.sweeps and not f.where)
+    # A selection compiles to masked loads, which some processors' prefetchers cannot follow.
+    selects = along and any(fold.reducer.ordered for fold in folds)
+    reads = (a for a in job.major if isinstance(a, Read) and a.gather is None and a.axes <= {*parallel, *row})
     tiling = Loops(
+        prefetched=tuple(read for read in reads if selects and where_of(read).stride(row[-1]) == 1),
         batch_types=tuple((fold, _batch_types(job, fold, fold in stepped)) for fold in folds),
         stepped=stepped,
         results=results,

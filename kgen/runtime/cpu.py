@@ -15,6 +15,8 @@ from kgen.runtime import host_compiler
 from kgen.runtime.executable import Executable
 
 _FLAGS = ("-O3", "-fno-math-errno", "-fno-trapping-math")
+# Each is given if the compiler takes it. Jammed loops would hide a row's order from the prefetcher.
+_WISHES = ("-march=native", "-mprefer-vector-width=512", "-fno-loop-unroll-and-jam")
 
 # OpenMP's threads do not survive a fork, and a thread that once led them waits for them for ever. So only
 # these threads ever lead any, whatever this process was forked from, and a later child runs on one core.
@@ -40,7 +42,7 @@ def has_openmp() -> bool:
 
 
 def build(source: str, entries: Sequence[str]) -> tuple[str, bytes]:
-    native = [flag for flag in ("-march=native", "-mprefer-vector-width=512") if host_compiler.macros(flag)]
+    native = [flag for flag in _WISHES if host_compiler.macros(flag)]
     openmp = ["-fopenmp"] * has_openmp()
     files = host_compiler.kernel_files("cpu.h", source, entries)
     return host_compiler.build(files, [*_FLAGS, *native, "-fopenmp-simd", *openmp], openmp)

@@ -18,7 +18,10 @@ from kgen.runtime.executable import Step
 from kgen.runtime.libraries import packed
 from kgen.runtime.nvrtc import arch_name
 
-_LOCALS = "scratch stream status config map encode address bytes CHECK"
+_LOCALS = """
+    scratch stream status config map encode address bytes uintptr_t
+    int8_t int16_t int32_t int64_t uint8_t uint16_t uint32_t uint64_t
+"""
 
 
 @dataclass(frozen=True)

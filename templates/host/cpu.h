@@ -5,6 +5,12 @@
 // Whether this launch may use OpenMP's threads.
 static thread_local bool threaded;
 
+// Asks for as many elements as a step takes, some steps on. A prefetch may name any address.
+template <int N, typename T>
+inline void prefetch_ahead(const T* first) {
+  for (unsigned byte = 0; byte < N * sizeof(T); byte += 64) __builtin_prefetch((const void*)((unsigned long)first + 2048 + byte));
+}
+
 // libm's exp cannot be vectorised. This one is off by about an ulp at most, and the same in a vector as outside one.
 template <int TERMS, typename Bits, typename Float>
 inline Float exp_by_series(Float x, Float limit, Float ln2_high, Float ln2_low) {

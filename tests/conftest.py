@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -7,6 +8,9 @@ import pytest
 from kgen.runtime.gpu import has_gpu
 from kgen.runtime.libraries import load_cupy
 from kgen.verify.devices import Mirror
+
+# Planning makes many small objects, and each full collection would walk through all of PyTorch.
+gc.set_threshold(100_000)
 
 _quiet = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
 hypothesis.settings.register_profile("quick", max_examples=80, derandomize=True, **_quiet)

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ from kgen.dtypes import DTYPES
 from kgen.pipeline import plan_call
 from kgen.plan.target import Target
 from kgen.runtime.arrays import phantom
+from kgen.verify.check import EXAMPLES, Checker
+from kgen.verify.devices import find_device
 
 ROOT = Path(__file__).parent.parent
 STOCK = dir(kgen.ops)
@@ -40,3 +43,9 @@ def python(program, **environment):
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+@cache
+def default_draws(op, device):
+    """The calls that a default check picks. Drawing them takes seconds, so tests share them."""
+    return Checker(op.spec, find_device(device)).choose(EXAMPLES, seed=0)

@@ -8,6 +8,7 @@ import kgen
 from kgen.plan.target import Target
 from kgen.verify.check import EXAMPLES, Checker
 from kgen.verify.devices import Device
+from tests.helpers import default_draws
 
 HALF = "[&](float x) { return x != x ? x : widen_float16(round_to_float16_pair(x, 0)); }"
 
@@ -45,7 +46,7 @@ BUGS = {
     "a 32-bit accumulator": ("sum", r"int64 (total\w*) = 0LL;", r"int \1 = 0;"),
     "products in TF32": ("nearest", r"fmaf\((\w+), \1,", r"fmaf(__uint_as_float(__float_as_uint(\1) & ~0x3ffffu), \1,"),
     "a reciprocal for a division": ("to_tensor", r"return fmaf\(fmaf\(-guess.*", "return guess;"),
-    "a reciprocal for a float division": ("to_tensor", r" / 255\.0f", " * (1 / 255.0f)"),
+    "a reciprocal for a float division": ("to_tensor", r"divide\((.*), 255\.0f\)", r"\1 * (1 / 255.0f)"),
     "a 32-bit offset": ("sum", r"\bint64 (\w+_stride)", r"int \1"),
     "a 32-bit product": ("transpose", r"\bx\[([^;]*)\](\)?;)", r"x[int(\1)]\2"),
     "a stride taken for the length": ("sum", r"\* x_batch_stride", "* (x_batch_stride / 2 * 2)"),
@@ -78,5 +79,8 @@ BUGS = {
 def test_the_default_check_catches(bug):
     name, pattern, replacement = BUGS[bug]
     device = Device("emulator", Target(), edit=lambda source: re.sub(pattern, replacement, source))
+    op = getattr(kgen.ops, name)
+    checker = Checker(op.spec, device, shrinks=False)
+    checker.choose = lambda *_: default_draws(op, "emulator")
     with pytest.raises(kgen.Mismatch, match="To see it again"):
-        Checker(getattr(kgen.ops, name).spec, device, shrinks=False).run(EXAMPLES, seed=0)
+        checker.run(EXAMPLES, seed=0)

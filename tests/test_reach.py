@@ -12,10 +12,9 @@ from kgen.emit import render
 from kgen.pipeline import compile_call
 from kgen.resources import TEMPLATES
 from kgen.running import prepared
-from kgen.verify.check import EXAMPLES, Checker
 from kgen.verify.coverage import PATHS
 from kgen.verify.devices import find_device
-from tests.helpers import ROOT, formula
+from tests.helpers import ROOT, default_draws, formula
 
 MASKED_ORDER = formula(
     "argmode(x, over=k, where=x != 1) + median(x, over=k, where=x != 1, empty=0)",
@@ -91,7 +90,7 @@ def outcomes(monkeypatch):
 def test_every_variant_and_template_branch_is_reached(outcomes):
     covered = set()
     for op, device in [*product(OPS, [find_device("emulator")]), *product(CPU_OPS, [find_device("cpu")])]:
-        for trial, features in Checker(op.spec, device).choose(EXAMPLES, seed=0):
+        for trial, features in default_draws(op, device.name):
             compile_call(prepared(trial.call(op.spec)), trial.target(device.target))
             covered |= {name for group, name in features if group == "paths"}
     branches, seen = outcomes

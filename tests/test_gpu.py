@@ -106,18 +106,18 @@ def test_arrays_in_two_places_are_refused(cupy):
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer")
-@pytest.mark.parametrize("half", [0, 1])
+@pytest.mark.parametrize("share", range(4))
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_compute_sanitizer_finds_nothing(tool, half):
+def test_compute_sanitizer_finds_nothing(tool, share):
     # With no pool, each array is an allocation of its own, whose ends the sanitizer knows.
     program = f"""
 import cupy, kgen
 cupy.cuda.set_allocator(None)
-for name in dir(kgen.ops)[{half}::2]:
+for name in dir(kgen.ops)[{share}::4]:
     op = getattr(kgen.ops, name)
     print(kgen.check(op, device="gpu", examples=240 if "activation" in op.spec.params else 48, seed=2))
 """
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", sys.executable, "-c", program]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    assert done.stdout.count("agree with NumPy") == len(dir(ops)[half::2])
+    assert done.stdout.count("agree with NumPy") == len(dir(ops)[share::4])

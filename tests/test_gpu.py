@@ -1,8 +1,10 @@
 """What only a real GPU can show: huge arrays, streams, graphs, repeatable bits and the sanitizers."""
 
+import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,9 +13,16 @@ import pytest
 import kgen
 from kgen import ops
 from kgen.runtime.libraries import load_cupy
-from tests.helpers import ROOT
+from tests.helpers import ROOT, STOCK
 
 pytestmark = pytest.mark.gpu
+
+# Products are by far the slowest under a sanitizer, so each has a process to itself.
+PRODUCTS = ["matmul", "conv2d"]
+SHARES = [
+    *([name] for name in PRODUCTS),
+    *([name for name in STOCK[i::3] if name not in PRODUCTS] for i in range(3)),
+]
 
 
 @pytest.fixture
@@ -106,18 +115,19 @@ def test_arrays_in_two_places_are_refused(cupy):
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer")
-@pytest.mark.parametrize("share", range(4))
+@pytest.mark.parametrize("share", SHARES, ids=lambda names: names[0])
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer_finds_nothing(tool, share):
     # With no pool, each array is an allocation of its own, whose ends the sanitizer knows.
     program = f"""
 import cupy, kgen
 cupy.cuda.set_allocator(None)
-for name in dir(kgen.ops)[{share}::4]:
+for name in {share}:
     op = getattr(kgen.ops, name)
-    print(kgen.check(op, device="gpu", examples=240 if "activation" in op.spec.params else 48, seed=2))
+    print(kgen.check(op, device="gpu", examples=240 if name in {PRODUCTS} else 48, seed=2))
 """
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", sys.executable, "-c", program]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    assert done.stdout.count("agree with NumPy") == len(dir(ops)[share::4])
+    findings = Counter(re.findall(r"^=+ (\S.*)", done.stdout, re.M))
+    assert done.returncode == 0, f"{findings.most_common(10)}\n{done.stderr[-3000:]}"
+    assert done.stdout.count("agree with NumPy") == len(share)

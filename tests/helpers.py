@@ -17,6 +17,14 @@ from kgen.verify.devices import find_device
 
 ROOT = Path(__file__).parent.parent
 STOCK = dir(kgen.ops)
+# A reducer that does not commute: h = decay * h + x.
+LINEAR = {
+    "args": ["decay", "x"],
+    "empty": {"gain": "1", "value": "0"},
+    "lift": {"gain": "decay", "value": "x"},
+    "combine": {"gain": "a.gain * b.gain", "value": "a.value * b.gain + b.value"},
+    "finish": "value",
+}
 
 
 def formula(expression, result, **inputs):

@@ -1,5 +1,8 @@
 """Faults that fuzzing has found or that come close, each at its smallest."""
 
+from functools import reduce
+from itertools import accumulate
+
 import numpy as np
 import pytest
 
@@ -8,10 +11,18 @@ from kgen.functions import FUNCTIONS
 from kgen.verify.check import Trial, judge_of, replay
 from kgen.verify.drawing import TOY
 from kgen.verify.intervals import anything, call, point
-from tests.helpers import formula
+from kgen.verify.values import KINDS, draw_values
+from tests.helpers import LINEAR, formula
 from tests.random_specs import REDUCER_TABLE
 
 X = np.arange(3000, dtype=np.int16).reshape(-1, 3) % 97
+RECURRENCE = formula(
+    "scan(linear, a, x, over=k)",
+    "float32[i, k]",
+    a="float32[i, k]",
+    x="float32[i, k]",
+    reducers={"linear": LINEAR},
+)
 
 
 def test_a_state_with_fields_of_several_widths_has_no_unwritten_bytes(call):
@@ -46,19 +57,21 @@ def test_sampled_bounds_reach_both_ends_of_an_operand():
 
 
 def test_sampled_bounds_allow_an_overflow_that_only_some_orders_meet():
-    linear = {
-        "args": ["gain", "x"],
-        "empty": {"gain": "1.0", "total": "0.0"},
-        "lift": {"gain": "gain", "total": "x"},
-        "combine": {"gain": "a.gain * b.gain", "total": "a.total * b.gain + b.total"},
-        "finish": "total",
-    }
-    inputs = {"a": "float32[i, k]", "x": "float32[i, k]"}
-    op = formula("scan(linear, a, x, over=k)", "float32[i, k]", **inputs, reducers={"linear": linear})
     gains, zeros = np.float32([[0, 1e20, 1e20, 0], [0, 2, 2, 0]]), np.zeros((2, 4), np.float32)
-    judge, ends_in_nan = judge_of(op, gains, zeros), np.float32([0, 0, 0, np.nan])
+    judge, ends_in_nan = judge_of(RECURRENCE, gains, zeros), np.float32([0, 0, 0, np.nan])
     assert judge.fault_in([np.stack([ends_in_nan, zeros[1]])]) is None
     assert judge.fault_in([np.stack([zeros[0], ends_in_nan])]) is not None
+
+
+def test_sampled_bounds_allow_an_infinity_that_meets_an_underflow_in_only_some_orders():
+    gains, x = np.full((1, 514), 0.1, np.float32), np.float32([[-np.inf] + [0] * 513])
+    assert judge_of(RECURRENCE, gains, x).fault_in([np.full_like(x, -np.inf)]) is None
+
+
+def test_sampled_bounds_allow_a_subnormal_that_is_rounded_and_then_magnified():
+    gains, x = np.full((1, 9), 2.97, np.float32), np.float32([[2.0**-149] + [0] * 8])
+    chained = np.float32([[*accumulate(gains[0, 1:], lambda value, gain: value * gain, initial=x[0, 0])]])
+    assert judge_of(RECURRENCE, gains, x).fault_in([chained]) is None
 
 
 @pytest.mark.parametrize("width", [8, 6, 9])
@@ -68,3 +81,22 @@ def test_gathered_rows_are_packed_only_as_far_as_all_are_aligned(device, express
     op = formula(expression.replace("rows", rows), "int16[i, d]", x="int16[row, d]", ids="int8[i]")
     table = np.arange(7 * width * 4, dtype=np.int16).reshape(7, -1)
     replay(op, Trial({"x": table, "ids": np.int8([3, -1, 6, 7, 1, 0])}, toy=TOY), device)
+
+
+def test_a_running_mean_raises_no_false_alarm():
+    welford = {
+        "args": ["x"],
+        "empty": {"n": "0.0", "mean": "0.0"},
+        "lift": {"n": "1.0", "mean": "x"},
+        "combine": {"n": "a.n + b.n", "mean": "a.mean + (b.mean - a.mean) * (b.n / maximum(a.n + b.n, 1))"},
+        "finish": "mean",
+    }
+    op = formula("welford(x, over=k)", "float32[i]", x="float32[i, k]", reducers={"welford": welford})
+    for seed, kind in enumerate(KINDS * 3):
+        x = draw_values(kind, FLOAT32, (300, 7), np.random.default_rng(seed))
+        assert judge_of(op, x).fault_in([op.emulate(x)]) is None
+    ramps = np.linspace(0.6, np.linspace(0.61, 0.75, 200), 511, axis=1, dtype=np.float32)
+    chained = reduce(lambda mean, k: mean + (ramps[:, k] - mean) * np.float32(1 / (k + 1)), range(511), 0)
+    assert judge_of(op, ramps).fault_in([chained]) is None
+    x = np.random.default_rng(0).uniform(1, 2, (9, 7)).astype(np.float32)
+    assert judge_of(op, x).fault_in([op.emulate(x) * np.float32(1.0001)]) is not None

@@ -11,7 +11,7 @@ from skimage import data
 
 import kgen
 from kgen import ops
-from tests.helpers import assert_equal, formula
+from tests.helpers import LINEAR, assert_equal, formula
 from tests.test_planning import array, plan
 
 VALUES = {
@@ -101,15 +101,8 @@ def test_a_median_filter_is_one_kernel(call):
 
 @pytest.mark.parametrize("length", [10, 300, 3000, 300_000])
 def test_a_scan_that_does_not_commute(call, length):
-    recurrence = {
-        "args": ["decay", "x"],
-        "empty": {"gain": "1", "value": "0"},
-        "lift": {"gain": "decay", "value": "x"},
-        "combine": {"gain": "a.gain * b.gain", "value": "a.value * b.gain + b.value"},
-        "finish": "value",
-    }
     op = formula(
-        "scan(linear, d, x, over=t)", "int64[t]", d="int8[t]", x="int8[t]", reducers={"linear": recurrence}
+        "scan(linear, d, x, over=t)", "int64[t]", d="int8[t]", x="int8[t]", reducers={"linear": LINEAR}
     )
     d, x = np.random.default_rng(0).choice(np.int8([-1, 1]), (2, length))
     expected = itertools.accumulate(

@@ -1,15 +1,15 @@
 """Users' reducers: whether they keep their laws, and how far rounding can move their results."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 
 import numpy as np
 
 from kgen.dtypes import Array, DType
-from kgen.lang.graph import Apply, Cast, Node, Reduce, Reducer, Slot, merges_by, walk
+from kgen.lang.graph import Apply, Cast, Node, Reduce, Reducer, Slot, is_call, merges_by, walk
 from kgen.verify import intervals, row_bounds
-from kgen.verify.intervals import Interval, anything, either, interval, point, select, spanning
-from kgen.verify.reference import Arguments, Evaluator, Jittered, State
+from kgen.verify.intervals import Interval, anything, either, interval, point, select, spanning, ulp
+from kgen.verify.reference import Arguments, Evaluator, Jittered, State, rounds
 from kgen.verify.scans import scan_bounds
 
 _TRIALS = 8
@@ -80,17 +80,44 @@ class _Padded(Evaluator):
 
 
 class _Watched(Evaluator):
-    """Notes the rows in which a field grows so large that another grouping of the elements may overflow."""
+    """Notes the rows in which `combine` goes so far that another grouping may overflow, or underflow."""
 
     grew: Array = np.array(False)
+    shrank: Array = np.array(False)
+    watched: Sequence[Node] = ()
 
     def combine(self, reducer: Reducer, a: State, b: State) -> State:
-        state = super().combine(reducer, a, b)
-        for slot, left, right, both in zip(reducer.fields, a, b, state, strict=True):
-            if slot.dtype.is_float:
-                bar = np.maximum(np.maximum(np.abs(left), np.abs(right)), slot.dtype.limits[1] ** 0.5)
-                self.grew = self.grew | (np.abs(both) > bar).any(-1)
-        return state
+        self.watched = _roundings(reducer)
+        return super().combine(reducer, a, b)
+
+    def scalar(self, node: Node, values: Mapping[Node, Array]) -> Array:
+        result = super().scalar(node, values)
+        if node in self.watched and result.ndim:
+            sizes = np.abs(np.broadcast_arrays(*(values[child] for child in node.children)))
+            large = (np.abs(result) > node.dtype.limits[1] ** 0.5) & np.isfinite(sizes).all(0)
+            small = (np.abs(result) < node.dtype.tiniest**0.5) & (sizes > 0).all(0)
+            self.grew, self.shrank = self.grew | large.any(-1), self.shrank | small.any(-1)
+        return result
+
+
+def _roundings(reducer: Reducer) -> list[Node]:
+    return [node for node in walk(reducer.combine, lambda node: node.uniform) if rounds(node)]
+
+
+def _beyond_sampling(
+    arguments: Arguments, reducer: Reducer, args: Sequence[Array], mask: Array, scan: bool
+) -> Array:
+    """The rows near the ends of a float's range, where trials say little about other groupings."""
+    watched = _Watched(arguments, native=True)
+    (watched.scan if scan else watched.fold)(reducer, args, mask)
+    scales = not all(is_call(node, "add", "subtract") for node in _roundings(reducer))
+    unsure = watched.grew
+    for slot, field in zip(reducer.fields, watched.lift(reducer, args), strict=True):
+        if slot.dtype.is_float and scales:
+            # A subnormal is rounded by a large share of itself, and an underflow turns an infinity to NaN.
+            tiny = (field != 0) & (np.abs(field) < slot.dtype.tiniest * 2**slot.dtype.precision)
+            unsure = unsure | tiny.any(-1) | (watched.shrank & np.isinf(field).any(-1))
+    return unsure[..., None] if scan else unsure
 
 
 def _sampled(
@@ -126,13 +153,15 @@ def _sampled(
     sure = throughout(value.is_point | (value.is_float & ~value.maybe_nan) for value in (*args, mask))
     if not dtype.is_float:
         return select(sure & throughout(arg.is_point for arg in args) & seen.is_point, seen, anything(dtype))
-    run(watched := _Watched(arguments, native=True), reducer, [arg.low for arg in args], mask.low)
-    sure = sure & ~(watched.grew[..., None] if scan else watched.grew)
-    # The trials combine in a tree, and a thread's chain of combinations can drift further.
-    stray = (seen.high - seen.low) * _SAFETY * np.sqrt(1 + length / 16)
+    sure = sure & ~_beyond_sampling(arguments, reducer, [arg.low for arg in args], mask.low, scan)
+    # Trials can agree by chance. They combine in a tree, but a thread's chain drifts further, and on
+    # sorted values each of its steps may round the same way.
+    least = np.where(seen.magnitude > 0, ulp(seen.magnitude, dtype), 0) * bool(_roundings(reducer))
+    spread = np.maximum(seen.high - seen.low, least) * _SAFETY * np.sqrt(1 + length / 16)
+    stray = np.maximum(spread, least * length / 2)
     result = intervals.cast(interval(seen.low - stray, seen.high + stray), dtype)
     return select(
-        sure & seen.is_point,
+        sure & seen.is_point & ~(least > 0),
         seen,
         select(sure & np.isfinite(stray) & ~seen.maybe_nan, result, anything(dtype)),
     )

@@ -217,6 +217,11 @@ class Evaluator:
         return self.finish(reducer, [np.where(mask, field, empty) for field, empty in pairs])
 
 
+def rounds(node: Node) -> bool:
+    inexact = isinstance(node, Apply) and node.function.rule is Rule.REAL
+    return node.dtype.is_float and (inexact or is_call(node, "add", "subtract", "multiply", "power"))
+
+
 class Jittered(Evaluator):
     """Native arithmetic in which every rounding may go either way, to see how far errors can spread."""
 
@@ -226,10 +231,7 @@ class Jittered(Evaluator):
 
     def scalar(self, node: Node, values: Mapping[Node, Array]) -> Array:
         result = super().scalar(node, values)
-        rounds = isinstance(node, Apply) and (
-            node.function.rule is Rule.REAL or is_call(node, "add", "subtract", "multiply", "power")
-        )
-        if not (rounds and node.dtype.is_float):
+        if not rounds(node):
             return result
         assert isinstance(node, Apply)
         steps = self.random.integers(-1, 2, result.shape) * max(node.function.ulps, 1)

@@ -33,6 +33,7 @@ REFUSED = [
     (lambda: ops.max_pool2d(X, window=1.5), "`window` takes an integer"),
     (lambda: ops.max_pool2d(X, stride=0), "divides by zero"),
     (lambda: ops.max_pool2d(X, window=9), "gives -"),
+    (lambda: ops.top_k(X, count=-1), "gives -1, with size(k) = 4, count = -1."),
     (lambda: ops.quantized_reduce(np.uint8([1]), scale=0), "requires `scale > 0`"),
     (lambda: WINDOW(X[0, 0], shift=1), "reads `i` from 1 to 4, but its length is 4"),
     (lambda: NARROW(np.zeros(129, np.float32)), "cannot hold the index 128"),

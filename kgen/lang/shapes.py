@@ -1,7 +1,7 @@
 """Matches the shapes of a call's arrays to the spec's axes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -170,10 +170,10 @@ def _apply_sizes(
         for part in walk([node]):
             divides = is_call(part, "floor_divide", "remainder", "divide")
             if isinstance(part, Apply) and divides and scalars.value(part.args[1]) == 0:
-                raise CallError(f"{spec.name}: {rule} divides by zero, with {describe(scalars)}.")
+                raise CallError(f"{spec.name}: {rule} divides by zero, with {describe(scalars, unknown)}.")
         length = int(scalars.value(node))
         if length < 0:
-            raise CallError(f"{spec.name}: {rule} gives {length}, with {describe(scalars)}.")
+            raise CallError(f"{spec.name}: {rule} gives {length}, with {describe(scalars, unknown)}.")
         if axis in owners and length != scalars.sizes[axis]:
             raise WrongLength(
                 f"{spec.name}: `{owners[axis]}` needs length {length} along `{axis}`, by {rule}, "
@@ -185,8 +185,8 @@ def _apply_sizes(
             lengths[axis] = (*lengths[axis][1:], length)
 
 
-def describe(scalars: Scalars) -> str:
-    sizes = [f"size({axis}) = {size}" for axis, size in scalars.sizes.items() if axis != BATCH]
+def describe(scalars: Scalars, unknown: Collection[str] = ()) -> str:
+    sizes = [f"size({axis}) = {n}" for axis, n in scalars.sizes.items() if axis not in (BATCH, *unknown)]
     return ", ".join([*sizes, *(f"{name} = {value}" for name, value in scalars.params.items())])
 
 

@@ -12,6 +12,7 @@ from tests.helpers import assert_equal, formula
 X = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 WINDOW = formula("x.at(i=i + shift)", "float32[i]", x="float32[i]", params={"shift": 0})
 NARROW = formula("argmax(x, over=i)", "int8[]", x="float32[i]")
+CHOSEN = formula("where(x > 0, where(x > 1, i, -1), -2)", "int8[i]", x="float32[i]")
 
 REFUSED = [
     (lambda: ops.softmax(X.astype(np.int8)), "`x` takes float32, float64, float16, bfloat16, but got int8"),
@@ -37,6 +38,7 @@ REFUSED = [
     (lambda: ops.quantized_reduce(np.uint8([1]), scale=0), "requires `scale > 0`"),
     (lambda: WINDOW(X[0, 0], shift=1), "reads `i` from 1 to 4, but its length is 4"),
     (lambda: NARROW(np.zeros(129, np.float32)), "cannot hold the index 128"),
+    (lambda: CHOSEN(np.zeros(200, np.float32)), "cannot hold the index 199"),
     (lambda: ops.softmax(X, out=X[0].copy()), "takes float32 of shape (2, 3, 4), but got float32 of shape"),
     (lambda: ops.softmax(X, out=np.broadcast_to(X, X.shape)), "read-only"),
     (lambda: ops.min_max(X, out=(np.zeros(2, np.float32),) * 2), "overlaps itself or another output"),

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from kgen.errors import CallError
-from kgen.lang.graph import Apply, At, Index, Node, Reduce, is_call, walk
+from kgen.lang.graph import At, Index, Node, Reduce, is_call, walk
 from kgen.lang.program import Program
 from kgen.lang.ranges import Range, hull, range_of, within
 from kgen.lang.scalars import Scalars
@@ -51,13 +51,11 @@ def _check_index_outputs(program: Program, scalars: Scalars) -> None:
     for name, output in program.outputs.items():
         dtype = output.dtype
         limits = (-(2**dtype.precision), 2**dtype.precision) if dtype.is_float else dtype.limits
-        pending = [output.value]
-        while pending:
-            node = pending.pop()
+        choices = walk([output.value], lambda node: not is_call(node, "where"))
+        branches = (arg for node in choices if is_call(node, "where") for arg in node.children[1:])
+        for node in (output.value, *branches):
             needed: list[int] = []
-            if isinstance(node, Apply) and is_call(node, "where"):
-                pending += [arg for arg in node.args[1:] if not is_call(arg, "where")]
-            elif isinstance(node, Index):
+            if isinstance(node, Index):
                 needed = [max(scalars.sizes[node.axis] - 1, 0)]
             elif isinstance(node, Reduce) and node.gives_index:
                 count = math.prod(scalars.sizes[axis] for axis in node.over)

@@ -6,7 +6,7 @@ from typing import Any
 
 from kgen.dtypes import UINT8
 from kgen.emit.orders import describe_order
-from kgen.emit.parts import Lane, Part
+from kgen.emit.parts import Lane, bare
 from kgen.emit.printer import Scope, State, invariants
 from kgen.emit.reductions import Hoisted
 from kgen.emit.spelling import SUM, Code, c_type
@@ -158,6 +158,6 @@ class _Describer:
 def describe_loops(scope: Scope, tiling: Loops) -> dict[str, Any]:
     if tiling.order:
         return describe_order(scope, tiling)
-    rows = Part(scope, replace(tiling.results, patches=()), Lane(None, 1), (), False, "row")
+    rows = bare(scope, tiling.results)
     streams = [f"{scope.symbols.buffer(read.buffer)}[{scope.address(read.at)}]" for read in tiling.prefetched]
     return {"rows": rows, "streams": streams, **_Describer(scope, tiling).describe()}

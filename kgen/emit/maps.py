@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kgen.emit.parts import Lane, Part, Registers, Unrolled, lane_of
+from kgen.emit.parts import Lane, Part, Registers, Unrolled, bare, lane_of
 from kgen.emit.printer import Scope
 from kgen.emit.spelling import spell_element
 from kgen.plan.job import ceil_div
@@ -30,7 +30,7 @@ def pointwise(scope: Scope, part: Part) -> Pointwise:
 
 
 def describe_plain(scope: Scope, tiling: Plain) -> dict[str, Any]:
-    return {"work": pointwise(scope, Part(scope, tiling.results, Lane(None, 1), (), False, "pack"))}
+    return {"work": pointwise(scope, bare(scope, tiling.results))}
 
 
 def describe_map(scope: Scope, tiling: Map) -> dict[str, Any]:

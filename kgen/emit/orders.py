@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from kgen.emit.parts import Lane, Part
+from kgen.emit.parts import bare
 from kgen.emit.printer import Scope
 from kgen.emit.spelling import Code, c_type, is_half, spell_element
 from kgen.lang.graph import TRUE
 from kgen.lower.nest import Pick
-from kgen.plan.kernel import LongSort, Loops, Select, TeamSort, Walk
+from kgen.plan.kernel import LongSort, Loops, Select, TeamSort
 
 
 def describe_order(scope: Scope, tiling: TeamSort | Select | LongSort | Loops) -> dict[str, Any]:
@@ -26,15 +26,12 @@ def describe_order(scope: Scope, tiling: TeamSort | Select | LongSort | Loops) -
     value, mask = reading.values([source.value, source.where or TRUE])
     finishing.stores(nest.stores)
 
-    def part(walk: Walk) -> Part:
-        return Part(scope, walk, Lane(None, 1), (), False, "key")
-
     return {
         "order": order,
         "source": source,
-        "rows": part(order.results),
-        "elements": part(order.elements),
-        "ranks": order.ranks and part(order.ranks),
+        "rows": bare(scope, order.results),
+        "elements": bare(scope, order.elements),
+        "ranks": order.ranks and bare(scope, order.ranks),
         "operand_setup": reading.text(),
         "operand": f"to_{key.name}({value})" if is_half(key) else value.text,
         "mask": mask.text if source.where else None,

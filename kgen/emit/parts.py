@@ -146,5 +146,10 @@ class Part:
         return [r for r in self.registers if r.is_read and r.patch.access in used]
 
 
+def bare(scope: Scope, walk: Walk) -> Part:
+    """A part that only finds its indices, and keeps nothing in registers."""
+    return Part(scope, walk, Lane(None, 1), (), False, "")
+
+
 def _unrolled(scope: Scope) -> set[str]:
     return {loop for loop, extent in scope.symbols.serial.items() if isinstance(extent, int)}

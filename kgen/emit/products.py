@@ -5,10 +5,10 @@ from typing import Any
 
 from kgen.dtypes import FLOAT32
 from kgen.emit.maps import pointwise
-from kgen.emit.parts import Lane, Part, Registers, lane_of, registers_for
+from kgen.emit.parts import Part, Registers, bare, lane_of, registers_for
 from kgen.emit.printer import Scope
 from kgen.emit.spelling import c_type, is_half, spell_element
-from kgen.plan.kernel import Contract, Operand, Walk
+from kgen.plan.kernel import Contract, Operand
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,6 @@ class Side:
     tensor_map: str
 
 
-def _indices(scope: Scope, walk: Walk) -> Part:
-    return Part(scope, walk, Lane(None, 1), (), False, "")
-
-
 def _side(scope: Scope, tiling: Contract, number: int) -> Side:
     operand, name = tiling.operands[number], ("lhs", "rhs")[number]
     part = Part(scope, operand.packs, lane_of(operand.packs), operand.packs.patches, True, name)
@@ -53,7 +49,7 @@ def _side(scope: Scope, tiling: Contract, number: int) -> Side:
         noun=("row", "column")[number],
         operand=operand,
         length=tiling.tile[number],
-        free=_indices(scope, operand.free),
+        free=bare(scope, operand.free),
         loads=loads,
         later_loads=[
             registers_for(scope, r.patch, part.lane, operand.packs.unroll, f"later_{name}") for r in loads
@@ -72,8 +68,8 @@ def describe_product(scope: Scope, tiling: Contract) -> dict[str, Any]:
     factors = slowly.values([operand.value for operand in tiling.operands])
     return {
         "sides": [_side(scope, tiling, number) for number in range(2)],
-        "batch": _indices(scope, tiling.batch),
-        "terms": _indices(scope, tiling.depth),
+        "batch": bare(scope, tiling.batch),
+        "terms": bare(scope, tiling.depth),
         "work": pointwise(finishing, Part(scope, results, lane_of(results), results.patches, True, "pack")),
         "factors": factors,
         "factors_setup": slowly.text(),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kgen.emit.parts import Lane, Part, lane_of
+from kgen.emit.parts import Part, bare, lane_of
 from kgen.emit.printer import Scope
 from kgen.emit.states import state_type
 from kgen.plan.kernel import Scan
@@ -20,7 +20,7 @@ def describe_scan(scope: Scope, tiling: Scan) -> dict[str, Any]:
     storing.stores(nest.stores)
     return {
         "stage": state,
-        "rows": Part(scope, tiling.results, Lane(None, 1), (), False, "row"),
+        "rows": bare(scope, tiling.results),
         "part": part,
         "loads": part.loads(scope.used),
         "loops": [("v", packs.vector)] if packs.vector > 1 else [],

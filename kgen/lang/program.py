@@ -47,6 +47,11 @@ class Program:
     # The `when` of each schedule.
     conditions: tuple[Node, ...]
 
+    @property
+    def dtypes(self) -> dict[str, DType]:
+        """Of the inputs, and then of the outputs."""
+        return {**self.inputs, **{name: output.dtype for name, output in self.outputs.items()}}
+
     @cached_property
     def nodes(self) -> list[Node]:
         return walk(output.value for output in self.outputs.values())

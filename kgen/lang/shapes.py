@@ -1,7 +1,7 @@
 """Matches the shapes of a call's arrays to the spec's axes."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -35,6 +35,10 @@ class Shapes:
     @cached_property
     def sizes(self) -> dict[str, int]:
         return {axis: math.prod(lengths) for axis, lengths in self.lengths.items()}
+
+    def spanning(self, axes: Iterable[str]) -> frozenset[str]:
+        """Those of the axes whose length is not 1."""
+        return frozenset(axis for axis in axes if self.sizes[axis] != 1)
 
     def of(self, name: str) -> Shape:
         return tuple(self.lengths[dim[0]][dim[1]] if dim else 1 for dim in self.dims[name])

@@ -39,13 +39,12 @@ def lower(
     program: Program, shapes: Shapes, scalars: Scalars, strides: Mapping[str, tuple[int, ...]]
 ) -> list[Nest]:
     """The nests in running order. Buffers that are no input or output are scratch."""
-    dtypes = {**program.inputs, **{name: output.dtype for name, output in program.outputs.items()}}
     views = {
         name: View(
             Buffer(name, dtype),
             {dim: step for dim, step in zip(shapes.dims[name], strides[name], strict=True) if dim},
         )
-        for name, dtype in dtypes.items()
+        for name, dtype in program.dtypes.items()
     }
     shared: set[Reduce] = set()
     while True:
@@ -73,16 +72,13 @@ class _Fusion:
         shared: set[Reduce],
     ) -> None:
         self.program, self.shapes, self.scalars, self.views = program, shapes, scalars, views
-        self.shared = shared
+        self.shared, self.spanning = shared, shapes.spanning
         self.nests: list[Nest] = []
         self.scratch: dict[Reduce, View] = {}
         self.homes: dict[Node, set[object]] = defaultdict(set)
 
     def size(self, axes: Iterable[str]) -> int:
         return math.prod(self.shapes.sizes[axis] for axis in axes)
-
-    def spanning(self, axes: Iterable[str]) -> _Axes:
-        return frozenset(axis for axis in axes if self.shapes.sizes[axis] != 1)
 
     def run(self, results: Sequence[_Result]) -> None:
         pending = sorted((r for r in results if self.size(r.axes)), key=lambda r: -len(self.spanning(r.axes)))

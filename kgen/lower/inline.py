@@ -105,9 +105,6 @@ class Inliner:
         names = (loop_name((a, i)) for a in axes for i in range(len(self.shapes.lengths[a])))
         return tuple(name for name in names if name in self.extents)
 
-    def spanning(self, axes: Iterable[str]) -> frozenset[str]:
-        return frozenset(axis for axis in axes if self.shapes.sizes[axis] != 1)
-
     def identity(self, axes: Iterable[str]) -> dict[str, Binding]:
         """Each axis at its own loops. Those of a reversed scan run from the end."""
 
@@ -285,8 +282,8 @@ class Inliner:
         in_place = self.identity(node.axes).items() <= bindings.items()
         if view := self.stored(node, scopes if in_place else None):
             return self.read(view, node.axes, bindings)
-        outer = self.spanning(node.kept)
-        scopes = (*scopes[: scopes.index(outer) + 1], outer | self.spanning(node.over))
+        outer = self.shapes.spanning(node.kept)
+        scopes = (*scopes[: scopes.index(outer) + 1], outer | self.shapes.spanning(node.over))
         inner = {**bindings, **self.identity(node.over)}
 
         def lowered(value: Node | None) -> Node | None:

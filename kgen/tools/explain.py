@@ -62,9 +62,8 @@ def explain(call: Call, target: Target) -> str:
     except Error as error:
         used, missing = {}, str(error)
     entries = dict(zip(plan.kernels, source.entries, strict=True))
-    forms = {**program.inputs, **{name: output.dtype for name, output in program.outputs.items()}}
     inputs, outputs = (
-        ", ".join(f"{name}: {forms[name]}{list(call.shapes.of(name))}" for name in names)
+        ", ".join(f"{name}: {program.dtypes[name]}{list(call.shapes.of(name))}" for name in names)
         for names in (program.inputs, program.outputs)
     )
     lines = [f"{program.spec.name}({inputs}) -> {outputs}"]

@@ -36,7 +36,6 @@ def export(call: Call, target: Target) -> dict[str, str]:
     """Each file's name and text."""
     program, names = call.program, Names(_LOCALS)
     executable = compile_call(call, target, portable=True)
-    dtypes = {**program.inputs, **{name: output.dtype for name, output in program.outputs.items()}}
     arguments = [
         _Argument(
             names.of(name, name),
@@ -44,7 +43,7 @@ def export(call: Call, target: Target) -> dict[str, str]:
             f"{dtype}{list(call.shapes.of(name))}",
             0 in call.shapes.of(name),
         )
-        for name, dtype in dtypes.items()
+        for name, dtype in program.dtypes.items()
     ]
     buffers = {**executable.zeroed, **executable.scratch}
     offsets, scratch_bytes = packed(buffers.values())

@@ -39,7 +39,7 @@ def programs():
 )
 def test_a_spec_passes_its_check(text, device):
     assert (
-        kgen.check(kgen.loads(text), examples=48 if device == "emulator" else 120, device=device).elements > 0
+        kgen.check(kgen.loads(text), examples=60 if device == "emulator" else 120, device=device).elements > 0
     )
 
 

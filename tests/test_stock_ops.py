@@ -232,8 +232,7 @@ def test_agrees_with_independent_numpy(name):
 
 @pytest.mark.parametrize("name", STOCK)
 def test_passes_its_check(name, device):
-    examples = 150 if device == "gpu" else 96
-    assert kgen.check(getattr(kgen.ops, name), device=device, examples=examples, seed=1).elements > 0
+    assert kgen.check(getattr(kgen.ops, name), device=device, examples=150, seed=1).elements > 0
 
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int16, np.float16, np.float64])

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.dtypes import BOOL, DTYPES, INT64, Array, DType, Number, convert, from_numpy
+from kgen.dtypes import BOOL, DTYPES, INT64, Array, DType, Number, convert, from_numpy, named
 from kgen.errors import CallError, did_you_mean
 from kgen.lang.preconditions import check_preconditions
 from kgen.lang.program import Program, Variant, bind, resolve_types
@@ -163,11 +163,7 @@ def _bind_types(spec: Spec, given: Mapping[str, Any], layouts: Mapping[str, Layo
 
 def _free_type(spec: Spec, name: str, value: Any) -> DType:
     try:
-        dtype = (
-            DTYPES.get(str(value).removeprefix("torch.")) or DTYPES.get(np.dtype(value).name)
-            if value is not None
-            else spec.types[name][0]
-        )
+        dtype = named(value) or DTYPES.get(np.dtype(value).name) if value is not None else spec.types[name][0]
     except (TypeError, ValueError):
         dtype = None
     if dtype is None or dtype not in spec.types[name]:

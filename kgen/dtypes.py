@@ -112,6 +112,11 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
     return DTYPES[dtype.name]
 
 
+def named(dtype: object) -> DType | None:
+    """The type that a name or a PyTorch dtype stands for, if kgen has it."""
+    return DTYPES.get(str(dtype).removeprefix("torch."))
+
+
 def convert(values: Array, to: DType) -> Array:
     """A cast by the language's rules: one rounding, wrapping integers, saturating floats."""
     source = from_numpy(values.dtype)

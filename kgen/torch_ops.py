@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from kgen.call import Call, bound_arguments, resolve
-from kgen.dtypes import DTYPES
+from kgen.dtypes import named
 from kgen.emit.names import identifier
 from kgen.errors import CallError, Error
 from kgen.lang.graph import Apply, Node, Size, walk
@@ -35,19 +35,23 @@ _registered: set[str] = set()
 def custom_op(op: Op, backward: Callable[..., Any] | None) -> Any:
     names = [name for name in op.__signature__.parameters if name != "out"]
 
-    def arguments(args: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
-        given = dict(zip(names, args, strict=False), **keywords)
-        return {name: value for name, value in given.items() if value is not None or name == "axis"}
-
     def forward(*args: Any, **keywords: Any) -> Any:
         with torch.no_grad():
-            return _returned(op.unpack(op(**arguments(args, keywords))))
+            return _returned(op.unpack(op(**_given(names, args, keywords))))
 
     custom = torch.library.custom_op(_unique_name(op, backward), forward, mutates_args=(), schema=_schema(op))
-    custom.register_fake(lambda *args, **keywords: _returned(_fake_outputs(op, arguments(args, keywords))))
+    custom.register_fake(
+        lambda *args, **keywords: _returned(_fake_outputs(op, _given(names, args, keywords)))
+    )
     if backward:
         _register_backward(custom, op, names, backward)
     return custom
+
+
+def _given(names: list[str], args: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """By name. PyTorch passes None for what was left out, but for `axis` that means all dimensions."""
+    values = dict(zip(names, args, strict=False), **keywords)
+    return {name: value for name, value in values.items() if value is not None or name == "axis"}
 
 
 def _returned(outputs: list[Any]) -> Any:
@@ -104,7 +108,7 @@ def _fake_outputs(op: Op, arguments: Mapping[str, Any]) -> list[Any]:
         return length if isinstance(length, int) else int(length.node.hint or 2)
 
     def described(name: str, tensor: Any) -> Any:
-        if not (dtype := DTYPES.get(str(tensor.dtype).removeprefix("torch."))):
+        if not (dtype := named(tensor.dtype)):
             raise CallError(f"{op.name}: `{name}` has the dtype {tensor.dtype}, which kgen does not take.")
         return phantom(dtype.numpy, tuple(map(example, tensor.shape)))
 
@@ -157,11 +161,7 @@ def _register_backward(custom: Any, op: Op, names: list[str], backward: Callable
     function = backward.as_torch() if isinstance(backward, Op) else backward
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        given = {
-            name: value
-            for name, value in zip(names, inputs, strict=True)
-            if value is not None or name == "axis"
-        }
+        given = _given(names, inputs, {})
         values = bound_arguments(spec, (), given) | dict(zip(spec.outputs, listed(output), strict=True))
         ctx.saved = [name for name in wanted if isinstance(values.get(name), torch.Tensor)]
         ctx.others = {name: values[name] for name in wanted if name in values and name not in ctx.saved}

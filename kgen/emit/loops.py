@@ -8,7 +8,7 @@ from kgen.dtypes import UINT8
 from kgen.emit.orders import describe_order
 from kgen.emit.parts import Lane, bare
 from kgen.emit.printer import Scope, State, invariants
-from kgen.emit.reductions import Hoisted
+from kgen.emit.reductions import Hoisted, hoist_into_arrays
 from kgen.emit.spelling import SUM, Code, c_type
 from kgen.lang.graph import Const, Node, Reducer, Slot
 from kgen.lower.nest import Field, Fold, Scalar
@@ -48,18 +48,13 @@ class _Describer:
         return self.lane.entered(self.scope) if self.tiling.across else self.scope.block()
 
     def hoist(self, roots: Sequence[Node]) -> Hoisted:
-        scope, inner, declarations = self.scope, self.per_result(), []
+        scope = self.scope
         nodes = [
             node
             for node in invariants(roots, self.nest.row)
             if not (isinstance(node, Const | Scalar | Address | Field | Fold) or node in scope.known)
         ]
-        names = [scope.symbols.names.of((node, "row"), scope.label(node) or "fixed") for node in nodes]
-        for node, name, code in zip(nodes, names, inner.values(nodes), strict=True):
-            declarations.append(f"{c_type(node.dtype)} {name}[LANES];")
-            inner.lines.append(f"{name}[v] = {code};")
-            scope.known[node] = Code(f"{name}[{self.result_lane}]")
-        return Hoisted("\n".join(declarations), inner.text())
+        return hoist_into_arrays(scope, self.per_result(), nodes, "LANES", "[v]", f"[{self.result_lane}]")
 
     def states(self, reducers: dict[Fold, Reducer], level: str) -> States:
         inner, declarations, arrays = self.scope.block(), [], {}

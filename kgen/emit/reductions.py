@@ -22,6 +22,19 @@ class Hoisted:
     body: str
 
 
+def hoist_into_arrays(
+    scope: Scope, inner: Scope, nodes: Sequence[Node], length: int | str, written: str, read: str
+) -> Hoisted:
+    """`inner` works out each node for one result. `written` and `read` are that result's subscripts."""
+    names = [scope.symbols.names.of((node, "row"), scope.label(node) or "fixed") for node in nodes]
+    declarations = []
+    for node, name, code in zip(nodes, names, inner.values(nodes), strict=True):
+        declarations.append(f"{c_type(node.dtype)} {name}[{length}];")
+        inner.lines.append(f"{name}{written} = {code};")
+        scope.known[node] = Code(name + read)
+    return Hoisted("\n".join(declarations), inner.text())
+
+
 @dataclass
 class Batch:
     """One part's loads entering the states of a stage, or feeding the stores along the row."""
@@ -109,13 +122,9 @@ class _Describer:
         if not self.result_loops:
             scope.values(nodes, keep=True)
             return Hoisted("", scope.text())
-        inner, declarations = self._per_result(), []
-        names = [scope.symbols.names.of((node, "row"), scope.label(node) or "fixed") for node in nodes]
-        for node, name, code in zip(nodes, names, inner.values(nodes), strict=True):
-            declarations.append(f"{c_type(node.dtype)} {name}[{self.results}];")
-            inner.lines.append(f"{name}{self.subscript} = {code};")
-            scope.known[node] = Code(name + self.subscript)
-        return Hoisted("\n".join(declarations), inner.text())
+        return hoist_into_arrays(
+            scope, self._per_result(), nodes, self.results, self.subscript, self.subscript
+        )
 
     def stage(self, number: int) -> Stage:
         scope, folds = self.scope, self.nest.stages[number]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.dtypes import BFLOAT16, DTYPES, Array
+from kgen.dtypes import BFLOAT16, Array, named
 
 HOST = -1
 # An aligned address that no real array has.
@@ -103,7 +103,7 @@ def layout_of(value: Any) -> Layout | None:
         return Layout(value.dtype, value.shape, value.strides, value.ctypes.data, HOST)
     if is_cupy(value):
         return Layout(value.dtype, value.shape, value.strides, value.data.ptr, value.data.device_id)
-    if is_tensor(value) and (dtype := DTYPES.get(str(value.dtype).removeprefix("torch."))):
+    if is_tensor(value) and (dtype := named(value.dtype)):
         strides = tuple(step * dtype.size for step in value.stride())
         return Layout(dtype.numpy, tuple(value.shape), strides, value.data_ptr(), value.get_device())
     return None

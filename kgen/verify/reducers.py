@@ -82,13 +82,11 @@ class _Padded(Evaluator):
 class _Watched(Evaluator):
     """Notes the rows in which `combine` goes so far that another grouping may overflow, or underflow."""
 
-    grew: Array = np.array(False)
-    shrank: Array = np.array(False)
-    watched: Sequence[Node] = ()
-
-    def combine(self, reducer: Reducer, a: State, b: State) -> State:
-        self.watched = _roundings(reducer)
-        return super().combine(reducer, a, b)
+    def __init__(self, arguments: Arguments, watched: Sequence[Node]) -> None:
+        super().__init__(arguments, native=True)
+        self.watched = watched
+        self.grew: Array = np.array(False)
+        self.shrank: Array = np.array(False)
 
     def scalar(self, node: Node, values: Mapping[Node, Array]) -> Array:
         result = super().scalar(node, values)
@@ -108,9 +106,10 @@ def _beyond_sampling(
     arguments: Arguments, reducer: Reducer, args: Sequence[Array], mask: Array, scan: bool
 ) -> Array:
     """The rows near the ends of a float's range, where trials say little about other groupings."""
-    watched = _Watched(arguments, native=True)
+    roundings = _roundings(reducer)
+    watched = _Watched(arguments, roundings)
     (watched.scan if scan else watched.fold)(reducer, args, mask)
-    scales = not all(is_call(node, "add", "subtract") for node in _roundings(reducer))
+    scales = not all(is_call(node, "add", "subtract") for node in roundings)
     unsure = watched.grew
     for slot, field in zip(reducer.fields, watched.lift(reducer, args), strict=True):
         if slot.dtype.is_float and scales:

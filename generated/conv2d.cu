@@ -162,6 +162,22 @@ __device__ inline void store(T* memory, const Value (&values)[N]) {
 }
 
 #ifdef __CUDACC__
+// Waits for every thread of the cluster, and makes their writes visible.
+__device__ inline void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+// Only waits.
+__device__ inline void cluster_leave() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+// The same place in the shared memory of another block of the cluster.
+__device__ inline const void* in_cluster_block(const void* shared, int rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+  return shared;
+}
+#endif
+
+#ifdef __CUDACC__
 // The block's shared memory. The launch must ask for sizeof(Shared).
 template <typename Shared>
 __device__ inline Shared& dynamic_shared() {
@@ -169,52 +185,6 @@ __device__ inline Shared& dynamic_shared() {
   return *reinterpret_cast<Shared*>(dynamic_bytes);
 }
 __device__ inline uint32 shared_address(const void* shared) { return __cvta_generic_to_shared(shared); }
-#endif
-
-// A run into shared memory, as one instruction. Floats that go to 16 bits are rounded here.
-template <typename T, typename Value, int N>
-__device__ inline void store_shared(T* shared, const Value (&values)[N]) {
-  constexpr int BYTES = N * sizeof(T);
-  uint32 words[(BYTES + 3) / 4] = {};
-  if constexpr (sizeof(T) == sizeof(Value)) {
-    memcpy(words, values, BYTES);
-  } else {
-    #pragma unroll
-    for (int i = 0; i < N; i += 2) words[i / 2] = T::pair(values[i], values[min(i + 1, N - 1)]);
-  }
-  if constexpr (BYTES == 1) {
-    *reinterpret_cast<uint8*>(shared) = words[0];
-  } else if constexpr (BYTES == 2) {
-    *reinterpret_cast<uint16*>(shared) = words[0];
-  } else if constexpr (BYTES == 4) {
-    *reinterpret_cast<uint32*>(shared) = words[0];
-  } else if constexpr (BYTES == 8) {
-    *reinterpret_cast<uint2*>(shared) = {words[0], words[1]};
-  } else {
-    #pragma unroll
-    for (int i = 0; i < BYTES / 16; ++i) {
-      reinterpret_cast<uint4*>(shared)[i] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
-    }
-  }
-}
-
-#ifdef __CUDACC__
-// Starts a copy to shared memory. What is not present is not read, and arrives as zeros.
-template <int BYTES>
-__device__ inline void copy_async(void* shared, const void* memory, bool present) {
-  if constexpr (BYTES == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 ::"r"(shared_address(shared)), "l"(memory), "r"(present ? 16 : 0) : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
-                 ::"r"(shared_address(shared)), "l"(memory), "r"(present ? BYTES : 0), "n"(BYTES) : "memory");
-  }
-}
-// Closes a group of this thread's copies.
-__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-// Waits for all but the last PENDING groups.
-template <int PENDING>
-__device__ inline void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 #endif
 
 #ifdef __CUDACC__
@@ -239,14 +209,16 @@ __device__ inline void fence_for_async() { asm volatile("fence.proxy.async.share
 #endif
 
 #ifdef __CUDACC__
-// Arrives once this thread's copies so far have, without waiting for them.
-__device__ inline void arrive_after_copies(Barrier& barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+// Arrives at the same barrier in one block of the cluster.
+__device__ inline void arrive_in_block(Barrier& barrier, int rank) {
+  asm volatile("{ .reg .b32 there;\n"
+               "mapa.shared::cluster.u32 there, %0, %1;\n"
+               "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(shared_address(&barrier)), "r"(rank) : "memory");
 }
 #endif
 
 #ifdef __CUDACC__
-// An array of four dimensions and a box in it, as cuTensorMapEncodeTiled describes them.
+// An array of four dimensions and a box in it, as the driver encodes them.
 struct alignas(64) TensorMap {
   uint64 opaque[16];
 };
@@ -254,6 +226,9 @@ __device__ inline void arrive_expecting(Barrier& barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
 }
+#endif
+
+#ifdef __CUDACC__
 // Starts a copy of the box at a corner, to each of the cluster's BLOCKS. Past the array it has zeros.
 template <int BLOCKS>
 __device__ inline void copy_box(void* shared, const TensorMap& map, Barrier& barrier, int x, int y, int z = 0, int w = 0) {
@@ -266,6 +241,28 @@ __device__ inline void copy_box(void* shared, const TensorMap& map, Barrier& bar
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
                  ::"r"(to), "l"(&map), "r"(counter), "r"(x), "r"(y), "r"(z), "r"(w), "h"(uint16((1 << BLOCKS) - 1))
+                 : "memory");
+  }
+}
+#endif
+
+#ifdef __CUDACC__
+// Starts a copy, to each of the cluster's BLOCKS, of some channels of one tap of many windows. The first
+// window starts at (x, y) of an image. The others follow it, into the next image if need be.
+template <int BLOCKS>
+__device__ inline void copy_windows(void* shared, const TensorMap& map, Barrier& barrier, int channel, int x, int y,
+                                    int image, uint16 tap_x, uint16 tap_y) {
+  const uint32 to = shared_address(shared), counter = shared_address(&barrier);
+  if constexpr (BLOCKS == 1) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
+                 ::"r"(to), "l"(&map), "r"(counter), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(tap_x), "h"(tap_y)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8}, %9;"
+                 ::"r"(to), "l"(&map), "r"(counter), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(tap_x), "h"(tap_y),
+                   "h"(uint16((1 << BLOCKS) - 1))
                  : "memory");
   }
 }
@@ -315,7 +312,7 @@ struct SwizzledTile {
   using Element = T;
   static constexpr bool DEPTH_MAJOR = ALONG_DEPTH;
   static constexpr int DEPTH = TERMS, LINES = DEPTH_MAJOR ? SIDE : DEPTH, BYTES = SIDE * DEPTH * sizeof(T);
-  static constexpr int WIDTH = BYTES / LINES < 128 ? BYTES / LINES : 128;
+  static constexpr int WIDTH = BYTES / LINES % 128 == 0 ? 128 : BYTES / LINES % 64 == 0 ? 64 : 32;
   alignas(1024) uint8 bytes[BYTES];
   __device__ T* at(uint32 side, uint32 depth) {
     const uint32 line = DEPTH_MAJOR ? side : depth, byte = (DEPTH_MAJOR ? depth : side) * sizeof(T);
@@ -346,48 +343,27 @@ __device__ inline void multiply_in_warpgroup(Sum (&sums)[DOWN][SUMS], A& a, B& b
   }
 }
 
-// Piece `start + offset` of a lane's sums. Registers cannot be indexed, so each start is tried.
-template <int BATCH, typename Sum, int DOWN, int SUMS>
-__device__ inline void pick_piece(Sum (&own)[16], const Sum (&sums)[DOWN][SUMS], int start, int offset) {
-  #pragma unroll
-  for (int piece = offset; piece < DOWN * SUMS / 16; piece += BATCH) {
-    if (piece != offset && piece != start + offset) continue;
-    #pragma unroll
-    for (int i = 0; i < 16; ++i) own[i] = sums[piece * 16 / SUMS][piece * 16 % SUMS + i];
-  }
-}
-
-// A warp's 16 x 32 sums on their way to the lanes that finish them, in lines of WIDTH: rows, or columns.
-template <typename Sum, int WIDTH>
-struct Piece {
-  alignas(16) Sum sums[512 / WIDTH][WIDTH];
-  // Groups of four change places from line to line, so that no two lanes want one memory bank.
-  __device__ Sum* at(uint32 line, uint32 across) { return &sums[line][(across ^ line * 8 ^ line % 2 * 4) % WIDTH]; }
-  // A lane's sums come in runs along a row: four from the lanes' own arithmetic, two from tensor cores.
-  template <int RUN>
-  __device__ void put(const Sum* own) {
+// A warp's 16-bit results, two to a register. They leave in strips of 16 x 64, whose rows are cache lines.
+template <int STRIPS>
+struct HeldResults {
+  uint32 pairs[STRIPS * 16];
+  // Registers cannot be indexed, so each strip is tried.
+  template <typename Tile>
+  __device__ void put(Tile& tile, int wanted) const {
     const uint32 lane = threadIdx.x % 32;
     #pragma unroll
-    for (int i = 0; i < 16; i += RUN) {
-      const uint32 row = RUN == 4 ? lane / 8 * 4 + i / 4 : lane / 4 + i % 4 * 4;
-      const uint32 column = RUN == 4 ? lane % 8 * 4 : i / 4 * 8 + lane % 4 * 2;
-      Sum run[RUN];
+    for (int strip = 0; strip < STRIPS; ++strip) {
+      if (strip != wanted) continue;
       #pragma unroll
-      for (int j = 0; j < RUN; ++j) (WIDTH == 32 ? run[j] : *at(column + j, row)) = own[i + j];
-      if (WIDTH == 32) store_shared(at(row, column), run);
-    }
-  }
-  template <int N>
-  __device__ void get(Sum (&values)[N], uint32 line, uint32 across) {
-    constexpr int RUN = N < 4 ? N : 4, BYTES = RUN * sizeof(Sum);
-    #pragma unroll
-    for (int i = 0; i < N; i += RUN) {
-      const auto run = load<RUN, BYTES < 16 ? BYTES : 16>(at(line, across + i));
-      #pragma unroll
-      for (int j = 0; j < RUN; ++j) values[i + j] = run[j];
+      for (int i = 0; i < 16; ++i) {
+        *reinterpret_cast<uint32*>(tile.at(lane / 4 + i % 2 * 8, i / 2 * 8 + lane % 4 * 2)) = pairs[strip * 16 + i];
+      }
     }
   }
 };
+__device__ inline void store_from_shared(void* memory, const void* shared) {
+  __stwb(static_cast<uint4*>(memory), *static_cast<const uint4*>(shared));
+}
 
 // Tiles go down bands of eight rows, so that those that run together share their operands in the cache.
 struct TilePlace {
@@ -421,22 +397,23 @@ __device__ inline void wgmma<float16, float16, true, false>(float (&sums)[64], u
 // Each block makes 256 x 128 tiles of a product with wgmma, 64 terms at a step.
 // Launch with 214016 bytes of dynamic shared memory.
 // Compile for sm_90a.
-// Assumes 16-byte alignment for the packs of `x`, `bias`, `y`.
+// Assumes 4-byte alignment for the packs of `bias`.
+// Assumes 16-byte alignment for the packs of `y`.
 // Assumes that every offset fits in 32 bits.
 // Template: warpgroup_product.cu.j2
-extern "C" __global__ void __launch_bounds__(512, 1)
+extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1)
 conv2d_kernel(
     const float16* __restrict__ x, const float16* __restrict__ filter,
     const float16* __restrict__ bias, float16* __restrict__ y,
-    const __grid_constant__ TensorMap filter_map, Divisor q_size, int rows, Divisor p_size,
-    int o_size, Divisor c_size, int terms, Divisor s_size, int row_tiles, int column_tiles,
-    int clusters, int y_batch_stride, int y_p_stride, int y_q_stride, int x_batch_stride,
-    int x_p_stride, int x_r_stride, int x_q_stride, int x_s_stride, int x_offset,
-    int filter_r_stride, int filter_s_stride, int filter_c_stride, int size_h, int size_w) {
+    const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap filter_map,
+    Divisor q_size, int rows, Divisor p_size, int o_size, Divisor c_size, int terms, Divisor s_size,
+    int row_tiles, int column_tiles, int clusters, int y_batch_stride, int y_p_stride,
+    int y_q_stride, int x_batch_stride, int x_p_stride, int x_r_stride, int x_q_stride,
+    int x_s_stride, int x_offset, int filter_r_stride, int filter_s_stride, int filter_c_stride,
+    int size_h, int size_w) {
   const uint32 block = blockIdx.x;
   constexpr int ROWS = 256, COLUMNS = 128, DEPTH = 64;
   constexpr int STAGES = 4;
-  constexpr int LOADERS = 256;
   constexpr int WARPS = 8;
 
   // Each warp makes DOWN x ACROSS pieces of 16 x 32.
@@ -445,78 +422,101 @@ conv2d_kernel(
   struct Shared {
     SwizzledTile<float16, ROWS, DEPTH, true> lhs[STAGES];
     SwizzledTile<float16, COLUMNS, DEPTH, false> rhs[STAGES];
-    Piece<Sum, 32> pieces[WARPS];
+    SwizzledTile<float16, 16, 64, true> strips[WARPS];
     Barrier filled[STAGES], emptied[STAGES];
   };
   static_assert(sizeof(Shared) <= 214016);
   Shared& shared = dynamic_shared<Shared>();
+  constexpr int CLUSTER = 2;
+  const uint32 rank = block % CLUSTER;
   const uint32 tiles = row_tiles * column_tiles;
   const uint32 warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0);
   const uint32 lane = threadIdx.x % 32;
   if (threadIdx.x < STAGES) {
-    start_barrier(shared.filled[threadIdx.x], 1 + LOADERS);
-    start_barrier(shared.emptied[threadIdx.x], WARPS);
+    start_barrier(shared.filled[threadIdx.x], 1);
+    start_barrier(shared.emptied[threadIdx.x], WARPS * CLUSTER);
     fence_for_async();
   }
-  __syncthreads();
+  cluster_sync();
   Ring<STAGES> ring;
   if (warp >= WARPS) {
     // These warps load.
-    give_up_registers<88>();
-    for (uint32 tile = block; tile < tiles; tile += clusters) {
-      const TilePlace corner = place_in_band<uint32>(tile, row_tiles, column_tiles);
-      const uint32 first_row = uint32(corner.row) * ROWS;
-      const uint32 first_column = uint32(corner.column) * COLUMNS;
-      const uint32 first_term = 0;
-      const uint32 end_term = terms;
-      const int steps = (end_term - first_term + DEPTH - 1) / DEPTH;
-      for (int step = 0; step < steps; ++step, ring.advance()) {
-        Barrier& filled = shared.filled[ring.slot];
-        await_phase(shared.emptied[ring.slot], ring.lap ^ 1);
-        if (threadIdx.x == WARPS * 32) {
-          arrive_expecting(filled, shared.rhs[0].BYTES);
+    give_up_registers<40>();
+    if (threadIdx.x == WARPS * 32) {
+      for (uint32 tile = block / CLUSTER; tile < tiles; tile += clusters) {
+        const TilePlace corner = place_in_band<uint32>(tile, row_tiles, column_tiles);
+        const uint32 first_row = uint32(corner.row * 2 + rank) * ROWS;
+        const uint32 first_column = uint32(corner.column) * COLUMNS;
+        const uint32 first_term = 0;
+        const uint32 end_term = terms;
+        const int steps = (end_term - first_term + DEPTH - 1) / DEPTH;
+        for (int step = 0; step < steps; ++step, ring.advance()) {
+          Barrier& filled = shared.filled[ring.slot];
+          await_phase(shared.emptied[ring.slot], ring.lap ^ 1);
+          arrive_expecting(filled, shared.lhs[0].BYTES + shared.rhs[0].BYTES);
           #pragma unroll
-          for (int u = 0; u < 2; ++u) {
-            const uint32 side = u * 64;
-            copy_box<1>(shared.rhs[ring.slot].at(side, 0), filter_map, filled, first_column + side,
-                first_term + step * DEPTH);
+          for (int u = 0; u < 1; ++u) {
+            const uint32 side = u * 256;
+            const uint32 row = min(first_row + side, uint32(rows - 1));
+            const int batch = row / q_size / p_size;
+            const int p = row / q_size % p_size;
+            const int q = row % q_size;
+            const uint32 term = first_term + step * DEPTH;
+            const int r_ = term / c_size / s_size;
+            const int s = term / c_size % s_size;
+            const int c = term % c_size;
+            copy_windows<1>(shared.lhs[ring.slot].at(side, 0), x_map, filled, c, q - 1, p - 1,
+                batch, s, r_);
+          }
+          #pragma unroll
+          for (int u = 0; u < 1; ++u) {
+            const uint32 side = (u * CLUSTER + rank) * 64;
+            copy_box<CLUSTER>(shared.rhs[ring.slot].at(side, 0), filter_map, filled, first_column +
+                side, first_term + step * DEPTH);
           }
         }
-        #pragma unroll
-        for (int u = 0; u < 8; ++u) {
-          const uint32 item = threadIdx.x % LOADERS + u * LOADERS;
-          const uint32 depth = item % 8 * 8;
-          const uint32 side = item / 8 % 256;
-          const uint32 row = min(first_row + side, uint32(rows - 1));
-          const int batch = row / q_size / p_size;
-          const int p = row / q_size % p_size;
-          const int q = row % q_size;
-          const uint32 wanted = first_term + step * DEPTH + depth;
-          const bool present = wanted < end_term;
-          const uint32 term = min(wanted, uint32(terms - 8));
-          const int r_ = term / c_size / s_size;
-          const int s = term / c_size % s_size;
-          const int c = term % c_size;
-          copy_async<16>(shared.lhs[ring.slot].at(side, depth),
-              &x[batch * x_batch_stride + p * x_p_stride + r_ * x_r_stride + q * x_q_stride +
-              s * x_s_stride + c + x_offset], present &
-              ((p + r_ - 1 >= 0) & (p + r_ - 1 < size_h) &
-              ((q + s - 1 >= 0) & (q + s - 1 < size_w))));
-        }
-        arrive_after_copies(filled);
       }
     }
-    commit_copies();
-    await_copies<0>();
   } else {
     // These multiply. A warpgroup takes 64 rows at a time, 16 to each warp.
-    take_registers<168>();
+    take_registers<232>();
     const uint32 group_row = warp / 4 * DOWN * 64;
     const uint32 warp_row = group_row + warp % 4 * 16;
     constexpr uint32 warp_column = 0;
-    for (uint32 tile = block; tile < tiles; tile += clusters) {
+
+    // A tile's results stay in registers, and are stored a strip at a time while the next is multiplied.
+    constexpr int STRIPS = DOWN * ACROSS / 2;
+    HeldResults<STRIPS> held;
+    uint32 held_tile = 0;
+    int strips_stored = STRIPS;
+    const auto store_strip = [&] {
+      const TilePlace corner = place_in_band<uint32>(held_tile, row_tiles, column_tiles);
+      const uint32 first_row = uint32(corner.row * 2 + rank) * ROWS;
+      const uint32 first_column = uint32(corner.column) * COLUMNS;
+      __syncwarp();
+      held.put(shared.strips[warp], strips_stored);
+      __syncwarp();
+      #pragma unroll
+      for (int u = 0; u < 4; ++u) {
+        const uint32 line = u * 4 + lane / 8;
+        const uint32 across = lane % 8 * 8;
+        const uint32 sum_row = first_row + warp_row + 2 * strips_stored / ACROSS * 64 + line;
+        const uint32 sum_column = first_column + warp_column + 2 * strips_stored % ACROSS * 32 +
+            across;
+        const uint32 row = min(sum_row, uint32(rows - 1));
+        const int batch = row / q_size / p_size;
+        const int p = row / q_size % p_size;
+        const int q = row % q_size;
+        const uint32 column = min(sum_column, uint32(o_size - 8));
+        const int o = column;
+        const bool live = sum_row == row && sum_column == column;
+        if (live) store_from_shared(&y[batch * y_batch_stride + p * y_p_stride + q * y_q_stride +
+            o], shared.strips[warp].at(line, across));
+      }
+      ++strips_stored;
+    };
+    for (uint32 tile = block / CLUSTER; tile < tiles; tile += clusters) {
       const TilePlace corner = place_in_band<uint32>(tile, row_tiles, column_tiles);
-      const uint32 first_row = uint32(corner.row) * ROWS;
       const uint32 first_column = uint32(corner.column) * COLUMNS;
       const uint32 first_term = 0;
       const uint32 end_term = terms;
@@ -526,7 +526,6 @@ conv2d_kernel(
       int before = 0;
       for (int step = 0; step < steps; ++step, ring.advance()) {
         await_phase(shared.filled[ring.slot], ring.lap);
-        fence_for_async();
         begin_products();
         multiply_in_warpgroup(sums, shared.lhs[ring.slot], shared.rhs[ring.slot], group_row);
         commit_products();
@@ -534,65 +533,38 @@ conv2d_kernel(
         // This step's products keep the tensor cores busy while the last one's tiles are handed back.
         await_products<1>();
         if (step > 0) {
-          if (lane == 0) arrive(shared.emptied[before]);
+          if (lane < CLUSTER) arrive_in_block(shared.emptied[before], lane);
         }
         before = ring.slot;
+        while (strips_stored * steps < (step + 1) * STRIPS) store_strip();
       }
       await_products<0>();
       settle(sums);
-      if (lane == 0) arrive(shared.emptied[before]);
+      if (lane < CLUSTER) arrive_in_block(shared.emptied[before], lane);
 
-      // Finish. Each piece goes through shared memory, so that lanes get whole packs of the results.
-      constexpr int PACKS = 2, BATCH = 8;
-      auto& piece = shared.pieces[warp];
-      #pragma unroll 1
-      for (int batch_start = 0; batch_start < DOWN * ACROSS; batch_start += BATCH) {
-        Pack<float16, 8> bias_pack[16];
+      // Finish. Each lane has its sums in pairs along a row.
+      #pragma unroll
+      for (int u = 0; u < STRIPS * 16; ++u) {
+        const uint32 across = u % 8 / 2 * 8 + lane % 4 * 2;
+        const uint32 sum_column = first_column + warp_column + u / 8 % ACROSS * 32 + across;
+        const uint32 column = min(sum_column, uint32(o_size - 2));
+        const int o = column;
+        Pack<float16, 2> bias_pair;
+        bias_pair = load<2, 4>(&bias[o]);
+        const Sum* const totals = &sums[u / 8 / ACROSS][u % (8 * ACROSS) * 2];
+        float y_pair[2];
         #pragma unroll
-        for (int u = 0; u < BATCH * PACKS; ++u) {
-          const uint32 item = (lane + u % PACKS * 32) * 8;
-          const uint32 across = item % 32;
-          const uint32 sum_column = first_column + warp_column +
-              (batch_start + u / PACKS) % ACROSS * 32 + across;
-          const uint32 column = min(sum_column, uint32(o_size - 8));
-          const int o = column;
-          bias_pack[u] = load<8, 16>(&bias[o]);
+        for (int v = 0; v < 2; ++v) {
+          y_pair[v] = maximum(totals[v] + to_float(bias_pair[v]), 0.0f);
         }
-        #pragma unroll
-        for (int r = 0; r < BATCH; ++r) {
-          Sum own[16];
-          pick_piece<BATCH>(own, sums, batch_start, r);
-          __syncwarp();
-          piece.put<2>(own);
-          __syncwarp();
-          #pragma unroll
-          for (int u = r * PACKS; u < (r + 1) * PACKS; ++u) {
-            const uint32 item = (lane + u % PACKS * 32) * 8;
-            const uint32 line = item / 32;
-            const uint32 across = item % 32;
-            const uint32 sum_row = first_row + warp_row + (batch_start + u / PACKS) / ACROSS * 64 +
-                line;
-            const uint32 sum_column = first_column + warp_column +
-                (batch_start + u / PACKS) % ACROSS * 32 + across;
-            const uint32 row = min(sum_row, uint32(rows - 1));
-            const int batch = row / q_size / p_size;
-            const int p = row / q_size % p_size;
-            const int q = row % q_size;
-            const uint32 column = min(sum_column, uint32(o_size - 8));
-            const int o = column;
-            const bool live = sum_row == row && sum_column == column;
-            if (!live) continue;
-            Sum totals[8];
-            piece.get(totals, line, across);
-            float y_pack[8];
-            #pragma unroll
-            for (int v = 0; v < 8; ++v) {
-              y_pack[v] = maximum(totals[v] + to_float(bias_pack[u][v]), 0.0f);
-            }
-            store<16>(&y[batch * y_batch_stride + p * y_p_stride + q * y_q_stride + o], y_pack);
-          }
-        }
+        held.pairs[u] = word_of<float16>(y_pair, 0);
       }
+      held_tile = tile, strips_stored = 0;
     }
+    while (strips_stored < STRIPS) store_strip();
   }
+
+  // A block's barriers must outlive the other's arrivals at them.
+  __syncwarp();
+  cluster_leave();
 }

@@ -167,33 +167,6 @@ __device__ inline Shared& dynamic_shared() {
 __device__ inline uint32 shared_address(const void* shared) { return __cvta_generic_to_shared(shared); }
 #endif
 
-// A run into shared memory, as one instruction. Floats that go to 16 bits are rounded here.
-template <typename T, typename Value, int N>
-__device__ inline void store_shared(T* shared, const Value (&values)[N]) {
-  constexpr int BYTES = N * sizeof(T);
-  uint32 words[(BYTES + 3) / 4] = {};
-  if constexpr (sizeof(T) == sizeof(Value)) {
-    memcpy(words, values, BYTES);
-  } else {
-    #pragma unroll
-    for (int i = 0; i < N; i += 2) words[i / 2] = T::pair(values[i], values[min(i + 1, N - 1)]);
-  }
-  if constexpr (BYTES == 1) {
-    *reinterpret_cast<uint8*>(shared) = words[0];
-  } else if constexpr (BYTES == 2) {
-    *reinterpret_cast<uint16*>(shared) = words[0];
-  } else if constexpr (BYTES == 4) {
-    *reinterpret_cast<uint32*>(shared) = words[0];
-  } else if constexpr (BYTES == 8) {
-    *reinterpret_cast<uint2*>(shared) = {words[0], words[1]};
-  } else {
-    #pragma unroll
-    for (int i = 0; i < BYTES / 16; ++i) {
-      reinterpret_cast<uint4*>(shared)[i] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
-    }
-  }
-}
-
 #ifdef __CUDACC__
 // Its phase flips once all the expected arrivals and bytes have come.
 struct Barrier {
@@ -225,7 +198,7 @@ __device__ inline void arrive_in_block(Barrier& barrier, int rank) {
 #endif
 
 #ifdef __CUDACC__
-// An array of four dimensions and a box in it, as cuTensorMapEncodeTiled describes them.
+// An array of four dimensions and a box in it, as the driver encodes them.
 struct alignas(64) TensorMap {
   uint64 opaque[16];
 };
@@ -233,6 +206,9 @@ __device__ inline void arrive_expecting(Barrier& barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
 }
+#endif
+
+#ifdef __CUDACC__
 // Starts a copy of the box at a corner, to each of the cluster's BLOCKS. Past the array it has zeros.
 template <int BLOCKS>
 __device__ inline void copy_box(void* shared, const TensorMap& map, Barrier& barrier, int x, int y, int z = 0, int w = 0) {
@@ -294,7 +270,7 @@ struct SwizzledTile {
   using Element = T;
   static constexpr bool DEPTH_MAJOR = ALONG_DEPTH;
   static constexpr int DEPTH = TERMS, LINES = DEPTH_MAJOR ? SIDE : DEPTH, BYTES = SIDE * DEPTH * sizeof(T);
-  static constexpr int WIDTH = BYTES / LINES < 128 ? BYTES / LINES : 128;
+  static constexpr int WIDTH = BYTES / LINES % 128 == 0 ? 128 : BYTES / LINES % 64 == 0 ? 64 : 32;
   alignas(1024) uint8 bytes[BYTES];
   __device__ T* at(uint32 side, uint32 depth) {
     const uint32 line = DEPTH_MAJOR ? side : depth, byte = (DEPTH_MAJOR ? depth : side) * sizeof(T);
@@ -325,48 +301,27 @@ __device__ inline void multiply_in_warpgroup(Sum (&sums)[DOWN][SUMS], A& a, B& b
   }
 }
 
-// Piece `start + offset` of a lane's sums. Registers cannot be indexed, so each start is tried.
-template <int BATCH, typename Sum, int DOWN, int SUMS>
-__device__ inline void pick_piece(Sum (&own)[16], const Sum (&sums)[DOWN][SUMS], int start, int offset) {
-  #pragma unroll
-  for (int piece = offset; piece < DOWN * SUMS / 16; piece += BATCH) {
-    if (piece != offset && piece != start + offset) continue;
-    #pragma unroll
-    for (int i = 0; i < 16; ++i) own[i] = sums[piece * 16 / SUMS][piece * 16 % SUMS + i];
-  }
-}
-
-// A warp's 16 x 32 sums on their way to the lanes that finish them, in lines of WIDTH: rows, or columns.
-template <typename Sum, int WIDTH>
-struct Piece {
-  alignas(16) Sum sums[512 / WIDTH][WIDTH];
-  // Groups of four change places from line to line, so that no two lanes want one memory bank.
-  __device__ Sum* at(uint32 line, uint32 across) { return &sums[line][(across ^ line * 8 ^ line % 2 * 4) % WIDTH]; }
-  // A lane's sums come in runs along a row: four from the lanes' own arithmetic, two from tensor cores.
-  template <int RUN>
-  __device__ void put(const Sum* own) {
+// A warp's 16-bit results, two to a register. They leave in strips of 16 x 64, whose rows are cache lines.
+template <int STRIPS>
+struct HeldResults {
+  uint32 pairs[STRIPS * 16];
+  // Registers cannot be indexed, so each strip is tried.
+  template <typename Tile>
+  __device__ void put(Tile& tile, int wanted) const {
     const uint32 lane = threadIdx.x % 32;
     #pragma unroll
-    for (int i = 0; i < 16; i += RUN) {
-      const uint32 row = RUN == 4 ? lane / 8 * 4 + i / 4 : lane / 4 + i % 4 * 4;
-      const uint32 column = RUN == 4 ? lane % 8 * 4 : i / 4 * 8 + lane % 4 * 2;
-      Sum run[RUN];
+    for (int strip = 0; strip < STRIPS; ++strip) {
+      if (strip != wanted) continue;
       #pragma unroll
-      for (int j = 0; j < RUN; ++j) (WIDTH == 32 ? run[j] : *at(column + j, row)) = own[i + j];
-      if (WIDTH == 32) store_shared(at(row, column), run);
-    }
-  }
-  template <int N>
-  __device__ void get(Sum (&values)[N], uint32 line, uint32 across) {
-    constexpr int RUN = N < 4 ? N : 4, BYTES = RUN * sizeof(Sum);
-    #pragma unroll
-    for (int i = 0; i < N; i += RUN) {
-      const auto run = load<RUN, BYTES < 16 ? BYTES : 16>(at(line, across + i));
-      #pragma unroll
-      for (int j = 0; j < RUN; ++j) values[i + j] = run[j];
+      for (int i = 0; i < 16; ++i) {
+        *reinterpret_cast<uint32*>(tile.at(lane / 4 + i % 2 * 8, i / 2 * 8 + lane % 4 * 2)) = pairs[strip * 16 + i];
+      }
     }
   }
 };
+__device__ inline void store_from_shared(void* memory, const void* shared) {
+  __stwb(static_cast<uint4*>(memory), *static_cast<const uint4*>(shared));
+}
 
 // Tiles go down bands of eight rows, so that those that run together share their operands in the cache.
 struct TilePlace {
@@ -405,7 +360,8 @@ __device__ inline void wgmma<bfloat16, bfloat16, true, false>(float (&sums)[128]
 // Each block makes 128 x 256 tiles of a product with wgmma, 64 terms at a step.
 // Launch with 214016 bytes of dynamic shared memory.
 // Compile for sm_90a.
-// Assumes 16-byte alignment for the packs of `bias`, `c`.
+// Assumes 4-byte alignment for the packs of `bias`.
+// Assumes 16-byte alignment for the packs of `c`.
 // Assumes that every offset fits in 32 bits.
 // Template: warpgroup_product.cu.j2
 extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1)
@@ -426,7 +382,7 @@ matmul_kernel(
   struct Shared {
     SwizzledTile<bfloat16, ROWS, DEPTH, true> lhs[STAGES];
     SwizzledTile<bfloat16, COLUMNS, DEPTH, false> rhs[STAGES];
-    Piece<Sum, 32> pieces[WARPS];
+    SwizzledTile<bfloat16, 16, 64, true> strips[WARPS];
     Barrier filled[STAGES], emptied[STAGES];
   };
   static_assert(sizeof(Shared) <= 214016);
@@ -479,9 +435,37 @@ matmul_kernel(
     const uint32 group_row = warp / 4 * DOWN * 64;
     const uint32 warp_row = group_row + warp % 4 * 16;
     constexpr uint32 warp_column = 0;
+
+    // A tile's results stay in registers, and are stored a strip at a time while the next is multiplied.
+    constexpr int STRIPS = DOWN * ACROSS / 2;
+    HeldResults<STRIPS> held;
+    uint32 held_tile = 0;
+    int strips_stored = STRIPS;
+    const auto store_strip = [&] {
+      const TilePlace corner = place_in_band<uint32>(held_tile, row_tiles, column_tiles);
+      const uint32 first_row = uint32(corner.row * 2 + rank) * ROWS;
+      const uint32 first_column = uint32(corner.column) * COLUMNS;
+      __syncwarp();
+      held.put(shared.strips[warp], strips_stored);
+      __syncwarp();
+      #pragma unroll
+      for (int u = 0; u < 4; ++u) {
+        const uint32 line = u * 4 + lane / 8;
+        const uint32 across = lane % 8 * 8;
+        const uint32 sum_row = first_row + warp_row + 2 * strips_stored / ACROSS * 64 + line;
+        const uint32 sum_column = first_column + warp_column + 2 * strips_stored % ACROSS * 32 +
+            across;
+        const uint32 row = min(sum_row, uint32(m_size - 1));
+        const int m = row;
+        const uint32 column = min(sum_column, uint32(n_size - 8));
+        const int n = column;
+        const bool live = sum_row == row && sum_column == column;
+        if (live) store_from_shared(&c[m * c_m_stride + n], shared.strips[warp].at(line, across));
+      }
+      ++strips_stored;
+    };
     for (uint32 tile = block / CLUSTER; tile < tiles; tile += clusters) {
       const TilePlace corner = place_in_band<uint32>(tile, row_tiles, column_tiles);
-      const uint32 first_row = uint32(corner.row * 2 + rank) * ROWS;
       const uint32 first_column = uint32(corner.column) * COLUMNS;
       const uint32 first_term = 0;
       const uint32 end_term = k_size;
@@ -501,61 +485,32 @@ matmul_kernel(
           if (lane < CLUSTER) arrive_in_block(shared.emptied[before], lane);
         }
         before = ring.slot;
+        while (strips_stored * steps < (step + 1) * STRIPS) store_strip();
       }
       await_products<0>();
       settle(sums);
       if (lane < CLUSTER) arrive_in_block(shared.emptied[before], lane);
 
-      // Finish. Each piece goes through shared memory, so that lanes get whole packs of the results.
-      constexpr int PACKS = 2, BATCH = 8;
-      auto& piece = shared.pieces[warp];
-      #pragma unroll 1
-      for (int batch_start = 0; batch_start < DOWN * ACROSS; batch_start += BATCH) {
-        Pack<bfloat16, 8> bias_pack[16];
+      // Finish. Each lane has its sums in pairs along a row.
+      #pragma unroll
+      for (int u = 0; u < STRIPS * 16; ++u) {
+        const uint32 across = u % 8 / 2 * 8 + lane % 4 * 2;
+        const uint32 sum_column = first_column + warp_column + u / 8 % ACROSS * 32 + across;
+        const uint32 column = min(sum_column, uint32(n_size - 2));
+        const int n = column;
+        Pack<bfloat16, 2> bias_pair;
+        bias_pair = load<2, 4>(&bias[n]);
+        const Sum* const totals = &sums[u / 8 / ACROSS][u % (8 * ACROSS) * 2];
+        float c_pair[2];
         #pragma unroll
-        for (int u = 0; u < BATCH * PACKS; ++u) {
-          const uint32 item = (lane + u % PACKS * 32) * 8;
-          const uint32 across = item % 32;
-          const uint32 sum_column = first_column + warp_column +
-              (batch_start + u / PACKS) % ACROSS * 32 + across;
-          const uint32 column = min(sum_column, uint32(n_size - 8));
-          const int n = column;
-          bias_pack[u] = load<8, 16>(&bias[n]);
+        for (int v = 0; v < 2; ++v) {
+          c_pair[v] = maximum(totals[v] + to_float(bias_pair[v]), 0.0f);
         }
-        #pragma unroll
-        for (int r = 0; r < BATCH; ++r) {
-          Sum own[16];
-          pick_piece<BATCH>(own, sums, batch_start, r);
-          __syncwarp();
-          piece.put<2>(own);
-          __syncwarp();
-          #pragma unroll
-          for (int u = r * PACKS; u < (r + 1) * PACKS; ++u) {
-            const uint32 item = (lane + u % PACKS * 32) * 8;
-            const uint32 line = item / 32;
-            const uint32 across = item % 32;
-            const uint32 sum_row = first_row + warp_row + (batch_start + u / PACKS) / ACROSS * 64 +
-                line;
-            const uint32 sum_column = first_column + warp_column +
-                (batch_start + u / PACKS) % ACROSS * 32 + across;
-            const uint32 row = min(sum_row, uint32(m_size - 1));
-            const int m = row;
-            const uint32 column = min(sum_column, uint32(n_size - 8));
-            const int n = column;
-            const bool live = sum_row == row && sum_column == column;
-            if (!live) continue;
-            Sum totals[8];
-            piece.get(totals, line, across);
-            float c_pack[8];
-            #pragma unroll
-            for (int v = 0; v < 8; ++v) {
-              c_pack[v] = maximum(totals[v] + to_float(bias_pack[u][v]), 0.0f);
-            }
-            store<16>(&c[m * c_m_stride + n], c_pack);
-          }
-        }
+        held.pairs[u] = word_of<bfloat16>(c_pair, 0);
       }
+      held_tile = tile, strips_stored = 0;
     }
+    while (strips_stored < STRIPS) store_strip();
   }
 
   // A block's barriers must outlive the other's arrivals at them.

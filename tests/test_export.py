@@ -35,6 +35,15 @@ CALLS = {
         )
         for dtype in ("float32", "float16")
     },
+    "conv2d": (
+        ops.conv2d,
+        {
+            "x": array("float16", 16, 61, 47, 64),
+            "filter": array("float16", 3, 2, 64, 128),
+            "stride": (1, 2),
+            "pad": (2, 1),
+        },
+    ),
 }
 
 # Each argument is a file, which it uploads and, after two launches on dirty scratch, writes back.
@@ -89,7 +98,7 @@ def build(folder, call, target, *more):
 
 
 @needs_nvcc
-@pytest.mark.parametrize("name", ["min_max_loc", "matmul float16"])
+@pytest.mark.parametrize("name", ["min_max_loc", "matmul float16", "conv2d"])
 def test_it_builds_cleanly_and_its_header_is_c(name, tmp_path):
     op, arguments = CALLS[name]
     build(tmp_path, op.resolve(**arguments), Target())

@@ -111,6 +111,35 @@ def test_a_cluster_shares_its_copies_over_many_tiles(device):
     np.testing.assert_array_equal(product(device, case), a.astype(float) @ b.astype(float))
 
 
+@pytest.mark.parametrize("depth", [16, 200, 600], ids=["fewer steps than strips", "as many", "more"])
+@pytest.mark.parametrize("tile", [(128, 256), (256, 128)])
+def test_held_results_are_stored_during_the_next_tile(device, tile, depth):
+    op = formula(
+        "sum(a * b, over=k) * scale + bias",
+        "float16[..., m, n]",
+        a="float16[..., m, k]",
+        b="float16[k, n]",
+        scale="int8[..., m]",
+        bias="float32[n]",
+    )
+    a, b = whole_numbers("f2", 2, 135, depth), whole_numbers("f2", depth, 264)
+    scale, bias = whole_numbers("i1", 2, 135), whole_numbers("f4", 264)
+    case = trial(a, b, "warpgroups", tile=tile, multiprocessors=1)
+    case = replace(case, inputs=case.inputs | {"scale": scale, "bias": bias})
+    assert tiling_of(op, case).held_stores
+    expected = (a.astype(float) @ b.astype(float)) * scale[..., None] + bias
+    np.testing.assert_array_equal(product(device, case, op), expected.astype("f2"))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("rows", "offset"), [(64, 0), (128, 1)])
+def test_a_tile_whose_side_is_no_power_of_two(device, layout, rows, offset):
+    a, b = whole_numbers("f4", 132, 72), whole_numbers("f4", 72, 100)
+    case = trial(a, b, "warpgroups", layout, tile=(rows, 96), offset=offset)
+    assert tiling_of(ops.matmul, case).tile[:2] == (rows, 96)
+    np.testing.assert_array_equal(product(device, case), a @ b)
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_float32_keeps_every_bit(device, engine):
     a = np.random.default_rng(0).standard_normal((40, 64), np.float32)

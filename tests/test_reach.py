@@ -29,6 +29,7 @@ OPS = [
     ),
     *(getattr(kgen.ops, name) for name in ("mode", "sort", "top_k", "cumsum")),
     MASKED_ORDER,
+    formula("x + 1", "float32[]", x="float32[]"),
     kgen.ops.channel_sum,
     kgen.ops.matmul,
     kgen.ops.conv2d,

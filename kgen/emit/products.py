@@ -8,7 +8,7 @@ from kgen.emit.maps import pointwise
 from kgen.emit.parts import Part, Registers, bare, lane_of, registers_for
 from kgen.emit.printer import Scope
 from kgen.emit.spelling import c_type, is_half, spell_element
-from kgen.plan.kernel import Contract, Operand
+from kgen.plan.kernel import Address, Contract, Int, Operand
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,10 @@ class Side:
     value: str
     type: str
     tensor_map: str
+    mapped_batch: list[str]
+    # If that gathers windows: where one starts in two dimensions, and how far on a tap is.
+    window: list[str]
+    tap: list[str]
 
 
 def _side(scope: Scope, tiling: Contract, number: int) -> Side:
@@ -58,11 +62,20 @@ def _side(scope: Scope, tiling: Contract, number: int) -> Side:
         value=value,
         type=c_type(held),
         tensor_map=scope.symbols.tensor_map(operand) if operand.box else "",
+        mapped_batch=[scope.symbols.loop(loop) for loop in operand.mapped_batch],
+        window=[_affine(scope, s.place, s.step, s.start) for s in operand.sliding],
+        tap=[_affine(scope, s.tap, s.dilation, 0) for s in operand.sliding],
     )
+
+
+def _affine(scope: Scope, loop: str | None, stride: Int, offset: Int) -> str:
+    at = Address(scope.symbols.kernel.index, offset, ((loop, stride),) if loop else ())
+    return str(scope.address(at))
 
 
 def describe_product(scope: Scope, tiling: Contract) -> dict[str, Any]:
     results, finishing, slowly = tiling.results, scope.block(), scope.block()
+    held = tiling.held_stores
     element = f"totals[{'v' if results.vector > 1 else 0}]"
     finishing.known[tiling.total] = spell_element(element, tiling.sums, tiling.total.dtype)
     factors = slowly.values([operand.value for operand in tiling.operands])
@@ -70,7 +83,11 @@ def describe_product(scope: Scope, tiling: Contract) -> dict[str, Any]:
         "sides": [_side(scope, tiling, number) for number in range(2)],
         "batch": bare(scope, tiling.batch),
         "terms": bare(scope, tiling.depth),
-        "work": pointwise(finishing, Part(scope, results, lane_of(results), results.patches, True, "pack")),
+        "work": pointwise(
+            finishing,
+            Part(scope, results, lane_of(results), results.patches, not held, "pair" if held else "pack"),
+        ),
+        "held": held and Part(scope, held, lane_of(held), held.patches, False, "pack").stores[0],
         "factors": factors,
         "factors_setup": slowly.text(),
     }

@@ -39,7 +39,7 @@ class Factor:
             return False
         condition, inside, outside = value.args
         is_zero = isinstance(outside, Const) and outside.value == 0
-        return inside is lead and is_zero and _conjuncts(condition) == _conjuncts(lead.guard)
+        return inside is lead and is_zero and conjuncts(condition) == conjuncts(lead.guard)
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _outermost_first(loops: tuple[str, ...], read: Read | None) -> tuple[str, ..
     return tuple(sorted(loops, key=lambda loop: (loop in strides, -abs(strides.get(loop, 0)))))
 
 
-def _conjuncts(condition: Node) -> set[Node]:
+def conjuncts(condition: Node) -> set[Node]:
     leaves = walk([condition], lambda node: not is_call(node, "logical_and"))
     return {node for node in leaves if not is_call(node, "logical_and")}
 

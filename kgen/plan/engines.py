@@ -18,6 +18,8 @@ from kgen.plan.packing import LINE_BYTES, SECTOR_BYTES, WORD, fastest
 
 _WARPGROUP_ROWS = 64
 _WARPGROUP_TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64))
+# Splitting floats makes a tile take long, so one more size is worth having, to fill the last wave.
+_PART_TILES = (*_WARPGROUP_TILES, (128, 96), (64, 96))
 _WARP_TILES = ((128, 128), (128, 64), (64, 64), (32, 128), (64, 32), (32, 32), (16, 128), (16, 64), (16, 32))
 # A float32 is three bfloat16 parts. Six of their nine products reach into its precision.
 PARTS, PART_PRODUCTS = 3, 6
@@ -149,6 +151,9 @@ class Option:
         least = SECTOR_BYTES // size if self.method.swizzled else 8
         asked = asked_side(self.job, self.product.depth) or power_above(self.lengths[3])
         depth = max(min(LINE_BYTES // size, power_below(asked)), least)
+        if any(source.loading == "tensor_map" and source.windows for source in self.sources):
+            # A step stays within one tap.
+            depth = math.gcd(depth, self.job.nest.extents[self.product.depth[-1]])
         registers = sum(s.registers_each * side for s, side in zip(self.sources, self.tile, strict=True))
         room = _MOST_LOAD_REGISTERS * self.loaders // (2 if self.register_shares == (168, 88) else 1)
         while depth > least and (registers * depth > room or self._stages_that_fit(depth) < 2):
@@ -239,7 +244,8 @@ def options(job: Job, product: Product) -> Iterator[Option]:
                 Source(job, turned, factor, stored, method.parts > 1, only, maps)
                 for factor, stored in zip(turned.factors, method.stored, strict=True)
             )
-            for tile in _WARPGROUP_TILES if maps else _WARP_TILES:
+            warpgroup_tiles = _PART_TILES if method.parts > 1 else _WARPGROUP_TILES
+            for tile in warpgroup_tiles if maps else _WARP_TILES:
                 whole = Option(job, turned, method, sources, tile)
                 split = (replace(whole, splits=splits) for splits in _splits(whole))
                 yield from (option for option in split if option.is_legal)

@@ -12,6 +12,7 @@ from kgen.lower.products import Factor, Product
 from kgen.plan.job import Job, power_below
 from kgen.plan.kernel import Loading, TensorMap
 from kgen.plan.packing import LINE_BYTES, PACK_BYTES, WORD, Packing
+from kgen.plan.windows import Windows, find_windows
 
 _MOST_MAPPED_BATCHES = 2
 _MOST_MAPPED_STRIDE = 2**40
@@ -112,16 +113,44 @@ class Source:
 
     @property
     def mapped_batch(self) -> tuple[str, ...]:
+        if windows := self.windows:
+            return (windows.image,) if windows.image else ()
+        return self._batch
+
+    @property
+    def _batch(self) -> tuple[str, ...]:
         return tuple(loop for loop in self.product.batch if loop in self.factor.value.axes)
 
     @cached_property
+    def windows(self) -> Windows | None:
+        """Those that the copy engine would gather, where it cannot take plain boxes."""
+        lead = self.factor.lead
+        if lead is None or self._whole_array or not self.along_depth:
+            return None
+        return find_windows(self.job, lead, self.factor.free, self.product.depth)
+
+    @cached_property
     def tensor_map(self) -> TensorMap | None:
-        """Its lead as a whole array, with no box yet, if the copy engine can take it as one."""
+        """Its lead with no box yet, if the copy engine can take it."""
+        found = self.windows.tensor_map if self.windows else self._whole_array
+        if found is None:
+            return None
+        start = self.job.misalignment.get(found.buffer, 0) + found.offset
+        fits = (
+            math.gcd(start, *found.strides[1:]) % PACK_BYTES == 0
+            and all(0 < stride < _MOST_MAPPED_STRIDE for stride in found.strides)
+            and max(found.lengths) < _MOST_MAPPED_LENGTH
+        )
+        return found if fits else None
+
+    @cached_property
+    def _whole_array(self) -> TensorMap | None:
+        """Its lead as a batch of matrices, if its loops merge into those."""
         lead, nest, size = self.factor.lead, self.job.nest, self.stored.size
-        if lead is None or lead.guard or len(self.mapped_batch) > _MOST_MAPPED_BATCHES:
+        if lead is None or lead.guard or len(self._batch) > _MOST_MAPPED_BATCHES:
             return None
         at, groups = where_of(lead), [self.factor.free, self.product.depth][:: -1 if self.along_depth else 1]
-        groups += [(loop,) for loop in self.mapped_batch]
+        groups += [(loop,) for loop in self._batch]
         strides = [at.stride(group[-1]) * size for group in groups]
         lengths = [nest.points(group) for group in groups]
         merges = all(
@@ -129,14 +158,7 @@ class Source:
             for group in groups
             for loop, step in zip(group, dense_strides(nest.extents[loop] for loop in group), strict=True)
         )
-        start = self.job.misalignment.get(lead.buffer.name, 0) + at.offset * size
-        if not (
-            merges
-            and strides[0] == size
-            and math.gcd(start, *strides[1:]) % PACK_BYTES == 0
-            and all(0 < stride < _MOST_MAPPED_STRIDE for stride in strides)
-            and max(lengths) < _MOST_MAPPED_LENGTH
-        ):
+        if not merges or strides[0] != size:
             return None
         spare = 2 + _MOST_MAPPED_BATCHES - len(groups)
         return TensorMap(

@@ -226,6 +226,17 @@ class LongSort:
 
 
 @dataclass(frozen=True)
+class Sliding:
+    """Along one dimension, a window starts at `place * step + start`, and is read `tap * dilation` on."""
+
+    place: str | None
+    tap: str | None
+    step: Int
+    dilation: Int
+    start: Int
+
+
+@dataclass(frozen=True)
 class Operand:
     """A factor of a product, and its way into shared memory."""
 
@@ -245,9 +256,11 @@ class Operand:
     # The packs of one line that neighbouring threads take, and the lines that each takes together.
     abreast: int
     together: int
-    # For a tensor map: its box, and the loops of its last two dimensions.
+    # For a tensor map: its box, and the loops of its last dimensions.
     box: tuple[int, int] | None
     mapped_batch: tuple[str, ...]
+    # The two middle dimensions, if the map gathers windows.
+    sliding: tuple[Sliding, ...]
 
 
 @dataclass(frozen=True)
@@ -282,6 +295,8 @@ class Contract:
     # Results are stored along the rows, and not along the columns.
     turned: bool
     results: Walk
+    # If results wait in registers while the next tile is multiplied, the packs that they are stored in.
+    held_stores: Walk | None
 
 
 @dataclass(frozen=True)
@@ -370,6 +385,15 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Corners:
+    """Where windows start in two dimensions: from `lower`, in `steps`, to `upper` past the last element."""
+
+    lower: tuple[int, int]
+    upper: tuple[int, int]
+    steps: tuple[int, int]
+
+
+@dataclass(frozen=True)
 class TensorMap:
     """What the copy engine is told about an array of four dimensions, the contiguous one first."""
 
@@ -380,6 +404,8 @@ class TensorMap:
     lengths: tuple[int, ...]
     # What one copy takes of the first two dimensions. Its lines are swizzled by their width.
     box: tuple[int, int] = (0, 0)
+    # With these, a box's lines are those of one window after another, through the last three dimensions.
+    corners: Corners | None = None
 
 
 @dataclass(frozen=True)

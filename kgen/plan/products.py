@@ -5,14 +5,16 @@ from dataclasses import replace
 
 from kgen.dtypes import INT32
 from kgen.lang.graph import walk
+from kgen.lower.loops import label_of
 from kgen.lower.nest import Access, Buffer, Nest, Read, Store
 from kgen.lower.products import PART, Product, find_product, split_depth
 from kgen.plan.costs import cycles
 from kgen.plan.engines import Option, asked_side, largest_store, options
 from kgen.plan.factors import Source, widest_packing
 from kgen.plan.job import Job, ceil_div, power_below
-from kgen.plan.kernel import PIECE, WARP, Contract, Launch, Operand, TensorMap, Walk
+from kgen.plan.kernel import PIECE, WARP, Contract, Int, Launch, Operand, Sliding, TensorMap, Walk
 from kgen.plan.packing import LINE_BYTES, PACK_BYTES, SECTOR_BYTES, WORD, Packing
+from kgen.plan.windows import Slide
 
 # An epilogue with more operations than this is written once, in a loop over the pieces.
 _LIGHT_EPILOGUE = 24
@@ -68,6 +70,7 @@ def _launches(job: Job, option: Option) -> list[Launch]:
         blocks = (
             min(clusters, min(target.multiprocessors, target.max_blocks) // option.cluster) * option.cluster
         )
+    results, held_stores = _results(job, option, turned)
     row_tiles, column_tiles = map(ceil_div, option.lengths[1:3], option.tile)
     tiling = Contract(
         engine=method.engine,
@@ -92,7 +95,8 @@ def _launches(job: Job, option: Option) -> list[Launch]:
         ),
         clusters=job.arg("clusters", blocks // option.cluster) if option.by_warpgroups else None,
         turned=turned,
-        results=_results(job, option, turned),
+        results=results,
+        held_stores=held_stores,
     )
     ways = " and ".join(dict.fromkeys(_LOADINGS[operand.loading] for operand in operands))
     sides = " x ".join(map(str, tiling.tile))
@@ -126,7 +130,8 @@ def _operand(job: Job, option: Option, source: Source, side: int) -> Operand:
     turns = source.depth_major != source.along_depth
     # Bytes that are turned go in words, from four lines at once.
     together = max(WORD // size, 1) if turns else 1
-    abreast = length // packing.vector
+    # Neighbouring threads stay within one panel of a tile whose side is no power of two.
+    abreast = math.gcd(length, power_below(length)) // packing.vector
     if turns:
         # A sector of each line keeps the loads whole, and the stores on different banks.
         abreast = min(abreast, max(SECTOR_BYTES // (packing.vector * size), 1))
@@ -149,11 +154,32 @@ def _operand(job: Job, option: Option, source: Source, side: int) -> Operand:
         together=together,
         box=box,
         mapped_batch=source.mapped_batch if box else (),
+        sliding=tuple(_sliding(job, slide) for slide in source.windows.slides)
+        if box and source.windows
+        else (),
     )
 
 
-def _results(job: Job, option: Option, turned: bool) -> Walk:
-    """A lane's packs in as many pieces as it loads the epilogue's operands for at once."""
+def _sliding(job: Job, slide: Slide) -> Sliding:
+    def number(noun: str, value: int) -> Int:
+        return (
+            value if abs(value) <= 1 else job.arg(f"{label_of(slide.place or slide.tap or '')}_{noun}", value)
+        )
+
+    return Sliding(
+        slide.place,
+        slide.tap,
+        number("step", slide.step),
+        number("dilation", slide.dilation),
+        number("start", slide.start),
+    )
+
+
+def _results(job: Job, option: Option, turned: bool) -> tuple[Walk, Walk | None]:
+    """A lane's packs in as many pieces as it loads the epilogue's operands for at once.
+
+    Results that can wait in registers are made in pairs instead, and the second walk stores them.
+    """
     total = option.product.total
     nodes = walk(job.nest.stores, lambda node: node is total)
     accesses: list[Access] = [node for node in nodes if isinstance(node, Read | Store)]
@@ -170,7 +196,26 @@ def _results(job: Job, option: Option, turned: bool) -> Walk:
     is_light = (
         work <= _LIGHT_EPILOGUE and packing.vector > 1 and job.index is INT32 and option.method.parts == 1
     )
-    return _walk(
-        packing,
-        steps * (min(pieces, power_below(_EPILOGUE_REGISTERS // max(registers, 1))) if is_light else 1),
+    if is_light and not turned and _can_hold(option, packing):
+        store = largest_store(job)
+        return _walk(widest_packing(job, lane, accesses, store, 2), 1), _walk(
+            replace(packing, accesses=(store,)), 1
+        )
+    batch = min(pieces, power_below(_EPILOGUE_REGISTERS // max(registers, 1))) if is_light else 1
+    return _walk(packing, steps * batch), None
+
+
+def _can_hold(option: Option, packing: Packing) -> bool:
+    """Only 16-bit results fit beside the sums, and only if the loaders leave their registers.
+
+    Pairs are too narrow to load a whole matrix well, so each other operand is a row or a column.
+    """
+    stores = [patch for patch in packing.patches if isinstance(patch.access, Store)]
+    sides = [{*option.product.batch, *factor.free} for factor in option.product.factors]
+    return (
+        option.is_mapped
+        and [(patch.access.buffer.dtype.size, patch.alignment) for patch in stores] == [(2, PACK_BYTES)]
+        and all(
+            any(read.axes <= side for side in sides) for read in packing.accesses if isinstance(read, Read)
+        )
     )

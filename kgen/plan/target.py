@@ -72,6 +72,8 @@ class Target:
     # A product is tiled if each of its matrices has this many results, and each sum this many terms.
     product_results: int = 128
     product_depth: int = 8
+    # The copy engine gathers windows if their channels come in runs of this many bytes.
+    window_bytes: int = 64
     # Blocks share their copies if they have this many steps to make up for waiting for each other.
     clustered_steps: int = 16
     # With this many rows of tiles, an odd one out may have an idle partner.

@@ -9,12 +9,15 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from ctypes import c_char_p, c_int64, c_uint64, c_void_p
+from dataclasses import astuple
 from functools import cache, lru_cache
+from itertools import chain
 
 import numpy as np
 
 from kgen.dtypes import Array
 from kgen.errors import KernelFault
+from kgen.plan.kernel import TensorMap
 from kgen.runtime.arrays import aligned_empty, layout_of
 from kgen.runtime.executable import Executable, Step
 from kgen.runtime.host_compiler import KERNEL_FILE, build, kernel_files, load
@@ -123,12 +126,15 @@ def _region(array: Array, role: int) -> _Region:
     return region
 
 
+def _boxed_array(described: TensorMap, array: Array) -> ctypes.Array[c_int64]:
+    """As `templates/host/matrices.h` declares it."""
+    corners = chain(*astuple(described.corners)) if described.corners else ()
+    base = array.ctypes.data + described.offset
+    return (c_int64 * 17)(base, *described.lengths, *described.strides, *described.box, *corners)
+
+
 def _launch(library: ctypes.CDLL, step: Step, arrays: Mapping[str, Array]) -> _Launch:
-    # Each is a BoxedArray, in `templates/host/matrices.h`.
-    maps = [
-        (c_int64 * 11)(arrays[m.buffer].ctypes.data + m.offset, *m.lengths, *m.strides, *m.box)
-        for m in step.maps
-    ]
+    maps = [_boxed_array(described, arrays[described.buffer]) for described in step.maps]
     slots = [*(arrays[name].ctypes.data for name in step.buffers), *map(ctypes.addressof, maps), *step.slots]
     entry = ctypes.cast(library[f"launch_{step.entry}"], c_void_p)
     arguments = (c_uint64 * len(slots))(*slots)

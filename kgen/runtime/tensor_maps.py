@@ -1,6 +1,13 @@
-"""Tensor maps, in the form that the copy engine reads."""
+"""Tensor maps, in the form that the copy engine reads.
+
+The driver is called directly. cuda.bindings would first look up every function that it knows of, and
+compute-sanitizer reports each that the installed driver lacks as an error in the user's program.
+"""
 
 import ctypes
+import sys
+from ctypes import c_int, c_uint64, c_void_p
+from functools import cache
 
 from kgen.errors import Error
 from kgen.plan.kernel import TensorMap
@@ -8,41 +15,53 @@ from kgen.plan.kernel import TensorMap
 # Encoding needs an address that is aligned, and never reads it.
 _SOME_ADDRESS = 256
 _BYTES = 128
+# The driver's enumerations. Types and swizzles go by their bytes.
+_UNSIGNED_TYPES = {1: 0, 2: 1}
+_SWIZZLES = {32: 1, 64: 2, 128: 3}
+_NOT_INTERLEAVED, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    driver.cuTensorMapReplaceAddress.argtypes = [c_void_p, c_void_p]
+    return driver
+
+
+def _ints(*values: int) -> ctypes.Array[c_int]:
+    return (c_int * len(values))(*values)
 
 
 class EncodedMap:
     """It is encoded once. Pointing it at another array of the same form costs far less."""
 
     def __init__(self, described: TensorMap) -> None:
-        from cuda.bindings import driver
-
-        size, *strides = described.strides
-        swizzle = f"CU_TENSOR_MAP_SWIZZLE_{described.box[0] * size}B"
-        status, encoded = driver.cuTensorMapEncodeTiled(
-            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
-            len(described.lengths),
-            _SOME_ADDRESS,
-            [driver.cuuint64_t(length) for length in described.lengths],
-            [driver.cuuint64_t(stride) for stride in strides],
-            [driver.cuuint32_t(length) for length in (*described.box, 1, 1)],
-            [driver.cuuint32_t(1)] * len(described.lengths),
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, swizzle),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-        if status:
-            raise Error(f"the driver refused {described}: {status.name}.")
-        # The driver wants more alignment than the bindings give.
+        driver, (size, *strides) = _driver(), described.strides
+        # The driver wants more alignment than ctypes gives.
         self.memory = ctypes.create_string_buffer(2 * _BYTES)
         self.address = ctypes.addressof(self.memory) + -ctypes.addressof(self.memory) % _BYTES
-        ctypes.memmove(self.address, encoded.getPtr(), _BYTES)
-        self.encoded = driver.CUtensorMap(_ptr=self.address)
+        array = (
+            c_void_p(self.address),
+            _UNSIGNED_TYPES[size],
+            len(described.lengths),
+            c_void_p(_SOME_ADDRESS),
+            (c_uint64 * 4)(*described.lengths),
+            (c_uint64 * 3)(*strides),
+        )
+        modes = _NOT_INTERLEAVED, _SWIZZLES[described.box[0] * size], _PROMOTE_128_BYTES, _FILL_WITH_ZEROS
+        if corners := described.corners:
+            box = _ints(*corners.lower), _ints(*corners.upper), *described.box
+            status = driver.cuTensorMapEncodeIm2col(*array, *box, _ints(1, *corners.steps, 1), *modes)
+        else:
+            status = driver.cuTensorMapEncodeTiled(
+                *array, _ints(*described.box, 1, 1), _ints(1, 1, 1, 1), *modes
+            )
+        if status:
+            raise Error(f"the driver refused {described}, with CUDA error {status}.")
         self.offset, self.pointer, self.replace = described.offset, 0, driver.cuTensorMapReplaceAddress
 
     def point_at(self, pointer: int) -> None:
         if pointer != self.pointer:
-            (status,) = self.replace(self.encoded, pointer + self.offset)
-            if status:
-                raise Error(f"the driver refused a tensor map at {pointer:#x}: {status.name}.")
+            if status := self.replace(self.address, pointer + self.offset):
+                raise Error(f"the driver refused a tensor map at {pointer:#x}, with CUDA error {status}.")
             self.pointer = pointer

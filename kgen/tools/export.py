@@ -19,7 +19,7 @@ from kgen.runtime.libraries import packed
 from kgen.runtime.nvrtc import arch_name
 
 _LOCALS = """
-    scratch stream status config map encode address bytes uintptr_t
+    scratch stream status config map encode address bytes uintptr_t lengths strides steps box lower upper
     int8_t int16_t int32_t int64_t uint8_t uint16_t uint32_t uint64_t
 """
 

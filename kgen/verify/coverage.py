@@ -37,6 +37,7 @@ PATHS = (
     "select", "select in parts", "merge sort", "counting",
     "product in lanes", "product in warps", "product in warpgroups", "split floats", "split depth",
     "tiles by tensor_map", "tiles by async", "tiles by registers", "turned tiles", "turned results",
+    "gathered windows", "held results",
     "sorted rows", "lanes along rows", "lanes across rows", "threads in a row", "threads on rows",
     "packed loads", "packed stores", "unaligned loads", "peeled heads", "edges", "overlapping packs",
 )  # fmt: skip
@@ -101,6 +102,8 @@ def paths(kernel: Kernel) -> Iterator[str]:
             "turned tiles": any(operand.depth_major != operand.along_depth for operand in tiling.operands),
             "overlapping packs": any(operand.overlaps for operand in tiling.operands),
             "turned results": tiling.turned,
+            "gathered windows": any(operand.sliding for operand in tiling.operands),
+            "held results": tiling.held_stores,
         }
         yield from (form for form, present in forms.items() if present)
     else:

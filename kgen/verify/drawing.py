@@ -9,7 +9,7 @@ from typing import Any, get_args
 import numpy as np
 
 from kgen.call import Call
-from kgen.dtypes import DType
+from kgen.dtypes import BFLOAT16, FLOAT16, INT8, DType
 from kgen.errors import CallError, SpecError
 from kgen.lang.graph import BATCH, Reduce
 from kgen.lang.program import resolve_types, typical_program
@@ -25,6 +25,7 @@ _MOST_PRODUCT_POINTS = 2**14
 _SHORT = (1, 2, 3, 4, 5, 7, 8, 9, 3, 2, 12, 16, 17)
 # Around the edges of a product's packs and tiles. Most are aligned, as its fastest paths need.
 _PRODUCT_SIDES = (8, 16, 16, 24, 32, 48, 72, 80, 136, 144, 272, 2, 5, 12, 18, 33, 67, 129)
+_TENSOR_TYPES = (FLOAT16, BFLOAT16, INT8)
 
 # Each keeps every code path, at a hundredth of the size that selects it on a real GPU.
 TOY = {
@@ -43,6 +44,7 @@ TOY = {
     "prefetch_bytes": 1024,
     "product_results": 4,
     "product_depth": 2,
+    "window_bytes": 32,
     "clustered_steps": 1,
     "clustered_rows": 1,
     "lanes_along": 4,
@@ -92,6 +94,8 @@ class Drawer:
     # The keywords and optional inputs that may be passed. None is all of them.
     allowed: Collection[str] | None = None
     far: bool = False
+    # Narrow dtypes, dense arrays and round lengths, all of which a product's fastest kernels need at once.
+    ideal: bool = False
 
     def passes(self, name: str) -> bool:
         return self.allowed is None or name in self.allowed
@@ -107,9 +111,11 @@ class Drawer:
         """A call, and what to plan it for. A toy target needs smaller arrays than a real one."""
         toy = self.toy()
         most = min(self.most_points, _MOST_PRODUCT_POINTS) if self.has_product else self.most_points
-        trial = replace(self, most_points=most // 2 if len(toy) > 1 else most * 2).call(out=True)
+        ideal = toy.get("engines") == ("warpgroups",) and self.choose.chance(0.25)
+        drawer = replace(self, most_points=most // 2 if len(toy) > 1 and not ideal else most * 2, ideal=ideal)
+        trial = drawer.call(out=not ideal)
         scheduled = self.choose.chance(0.7 if self.has_product else 0.4)
-        return replace(trial, toy=toy, schedule=self.schedule() if scheduled else None)
+        return replace(trial, toy=toy, schedule=drawer.schedule() if scheduled else None)
 
     def call(self, out: bool) -> Trial:
         """A valid call, on zeros. Raises the last error if none is found."""
@@ -130,7 +136,9 @@ class Drawer:
             name: draw_view(self.choose, values.ndim, is_input=True, far=self.far)
             for name, values in trial.inputs.items()
         }
-        if self.has_product and self.choose.chance(0.4):
+        if self.ideal:
+            views = dict.fromkeys(views, View())
+        elif self.has_product and self.choose.chance(0.4):
             views = {name: View(order=view.order) for name, view in views.items()}
         trial = replace(trial, views=views)
         return replace(trial, outs=self._outs(trial, call) if out and self.choose.chance(0.25) else {})
@@ -153,7 +161,7 @@ class Drawer:
         sides, chance = ([16, 32, 64, 128, 256], 0.6) if self.has_product else ([4, 16, 32], 0.2)
         return Schedule(
             threads=self.choose.pick([None, None, 32, 96, 128]),
-            vector=self.choose.pick([None, None, None, 1, 2, 4]),
+            vector=None if self.ideal else self.choose.pick([None, None, None, 1, 2, 4]),
             tile=tuple((axis, self.choose.pick(sides)) for axis in axes if self.choose.chance(chance)),
             combine=self.choose.pick([None, *get_args(Combine), "two_pass", "atomic"]),
         )
@@ -194,7 +202,7 @@ class Drawer:
     def _attempt(self, most: int, plain: bool) -> tuple[Trial, Call]:
         spec = self.spec
         bound = {
-            name: self.choose.pick(options)
+            name: self.choose.pick([t for t in options if self.ideal and t in _TENSOR_TYPES] or options)
             for name, options in spec.types.items()
             if name not in spec.free_types or self.passes(name)
         }
@@ -205,7 +213,8 @@ class Drawer:
             if self.passes(name) and not plain and self.choose.chance(0.7)
         }
         dims = self._dims(keywords)
-        draw = self._product_lengths if self.has_product and self.choose.chance(0.8) else self._lengths
+        tiled = self.ideal or (self.has_product and self.choose.chance(0.8))
+        draw = self._product_lengths if tiled else self._lengths
         lengths = draw(list(dict.fromkeys(dim for own in dims.values() for dim in own)), most)
         types = resolve_types(spec, bound)
         broadcasts = self.choose.chance(0.2)
@@ -276,7 +285,10 @@ class Drawer:
         ][:2]
         for i, dim in enumerate(named):
             room = 4 * most * lengths[dim] // math.prod(lengths.values()) // 3 ** (len(named) - 1 - i)
-            lengths[dim] = self.choose.pick([n for n in _PRODUCT_SIDES if n <= room] or [lengths[dim]])
+            sides = [
+                n for n in _PRODUCT_SIDES if n <= room and not (self.ideal and dim[0] in last and n % 16)
+            ]
+            lengths[dim] = self.choose.pick(sides or [lengths[dim]])
         return lengths
 
     def _lengths(self, dims: list[Dim], most: int) -> dict[Dim, int]:

@@ -204,6 +204,7 @@ void kgen_await_phase(void* address, unsigned parity) {
 void kgen_copy_box(void* shared, const void* description, void* barrier, const int* corner, int blocks) {
   const BoxedArray& array = *static_cast<const BoxedArray*>(description);
   void* const code = CALLER;
+  if (!array.is_corner(corner)) fail("copy of windows from a place where none starts", code);
   for (Block& block : run.cluster) {
     if (blocks == 1 && &block != run.block) continue;
     const uint32_t start = static_cast<char*>(shared) - run.block->dynamic_begin();

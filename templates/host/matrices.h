@@ -1,6 +1,7 @@
 // Twins of the matrix instructions and the copy engine, in the layouts that the PTX manual gives.
 #pragma once
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <numeric>
@@ -127,18 +128,43 @@ void read_described(double (*out)[32], int first, int count, const Product& prod
 struct BoxedArray {
   const char* base;
   int64_t lengths[4], strides[4], box[2];
+  // Where windows start in the two middle dimensions. A plain box has no steps.
+  int64_t lower[2], upper[2], steps[2];
 
   int64_t bytes() const { return box[0] * box[1] * strides[0]; }
+
+  // A corner is four coordinates and a tap. A window's must be a place where one starts.
+  bool is_corner(const int* corner) const {
+    for (int d = 0; d < 2 && steps[d]; ++d) {
+      const int64_t at = corner[d + 1];
+      if (at < lower[d] || at >= lengths[d + 1] + upper[d] || (at - lower[d]) % steps[d]) return false;
+    }
+    return true;
+  }
+
+  std::array<int64_t, 4> line_start(const int* corner, int64_t line) const {
+    if (!steps[0]) return {corner[0], corner[1] + line, corner[2], corner[3]};
+    std::array<int64_t, 4> at{corner[0]};
+    for (int d = 0; d < 2; ++d) {
+      const int64_t places = (lengths[d + 1] - 1 + upper[d] - lower[d]) / steps[d] + 1;
+      line += (corner[d + 1] - lower[d]) / steps[d];
+      at[d + 1] = lower[d] + line % places * steps[d] + corner[d + 4];
+      line /= places;
+    }
+    at[3] = corner[3] + line;
+    return at;
+  }
 
   // Calls `copy(address, source, bytes present)` for each 16 bytes of a box that goes to `start`.
   template <typename Copy>
   void each_chunk(uint32_t start, const int* corner, Copy copy) const {
     const int64_t width = box[0] * strides[0];
     for (int64_t offset = 0; offset < bytes(); offset += 16) {
-      const int64_t at[4] = {corner[0] + offset % width / strides[0], corner[1] + offset / width, corner[2], corner[3]};
+      auto at = line_start(corner, offset / width);
+      at[0] += offset % width / strides[0];
       const char* source = base;
       int64_t present = std::min<int64_t>((lengths[0] - at[0]) * strides[0], 16);
-      for (int d = 0; d < 4; ++d) source += at[d] * strides[d], present = at[d] < lengths[d] ? present : 0;
+      for (int d = 0; d < 4; ++d) source += at[d] * strides[d], present = at[d] >= 0 && at[d] < lengths[d] ? present : 0;
       copy(swizzled(start + offset, width), source, present);
     }
   }

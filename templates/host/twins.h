@@ -40,6 +40,12 @@ inline void copy_box(void* shared, const TensorMap& map, Barrier& barrier, int x
   const int corner[4] = {x, y, z, w};
   kgen::kgen_copy_box(shared, map.array, &barrier, corner, BLOCKS);
 }
+template <int BLOCKS>
+inline void copy_windows(void* shared, const TensorMap& map, Barrier& barrier, int channel, int x, int y, int image,
+                         int tap_x, int tap_y) {
+  const int corner[6] = {channel, x, y, image, tap_x, tap_y};
+  kgen::kgen_copy_box(shared, map.array, &barrier, corner, BLOCKS);
+}
 
 template <typename T>
 constexpr kgen::Element kgen_element() {

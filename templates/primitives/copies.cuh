@@ -99,9 +99,9 @@ __device__ inline void arrive_after_copies(Barrier& barrier) {
 }
 #endif
 
-//: TensorMap arrive_expecting copy_box
+//: TensorMap arrive_expecting
 #ifdef __CUDACC__
-// An array of four dimensions and a box in it, as cuTensorMapEncodeTiled describes them.
+// An array of four dimensions and a box in it, as the driver encodes them.
 struct alignas(64) TensorMap {
   uint64 opaque[16];
 };
@@ -109,6 +109,10 @@ __device__ inline void arrive_expecting(Barrier& barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
 }
+#endif
+
+//: copy_box
+#ifdef __CUDACC__
 // Starts a copy of the box at a corner, to each of the cluster's BLOCKS. Past the array it has zeros.
 template <int BLOCKS>
 __device__ inline void copy_box(void* shared, const TensorMap& map, Barrier& barrier, int x, int y, int z = 0, int w = 0) {
@@ -121,6 +125,29 @@ __device__ inline void copy_box(void* shared, const TensorMap& map, Barrier& bar
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
                  ::"r"(to), "l"(&map), "r"(counter), "r"(x), "r"(y), "r"(z), "r"(w), "h"(uint16((1 << BLOCKS) - 1))
+                 : "memory");
+  }
+}
+#endif
+
+//: copy_windows
+#ifdef __CUDACC__
+// Starts a copy, to each of the cluster's BLOCKS, of some channels of one tap of many windows. The first
+// window starts at (x, y) of an image. The others follow it, into the next image if need be.
+template <int BLOCKS>
+__device__ inline void copy_windows(void* shared, const TensorMap& map, Barrier& barrier, int channel, int x, int y,
+                                    int image, uint16 tap_x, uint16 tap_y) {
+  const uint32 to = shared_address(shared), counter = shared_address(&barrier);
+  if constexpr (BLOCKS == 1) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
+                 ::"r"(to), "l"(&map), "r"(counter), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(tap_x), "h"(tap_y)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8}, %9;"
+                 ::"r"(to), "l"(&map), "r"(counter), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(tap_x), "h"(tap_y),
+                   "h"(uint16((1 << BLOCKS) - 1))
                  : "memory");
   }
 }

@@ -19,7 +19,7 @@ struct SwizzledTile {
   using Element = T;
   static constexpr bool DEPTH_MAJOR = ALONG_DEPTH;
   static constexpr int DEPTH = TERMS, LINES = DEPTH_MAJOR ? SIDE : DEPTH, BYTES = SIDE * DEPTH * sizeof(T);
-  static constexpr int WIDTH = BYTES / LINES < 128 ? BYTES / LINES : 128;
+  static constexpr int WIDTH = BYTES / LINES % 128 == 0 ? 128 : BYTES / LINES % 64 == 0 ? 64 : 32;
   alignas(1024) uint8 bytes[BYTES];
   __device__ T* at(uint32 side, uint32 depth) {
     const uint32 line = DEPTH_MAJOR ? side : depth, byte = (DEPTH_MAJOR ? depth : side) * sizeof(T);
@@ -229,6 +229,29 @@ struct Piece {
     }
   }
 };
+
+//: HeldResults store_from_shared
+// A warp's 16-bit results, two to a register. They leave in strips of 16 x 64, whose rows are cache lines.
+template <int STRIPS>
+struct HeldResults {
+  uint32 pairs[STRIPS * 16];
+  // Registers cannot be indexed, so each strip is tried.
+  template <typename Tile>
+  __device__ void put(Tile& tile, int wanted) const {
+    const uint32 lane = threadIdx.x % 32;
+    #pragma unroll
+    for (int strip = 0; strip < STRIPS; ++strip) {
+      if (strip != wanted) continue;
+      #pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        *reinterpret_cast<uint32*>(tile.at(lane / 4 + i % 2 * 8, i / 2 * 8 + lane % 4 * 2)) = pairs[strip * 16 + i];
+      }
+    }
+  }
+};
+__device__ inline void store_from_shared(void* memory, const void* shared) {
+  __stwb(static_cast<uint4*>(memory), *static_cast<const uint4*>(shared));
+}
 
 //: TilePlace place_in_band
 // Tiles go down bands of eight rows, so that those that run together share their operands in the cache.

@@ -1,0 +1,106 @@
+"""Windows that the copy engine gathers, and those that it must leave to the threads."""
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from kgen import ops
+from kgen.lang.spec import Schedule
+from kgen.verify.check import Trial, View
+from kgen.verify.drawing import TOY
+from tests.helpers import array, formula, plan
+from tests.test_products import product, tiling_of, whole_numbers
+
+
+def convolution(x, filter, tile=(), views=None, dtype="float16", **params):
+    inputs = {"x": whole_numbers(dtype, *x), "filter": whole_numbers(dtype, *filter)}
+    toy = TOY | {"engines": ("warpgroups",)}
+    return Trial(inputs, params, views=views or {}, schedule=Schedule(tile=tile), toy=toy)
+
+
+def gathers(op, case):
+    return any(operand.sliding for operand in tiling_of(op, case).operands)
+
+
+def assert_exact(device, op, case):
+    np.testing.assert_array_equal(product(device, case, op), op.reference(**case.inputs, **case.keywords))
+
+
+CONVOLUTIONS = {
+    "padded": convolution((3, 9, 11, 64), (3, 3, 64, 72), pad=1),
+    "unlike in each dimension": convolution(
+        (2, 13, 17, 32), (2, 3, 32, 16), pad=(3, 1), stride=(2, 3), dilation=(3, 2)
+    ),
+    "same": convolution((2, 10, 12, 16), (4, 2, 16, 24), same=True, stride=(2, 1)),
+    "not padded": convolution((2, 12, 11, 48), (3, 2, 48, 16)),
+    "one tap with strides": convolution((3, 9, 11, 64), (1, 1, 64, 32), stride=2),
+    "one image": convolution((12, 13, 32), (3, 3, 32, 16), pad=1),
+    "one line": convolution((1, 150, 32), (1, 5, 32, 16), pad=(0, 2)),
+    "one line of results": convolution((5, 3, 30, 32), (3, 3, 32, 16), pad=(0, 1)),
+    "more padding than window": convolution((2, 5, 6, 32), (2, 2, 32, 16), pad=4),
+    "sliced": convolution((2, 9, 8, 32), (3, 3, 32, 16), views={"x": View(padded=1, gap=16)}, pad=1),
+    "bytes": convolution((2, 9, 8, 64), (3, 3, 64, 32), dtype="int8", pad=1),
+    "shared by a cluster": convolution(
+        (3, 9, 11, 32), (3, 3, 32, 128), tile=(("o", 64), ("p", 16), ("q", 16)), pad=1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_the_instruction_and_its_twin_give_the_exact_convolution(device, name):
+    assert gathers(ops.conv2d, CONVOLUTIONS[name])
+    assert_exact(device, ops.conv2d, CONVOLUTIONS[name])
+
+
+@pytest.mark.parametrize(
+    ("index", "outside", "gathered"),
+    [
+        ("p + r - 127", 0, True),
+        ("p + r - 128", 0, False),
+        ("p + r + 130", 0, True),
+        ("8 * p + r", 0, True),
+        ("9 * p + r", 0, False),
+        ("p + 63 * r - 1", 0, True),
+        ("p + 130 * r - 1", 0, False),
+        ("p - r", 0, False),
+        ("p + r - 1", 1, False),
+        ("p + r - 1", "'edge'", False),
+    ],
+)
+def test_any_spec_with_windows_that_the_copy_engine_has_bits_for(device, index, outside, gathered):
+    op = formula(
+        f"sum(x.at(t={index}, outside={outside}) * w, over=(r, c))",
+        "float32[p, o]",
+        x="float16[t, c]",
+        w="float16[r, c, o]",
+        sizes={"p": 140},
+    )
+    inputs = {
+        "x": whole_numbers("f2", 1100 if "* p" in index else 200, 32),
+        "w": whole_numbers("f2", 3, 32, 16),
+    }
+    case = Trial(inputs, toy=TOY | {"engines": ("warpgroups",)})
+    assert gathers(op, case) == gathered
+    assert_exact(device, op, case)
+
+
+def pairs(low, high):
+    return st.tuples(*[st.integers(low, high)] * 2)
+
+
+@settings(max_examples=12, derandomize=True, deadline=None)
+@given(st.integers(1, 3), pairs(1, 12), pairs(1, 3), pairs(0, 3), pairs(1, 3), pairs(1, 3))
+def test_any_geometry(device, images, sides, taps, pad, stride, dilation):
+    room = [
+        n + 2 * edge - (k - 1) * apart for n, edge, k, apart in zip(sides, pad, taps, dilation, strict=True)
+    ]
+    assume(all(length > step for length, step in zip(room, stride, strict=True)))
+    case = convolution((images, *sides, 16), (*taps, 16, 8), pad=pad, stride=stride, dilation=dilation)
+    assert_exact(device, ops.conv2d, case)
+
+
+def test_a_large_convolution_is_loaded_by_the_copy_engine_alone():
+    images, filter = array("bfloat16", 24, 30, 40, 96), array("bfloat16", 5, 3, 96, 256)
+    (kernel,) = plan(ops.conv2d, images, filter, same=True).kernels
+    assert [operand.loading for operand in kernel.tiling.operands] == ["tensor_map"] * 2

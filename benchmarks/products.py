@@ -18,6 +18,7 @@ from benchmarks.timing import (
     free_memory,
     microseconds,
     random_tensor,
+    side_by_side,
     verdict,
     verify,
 )
@@ -54,7 +55,7 @@ def run(only, chosen_peers):
             _error(r, exact)
             for r in (as_torch(result), peers.TORCH[workload.op](*tensors[0], **workload.keywords))
         )
-        ours, library = microseconds(op, arrays), microseconds(_library(workload, *tensors[0]), tensors)
+        ours, library = side_by_side([(op, arrays), (_library(workload, *tensors[0]), tensors)])
         theirs = [time_peer(peer, workload, tensors, arrays) for peer in chosen_peers]
         bases = {
             "library": library,

@@ -131,7 +131,7 @@ def compare_calls():
     add = kgen.define("add", inputs={"x": "float32[i]"}, outputs={"y": "float32[i]"}, compute={"y": "x + x"})
     print("| arrays | kgen | `x + x` |\n| --- | --: | --: |")
     for name, x in (("CuPy", cupy.ones(1000, cupy.float32)), ("PyTorch", torch.ones(1000, device="cuda"))):
-        ours, theirs = side_by_side([partial(add, x), partial(x.__add__, x)])
+        ours, theirs = side_by_side([(add, [(x,)]), (x.__add__, [(x,)])], round_seconds=0.002)
         print(f"| {name} | {ours:.1f} | {theirs:.1f} |")
     with tempfile.TemporaryDirectory() as empty:
         environment = os.environ | {"KGEN_CACHE_DIR": empty}

@@ -9,13 +9,13 @@ import torch
 
 from kgen.dtypes import DTYPES
 
-ROUNDS = 5
+ROUNDS, ROUND_SECONDS = 5, 0.03
 # Input sets are rotated until they add up to this, well past the L2 cache.
 ROTATED_BYTES = 200 * 2**20
 MOST_SETS = 256
 
 
-def microseconds(call, input_sets, wait=torch.cuda.synchronize, round_seconds=0.03):
+def microseconds(call, input_sets, wait=torch.cuda.synchronize, round_seconds=ROUND_SECONDS):
     """The median over five rounds of back-to-back calls, with the output's allocation."""
 
     def timed(count):
@@ -33,9 +33,9 @@ def microseconds(call, input_sets, wait=torch.cuda.synchronize, round_seconds=0.
     return statistics.median(timed(count) for _ in range(ROUNDS)) * 1e6
 
 
-def side_by_side(calls):
-    """Calls that the host bounds, in turns, so that its changing speed affects all alike."""
-    turns = [[microseconds(call, [()], round_seconds=0.002) for call in calls] for _ in range(ROUNDS)]
+def side_by_side(runs, round_seconds=ROUND_SECONDS):
+    """Calls and their input sets in turns, so that the changing speed of host and GPU affects all alike."""
+    turns = [[microseconds(*run, round_seconds=round_seconds) for run in runs] for _ in range(ROUNDS)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 

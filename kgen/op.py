@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from kgen.call import Call, bound_arguments, check_fit, resolve, signature
+from kgen.call import Call, bound_arguments, resolve, signature
 from kgen.documentation import CudaSource, docstring
 from kgen.errors import CallError, SpecError
 from kgen.lang.parse import listed, parse_keys, parse_text
@@ -17,7 +17,7 @@ from kgen.lang.spec import Spec
 from kgen.lang.syntax import Site
 from kgen.pipeline import compile_call
 from kgen.plan.target import CPU, Target
-from kgen.running import delivered, prepared, run, target_of, to_host
+from kgen.running import check_fit_on_gpu, check_fit_on_host, delivered, prepared, run, target_of, to_host
 from kgen.runtime import cpu, gpu, nvrtc
 from kgen.runtime.arrays import HOST
 from kgen.runtime.emulator import emulate
@@ -133,7 +133,7 @@ class Op:
         call = self.resolve(*args, **keywords)
         if call.device != HOST:
             raise CallError(f"{self.name}: `emulate` takes NumPy arrays, but got arrays on a GPU.")
-        _check_fit_on_host(call)
+        check_fit_on_host(call)
         return self.pack(run(call, Target(), emulate))
 
     def with_schedule(self, **keys: Any) -> "Op":
@@ -159,19 +159,13 @@ class Op:
         return custom_op(self, backward)
 
 
-def _check_fit_on_host(call: Call) -> None:
-    room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if all(out is None for out in call.outs):  # What is given may be mapped from a file.
-        check_fit(call.program, call.shapes, room, "this machine has")
-
-
 def _launcher(call: Call) -> Launcher:
     constants = {name: array for name, array in call.arrays.items() if name in call.constants}
     if call.device == HOST:
-        _check_fit_on_host(call)
+        check_fit_on_host(call)
         return cpu.Launcher(compile_call(call, CPU), constants)
     nvrtc.warm_up()
-    check_fit(call.program, call.shapes, gpu.describe(call.device)["totalGlobalMem"], "the GPU has")
+    check_fit_on_gpu(call, call.device)
     like = next(
         array
         for array in (*call.arrays.values(), *call.outs)

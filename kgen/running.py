@@ -1,12 +1,13 @@
 """What lies around a launch: the target, copies of the arrays that a kernel cannot take, and `out=`."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from kgen.call import Call
+from kgen.call import Call, check_fit
 from kgen.dtypes import Array
 from kgen.pipeline import compile_call
 from kgen.plan.target import Target, target_for
@@ -62,3 +63,13 @@ def _host_copy(array: Any) -> Any:
     copy = aligned_empty(array.shape, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
     copy[...] = array
     return copy
+
+
+def check_fit_on_host(call: Call) -> None:
+    room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if all(out is None for out in call.outs):  # What is given may be mapped from a file.
+        check_fit(call.program, call.shapes, room, "this machine has")
+
+
+def check_fit_on_gpu(call: Call, device: int) -> None:
+    check_fit(call.program, call.shapes, gpu.describe(device)["totalGlobalMem"], "the GPU has")

@@ -39,11 +39,16 @@ def plan(
 def _steps(job: Job, tag: str) -> Iterator[Step]:
     nest = job.nest
     stored = _scratch_stored(nest, job.misalignment)
-    if job.target.is_cpu or nest.sorted or nest.scans:
-        launches, scratch = (plan_loops if job.target.is_cpu else plan_order if nest.sorted else plan_scan)(
-            job
-        )
-        yield launches, {**scratch, **stored}
+
+    def with_stored(step: Step) -> Step:
+        return step[0], {**step[1], **stored}
+
+    if job.target.is_cpu:
+        yield with_stored(plan_loops(job))
+    elif nest.sorted:
+        yield with_stored(plan_order(job))
+    elif nest.scans:
+        yield with_stored(plan_scan(job))
     elif not job.target.tuned or (nest.row and not nest.stages):
         yield plan_plain(job, "The plain skeleton runs any nest."), stored
     elif product := tileable_product(job):
@@ -58,7 +63,7 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
         most_members = job.target.held_threads if any(map(nest.along_row, nest.stores)) else WARP
         online = merge_exponential_sums(nest)
         if found := (online is not nest and plan_rows(job, most_members)) or plan_rows(job.with_nest(online)):
-            yield found[0], {**found[1], **stored}
+            yield with_stored(found)
         else:
             for part in split_first_stage(online, tag):
                 if part.stores:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.call import Call, check_fit
+from kgen.call import Call
 from kgen.dtypes import FLOAT32, FLOAT64, from_numpy
 from kgen.lang.graph import At, Input
 from kgen.lower.nest import Read
@@ -19,7 +19,7 @@ from kgen.plan.engines import PART_PRODUCTS
 from kgen.plan.job import ceil_div
 from kgen.plan.kernel import Contract, Launch
 from kgen.plan.target import Target
-from kgen.running import target_of
+from kgen.running import check_fit_on_gpu, target_of
 from kgen.runtime import gpu, nvrtc
 from kgen.runtime.arrays import is_phantom
 from kgen.runtime.exchange import is_array
@@ -63,9 +63,7 @@ class Bench:
         self.op, self.on_gpu, described = op, on_gpu, op.resolve(**arguments)
         self.xp = load_cupy() if on_gpu else np
         if on_gpu:
-            check_fit(
-                described.program, described.shapes, gpu.describe(_device())["totalGlobalMem"], "the GPU has"
-            )
+            check_fit_on_gpu(described, _device())
         arrays = {name: value for name, value in arguments.items() if is_array(value)}
         random, size = np.random.default_rng(0), sum(array.nbytes for array in arrays.values())
         indexed = _indexed_lengths(described)

@@ -487,12 +487,11 @@ conv2d_kernel(
     // A tile's results stay in registers, and are stored a strip at a time while the next is multiplied.
     constexpr int STRIPS = DOWN * ACROSS / 2;
     HeldResults<STRIPS> held;
-    uint32 held_tile = 0;
+    uint32 held_row = 0, held_column = 0;
     int strips_stored = STRIPS;
     const auto store_strip = [&] {
-      const TilePlace corner = place_in_band<uint32>(held_tile, row_tiles, column_tiles);
-      const uint32 first_row = uint32(corner.row * 2 + rank) * ROWS;
-      const uint32 first_column = uint32(corner.column) * COLUMNS;
+      const uint32 first_row = held_row;
+      const uint32 first_column = held_column;
       __syncwarp();
       held.put(shared.strips[warp], strips_stored);
       __syncwarp();
@@ -517,6 +516,7 @@ conv2d_kernel(
     };
     for (uint32 tile = block / CLUSTER; tile < tiles; tile += clusters) {
       const TilePlace corner = place_in_band<uint32>(tile, row_tiles, column_tiles);
+      const uint32 first_row = uint32(corner.row * 2 + rank) * ROWS;
       const uint32 first_column = uint32(corner.column) * COLUMNS;
       const uint32 first_term = 0;
       const uint32 end_term = terms;
@@ -559,7 +559,7 @@ conv2d_kernel(
         }
         held.pairs[u] = word_of<float16>(y_pair, 0);
       }
-      held_tile = tile, strips_stored = 0;
+      held_row = first_row, held_column = first_column, strips_stored = 0;
     }
     while (strips_stored < STRIPS) store_strip();
   }

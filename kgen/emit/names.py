@@ -35,7 +35,7 @@ PRODUCT_LOCALS = """
     batch_start column corner depth end_term filled first_column first_row first_term group_row later
     least_trusted line matrix piece present ring seen side steps sum sum_column sum_row sums term tiles
     lhs_turned rhs_turned totals trusted values wanted warp warp_column warp_row
-    held held_tile store_strip strips_stored
+    held held_column held_matrix held_row store_strip strips_stored
 """
 
 

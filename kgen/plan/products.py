@@ -210,10 +210,13 @@ def _can_hold(option: Option, packing: Packing) -> bool:
 
     Pairs are too narrow to load a whole matrix well, so each other operand is a row or a column.
     """
+    target = option.job.target
     stores = [patch for patch in packing.patches if isinstance(patch.access, Store)]
     sides = [{*option.product.batch, *factor.free} for factor in option.product.factors]
     return (
         option.is_mapped
+        and math.prod(option.tile) >= target.held_results
+        and option.tiles > target.held_waves * target.multiprocessors
         and [(patch.access.buffer.dtype.size, patch.alignment) for patch in stores] == [(2, PACK_BYTES)]
         and all(
             any(read.axes <= side for side in sides) for read in packing.accesses if isinstance(read, Read)

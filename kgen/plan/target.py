@@ -74,6 +74,9 @@ class Target:
     product_depth: int = 8
     # The copy engine gathers windows if their channels come in runs of this many bytes.
     window_bytes: int = 64
+    # Results wait in registers if a tile has this many, and the tiles make more than this many waves.
+    held_results: int = 128 * 128
+    held_waves: int = 1
     # Blocks share their copies if they have this many steps to make up for waiting for each other.
     clustered_steps: int = 16
     # With this many rows of tiles, an odd one out may have an idle partner.

@@ -45,6 +45,8 @@ TOY = {
     "product_results": 4,
     "product_depth": 2,
     "window_bytes": 32,
+    "held_results": 0,
+    "held_waves": 0,
     "clustered_steps": 1,
     "clustered_rows": 1,
     "lanes_along": 4,

@@ -14,7 +14,7 @@ import kgen
 from kgen.plan.target import Target
 from kgen.verify.check import Checker, Trial, judge_of
 from kgen.verify.devices import Device
-from tests.helpers import formula
+from tests.helpers import formula, python
 
 
 def reducer_op(empty, combine, lift="x"):
@@ -142,3 +142,12 @@ def test_the_emulator_builds_with_clang():
         command, env={**os.environ, "CXX": "clang++"}, capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_seed_gives_the_same_calls_whatever_else_is_imported():
+    program = """
+import kgen, {}
+from tests.helpers import python, default_draws
+print([trial.views for trial, _ in default_draws(kgen.ops.min, "emulator")])
+"""
+    assert python(program.format("os")) == python(program.format("kgen.cli.main, kgen.tools.tune"))

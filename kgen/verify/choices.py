@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from random import Random
 from typing import TypeVar
 
 from hypothesis import strategies as st
 
 _T = TypeVar("_T")
+# Hypothesis mixes in constants from whichever modules are imported. Few have bytes of this length, so
+# a seed gives the same calls in any program.
+_SEED_BYTES = 37
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,7 @@ class Choices:
     @classmethod
     def varied(cls, draw: st.DrawFn) -> "Choices":
         """Hypothesis makes most examples by changing another a little. These are independent."""
-        return cls(draw(st.randoms(use_true_random=True)).randrange)
+        return cls(Random(draw(st.binary(min_size=_SEED_BYTES, max_size=_SEED_BYTES))).randrange)
 
     def pick(self, options: Sequence[_T]) -> _T:
         return options[self.below(len(options))]

@@ -142,22 +142,6 @@ __device__ inline void store(T* memory, const Value (&values)[N]) {
 }
 
 #ifdef __CUDACC__
-// Waits for every thread of the cluster, and makes their writes visible.
-__device__ inline void cluster_sync() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-}
-// Only waits.
-__device__ inline void cluster_leave() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
-// The same place in the shared memory of another block of the cluster.
-__device__ inline const void* in_cluster_block(const void* shared, int rank) {
-  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
-  return shared;
-}
-#endif
-
-#ifdef __CUDACC__
 // The block's shared memory. The launch must ask for sizeof(Shared).
 template <typename Shared>
 __device__ inline Shared& dynamic_shared() {
@@ -186,15 +170,6 @@ __device__ inline void await_phase(Barrier& barrier, uint32 parity) {
 }
 // Lets the copy engine and the tensor cores see ordinary writes to shared memory.
 __device__ inline void fence_for_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-#endif
-
-#ifdef __CUDACC__
-// Arrives at the same barrier in one block of the cluster.
-__device__ inline void arrive_in_block(Barrier& barrier, int rank) {
-  asm volatile("{ .reg .b32 there;\n"
-               "mapa.shared::cluster.u32 there, %0, %1;\n"
-               "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(shared_address(&barrier)), "r"(rank) : "memory");
-}
 #endif
 
 #ifdef __CUDACC__
@@ -319,17 +294,20 @@ struct HeldResults {
     }
   }
 };
+// 16 bytes. What is STREAMED is the first to leave the cache.
+template <bool STREAMED>
 __device__ inline void store_from_shared(void* memory, const void* shared) {
-  __stwb(static_cast<uint4*>(memory), *static_cast<const uint4*>(shared));
+  const uint4 bytes = *static_cast<const uint4*>(shared);
+  STREAMED ? __stcs(static_cast<uint4*>(memory), bytes) : __stwb(static_cast<uint4*>(memory), bytes);
 }
 
-// Tiles go down bands of eight rows, so that those that run together share their operands in the cache.
+// Tiles go down bands of rows, so that those that run together share their operands in the cache.
 struct TilePlace {
   uint32 row, column;
 };
-template <typename Count>
+template <int BAND, typename Count>
 __device__ inline TilePlace place_in_band(Count tile, Count rows, Count columns) {
-  const Count top = tile / (8 * columns) * 8, inside = tile - top * columns, height = min(rows - top, Count(8));
+  const Count top = tile / (BAND * columns) * BAND, inside = tile - top * columns, height = min(rows - top, Count(BAND));
   return {uint32(top + inside % height), uint32(inside / height)};
 }
 
@@ -364,7 +342,7 @@ __device__ inline void wgmma<bfloat16, bfloat16, true, false>(float (&sums)[128]
 // Assumes 16-byte alignment for the packs of `c`.
 // Assumes that every offset fits in 32 bits.
 // Template: warpgroup_product.cu.j2
-extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1)
+extern "C" __global__ void __launch_bounds__(384, 1)
 matmul_kernel(
     const bfloat16* __restrict__ a, const bfloat16* __restrict__ b,
     const bfloat16* __restrict__ bias, bfloat16* __restrict__ c,
@@ -387,25 +365,23 @@ matmul_kernel(
   };
   static_assert(sizeof(Shared) <= 214016);
   Shared& shared = dynamic_shared<Shared>();
-  constexpr int CLUSTER = 2;
-  const uint32 rank = block % CLUSTER;
   const uint32 tiles = row_tiles * column_tiles;
   const uint32 warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0);
   const uint32 lane = threadIdx.x % 32;
   if (threadIdx.x < STAGES) {
     start_barrier(shared.filled[threadIdx.x], 1);
-    start_barrier(shared.emptied[threadIdx.x], WARPS * CLUSTER);
+    start_barrier(shared.emptied[threadIdx.x], WARPS);
     fence_for_async();
   }
-  cluster_sync();
+  __syncthreads();
   Ring<STAGES> ring;
   if (warp >= WARPS) {
     // These warps load.
     give_up_registers<40>();
     if (threadIdx.x == WARPS * 32) {
-      for (uint32 tile = block / CLUSTER; tile < tiles; tile += clusters) {
-        const TilePlace corner = place_in_band<uint32>(tile, row_tiles, column_tiles);
-        const uint32 first_row = uint32(corner.row * 2 + rank) * ROWS;
+      for (uint32 tile = block; tile < tiles; tile += clusters) {
+        const TilePlace corner = place_in_band<16, uint32>(tile, row_tiles, column_tiles);
+        const uint32 first_row = uint32(corner.row) * ROWS;
         const uint32 first_column = uint32(corner.column) * COLUMNS;
         const uint32 first_term = 0;
         const uint32 end_term = k_size;
@@ -421,9 +397,9 @@ matmul_kernel(
                 first_row + side);
           }
           #pragma unroll
-          for (int u = 0; u < 2; ++u) {
-            const uint32 side = (u * CLUSTER + rank) * 64;
-            copy_box<CLUSTER>(shared.rhs[ring.slot].at(side, 0), b_map, filled, first_column + side,
+          for (int u = 0; u < 4; ++u) {
+            const uint32 side = u * 64;
+            copy_box<1>(shared.rhs[ring.slot].at(side, 0), b_map, filled, first_column + side,
                 first_term + step * DEPTH);
           }
         }
@@ -459,13 +435,14 @@ matmul_kernel(
         const uint32 column = min(sum_column, uint32(n_size - 8));
         const int n = column;
         const bool live = sum_row == row && sum_column == column;
-        if (live) store_from_shared(&c[m * c_m_stride + n], shared.strips[warp].at(line, across));
+        if (live) store_from_shared<true>(&c[m * c_m_stride + n],
+            shared.strips[warp].at(line, across));
       }
       ++strips_stored;
     };
-    for (uint32 tile = block / CLUSTER; tile < tiles; tile += clusters) {
-      const TilePlace corner = place_in_band<uint32>(tile, row_tiles, column_tiles);
-      const uint32 first_row = uint32(corner.row * 2 + rank) * ROWS;
+    for (uint32 tile = block; tile < tiles; tile += clusters) {
+      const TilePlace corner = place_in_band<16, uint32>(tile, row_tiles, column_tiles);
+      const uint32 first_row = uint32(corner.row) * ROWS;
       const uint32 first_column = uint32(corner.column) * COLUMNS;
       const uint32 first_term = 0;
       const uint32 end_term = k_size;
@@ -482,14 +459,14 @@ matmul_kernel(
         // This step's products keep the tensor cores busy while the last one's tiles are handed back.
         await_products<1>();
         if (step > 0) {
-          if (lane < CLUSTER) arrive_in_block(shared.emptied[before], lane);
+          if (lane == 0) arrive(shared.emptied[before]);
         }
         before = ring.slot;
         while (strips_stored * steps < (step + 1) * STRIPS) store_strip();
       }
       await_products<0>();
       settle(sums);
-      if (lane < CLUSTER) arrive_in_block(shared.emptied[before], lane);
+      if (lane == 0) arrive(shared.emptied[before]);
 
       // Finish. Each lane has its sums in pairs along a row.
       #pragma unroll
@@ -512,8 +489,4 @@ matmul_kernel(
     }
     while (strips_stored < STRIPS) store_strip();
   }
-
-  // A block's barriers must outlive the other's arrivals at them.
-  __syncwarp();
-  cluster_leave();
 }

@@ -71,6 +71,9 @@ BUGS = {
     "floats in two parts": ("matmul", r"multiply_in_warp\w*\(partial, shared.lhs\[[\w.]+\]\[(1)\], shared.rhs\[[\w.]+\]\[1\][^;]*;", ""),
     "infinities left to the tensor cores": ("matmul", r"__ballot_sync\(0xffffffff, !trusted\)", "false"),
     "padding that is read": ("conv2d", r" >= 0\)", " >= -1)"),
+    "windows that are read one tap on": ("conv2d", r"(copy_windows<\w+>\([^;]*)\);", r"\1 + 1);"),
+    "a last tile that stays held": ("matmul", r"while \(strips_stored < STRIPS\) store_strip\(\);", ""),
+    "a strip read before it is written": ("matmul", r"(strips_stored\);)\s+__syncwarp\(\);", r"\1"),
     "a launch that starts from block 0": ("to_tensor", r"first_block \+ ", ""),
 }  # fmt: skip
 

@@ -1,5 +1,7 @@
 """Windows that the copy engine gathers, and those that it must leave to the threads."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -13,10 +15,10 @@ from tests.helpers import array, formula, plan
 from tests.test_products import product, tiling_of, whole_numbers
 
 
-def convolution(x, filter, tile=(), views=None, dtype="float16", **params):
+def convolution(x, filter, views=None, dtype="float16", **params):
     inputs = {"x": whole_numbers(dtype, *x), "filter": whole_numbers(dtype, *filter)}
     toy = TOY | {"engines": ("warpgroups",)}
-    return Trial(inputs, params, views=views or {}, schedule=Schedule(tile=tile), toy=toy)
+    return Trial(inputs, params, views=views or {}, toy=toy)
 
 
 def gathers(op, case):
@@ -41,8 +43,10 @@ CONVOLUTIONS = {
     "more padding than window": convolution((2, 5, 6, 32), (2, 2, 32, 16), pad=4),
     "sliced": convolution((2, 9, 8, 32), (3, 3, 32, 16), views={"x": View(padded=1, gap=16)}, pad=1),
     "bytes": convolution((2, 9, 8, 64), (3, 3, 64, 32), dtype="int8", pad=1),
-    "shared by a cluster": convolution(
-        (3, 9, 11, 32), (3, 3, 32, 128), tile=(("o", 64), ("p", 16), ("q", 16)), pad=1
+    "into planes, shared by a cluster": replace(
+        convolution((3, 8, 8, 32), (3, 3, 32, 72), pad=1),
+        outs={"y": View(order=(0, 3, 1, 2))},
+        schedule=Schedule(tile=(("o", 64), ("p", 8), ("q", 16))),
     ),
 }
 
@@ -51,6 +55,12 @@ CONVOLUTIONS = {
 def test_the_instruction_and_its_twin_give_the_exact_convolution(device, name):
     assert gathers(ops.conv2d, CONVOLUTIONS[name])
     assert_exact(device, ops.conv2d, CONVOLUTIONS[name])
+
+
+def test_the_cluster_above_shares_its_windows():
+    tiling = tiling_of(ops.conv2d, CONVOLUTIONS["into planes, shared by a cluster"])
+    assert tiling.cluster == 2
+    assert tiling.operands[1].sliding
 
 
 @pytest.mark.parametrize(

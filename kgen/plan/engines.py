@@ -26,6 +26,8 @@ PARTS, PART_PRODUCTS = 3, 6
 _MOST_SUM_REGISTERS = 128
 _MOST_LOAD_REGISTERS = 40
 _MOST_STAGES = 6
+_BAND = 8
+_LEAST_BUSY = 0.95
 _SWIZZLE_ALIGNMENT = 1024
 _REGISTERS = 65536
 
@@ -193,11 +195,30 @@ class Option:
 
     @cached_property
     def cluster(self) -> int:
-        """Two blocks on neighbouring rows can share each copy of the columns' tile."""
+        """Two blocks on neighbouring rows can share each copy of the columns' tile.
+
+        That pays for their waiting only if copies straddle cache lines, and so load the cache twice over.
+        """
         rows, target = ceil_div(self.lengths[1], self.tile[0]), self.job.target
-        shares = self.is_mapped and self.tile[1] > _WARPGROUP_ROWS
+        straddles = any(source.straddles(self.depth) for source in self.sources)
+        shares = self.is_mapped and self.tile[1] > _WARPGROUP_ROWS and straddles
         worth = self.steps >= target.clustered_steps and (rows % 2 == 0 or rows >= target.clustered_rows)
         return 2 if shares and worth and min(target.max_cluster, target.multiprocessors) > 1 else 1
+
+    @property
+    def band(self) -> int:
+        """The rows of clusters in a band, so that the tiles that run together make about a square."""
+        return _BAND * (2 if self.tile[1] > self.tile[0] * self.cluster else 1)
+
+    @property
+    def blocks(self) -> int:
+        """Warpgroups stay resident. A few fewer blocks that all take as many tiles keep in step."""
+        if not self.by_warpgroups:
+            return self.tiles
+        target, work = self.job.target, self.tiles // self.cluster
+        most = min(work, min(target.multiprocessors, target.max_blocks) // self.cluster)
+        even = ceil_div(work, ceil_div(work, most))
+        return (even if even >= _LEAST_BUSY * most else most) * self.cluster
 
     @property
     def tiles(self) -> int:

@@ -143,6 +143,13 @@ class Source:
         )
         return found if fits else None
 
+    def straddles(self, depth: int) -> bool:
+        """Whether the lines of its tensor map's boxes cross those of the cache."""
+        if not (found := self.tensor_map):
+            return False
+        line = min(depth * self.stored.size, LINE_BYTES) if self.along_depth else LINE_BYTES
+        return math.gcd(found.offset, *found.strides[1:]) % line > 0
+
     @cached_property
     def _whole_array(self) -> TensorMap | None:
         """Its lead as a batch of matrices, if its loops merge into those."""

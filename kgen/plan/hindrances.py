@@ -59,7 +59,7 @@ def _of_product(job: Job, tiling: Contract) -> Iterator[str]:
         elif operand.depth_major != operand.along_depth:
             yield f"`{read.buffer.name}` is turned in registers, since it is not contiguous along the depth."
         elif tiling.engine == "warpgroups" and not operand.box:
-            cause = _layout_cause(job, read) or "it is not one plain matrix in memory"
+            cause = _layout_cause(job, read) or "it is neither a plain matrix nor windows that it can gather"
             yield f"The copy engine cannot load `{read.buffer.name}`, because {cause}."
 
 

@@ -288,6 +288,8 @@ class Contract:
     stages: int
     shared_bytes: int
     cluster: int
+    # Tiles are taken down bands of this many rows.
+    band: int
     # Down and across one matrix, counting a cluster's tiles as one.
     tiles: tuple[Int, Int]
     # With warpgroups, this many clusters stay resident and take tile after tile.
@@ -297,6 +299,8 @@ class Contract:
     results: Walk
     # If results wait in registers while the next tile is multiplied, the packs that they are stored in.
     held_stores: Walk | None
+    # Those results are too many to stay in the cache, so they should not push the operands out of it.
+    streams: bool
 
 
 @dataclass(frozen=True)

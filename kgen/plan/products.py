@@ -19,6 +19,8 @@ from kgen.plan.windows import Slide
 # An epilogue with more operations than this is written once, in a loop over the pieces.
 _LIGHT_EPILOGUE = 24
 _EPILOGUE_REGISTERS = 32
+# Results that are stored along the rows cross shared memory one by one, and cannot be held.
+_TURNED_COST = 1.1
 _ENGINES = {"lanes": "Each lane's own arithmetic", "warps": "mma.sync", "warpgroups": "wgmma"}
 _LOADINGS = {"tensor_map": "the copy engine", "async": "asynchronous copies", "registers": "registers"}
 
@@ -41,7 +43,7 @@ def best_option(job: Job, product: Product) -> Option:
         return (
             option.method.engine not in job.target.engines,
             distance,
-            cycles(option) * (1.05 if option.turned else 1),
+            cycles(option) * (_TURNED_COST if option.turned else 1),
         )
 
     return min(options(job, product), key=rank)
@@ -64,12 +66,6 @@ def _launches(job: Job, option: Option) -> list[Launch]:
     sources = [replace(source, job=job) for source in option.sources]
     operands = [_operand(job, option, source, side) for side, source in enumerate(sources)]
     turned = option.turned and option.splits == 1
-    clusters = option.tiles // option.cluster
-    blocks = option.tiles
-    if option.by_warpgroups:
-        blocks = (
-            min(clusters, min(target.multiprocessors, target.max_blocks) // option.cluster) * option.cluster
-        )
     results, held_stores = _results(job, option, turned)
     row_tiles, column_tiles = map(ceil_div, option.lengths[1:3], option.tile)
     tiling = Contract(
@@ -89,14 +85,16 @@ def _launches(job: Job, option: Option) -> list[Launch]:
         stages=option.stages,
         shared_bytes=option.shared_bytes,
         cluster=option.cluster,
+        band=option.band,
         tiles=(
             job.arg("row_tiles", ceil_div(row_tiles, option.cluster)),
             job.arg("column_tiles", column_tiles),
         ),
-        clusters=job.arg("clusters", blocks // option.cluster) if option.by_warpgroups else None,
+        clusters=job.arg("clusters", option.blocks // option.cluster) if option.by_warpgroups else None,
         turned=turned,
         results=results,
         held_stores=held_stores,
+        streams=bool(held_stores) and job.nest.footprint(largest_store(job)) > target.cached_bytes,
     )
     ways = " and ".join(dict.fromkeys(_LOADINGS[operand.loading] for operand in operands))
     sides = " x ".join(map(str, tiling.tile))
@@ -107,7 +105,9 @@ def _launches(job: Job, option: Option) -> list[Launch]:
         + f" {option.splits} blocks share the depth of each tile." * (option.splits > 1)
     )
     resident = min(option.resident, 2)
-    launches = job.launches(tiling, blocks=blocks, threads=option.threads, reason=reason, resident=resident)
+    launches = job.launches(
+        tiling, blocks=option.blocks, threads=option.threads, reason=reason, resident=resident
+    )
     pairs = zip(sources, operands, strict=True)
     maps = tuple(_boxed(source, operand) for source, operand in pairs if operand.box)
     return [replace(launch, maps=maps) for launch in launches]

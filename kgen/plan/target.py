@@ -77,6 +77,8 @@ class Target:
     # Results wait in registers if a tile has this many, and the tiles make more than this many waves.
     held_results: int = 128 * 128
     held_waves: int = 1
+    # What the L2 cache keeps for every multiprocessor. Each of its two halves has its own copies.
+    cached_bytes: int = 25 * 2**20
     # Blocks share their copies if they have this many steps to make up for waiting for each other.
     clustered_steps: int = 16
     # With this many rows of tiles, an odd one out may have an idle partner.

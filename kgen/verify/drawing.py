@@ -47,6 +47,7 @@ TOY = {
     "window_bytes": 32,
     "held_results": 0,
     "held_waves": 0,
+    "cached_bytes": 4096,
     "clustered_steps": 1,
     "clustered_rows": 1,
     "lanes_along": 4,
@@ -113,7 +114,7 @@ class Drawer:
         """A call, and what to plan it for. A toy target needs smaller arrays than a real one."""
         toy = self.toy()
         most = min(self.most_points, _MOST_PRODUCT_POINTS) if self.has_product else self.most_points
-        ideal = toy.get("engines") == ("warpgroups",) and self.choose.chance(0.25)
+        ideal = toy.get("engines", ("lanes",)) != ("lanes",) and self.choose.chance(0.25)
         drawer = replace(self, most_points=most // 2 if len(toy) > 1 and not ideal else most * 2, ideal=ideal)
         trial = drawer.call(out=not ideal)
         scheduled = self.choose.chance(0.7 if self.has_product else 0.4)

@@ -71,6 +71,8 @@ KGEN_ATOMIC(atomicExch, value)
 
 template <typename T>
 inline void __stwb(T* memory, T value) { *memory = value; }
+template <typename T>
+inline void __stcs(T* memory, T value) { *memory = value; }
 
 #include "twins.h"
 

@@ -249,18 +249,21 @@ struct HeldResults {
     }
   }
 };
+// 16 bytes. What is STREAMED is the first to leave the cache.
+template <bool STREAMED>
 __device__ inline void store_from_shared(void* memory, const void* shared) {
-  __stwb(static_cast<uint4*>(memory), *static_cast<const uint4*>(shared));
+  const uint4 bytes = *static_cast<const uint4*>(shared);
+  STREAMED ? __stcs(static_cast<uint4*>(memory), bytes) : __stwb(static_cast<uint4*>(memory), bytes);
 }
 
 //: TilePlace place_in_band
-// Tiles go down bands of eight rows, so that those that run together share their operands in the cache.
+// Tiles go down bands of rows, so that those that run together share their operands in the cache.
 struct TilePlace {
   uint32 row, column;
 };
-template <typename Count>
+template <int BAND, typename Count>
 __device__ inline TilePlace place_in_band(Count tile, Count rows, Count columns) {
-  const Count top = tile / (8 * columns) * 8, inside = tile - top * columns, height = min(rows - top, Count(8));
+  const Count top = tile / (BAND * columns) * BAND, inside = tile - top * columns, height = min(rows - top, Count(BAND));
   return {uint32(top + inside % height), uint32(inside / height)};
 }
 

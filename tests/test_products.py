@@ -131,6 +131,17 @@ def test_held_results_are_stored_during_the_next_tile(device, tile, depth):
     np.testing.assert_array_equal(product(device, case, op), expected.astype("f2"))
 
 
+@pytest.mark.parametrize(
+    "out",
+    [View(reverse=(1,)), View(reverse=(0,)), View(order=(1, 0), reverse=(0,)), View(padded=1, gap=8)],
+    ids=repr,
+)
+def test_results_that_could_be_held_go_into_any_view(device, out):
+    a, b = whole_numbers("f2", 40, 32), whole_numbers("f2", 32, 48)
+    case = replace(trial(a, b, "warpgroups"), outs={"c": out})
+    np.testing.assert_array_equal(product(device, case), a @ b)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("rows", "offset"), [(64, 0), (128, 1)])
 def test_a_tile_whose_side_is_no_power_of_two(device, layout, rows, offset):

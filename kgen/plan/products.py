@@ -208,16 +208,17 @@ def _results(job: Job, option: Option, turned: bool) -> tuple[Walk, Walk | None]
 def _can_hold(option: Option, packing: Packing) -> bool:
     """Only 16-bit results fit beside the sums, and only if the loaders leave their registers.
 
+    Strips are copied out as they are, so the results must ascend along their rows.
     Pairs are too narrow to load a whole matrix well, so each other operand is a row or a column.
     """
-    target = option.job.target
+    target, ascending = option.job.target, ((packing.lane, 1),)
     stores = [patch for patch in packing.patches if isinstance(patch.access, Store)]
     sides = [{*option.product.batch, *factor.free} for factor in option.product.factors]
     return (
         option.is_mapped
         and math.prod(option.tile) >= target.held_results
         and option.tiles > target.held_waves * target.multiprocessors
-        and [(patch.access.buffer.dtype.size, patch.alignment) for patch in stores] == [(2, PACK_BYTES)]
+        and [(p.access.buffer.dtype.size, p.alignment, p.run) for p in stores] == [(2, PACK_BYTES, ascending)]
         and all(
             any(read.axes <= side for side in sides) for read in packing.accesses if isinstance(read, Read)
         )

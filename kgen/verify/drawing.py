@@ -116,7 +116,7 @@ class Drawer:
         most = min(self.most_points, _MOST_PRODUCT_POINTS) if self.has_product else self.most_points
         ideal = toy.get("engines", ("lanes",)) != ("lanes",) and self.choose.chance(0.25)
         drawer = replace(self, most_points=most // 2 if len(toy) > 1 and not ideal else most * 2, ideal=ideal)
-        trial = drawer.call(out=not ideal)
+        trial = drawer.call(out=True)
         scheduled = self.choose.chance(0.7 if self.has_product else 0.4)
         return replace(trial, toy=toy, schedule=drawer.schedule() if scheduled else None)
 

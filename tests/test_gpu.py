@@ -16,6 +16,7 @@ from kgen.runtime.libraries import load_cupy
 from tests.helpers import ROOT, STOCK
 
 pytestmark = pytest.mark.gpu
+needs_sanitizer = pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer")
 
 # Products are by far the slowest under a sanitizer, so each has a process to itself.
 PRODUCTS = ["matmul", "conv2d"]
@@ -114,7 +115,16 @@ def test_arrays_in_two_places_are_refused(cupy):
         ops.rms_norm(cupy.ones(3), np.ones(3))
 
 
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer")
+def sanitized(tool, *arguments):
+    """What Python prints under the tool, which must find nothing."""
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", sys.executable, *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    findings = Counter(re.findall(r"^\.*=+ (\S.*)", done.stdout, re.M))
+    assert done.returncode == 0, f"{findings.most_common(10)}\n{done.stderr[-3000:]}"
+    return done.stdout
+
+
+@needs_sanitizer
 @pytest.mark.parametrize("share", SHARES, ids=lambda names: names[0])
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer_finds_nothing(tool, share):
@@ -126,8 +136,13 @@ for name in {share}:
     op = getattr(kgen.ops, name)
     print(kgen.check(op, device="gpu", examples=240 if name in {PRODUCTS} else 48, seed=2))
 """
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", sys.executable, "-c", program]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
-    findings = Counter(re.findall(r"^=+ (\S.*)", done.stdout, re.M))
-    assert done.returncode == 0, f"{findings.most_common(10)}\n{done.stderr[-3000:]}"
-    assert done.stdout.count("agree with NumPy") == len(share)
+    assert sanitized(tool, "-c", program).count("agree with NumPy") == len(share)
+
+
+@needs_sanitizer
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer_finds_nothing_in_rings_that_go_round(tool):
+    """These tests give each block many tiles, which a check's small calls seldom do."""
+    files = ["tests/test_products.py", "tests/test_windows.py"]
+    chosen = ["-m", "gpu", "-k", "windows or held or cluster or power or twin", "--require-gpu"]
+    assert " passed" in sanitized(tool, "-m", "pytest", "-q", *chosen, *files)

@@ -25,7 +25,6 @@ _WARP_TILES = ((128, 128), (128, 64), (64, 64), (32, 128), (64, 32), (32, 32), (
 PARTS, PART_PRODUCTS = 3, 6
 _MOST_SUM_REGISTERS = 128
 _MOST_LOAD_REGISTERS = 40
-_MOST_STAGES = 6
 _BAND = 8
 _LEAST_BUSY = 0.95
 _SWIZZLE_ALIGNMENT = 1024
@@ -181,7 +180,7 @@ class Option:
     def stages(self) -> int:
         most = self._stages_that_fit(self.depth)
         if self.by_warpgroups:
-            return min(most, _MOST_STAGES)
+            return min(most, self.job.target.ring_stages)
         copies = all(source.loading == "async" for source in self.sources)
         return 1 if self.lengths[3] <= self.depth else min(most, 3 if copies else 2)
 

@@ -72,6 +72,8 @@ class Target:
     # A product is tiled if each of its matrices has this many results, and each sum this many terms.
     product_results: int = 128
     product_depth: int = 8
+    # The most steps that loading warps can be ahead.
+    ring_stages: int = 6
     # The copy engine gathers windows if their channels come in runs of this many bytes.
     window_bytes: int = 64
     # Results wait in registers if a tile has this many, and the tiles make more than this many waves.

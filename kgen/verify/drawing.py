@@ -44,6 +44,7 @@ TOY = {
     "prefetch_bytes": 1024,
     "product_results": 4,
     "product_depth": 2,
+    "ring_stages": 2,
     "window_bytes": 32,
     "held_results": 0,
     "held_waves": 0,

@@ -376,7 +376,7 @@ __device__ inline void wgmma<float16, float16, true, false>(float (&sums)[64], u
 // Launch with 214016 bytes of dynamic shared memory.
 // Compile for sm_90a.
 // Assumes 4-byte alignment for the packs of `bias`.
-// Assumes 16-byte alignment for the packs of `y`.
+// Assumes 16-byte alignment for the packs of `y`, `x`, `filter`.
 // Assumes that every offset fits in 32 bits.
 // Template: warpgroup_product.cu.j2
 extern "C" __global__ void __launch_bounds__(384, 1)
@@ -386,9 +386,7 @@ conv2d_kernel(
     const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap filter_map,
     Divisor q_size, int rows, Divisor p_size, int o_size, Divisor c_size, int terms, Divisor s_size,
     int row_tiles, int column_tiles, int clusters, int y_batch_stride, int y_p_stride,
-    int y_q_stride, int x_batch_stride, int x_p_stride, int x_r_stride, int x_q_stride,
-    int x_s_stride, int x_offset, int filter_r_stride, int filter_s_stride, int filter_c_stride,
-    int size_h, int size_w) {
+    int y_q_stride) {
   const uint32 block = blockIdx.x;
   constexpr int ROWS = 256, COLUMNS = 128, DEPTH = 64;
   constexpr int STAGES = 4;

@@ -339,7 +339,7 @@ __device__ inline void wgmma<bfloat16, bfloat16, true, false>(float (&sums)[128]
 // Launch with 214016 bytes of dynamic shared memory.
 // Compile for sm_90a.
 // Assumes 4-byte alignment for the packs of `bias`.
-// Assumes 16-byte alignment for the packs of `c`.
+// Assumes 16-byte alignment for the packs of `c`, `a`, `b`.
 // Assumes that every offset fits in 32 bits.
 // Template: warpgroup_product.cu.j2
 extern "C" __global__ void __launch_bounds__(384, 1)
@@ -347,8 +347,7 @@ matmul_kernel(
     const bfloat16* __restrict__ a, const bfloat16* __restrict__ b,
     const bfloat16* __restrict__ bias, bfloat16* __restrict__ c,
     const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap b_map, int m_size,
-    int n_size, int k_size, int row_tiles, int column_tiles, int clusters, int c_m_stride,
-    int a_m_stride, int b_k_stride) {
+    int n_size, int k_size, int row_tiles, int column_tiles, int clusters, int c_m_stride) {
   const uint32 block = blockIdx.x;
   constexpr int ROWS = 128, COLUMNS = 256, DEPTH = 64;
   constexpr int STAGES = 4;

@@ -45,6 +45,20 @@ def plan(op, *args, **keywords):
     return plan_call(resolve(op.spec, args, keywords), Target())
 
 
+def tiling_of(op, case):
+    return plan_call(case.call(op.spec), case.target(Target())).kernels[0].tiling
+
+
+def product(device, case, op=kgen.ops.matmul):
+    assert tiling_of(op, case).engine == case.toy["engines"][0]
+    return find_device(device).run(op.spec, case)[0]
+
+
+def whole_numbers(dtype, *shape):
+    low = 0 if np.dtype(dtype).kind == "u" else -4
+    return np.random.default_rng(shape).integers(low, 5, shape).astype(dtype)
+
+
 def python(program, **environment):
     """What a program prints in a process of its own."""
     command, environment = [sys.executable, "-c", program], os.environ | environment

@@ -79,6 +79,13 @@ def test_only_the_helpers_that_it_uses():
     assert identifiers(source) & primitive_names() == {"uint32"}
 
 
+@pytest.mark.parametrize("name", ["matmul", "conv2d"])
+def test_a_kernel_with_tensor_maps_reads_every_number_that_it_is_given(name):
+    source = typical_source(getattr(kgen.ops, name))
+    parameters, body = re.search(r"_kernel\((.*?)\) \{(.*)", source, re.DOTALL).groups()
+    assert set(re.findall(r"(?:int|Divisor) (\w+)", parameters)) <= identifiers(body)
+
+
 def test_text_stays_in_its_comment():
     doc = 'größe */ "\\\n#error one\r#error two\u2028#error three \\'
     op = kgen.define(

@@ -17,7 +17,7 @@ from kgen.plan.target import Target
 from kgen.verify.check import Trial, View, replay
 from kgen.verify.devices import find_device
 from kgen.verify.drawing import TOY
-from tests.helpers import ROOT, array, formula, plan
+from tests.helpers import ROOT, array, formula, plan, product, tiling_of, whole_numbers
 
 ENGINES = ["lanes", "warps", "warpgroups"]
 LAYOUTS = {"NN": ((), ()), "NT": ((), (1, 0)), "TN": ((1, 0), ()), "TT": ((1, 0), (1, 0))}
@@ -29,20 +29,6 @@ def trial(a, b, engine, layout="NN", tile=(), offset=0, **toy):
     }
     schedule = Schedule(tile=tuple(zip("mn", tile, strict=False)))
     return Trial({"a": a, "b": b}, views=views, schedule=schedule, toy=TOY | {"engines": (engine,)} | toy)
-
-
-def tiling_of(op, case):
-    return plan_call(case.call(op.spec), case.target(Target())).kernels[0].tiling
-
-
-def product(device, case, op=ops.matmul):
-    assert tiling_of(op, case).engine == case.toy["engines"][0]
-    return find_device(device).run(op.spec, case)[0]
-
-
-def whole_numbers(dtype, *shape):
-    low = 0 if np.dtype(dtype).kind == "u" else -4
-    return np.random.default_rng(shape).integers(low, 5, shape).astype(dtype)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -11,8 +11,7 @@ from kgen import ops
 from kgen.lang.spec import Schedule
 from kgen.verify.check import Trial, View
 from kgen.verify.drawing import TOY
-from tests.helpers import array, formula, plan
-from tests.test_products import product, tiling_of, whole_numbers
+from tests.helpers import array, formula, plan, product, tiling_of, whole_numbers
 
 
 def convolution(x, filter, views=None, dtype="float16", **params):

@@ -43,6 +43,7 @@ from kgen.plan.kernel import (
     Tile,
     parts_of,
 )
+from kgen.plan.packing import PACK_BYTES
 from kgen.resources import TEMPLATES
 from kgen.runtime import cache as disk
 
@@ -162,6 +163,7 @@ def _alignments(kernel: Kernel, symbols: Symbols) -> Iterator[tuple[str, int]]:
     for patch in parts_of(kernel.tiling):
         if isinstance(patch, Patch) and patch.alignment > patch.access.buffer.dtype.size:
             yield symbols.buffer(patch.access.buffer), patch.alignment
+    yield from ((symbols.buffer(o.copied.buffer), PACK_BYTES) for o in kernel.mapped if o.copied)
 
 
 def _comment(text: str, indent: int = 0) -> str:

@@ -152,7 +152,7 @@ class Option:
         least = SECTOR_BYTES // size if self.method.swizzled else 8
         asked = asked_side(self.job, self.product.depth) or power_above(self.lengths[3])
         depth = max(min(LINE_BYTES // size, power_below(asked)), least)
-        if any(source.loading == "tensor_map" and source.windows for source in self.sources):
+        if any(source.windows for source in self.sources):
             # A step stays within one tap.
             depth = math.gcd(depth, self.job.nest.extents[self.product.depth[-1]])
         registers = sum(s.registers_each * side for s, side in zip(self.sources, self.tile, strict=True))

@@ -115,15 +115,20 @@ class Source:
     def mapped_batch(self) -> tuple[str, ...]:
         if windows := self.windows:
             return (windows.image,) if windows.image else ()
-        return self._batch
+        return self._batch if self.loading == "tensor_map" else ()
 
     @property
     def _batch(self) -> tuple[str, ...]:
         return tuple(loop for loop in self.product.batch if loop in self.factor.value.axes)
 
-    @cached_property
+    @property
     def windows(self) -> Windows | None:
-        """Those that the copy engine would gather, where it cannot take plain boxes."""
+        """Those that the copy engine gathers."""
+        return self._possible_windows if self.loading == "tensor_map" else None
+
+    @cached_property
+    def _possible_windows(self) -> Windows | None:
+        """Plain boxes come first, where the copy engine can take them."""
         lead = self.factor.lead
         if lead is None or self._whole_array or not self.along_depth:
             return None
@@ -132,7 +137,7 @@ class Source:
     @cached_property
     def tensor_map(self) -> TensorMap | None:
         """Its lead with no box yet, if the copy engine can take it."""
-        found = self.windows.tensor_map if self.windows else self._whole_array
+        found = self._possible_windows.tensor_map if self._possible_windows else self._whole_array
         if found is None:
             return None
         start = self.job.misalignment.get(found.buffer, 0) + found.offset

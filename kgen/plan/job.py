@@ -13,7 +13,7 @@ from kgen.lang.spec import Schedule
 from kgen.lower.loops import label_of
 from kgen.lower.narrow import narrow
 from kgen.lower.nest import Access, Buffer, Fold, Nest, Position, Read, Scalar, Store, where_of
-from kgen.plan.kernel import Address, Arg, Int, Kernel, Launch, Patch, Tiling, Walk, parts_of
+from kgen.plan.kernel import Address, Arg, Int, Kernel, Launch, Patch, Tiling, Walk, mapped_operands, parts_of
 from kgen.plan.target import Target
 
 # Launches, and the bytes of each scratch buffer that they need.
@@ -105,6 +105,10 @@ class Job:
             self.values[found] = value
         return found
 
+    def number(self, label: str, value: int) -> Int:
+        """An argument, unless it is 0, 1 or -1, which simplify the code that they are written into."""
+        return value if abs(value) <= 1 else self.arg(label, value)
+
     def extent(self, loop: str) -> Arg:
         return self.arg(f"{label_of(loop)}_size", self.nest.extents[loop])
 
@@ -152,7 +156,10 @@ class Job:
         stores = tuple(new[store] for store in nest.stores)
         nodes = walk(stores)
         rules = [rule for node in nodes if isinstance(node, Fold) for rule in node.reducer.rules]
-        addresses = [node for node in nodes if isinstance(node, Address)]
+        # A tensor map brings its own strides and bounds.
+        mapped = {operand.value for operand in mapped_operands(tiling)}
+        computed = walk([*stores, *rules], mapped.__contains__)
+        addresses = [node for node in computed if isinstance(node, Address)]
         used = {part for part in parts_of((tiling, *own.values())) if isinstance(part, Arg)}
         used |= {n for a in addresses for n in (a.offset, *dict(a.strides).values()) if isinstance(n, Arg)}
         integers = [arg for arg in self.values if arg in used]
@@ -172,7 +179,7 @@ class Job:
             reads=tuple(dict.fromkeys(node.buffer for node in nodes if isinstance(node, Read))),
             writes=(*(node.buffer for node in stores if isinstance(node, Store)), *workspace),
             integers=(*integers, *([first_block] if first_block else [])),
-            scalars=tuple(node for node in walk([*stores, *rules]) if isinstance(node, Scalar)),
+            scalars=tuple(node for node in computed if isinstance(node, Scalar)),
             first_block=first_block,
         )
         numbers = tuple(self.values[arg] for arg in integers)
@@ -202,7 +209,7 @@ class Job:
             owner = owners.get(at, "index")
 
             def number(label: str, value: int, fixed: bool = False) -> Int:
-                return value if fixed or abs(value) <= 1 else self.arg(f"{owner}_{label}", value)
+                return value if fixed else self.number(f"{owner}_{label}", value)
 
             strides = tuple(
                 (

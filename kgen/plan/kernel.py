@@ -7,7 +7,7 @@ holds the rest, so a new shape rarely compiles anything.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from kgen.dtypes import DType
 from kgen.lang.graph import Node
@@ -34,6 +34,7 @@ class Arg:
 
 
 Int = int | Arg
+_Number = TypeVar("_Number", bound=Int)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -226,14 +227,14 @@ class LongSort:
 
 
 @dataclass(frozen=True)
-class Sliding:
+class Sliding(Generic[_Number]):
     """Along one dimension, a window starts at `place * step + start`, and is read `tap * dilation` on."""
 
     place: str | None
     tap: str | None
-    step: Int
-    dilation: Int
-    start: Int
+    step: _Number
+    dilation: _Number
+    start: _Number
 
 
 @dataclass(frozen=True)
@@ -260,7 +261,7 @@ class Operand:
     box: tuple[int, int] | None
     mapped_batch: tuple[str, ...]
     # The two middle dimensions, if the map gathers windows.
-    sliding: tuple[Sliding, ...]
+    sliding: tuple[Sliding[Int], ...]
 
 
 @dataclass(frozen=True)
@@ -378,7 +379,7 @@ class Kernel:
     @property
     def mapped(self) -> tuple[Operand, ...]:
         """The operands whose tensor maps are parameters, after the buffers."""
-        return tuple(o for o in self.tiling.operands if o.box) if isinstance(self.tiling, Contract) else ()
+        return mapped_operands(self.tiling)
 
     @property
     def cluster(self) -> int:
@@ -433,6 +434,10 @@ class Plan:
     @property
     def kernels(self) -> tuple[Kernel, ...]:
         return tuple(dict.fromkeys(launch.kernel for launch in self.launches))
+
+
+def mapped_operands(tiling: Tiling) -> tuple[Operand, ...]:
+    return tuple(o for o in tiling.operands if o.box) if isinstance(tiling, Contract) else ()
 
 
 def parts_of(value: Any) -> Iterator[Any]:

@@ -240,6 +240,11 @@ class Packing:
     def scalar(self) -> "Packing":
         return replace(self, vector=1, peel=None, overlap=False)
 
+    def lane_walk(self, unroll: int) -> Walk:
+        """For packs whose places the skeleton works out by itself."""
+        assert self.lane
+        return Walk((self.lane,), (), 0, self.vector, self.patches, unroll=unroll)
+
     def walks(self, loops: Sequence[str], unroll: int) -> tuple[Walk, Walk | None]:
         """The walks over the packs and over the edges of `loops`, which end with the lane."""
         job = self.job

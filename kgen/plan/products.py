@@ -3,22 +3,17 @@
 import math
 from dataclasses import replace
 
-from kgen.dtypes import INT32
-from kgen.lang.graph import walk
 from kgen.lower.loops import label_of
-from kgen.lower.nest import Access, Buffer, Nest, Read, Store
+from kgen.lower.nest import Buffer, Nest
 from kgen.lower.products import PART, Product, find_product, split_depth
 from kgen.plan.costs import cycles
 from kgen.plan.engines import Option, asked_side, largest_store, options
-from kgen.plan.factors import Source, widest_packing
+from kgen.plan.factors import Source
 from kgen.plan.job import Job, ceil_div, power_below
-from kgen.plan.kernel import PIECE, WARP, Contract, Int, Launch, Operand, Sliding, TensorMap, Walk
-from kgen.plan.packing import LINE_BYTES, PACK_BYTES, SECTOR_BYTES, WORD, Packing
-from kgen.plan.windows import Slide
+from kgen.plan.kernel import Contract, Int, Launch, Operand, Sliding, TensorMap
+from kgen.plan.packing import LINE_BYTES, SECTOR_BYTES, WORD
+from kgen.plan.results import plan_results
 
-# An epilogue with more operations than this is written once, in a loop over the pieces.
-_LIGHT_EPILOGUE = 24
-_EPILOGUE_REGISTERS = 32
 # Results that are stored along the rows cross shared memory one by one, and cannot be held.
 _TURNED_COST = 1.1
 _ENGINES = {"lanes": "Each lane's own arithmetic", "warps": "mma.sync", "warpgroups": "wgmma"}
@@ -66,7 +61,7 @@ def _launches(job: Job, option: Option) -> list[Launch]:
     sources = [replace(source, job=job) for source in option.sources]
     operands = [_operand(job, option, source, side) for side, source in enumerate(sources)]
     turned = option.turned and option.splits == 1
-    results, held_stores = _results(job, option, turned)
+    results, held_stores = plan_results(job, option, turned)
     row_tiles, column_tiles = map(ceil_div, option.lengths[1:3], option.tile)
     tiling = Contract(
         engine=method.engine,
@@ -118,11 +113,6 @@ def _boxed(source: Source, operand: Operand) -> TensorMap:
     return replace(source.tensor_map, box=operand.box)
 
 
-def _walk(packing: Packing, unroll: int) -> Walk:
-    assert packing.lane
-    return Walk((packing.lane,), (), 0, packing.vector, packing.patches, unroll=unroll)
-
-
 def _operand(job: Job, option: Option, source: Source, side: int) -> Operand:
     packing, size = source.packing, source.stored.size
     length, lines = (option.tile[side], option.depth)[:: -1 if source.along_depth else 1]
@@ -148,78 +138,23 @@ def _operand(job: Job, option: Option, source: Source, side: int) -> Operand:
         loading=source.loading,
         along_depth=source.along_depth,
         depth_major=source.depth_major,
-        packs=_walk(packing if box is None else replace(packing, accesses=()), steps * together),
+        packs=(packing if box is None else replace(packing, accesses=())).lane_walk(steps * together),
         overlaps=packing.overlap,
         abreast=abreast,
         together=together,
         box=box,
-        mapped_batch=source.mapped_batch if box else (),
-        sliding=tuple(_sliding(job, slide) for slide in source.windows.slides)
-        if box and source.windows
-        else (),
+        mapped_batch=source.mapped_batch,
+        sliding=tuple(_sliding(job, s.sliding) for s in source.windows.slides) if source.windows else (),
     )
 
 
-def _sliding(job: Job, slide: Slide) -> Sliding:
-    def number(noun: str, value: int) -> Int:
-        return (
-            value if abs(value) <= 1 else job.arg(f"{label_of(slide.place or slide.tap or '')}_{noun}", value)
-        )
-
+def _sliding(job: Job, sliding: Sliding[int]) -> Sliding[Int]:
+    loop = sliding.place or sliding.tap
+    label = label_of(loop) if loop else "window"
     return Sliding(
-        slide.place,
-        slide.tap,
-        number("step", slide.step),
-        number("dilation", slide.dilation),
-        number("start", slide.start),
-    )
-
-
-def _results(job: Job, option: Option, turned: bool) -> tuple[Walk, Walk | None]:
-    """A lane's packs in as many pieces as it loads the epilogue's operands for at once.
-
-    Results that can wait in registers are made in pairs instead, and the second walk stores them.
-    """
-    total = option.product.total
-    nodes = walk(job.nest.stores, lambda node: node is total)
-    accesses: list[Access] = [node for node in nodes if isinstance(node, Read | Store)]
-    lane = option.product.factors[0 if turned else 1].free[-1]
-    packing = widest_packing(job, lane, accesses, largest_store(job), PACK_BYTES)
-    steps = math.prod(PIECE) // WARP // packing.vector
-    # What stays the same down a column is loaded once for all of a piece's steps.
-    others = set(option.product.factors[1 if turned else 0].free)
-    registers = sum(
-        packing.registers([p]) * (steps if p.access.axes & others else 1) for p in packing.loads()
-    )
-    pieces = math.prod(option.tile) // math.prod(PIECE) // math.prod(option.warps)
-    work = sum(1 + 4 * getattr(getattr(node, "function", None), "ulps", 0) for node in nodes)
-    is_light = (
-        work <= _LIGHT_EPILOGUE and packing.vector > 1 and job.index is INT32 and option.method.parts == 1
-    )
-    if is_light and not turned and _can_hold(option, packing):
-        store = largest_store(job)
-        return _walk(widest_packing(job, lane, accesses, store, 2), 1), _walk(
-            replace(packing, accesses=(store,)), 1
-        )
-    batch = min(pieces, power_below(_EPILOGUE_REGISTERS // max(registers, 1))) if is_light else 1
-    return _walk(packing, steps * batch), None
-
-
-def _can_hold(option: Option, packing: Packing) -> bool:
-    """Only 16-bit results fit beside the sums, and only if the loaders leave their registers.
-
-    Strips are copied out as they are, so the results must ascend along their rows.
-    Pairs are too narrow to load a whole matrix well, so each other operand is a row or a column.
-    """
-    target, ascending = option.job.target, ((packing.lane, 1),)
-    stores = [patch for patch in packing.patches if isinstance(patch.access, Store)]
-    sides = [{*option.product.batch, *factor.free} for factor in option.product.factors]
-    return (
-        option.is_mapped
-        and math.prod(option.tile) >= target.held_results
-        and option.tiles > target.held_waves * target.multiprocessors
-        and [(p.access.buffer.dtype.size, p.alignment, p.run) for p in stores] == [(2, PACK_BYTES, ascending)]
-        and all(
-            any(read.axes <= side for side in sides) for read in packing.accesses if isinstance(read, Read)
-        )
+        sliding.place,
+        sliding.tap,
+        job.number(f"{label}_step", sliding.step),
+        job.number(f"{label}_dilation", sliding.dilation),
+        job.number(f"{label}_start", sliding.start),
     )

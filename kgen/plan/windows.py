@@ -14,7 +14,7 @@ from kgen.lower.nest import Position, Read, position, where_of
 from kgen.lower.products import conjuncts
 from kgen.lower.ranges import Ranges
 from kgen.plan.job import Job
-from kgen.plan.kernel import Corners, TensorMap
+from kgen.plan.kernel import Corners, Sliding, TensorMap
 from kgen.plan.packing import LINE_BYTES
 
 # What a tensor map of four dimensions has bits for.
@@ -26,13 +26,9 @@ _Limits = tuple[float, float]
 
 @dataclass(frozen=True)
 class Slide:
-    """A dimension that is read at `place * step + tap * dilation + start`, as zeros outside its length."""
+    """A dimension that windows slide along. It reads as zeros outside its length."""
 
-    place: str | None
-    tap: str | None
-    step: int
-    dilation: int
-    start: int
+    sliding: Sliding[int]
     length: int
     # How far the last place stands past the last element.
     end: int
@@ -65,14 +61,18 @@ def find_windows(job: Job, read: Read, free: tuple[str, ...], depth: tuple[str, 
             continue
         across, down = (_slide(job, at, *p, index, limits) for p, index in zip(pairs, guarded, strict=True))
         if across and down:
-            first = at.offset - across.start * across.stride - down.start * down.stride
+            starts, steps = (
+                (across.sliding.start, down.sliding.start),
+                (across.sliding.step, down.sliding.step),
+            )
+            first = at.offset - starts[0] * across.stride - starts[1] * down.stride
             apart = at.stride(image) if image else LINE_BYTES
             tensor_map = TensorMap(
                 read.buffer.name,
                 first * size,
                 tuple(stride * size for stride in (1, across.stride, down.stride, apart)),
                 (extents[channel], across.length, down.length, extents[image] if image else 1),
-                corners=Corners((across.start, down.start), (across.end, down.end), (across.step, down.step)),
+                corners=Corners(starts, (across.end, down.end), steps),
             )
             return Windows((across, down), image, tensor_map)
     return None
@@ -117,4 +117,8 @@ def _slide(
     start, length = index.offset - origin, int(min(high, index.offset + travel + reach + 1)) - origin
     end = start + travel - (length - 1)
     fits = step <= _MOST_STEP and max(-start, abs(end)) <= _MOST_CORNER and reach <= _MOST_REACH
-    return Slide(place, tap, step, dilation, start, length, end, stride) if fits and length > 0 else None
+    return (
+        Slide(Sliding(place, tap, step, dilation, start), length, end, stride)
+        if fits and length > 0
+        else None
+    )

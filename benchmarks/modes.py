@@ -31,7 +31,7 @@ def run():
     for shape in SHAPES:
         x = random_tensor("int32", shape, 100)
         for axis in range(len(shape)):
-            ours, theirs = side_by_side([_checked(x, axis), partial(torch.mode, x, dim=axis)])
+            ours, theirs = side_by_side([(_checked(x, axis), [()]), (partial(torch.mode, dim=axis), [(x,)])])
             on_cpu = microseconds(partial(torch.mode, dim=axis), [(x.cpu(),)], round_seconds=0.005)
             print(f"| {list(shape)} | {axis} | {ours:.1f} | {theirs:.1f} | {on_cpu:.1f} |", flush=True)
     print("\n| values | 2048 | 10^6 | 10^7 |\n| --- |" + " --: |" * 3)

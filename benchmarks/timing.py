@@ -1,41 +1,37 @@
 """How a call is timed, and how one array is shared between libraries."""
 
 import statistics
-import time
-from functools import cache
+from functools import cache, partial
 
 import cupy
 import torch
 
 from kgen.dtypes import DTYPES
+from kgen.tools.clock import median_microseconds, rounds
 
-ROUNDS, ROUND_SECONDS = 5, 0.03
+TURNS, ROUND_SECONDS = 25, 0.03
 # Input sets are rotated until they add up to this, well past the L2 cache.
 ROTATED_BYTES = 200 * 2**20
 MOST_SETS = 256
 
 
-def microseconds(call, input_sets, wait=torch.cuda.synchronize, round_seconds=ROUND_SECONDS):
+def _synchronize(_):
+    torch.cuda.synchronize()
+
+
+def _calls(call, input_sets):
+    return [partial(call, *inputs) for inputs in input_sets]
+
+
+def microseconds(call, input_sets, wait=_synchronize, round_seconds=ROUND_SECONDS):
     """The median over five rounds of back-to-back calls, with the output's allocation."""
-
-    def timed(count):
-        start = time.perf_counter()
-        for i in range(count):
-            result = call(*input_sets[i % len(input_sets)])
-        wait() if wait is torch.cuda.synchronize else wait(result)
-        return (time.perf_counter() - start) / count
-
-    timed(1)
-    once = timed(1)
-    if once > round_seconds:
-        return once * 1e6
-    count = max(int(round_seconds / timed(4)), 4)
-    return statistics.median(timed(count) for _ in range(ROUNDS)) * 1e6
+    return median_microseconds(_calls(call, input_sets), wait, round_seconds)
 
 
 def side_by_side(runs, round_seconds=ROUND_SECONDS):
     """Calls and their input sets in turns, so that the changing speed of host and GPU affects all alike."""
-    turns = [[microseconds(*run, round_seconds=round_seconds) for run in runs] for _ in range(ROUNDS)]
+    clocks = [rounds(_calls(*run), _synchronize, round_seconds) for run in runs]
+    turns = [list(map(next, clocks)) for _ in range(TURNS)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 

@@ -1,7 +1,5 @@
 """Times a call, and finds the least time that the hardware could take for it."""
 
-import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -25,10 +23,10 @@ from kgen.runtime.arrays import is_phantom
 from kgen.runtime.exchange import is_array
 from kgen.runtime.executable import Executable
 from kgen.runtime.libraries import load_cupy
+from kgen.tools.clock import Calls, median_microseconds
 from kgen.tools.explain import traffic
 from kgen.verify.values import draw_values
 
-_ROUNDS = 5
 _ROUND_SECONDS = 0.004
 # Inputs rotate until they add up to this, which is well past the caches.
 _ROTATED_BYTES, _MOST_SETS = 200 * 2**20, 16
@@ -116,12 +114,15 @@ class Bench:
             for i in range(count := max(len(launches), 4)):
                 launches[i % len(launches)](outs)
             graph = stream.end_capture()
-            return _microseconds([graph.launch], stream.synchronize) / count
+            return _microseconds([graph.launch], on_gpu=True) / count
+
+    def _call(self, arguments: Mapping[str, Any]) -> None:
+        """Drops the results, since memory may not have room for two calls' at once."""
+        self.op(**arguments)
 
     def measure(self) -> Measurement:
         op, call = self.op, self.call
-        wait = self.xp.cuda.get_current_stream().synchronize if self.on_gpu else lambda: None
-        whole = _microseconds([partial(op, **arguments) for arguments in self.sets], wait)
+        whole = _microseconds([partial(self._call, arguments) for arguments in self.sets], self.on_gpu)
         launches = plan_call(call, self.target).launches
         reads = [traffic(launch.job, Read) for launch in launches]
         most = {name: max((sizes[name] for sizes in reads), default=0) for name in call.arrays}
@@ -164,19 +165,10 @@ def _device() -> int:
     return int(load_cupy().cuda.runtime.getDevice())
 
 
-def _microseconds(calls: Sequence[Callable[[], object]], wait: Callable[[], object]) -> float:
-    """The median of some rounds, each of which takes the calls in turn."""
-
-    def seconds(count: int) -> float:
-        start = time.perf_counter()
-        for i in range(count):
-            calls[i % len(calls)]()
-        wait()
-        return (time.perf_counter() - start) / count
-
-    seconds(1)
-    count = max(round(_ROUND_SECONDS / seconds(len(calls))), len(calls))
-    return statistics.median(seconds(count) for _ in range(_ROUNDS)) * 1e6
+def _microseconds(calls: Calls, on_gpu: bool) -> float:
+    """On the current stream."""
+    wait = load_cupy().cuda.get_current_stream().synchronize if on_gpu else lambda: None
+    return median_microseconds(calls, lambda _: wait(), _ROUND_SECONDS)
 
 
 @cache
@@ -186,8 +178,7 @@ def copy_speed(on_gpu: bool) -> float:
     source, target = xp.zeros(size, np.uint8), xp.empty(size, np.uint8)
     if not on_gpu:
         source.fill(1)  # Pages that were never written are all one page.
-    wait = xp.cuda.get_current_stream().synchronize if on_gpu else lambda: None
-    return 2 * size / _microseconds([partial(xp.copyto, target, source)], wait)
+    return 2 * size / _microseconds([partial(xp.copyto, target, source)], on_gpu)
 
 
 def _flops(launch: Launch) -> int:

@@ -184,6 +184,10 @@ __device__ inline void arrive_expecting(Barrier& barrier, int bytes) {
 #endif
 
 #ifdef __CUDACC__
+__device__ inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+#endif
+
+#ifdef __CUDACC__
 // Starts a copy of the box at a corner, to each of the cluster's BLOCKS. Past the array it has zeros.
 template <int BLOCKS>
 __device__ inline void copy_box(void* shared, const TensorMap& map, Barrier& barrier, int x, int y, int z = 0, int w = 0) {
@@ -207,6 +211,11 @@ template <int COUNT>
 __device__ inline void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT>
 __device__ inline void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+#endif
+
+#ifdef __CUDACC__
+// A launch may start before the stream's earlier kernels have finished. It touches no memory until this.
+__device__ inline void await_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 #endif
 
 // A place in a ring of stages, and the parity of the laps before it.
@@ -337,7 +346,7 @@ __device__ inline void wgmma<bfloat16, bfloat16, true, false>(float (&sums)[128]
 
 // Each block makes 128 x 256 tiles of a product with wgmma, 64 terms at a step.
 // Launch with 214016 bytes of dynamic shared memory.
-// Compile for sm_90a.
+// Compile for sm_90a. Launches may use programmatic stream serialization.
 // Assumes 4-byte alignment for the packs of `bias`.
 // Assumes 16-byte alignment for the packs of `c`, `a`, `b`.
 // Assumes that every offset fits in 32 bits.
@@ -367,12 +376,14 @@ matmul_kernel(
   const uint32 tiles = row_tiles * column_tiles;
   const uint32 warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0);
   const uint32 lane = threadIdx.x % 32;
+  if (threadIdx.x == WARPS * 32) prefetch_map(a_map), prefetch_map(b_map);
   if (threadIdx.x < STAGES) {
     start_barrier(shared.filled[threadIdx.x], 1);
     start_barrier(shared.emptied[threadIdx.x], WARPS);
     fence_for_async();
   }
   __syncthreads();
+  await_earlier_kernels();
   Ring<STAGES> ring;
   if (warp >= WARPS) {
     // These warps load.

@@ -45,7 +45,7 @@ def compile_call(call: Call, target: Target, portable: bool = False) -> Executab
         ]
         numbers += [np.array(scalars.value(s.source.node), s.dtype.numpy)[()] for s in kernel.scalars]
         buffers = tuple(buffer.name for buffer in (*kernel.reads, *kernel.writes))
-        grid = launch.blocks, launch.threads, kernel.cluster, kernel.shared_bytes
+        grid = launch.blocks, launch.threads, kernel.cluster, kernel.shared_bytes, kernel.starts_early
         steps.append(Step(entries[kernel], *grid, buffers, launch.maps, tuple(numbers)))
     zeroed = {name: size for name, size in planned.scratch.items() if name in (COUNTERS, CELLS)}
     return Executable(

@@ -67,6 +67,7 @@ BUGS = {
     "a product that ignores its last terms": ("matmul", r"first_term \+ DEPTH - 1\) / DEPTH", "first_term) / DEPTH"),
     "tiles that are not waited for": ("matmul", r"await_phase\(shared.filled\[ring.slot\], ring.lap\);", ""),
     "tiles that are overwritten in use": ("matmul", r"await_phase\(shared.emptied\[ring.slot\], ring.lap \^ 1\);", ""),
+    "earlier kernels that are not waited for": ("matmul", r"\n  await_earlier_kernels\(\);", ""),
     "a piece read before it is written": ("matmul", r"(\(own\);)\s+__syncwarp\(\);", r"\1"),
     "floats in two parts": ("matmul", r"multiply_in_warp\w*\(partial, shared.lhs\[[\w.]+\]\[(1)\], shared.rhs\[[\w.]+\]\[1\][^;]*;", ""),
     "infinities left to the tensor cores": ("matmul", r"__ballot_sync\(0xffffffff, !trusted\)", "false"),

@@ -103,9 +103,7 @@ def render(program: Program, kernels: tuple[Kernel, ...], portable: bool = False
     entries = tuple(stem + str(i + 1) * (len(kernels) > 1) for i in range(len(kernels)))
     bodies = [_render_kernel(kernel, entry, portable) for kernel, entry in zip(kernels, entries, strict=True)]
     wgmma = (
-        environment().get_template("wgmma.cu.j2").render(tiling=k.tiling)
-        for k in kernels
-        if _by_warpgroups(k)
+        environment().get_template("wgmma.cu.j2").render(tiling=k.tiling) for k in kernels if k.by_warpgroups
     )
     instructions = [text.strip() for text in dict.fromkeys(wgmma)]
     fallback = ["multiply_without_wgmma"] if portable and instructions else []
@@ -122,12 +120,8 @@ def render(program: Program, kernels: tuple[Kernel, ...], portable: bool = False
     return Source(text, entries)
 
 
-def _by_warpgroups(kernel: Kernel) -> bool:
-    return isinstance(kernel.tiling, Contract) and kernel.tiling.engine == "warpgroups"
-
-
 def template_of(kernel: Kernel) -> str:
-    return "warpgroup_" * _by_warpgroups(kernel) + _SKELETONS[type(kernel.tiling)][0]
+    return "warpgroup_" * kernel.by_warpgroups + _SKELETONS[type(kernel.tiling)][0]
 
 
 def _render_kernel(kernel: Kernel, entry: str, portable: bool) -> str:

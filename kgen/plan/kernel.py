@@ -377,6 +377,15 @@ class Kernel:
         return self.tiling.shared_bytes if isinstance(self.tiling, Contract) else 0
 
     @property
+    def by_warpgroups(self) -> bool:
+        return isinstance(self.tiling, Contract) and self.tiling.engine == "warpgroups"
+
+    @property
+    def starts_early(self) -> bool:
+        """Whether it sets itself up while the stream's earlier kernels finish, and then waits for them."""
+        return self.by_warpgroups
+
+    @property
     def mapped(self) -> tuple[Operand, ...]:
         """The operands whose tensor maps are parameters, after the buffers."""
         return mapped_operands(self.tiling)

@@ -45,7 +45,7 @@ class _Launch(ctypes.Structure):
     _fields_ = (
         ("entry", c_void_p),
         ("arguments", ctypes.POINTER(c_uint64)),
-        *((name, c_int64) for name in ("blocks", "threads", "cluster", "shared_bytes")),
+        *((name, c_int64) for name in ("blocks", "threads", "cluster", "shared_bytes", "starts_early")),
     )
 
 
@@ -138,7 +138,9 @@ def _launch(library: ctypes.CDLL, step: Step, arrays: Mapping[str, Array]) -> _L
     slots = [*(arrays[name].ctypes.data for name in step.buffers), *map(ctypes.addressof, maps), *step.slots]
     entry = ctypes.cast(library[f"launch_{step.entry}"], c_void_p)
     arguments = (c_uint64 * len(slots))(*slots)
-    launch = _Launch(entry, arguments, step.blocks, step.threads, step.cluster, step.shared_bytes)
+    launch = _Launch(
+        entry, arguments, step.blocks, step.threads, step.cluster, step.shared_bytes, step.starts_early
+    )
     launch.maps = maps  # They must live as long as their addresses do.
     return launch
 

@@ -16,6 +16,7 @@ class Step:
     threads: int
     cluster: int
     shared_bytes: int
+    starts_early: bool
     # The kernel's parameters: pointers to these buffers, then these maps, and then these numbers.
     buffers: tuple[str, ...]
     maps: tuple[TensorMap, ...]

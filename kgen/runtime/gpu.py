@@ -3,13 +3,14 @@
 import ctypes
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 from kgen.errors import Error
-from kgen.runtime.executable import Executable
+from kgen.runtime.driver import EarlyLaunch
+from kgen.runtime.executable import Executable, Step
 from kgen.runtime.libraries import Library, library_of, load_cupy, packed
 from kgen.runtime.nvrtc import cubin
 from kgen.runtime.tensor_maps import EncodedMap
@@ -55,6 +56,15 @@ def _function(source: str, entry: str, shared_bytes: int, device: int) -> int:
     return int(function)
 
 
+def _launch(source: str, step: Step, device: int) -> Callable[[int, int, int], None]:
+    """It takes the driver's last three arguments: the stream, the table of parameters, and no extras."""
+    function = _function(source, step.entry, step.shared_bytes, device)
+    if step.starts_early:
+        return EarlyLaunch(function, step)
+    grid = step.blocks, 1, 1, step.threads, 1, 1, step.shared_bytes
+    return partial(load_cupy().cuda.driver.launchKernel, function, *grid)
+
+
 @dataclass(frozen=True)
 class _Workspace:
     """Memory for the kernels of one stream, which run one after another and so can share it."""
@@ -93,10 +103,7 @@ class _Parameters(threading.local):
                 table = (ctypes.c_uint64 * len(addresses))(*addresses)
                 self.memory += [numbers, table]
                 maps += encoded
-                function = _function(executable.source, step.entry, step.shared_bytes, device)
-                launches.append(
-                    (function, step.blocks, step.threads, step.shared_bytes, ctypes.addressof(table))
-                )
+                launches.append((_launch(executable.source, step, device), ctypes.addressof(table)))
         self.ready = partial(struct.Struct(f"{len(names)}Q").pack_into, pointers, 0), maps, launches
 
 
@@ -121,7 +128,7 @@ class Launcher:
         }
         self.needs_memory = bool(executable.scratch or executable.zeroed or constants)
         self.pointer, self.stream = library.pointer, library.stream
-        self.current_device, self.launch = cupy.cuda.runtime.getDevice, cupy.cuda.driver.launchKernel
+        self.current_device = cupy.cuda.runtime.getDevice
 
     def run(self, inputs: Sequence[Any], outs: Sequence[Any] | None = None) -> Sequence[Any]:
         """`inputs` leaves the constants out."""
@@ -138,8 +145,8 @@ class Launcher:
         fill(*pointers)
         for place, tensor_map in maps:
             tensor_map.point_at(pointers[place])
-        for function, blocks, threads, shared_bytes, table in launches:
-            self.launch(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, table, 0)
+        for launch, table in launches:
+            launch(stream, table, 0)
         return outs
 
     def may_share_memory(self, inputs: Sequence[Any], outs: Sequence[Any]) -> bool:

@@ -1,16 +1,11 @@
-"""Tensor maps, in the form that the copy engine reads.
-
-The driver is called directly. cuda.bindings would first look up every function that it knows of, and
-compute-sanitizer reports each that the installed driver lacks as an error in the user's program.
-"""
+"""Tensor maps, in the form that the copy engine reads."""
 
 import ctypes
-import sys
 from ctypes import c_int, c_uint64, c_void_p
-from functools import cache
 
 from kgen.errors import Error
 from kgen.plan.kernel import TensorMap
+from kgen.runtime.driver import load_driver
 
 # Encoding needs an address that is aligned, and never reads it.
 _SOME_ADDRESS = 256
@@ -21,13 +16,6 @@ _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _NOT_INTERLEAVED, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 
 
-@cache
-def _driver() -> ctypes.CDLL:
-    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    driver.cuTensorMapReplaceAddress.argtypes = [c_void_p, c_void_p]
-    return driver
-
-
 def _ints(*values: int) -> ctypes.Array[c_int]:
     return (c_int * len(values))(*values)
 
@@ -36,7 +24,7 @@ class EncodedMap:
     """It is encoded once. Pointing it at another array of the same form costs far less."""
 
     def __init__(self, described: TensorMap) -> None:
-        driver, (size, *strides) = _driver(), described.strides
+        driver, (size, *strides) = load_driver(), described.strides
         # The driver wants more alignment than ctypes gives.
         self.memory = ctypes.create_string_buffer(2 * _BYTES)
         self.address = ctypes.addressof(self.memory) + -ctypes.addressof(self.memory) % _BYTES

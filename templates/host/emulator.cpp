@@ -56,6 +56,7 @@ void access(const void* pointer, int size, bool write, void* code) {
   for (int r = 0; r < run.region_count; ++r) {
     const Region& region = run.regions[r];
     if (!region.contains(address, size) || (write && region.role == Region::INPUT)) continue;
+    if (run.fiber->is_early) fail("access while earlier kernels may still be running", code, r, address, write);
     if (region.role == Region::INPUT || region.role == Region::ZEROED) return;
     Stamp* const stamps = &run.writes[r][(address - region.begin) / region.item_size];
     for (int i = 0; i * region.item_size < size; ++i) {
@@ -215,6 +216,8 @@ void kgen_copy_box(void* shared, const void* description, void* barrier, const i
     count_at(phase_barrier(block, barrier, code), 0, -array.bytes());
   }
 }
+
+void kgen_await_earlier_kernels() { run.fiber->is_early = false; }
 
 void kgen_fence() {
   Ordering& ordering = run.orderings[run.now.block];

@@ -40,6 +40,7 @@ void kgen_block_barrier(int line);
 void kgen_cluster_barrier(int line);
 // With a lane of -1, a bit for each lane whose value is not zero.
 unsigned kgen_shuffle(unsigned value, int lane, int line);
+void kgen_await_earlier_kernels();
 void kgen_fence();
 void kgen_wait_for_memory();
 void kgen_atomic(void* address, int size);

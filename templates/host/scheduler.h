@@ -17,7 +17,7 @@ namespace kgen {
 struct Launch {
   void (*entry)(const uint64_t*);
   const uint64_t* arguments;
-  int64_t blocks, threads, cluster, shared_bytes;
+  int64_t blocks, threads, cluster, shared_bytes, starts_early;
 };
 
 struct Fault {
@@ -39,7 +39,7 @@ using Collective = void (*)(void* const* lanes);
 struct Fiber {
   jmp_buf start, resume;
   char* stack;
-  bool started;
+  bool started, is_early;
   Wait wait;
   int line;
   void* code;
@@ -102,6 +102,7 @@ char* library_base(const void* address) {
 
 void fiber_main() {
   if (!_setjmp(run.fiber->start)) _longjmp(run.scheduler, 1);
+  run.fiber->is_early = run.launch->starts_early;
   run.launch->entry(run.launch->arguments);
   run.fiber->wait = Wait::DONE;
   _longjmp(run.scheduler, 1);

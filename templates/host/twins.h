@@ -31,10 +31,12 @@ inline void await_phase(Barrier& barrier, unsigned parity) { kgen::kgen_await_ph
 inline void fence_for_async() {}
 template <int> inline void give_up_registers() {}
 template <int> inline void take_registers() {}
+inline void await_earlier_kernels() { kgen::kgen_await_earlier_kernels(); }
 
 struct TensorMap {
   const void* array;
 };
+inline void prefetch_map(const TensorMap&) {}
 template <int BLOCKS>
 inline void copy_box(void* shared, const TensorMap& map, Barrier& barrier, int x, int y, int z = 0, int w = 0) {
   const int corner[4] = {x, y, z, w};

@@ -111,6 +111,11 @@ __device__ inline void arrive_expecting(Barrier& barrier, int bytes) {
 }
 #endif
 
+//: prefetch_map
+#ifdef __CUDACC__
+__device__ inline void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+#endif
+
 //: copy_box
 #ifdef __CUDACC__
 // Starts a copy of the box at a corner, to each of the cluster's BLOCKS. Past the array it has zeros.
@@ -160,6 +165,12 @@ template <int COUNT>
 __device__ inline void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT>
 __device__ inline void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+#endif
+
+//: await_earlier_kernels
+#ifdef __CUDACC__
+// A launch may start before the stream's earlier kernels have finished. It touches no memory until this.
+__device__ inline void await_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 #endif
 
 //: Ring

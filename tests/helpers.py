@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import kgen
 from kgen.call import resolve
@@ -65,6 +66,10 @@ def python(program, **environment):
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
+
+
+# Tests with this mark run in one worker, so that each op is drawn once.
+shares_draws = pytest.mark.xdist_group("default draws")
 
 
 @cache

@@ -8,7 +8,7 @@ import kgen
 from kgen.plan.target import Target
 from kgen.verify.check import EXAMPLES, Checker
 from kgen.verify.devices import Device
-from tests.helpers import default_draws
+from tests.helpers import default_draws, shares_draws
 
 HALF = "[&](float x) { return x != x ? x : widen_float16(round_to_float16_pair(x, 0)); }"
 
@@ -79,6 +79,7 @@ BUGS = {
 }  # fmt: skip
 
 
+@shares_draws
 @pytest.mark.parametrize("bug", BUGS)
 def test_the_default_check_catches(bug):
     name, pattern, replacement = BUGS[bug]

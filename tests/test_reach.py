@@ -14,7 +14,7 @@ from kgen.resources import TEMPLATES
 from kgen.running import prepared
 from kgen.verify.coverage import PATHS
 from kgen.verify.devices import find_device
-from tests.helpers import ROOT, default_draws, formula
+from tests.helpers import ROOT, default_draws, formula, shares_draws
 
 MASKED_ORDER = formula(
     "argmode(x, over=k, where=x != 1) + median(x, over=k, where=x != 1, empty=0)",
@@ -88,6 +88,7 @@ def outcomes(monkeypatch):
     return branches, seen
 
 
+@shares_draws
 def test_every_variant_and_template_branch_is_reached(outcomes):
     covered = set()
     for op, device in [*product(OPS, [find_device("emulator")]), *product(CPU_OPS, [find_device("cpu")])]:

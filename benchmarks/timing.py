@@ -7,9 +7,9 @@ import cupy
 import torch
 
 from kgen.dtypes import DTYPES
-from kgen.tools.clock import median_microseconds, rounds
+from kgen.tools.clock import median_microseconds
 
-TURNS, ROUND_SECONDS = 25, 0.03
+TURNS, ROUND_SECONDS = 5, 0.03
 # Input sets are rotated until they add up to this, well past the L2 cache.
 ROTATED_BYTES = 200 * 2**20
 MOST_SETS = 256
@@ -19,19 +19,17 @@ def _synchronize(_):
     torch.cuda.synchronize()
 
 
-def _calls(call, input_sets):
-    return [partial(call, *inputs) for inputs in input_sets]
-
-
 def microseconds(call, input_sets, wait=_synchronize, round_seconds=ROUND_SECONDS):
     """The median over five rounds of back-to-back calls, with the output's allocation."""
-    return median_microseconds(_calls(call, input_sets), wait, round_seconds)
+    return median_microseconds([partial(call, *inputs) for inputs in input_sets], wait, round_seconds)
 
 
 def side_by_side(runs, round_seconds=ROUND_SECONDS):
-    """Calls and their input sets in turns, so that the changing speed of host and GPU affects all alike."""
-    clocks = [rounds(_calls(*run), _synchronize, round_seconds) for run in runs]
-    turns = [list(map(next, clocks)) for _ in range(TURNS)]
+    """Calls and their input sets in turns, so that the changing speed of host and GPU affects all alike.
+
+    A turn is five rounds. In shorter ones, a call that draws more power would slow the other's clock.
+    """
+    turns = [[microseconds(*run, round_seconds=round_seconds) for run in runs] for _ in range(TURNS)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 

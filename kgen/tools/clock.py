@@ -2,17 +2,14 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Sequence
 
-ROUNDS = 5
+_ROUNDS = 5
 Calls = Sequence[Callable[[], object]]
-# Returns once the call that gave this result is done.
-Wait = Callable[[object], object]
 
 
-def rounds(calls: Calls, wait: Wait, round_seconds: float) -> Iterator[float]:
-    """The microseconds of a call in one round after another, each of which takes the calls in turn."""
+def median_microseconds(calls: Calls, wait: Callable[[object], object], round_seconds: float) -> float:
+    """Of one call, over some rounds that each take the calls in turn and then `wait` for the last result."""
 
     def seconds(count: int) -> float:
         start = time.perf_counter()
@@ -23,9 +20,4 @@ def rounds(calls: Calls, wait: Wait, round_seconds: float) -> Iterator[float]:
 
     seconds(1)
     count = max(round(round_seconds / seconds(len(calls))), len(calls))
-    while True:
-        yield seconds(count) * 1e6
-
-
-def median_microseconds(calls: Calls, wait: Wait, round_seconds: float) -> float:
-    return statistics.median(islice(rounds(calls, wait, round_seconds), ROUNDS))
+    return statistics.median(seconds(count) for _ in range(_ROUNDS)) * 1e6

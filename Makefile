@@ -18,7 +18,7 @@ bench:
 	$(PYTHON) -m benchmarks
 
 fuzz: .venv/dev
-	$(BIN)/pytest -q -n auto --hypothesis-profile long tests/test_random_specs.py
+	$(BIN)/pytest -q -n auto --hypothesis-profile long tests/test_random_specs.py tests/test_stock_ops.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import kgen
 from kgen.dtypes import convert, from_numpy
+from kgen.verify.check import EXAMPLES
 from tests.helpers import STOCK
 
 
@@ -231,8 +232,10 @@ def test_agrees_with_independent_numpy(name):
 
 
 @pytest.mark.parametrize("name", STOCK)
-def test_passes_its_check(name, device):
-    assert kgen.check(getattr(kgen.ops, name), device=device, examples=150, seed=1).elements > 0
+def test_passes_its_check(name, device, pytestconfig):
+    is_long = pytestconfig.getoption("hypothesis_profile") == "long"
+    examples = EXAMPLES if is_long else {"emulator": 60, "gpu": 150}[device]
+    assert kgen.check(getattr(kgen.ops, name), device=device, examples=examples, seed=1).elements > 0
 
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int16, np.float16, np.float64])

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 
 import kgen
+from kgen.pipeline import plan_call
 from kgen.plan.target import Target
 from kgen.verify.check import Checker, Trial, judge_of
 from kgen.verify.devices import Device
@@ -151,3 +152,9 @@ from tests.helpers import python, default_draws
 print([trial.views for trial, _ in default_draws(kgen.ops.min, "emulator")])
 """
     assert python(program.format("os")) == python(program.format("kgen.cli.main, kgen.tools.tune"))
+
+
+def test_a_check_on_a_gpu_spends_no_call_on_a_thousand_launches():
+    spec = kgen.ops.mode.spec
+    chosen = Checker(spec, Device("gpu", Target())).choose(48, seed=2)
+    assert max(len(plan_call(t.call(spec), t.target(Target())).launches) for t, _ in chosen) <= 256

@@ -18,13 +18,6 @@ from tests.helpers import ROOT, STOCK
 pytestmark = pytest.mark.gpu
 needs_sanitizer = pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer")
 
-# Products are by far the slowest under a sanitizer, so each has a process to itself.
-PRODUCTS = ["matmul", "conv2d"]
-SHARES = [
-    *([name] for name in PRODUCTS),
-    *([name for name in STOCK[i::3] if name not in PRODUCTS] for i in range(3)),
-]
-
 
 @pytest.fixture
 def cupy():
@@ -125,18 +118,17 @@ def sanitized(tool, *arguments):
 
 
 @needs_sanitizer
-@pytest.mark.parametrize("share", SHARES, ids=lambda names: names[0])
+@pytest.mark.parametrize("name", STOCK)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_compute_sanitizer_finds_nothing(tool, share):
+def test_compute_sanitizer_finds_nothing(tool, name):
+    examples = 240 if name in ("matmul", "conv2d") else 48
     # With no pool, each array is an allocation of its own, whose ends the sanitizer knows.
     program = f"""
 import cupy, kgen
 cupy.cuda.set_allocator(None)
-for name in {share}:
-    op = getattr(kgen.ops, name)
-    print(kgen.check(op, device="gpu", examples=240 if name in {PRODUCTS} else 48, seed=2))
+print(kgen.check(kgen.ops.{name}, device="gpu", examples={examples}, seed=2))
 """
-    assert sanitized(tool, "-c", program).count("agree with NumPy") == len(share)
+    assert "agree with NumPy" in sanitized(tool, "-c", program)
 
 
 @needs_sanitizer

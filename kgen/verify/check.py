@@ -47,6 +47,8 @@ _CALLS_FOR_EACH_SHAPE = 3
 _DRAWS_FOR_EACH_KERNEL = 7
 # More threads than this take the emulator long, and reach no other code.
 _MOST_EMULATED_THREADS = 2**13
+# The same goes for launches on a GPU, where a toy's small grids can take thousands.
+_MOST_LAUNCHES = 256
 
 Reference = Callable[..., Any]
 
@@ -178,7 +180,8 @@ class Checker:
             call = prepared(trial.call(self.spec))
             plan = plan_call(call, trial.target(self.device.target))
             threads = sum(launch.blocks * launch.threads for launch in plan.launches)
-            if on_gpu or threads <= _MOST_EMULATED_THREADS or not drawn:
+            is_quick = len(plan.launches) <= _MOST_LAUNCHES if on_gpu else threads <= _MOST_EMULATED_THREADS
+            if is_quick or not drawn:
                 drawn.append((trial, features(trial, call, plan), len(plan.kernels)))
         if not drawn:
             raise NoValidCall(f"none of the calls that were drawn is valid. The last gave: {refusals[-1]}")

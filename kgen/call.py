@@ -12,11 +12,12 @@ import numpy as np
 
 from kgen.dtypes import BOOL, DTYPES, INT64, Array, DType, Number, convert, from_numpy, named
 from kgen.errors import CallError, did_you_mean
+from kgen.ir.scalars import ParamValue, Scalars
+from kgen.ir.shapes import Shapes
 from kgen.lang.preconditions import check_preconditions
-from kgen.lang.program import Program, Variant, bind, resolve_types
-from kgen.lang.scalars import Scalars
-from kgen.lang.shapes import Shapes, match_shapes
-from kgen.lang.spec import Parameter, ParamValue, Schedule, Spec
+from kgen.lang.program import BoundSpec, Variant, bind, resolve_types
+from kgen.lang.shapes import match_shapes
+from kgen.lang.spec import Parameter, Schedule, Spec
 from kgen.runtime.arrays import HOST, Layout, layout_of
 
 _MOST_OUTPUT_BYTES = 2**48
@@ -24,7 +25,7 @@ _MOST_OUTPUT_BYTES = 2**48
 
 @dataclass(frozen=True)
 class Call:
-    program: Program
+    program: BoundSpec
     shapes: Shapes
     scalars: Scalars
     # The inputs that were given. Numbers and lists have become NumPy arrays, and are `constants`.
@@ -108,7 +109,7 @@ def resolve(spec: Spec, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> C
     )
 
 
-def check_fit(program: Program, shapes: Shapes, room: int, whose: str) -> None:
+def check_fit(program: BoundSpec, shapes: Shapes, room: int, whose: str) -> None:
     for name, output in program.outputs.items():
         shape = shapes.of(name)
         if (size := math.prod(shape) * output.dtype.size) > room or max(
@@ -227,7 +228,7 @@ def _axes(spec: Spec, value: Any) -> tuple[int, ...] | None:
     return tuple(map(operator.index, items))
 
 
-def _outs(program: Program, shapes: Shapes, value: Any) -> tuple[Any, ...]:
+def _outs(program: BoundSpec, shapes: Shapes, value: Any) -> tuple[Any, ...]:
     name, count = program.spec.name, len(program.outputs)
     outs = (None,) * count if value is None else tuple(value) if isinstance(value, tuple | list) else (value,)
     if len(outs) != count:

@@ -16,13 +16,13 @@ from kgen.lang.program import validate
 from kgen.lang.spec import Spec
 from kgen.lang.syntax import Site
 from kgen.pipeline import compile_call
-from kgen.plan.target import CPU, Target
 from kgen.running import check_fit_on_gpu, check_fit_on_host, delivered, prepared, run, target_of, to_host
 from kgen.runtime import cpu, gpu, nvrtc
 from kgen.runtime.arrays import HOST
 from kgen.runtime.emulator import emulate
 from kgen.runtime.exchange import Exchange, is_array
 from kgen.runtime.forms import describers
+from kgen.target import CPU, Target
 
 _MOST_REMEMBERED = 1024
 

@@ -8,17 +8,17 @@ import numpy as np
 
 from kgen.call import Call
 from kgen.emit.render import render
-from kgen.lang.graph import Reduce, Reducer, walk
-from kgen.lang.program import Program
+from kgen.ir.nodes import Reducer, RowOp, walk
+from kgen.lang.program import BoundSpec
 from kgen.lower.fuse import lower
 from kgen.lower.nest import dense_strides
-from kgen.plan.job import ceil_div
-from kgen.plan.kernel import CELLS, COUNTERS, Plan
-from kgen.plan.packing import PACK_BYTES
-from kgen.plan.planner import plan
-from kgen.plan.target import Target
 from kgen.runtime.arrays import layout_of
 from kgen.runtime.executable import Executable, Step
+from kgen.schedule.planner import Plan, plan
+from kgen.target import Target
+from kgen.tile.job import ceil_div
+from kgen.tile.kernel import CELLS, COUNTERS
+from kgen.tile.packing import PACK_BYTES
 
 
 def plan_call(call: Call, target: Target) -> Plan:
@@ -45,7 +45,13 @@ def compile_call(call: Call, target: Target, portable: bool = False) -> Executab
         ]
         numbers += [np.array(scalars.value(s.source.node), s.dtype.numpy)[()] for s in kernel.scalars]
         buffers = tuple(buffer.name for buffer in (*kernel.reads, *kernel.writes))
-        grid = launch.blocks, launch.threads, kernel.cluster, kernel.shared_bytes, kernel.starts_early
+        grid = (
+            launch.blocks,
+            launch.threads,
+            kernel.needs.cluster,
+            kernel.needs.shared_bytes,
+            kernel.needs.starts_early,
+        )
         steps.append(Step(entries[kernel], *grid, buffers, launch.maps, tuple(numbers)))
     zeroed = {name: size for name, size in planned.scratch.items() if name in (COUNTERS, CELLS)}
     return Executable(
@@ -106,9 +112,9 @@ def _plan(request: _Request) -> Plan:
 
 
 @lru_cache(maxsize=1024)
-def _host_integers(program: Program) -> list[Any]:
+def _host_integers(program: BoundSpec) -> list[Any]:
     """The integers that the host works out, whose values lowering relies on."""
-    reducers = (node.how for node in program.nodes if isinstance(node, Reduce))
+    reducers = (node.how for node in program.nodes if isinstance(node, RowOp))
     rules = [rule for reducer in reducers if isinstance(reducer, Reducer) for rule in reducer.rules]
     nodes = walk([*(output.value for output in program.outputs.values()), *rules], lambda node: node.uniform)
     return [node for node in nodes if node.uniform and not node.dtype.is_float]

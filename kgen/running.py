@@ -10,11 +10,11 @@ import numpy as np
 from kgen.call import Call, check_fit
 from kgen.dtypes import Array
 from kgen.pipeline import compile_call
-from kgen.plan.target import Target, target_for
 from kgen.runtime import gpu
 from kgen.runtime.arrays import HOST, aligned_empty, layout_of
 from kgen.runtime.executable import Executable
 from kgen.runtime.libraries import library_of
+from kgen.target import Target, target_for
 
 # Runs an executable on inputs and on the arrays given as `out=`.
 Runner = Callable[[Executable, Sequence[Any], Sequence[Any]], Sequence[Any]]

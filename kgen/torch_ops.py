@@ -15,7 +15,7 @@ from kgen.call import Call, bound_arguments, resolve
 from kgen.dtypes import named
 from kgen.emit.names import identifier
 from kgen.errors import CallError, Error
-from kgen.lang.graph import Apply, Node, Size, walk
+from kgen.ir.nodes import Apply, Node, Size, walk
 from kgen.lang.parse import listed
 from kgen.op import Op
 from kgen.runtime.arrays import phantom

@@ -11,8 +11,8 @@ import kgen
 from kgen.call import resolve
 from kgen.dtypes import DTYPES
 from kgen.pipeline import plan_call
-from kgen.plan.target import Target
 from kgen.runtime.arrays import phantom
+from kgen.target import Target
 from kgen.verify.check import EXAMPLES, Checker
 from kgen.verify.devices import find_device
 

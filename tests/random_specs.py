@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from hypothesis import strategies as st
 
 from kgen.dtypes import DTYPES
-from kgen.functions import FORMULAS, FUNCTIONS, Rule
+from kgen.ir.functions import FORMULAS, FUNCTIONS, Rule
 from kgen.verify.choices import Choices
 
 REAL = [name for name, f in FUNCTIONS.items() if f.public and f.arity == 1 and f.rule is Rule.REAL]

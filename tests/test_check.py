@@ -12,7 +12,7 @@ from hypothesis import given, settings
 
 import kgen
 from kgen.pipeline import plan_call
-from kgen.plan.target import Target
+from kgen.target import Target
 from kgen.verify.check import Checker, Trial, judge_of
 from kgen.verify.devices import Device
 from tests.helpers import formula, python

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import kgen
 from kgen.cli.main import app
-from kgen.functions import FUNCTIONS
+from kgen.ir.functions import FUNCTIONS
 from tests.helpers import ROOT, STOCK
 
 PAGES = {page.stem: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -7,10 +7,10 @@ import pytest
 
 from kgen.call import resolve
 from kgen.pipeline import compile_call
-from kgen.plan.target import Target
 from kgen.runtime import nvrtc
 from kgen.runtime.arrays import aligned_empty
 from kgen.runtime.libraries import load_cupy
+from kgen.target import Target
 from tests.helpers import formula, plan
 
 SIDE = 2048
@@ -34,7 +34,7 @@ def scaled_product(loading, allocate):
     matrix = memory[start : start + SIDE**2].reshape(SIDE, SIDE)
     arguments = (matrix, matrix, matrix[0], matrix[0, 0, ...])
     (kernel,) = plan(op, *arguments).kernels
-    assert kernel.starts_early
+    assert kernel.needs.starts_early
     assert kernel.tiling.operands[0].loading == loading
     return op, memory, arguments
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from kgen import ops
-from kgen.plan.target import Target
 from kgen.runtime.libraries import load_cupy
+from kgen.target import Target
 from kgen.tools.bench import Bench
 from kgen.tools.export import export
 from tests.helpers import array, formula

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kgen.dtypes import FLOAT32
-from kgen.functions import FUNCTIONS
+from kgen.ir.functions import FUNCTIONS
 from kgen.verify.check import Trial, judge_of, replay
 from kgen.verify.drawing import TOY
 from kgen.verify.intervals import anything, call, point

@@ -13,9 +13,9 @@ from kgen.call import resolve
 from kgen.cli.arguments import typical_arguments
 from kgen.emit.library import identifiers, primitive_names
 from kgen.pipeline import compile_call
-from kgen.plan.target import target_for
 from kgen.resources import SPECS, TEMPLATES
 from kgen.runtime.nvrtc import FLAGS, compile_cubin
+from kgen.target import target_for
 from kgen.verify.check import Checker
 from kgen.verify.devices import find_device
 from tests.helpers import ROOT, STOCK, formula

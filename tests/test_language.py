@@ -7,7 +7,7 @@ from numpy import inf, nan
 
 import kgen
 from kgen.dtypes import DTYPES, GROUPS
-from kgen.functions import FUNCTIONS
+from kgen.ir.functions import FUNCTIONS
 from kgen.verify.check import judge_of
 from tests.helpers import assert_equal, formula
 

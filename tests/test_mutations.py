@@ -5,7 +5,7 @@ import re
 import pytest
 
 import kgen
-from kgen.plan.target import Target
+from kgen.target import Target
 from kgen.verify.check import EXAMPLES, Checker
 from kgen.verify.devices import Device
 from tests.helpers import default_draws, shares_draws

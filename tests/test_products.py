@@ -12,8 +12,8 @@ from kgen.call import resolve
 from kgen.cli.arguments import typical_arguments
 from kgen.lang.spec import Schedule
 from kgen.pipeline import plan_call
-from kgen.plan.kernel import Contract
-from kgen.plan.target import Target
+from kgen.schedule.products import Contract
+from kgen.target import Target
 from kgen.verify.check import Trial, View, replay
 from kgen.verify.devices import find_device
 from kgen.verify.drawing import TOY

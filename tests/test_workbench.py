@@ -11,8 +11,8 @@ from kgen import ops
 from kgen.cli.timing import write_schedule
 from kgen.lang.parse import parse_schedule
 from kgen.pipeline import compile_call
-from kgen.plan.target import Target
 from kgen.resources import SPECS, TEMPLATES
+from kgen.target import Target
 from kgen.tools import tune
 from kgen.tools.bench import Bench
 from kgen.tools.schema import schema

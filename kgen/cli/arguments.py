@@ -13,7 +13,7 @@ from kgen.call import resolve
 from kgen.cli.files import read_array
 from kgen.dtypes import DTYPES, Array
 from kgen.errors import CallError, SpecError, did_you_mean
-from kgen.lang.graph import BATCH
+from kgen.ir.nodes import BATCH
 from kgen.lang.program import resolve_types, typical_program
 from kgen.lang.shapes import WrongLength
 from kgen.op import Op, load

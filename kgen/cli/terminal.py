@@ -11,7 +11,7 @@ from rich.syntax import Syntax
 from kgen.cli.arguments import find_op, parse_arguments, typical_arguments
 from kgen.errors import Error
 from kgen.op import Op
-from kgen.plan.target import Target, target_for
+from kgen.target import Target, target_for
 
 SpecName = Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, or the name of a stock op.")]
 Words = Annotated[

@@ -10,9 +10,10 @@ from kgen.emit.parts import Lane, bare
 from kgen.emit.printer import Scope, State, invariants
 from kgen.emit.reductions import Hoisted, hoist_into_arrays
 from kgen.emit.spelling import SUM, Code, c_type
-from kgen.lang.graph import Const, Node, Reducer, Slot
+from kgen.ir.nodes import Const, Node, Reducer, Slot
 from kgen.lower.nest import Field, Fold, Scalar
-from kgen.plan.kernel import Address, Loops
+from kgen.schedule.loops import Loops
+from kgen.tile.walks import Address
 
 
 @dataclass

@@ -6,9 +6,9 @@ from typing import Any
 from kgen.emit.parts import Lane, Part, Registers, Unrolled, bare, lane_of
 from kgen.emit.printer import Scope
 from kgen.emit.spelling import spell_element
-from kgen.plan.job import ceil_div
-from kgen.plan.kernel import Map, Plain, Tile
-from kgen.plan.packing import WORD
+from kgen.schedule.maps import Map, Plain, Tile
+from kgen.tile.job import ceil_div
+from kgen.tile.packing import WORD
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from functools import cache
 from itertools import chain, count
 
 from kgen.emit.library import primitive_names
-from kgen.functions import FUNCTIONS
+from kgen.ir.functions import FUNCTIONS
 
 _REUSED = 16
 _CPP = """

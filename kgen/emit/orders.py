@@ -5,9 +5,10 @@ from typing import Any
 from kgen.emit.parts import bare
 from kgen.emit.printer import Scope
 from kgen.emit.spelling import Code, c_type, is_half, spell_element
-from kgen.lang.graph import TRUE
+from kgen.ir.nodes import TRUE
 from kgen.lower.nest import Pick
-from kgen.plan.kernel import LongSort, Loops, Select, TeamSort
+from kgen.schedule.loops import Loops
+from kgen.schedule.orders import LongSort, Select, TeamSort
 
 
 def describe_order(scope: Scope, tiling: TeamSort | Select | LongSort | Loops) -> dict[str, Any]:

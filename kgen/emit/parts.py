@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from kgen.dtypes import FLOAT32
 from kgen.emit.printer import Scope
 from kgen.emit.spelling import SUM, Code, c_type, is_half, spell_element, spell_gathered, spell_sum
-from kgen.lang.graph import Node
+from kgen.ir.nodes import Node
 from kgen.lower.nest import Read
-from kgen.plan.kernel import Patch, Walk
+from kgen.tile.walks import Patch, Walk
 
 # An unrolled loop's variable and extent.
 Unrolled = tuple[str, int]

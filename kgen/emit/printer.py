@@ -19,10 +19,14 @@ from kgen.emit.spelling import (
     spell_gathered,
     spell_sum,
 )
-from kgen.lang.graph import TRUE, Apply, Cast, Const, Node, Owner, Reducer, Slot, Sweep, apply, is_call, walk
+from kgen.ir.nodes import TRUE, Apply, Cast, Const, Node, Owner, Reducer, Slot, Sweep, apply, is_call, walk
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Buffer, Field, Fold, Read, Scalar, Store
-from kgen.plan.kernel import Address, Contract, Int, Kernel, Loops, Operand
+from kgen.schedule.loops import Loops
+from kgen.schedule.products import Contract
+from kgen.tile.kernel import Kernel
+from kgen.tile.operands import Operand
+from kgen.tile.walks import Address, Int
 
 # A longer expression gets a variable.
 _LONGEST = 56

@@ -8,7 +8,9 @@ from kgen.emit.maps import pointwise
 from kgen.emit.parts import Part, Registers, bare, lane_of, registers_for
 from kgen.emit.printer import Scope
 from kgen.emit.spelling import c_type, is_half, spell_element
-from kgen.plan.kernel import Address, Contract, Int, Operand
+from kgen.schedule.products import Contract
+from kgen.tile.operands import Operand
+from kgen.tile.walks import Address, Int
 
 
 @dataclass(frozen=True)

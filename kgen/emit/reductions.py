@@ -9,9 +9,10 @@ from kgen.emit.parts import Part, Registers, Unrolled, lane_of
 from kgen.emit.printer import Scope, State, invariants, operands, schedule
 from kgen.emit.spelling import Code, c_type, spell_sum
 from kgen.emit.states import StateType, state_type
-from kgen.lang.graph import Apply, Const, Node, Reducer, Sweep, is_call, merges_by
+from kgen.ir.nodes import Apply, Const, Node, Reducer, Sweep, is_call, merges_by
 from kgen.lower.nest import MAX_BATCH, Field, Fold, Read, Scalar
-from kgen.plan.kernel import Address, Reduce, Walk
+from kgen.schedule.reductions import TeamReduce
+from kgen.tile.walks import Address, Walk
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class _Progress:
 
 
 class _Describer:
-    def __init__(self, scope: Scope, tiling: Reduce) -> None:
+    def __init__(self, scope: Scope, tiling: TeamReduce) -> None:
         self.tiling, self.nest = tiling, scope.symbols.kernel.nest
         nest = self.nest
         self.lane = lane_of(tiling.results if tiling.across else tiling.packs)
@@ -270,5 +271,5 @@ def _is_costly(node: Node) -> bool:
     return slow or isinstance(node, Fold | Read)
 
 
-def describe_reduce(scope: Scope, tiling: Reduce) -> dict[str, Any]:
+def describe_reduce(scope: Scope, tiling: TeamReduce) -> dict[str, Any]:
     return _Describer(scope, tiling).describe()

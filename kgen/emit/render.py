@@ -21,38 +21,25 @@ from kgen.emit.reductions import describe_reduce
 from kgen.emit.scans import describe_scan
 from kgen.emit.spelling import c_type
 from kgen.emit.tidy import tidy
-from kgen.lang.program import Program
-from kgen.plan.kernel import (
-    BINS,
-    CELLS,
-    COUNTERS,
-    KEYS,
-    PARTIALS,
-    TALLIES,
-    Contract,
-    Kernel,
-    LongSort,
-    Loops,
-    Map,
-    Patch,
-    Plain,
-    Reduce,
-    Scan,
-    Select,
-    TeamSort,
-    Tile,
-    parts_of,
-)
-from kgen.plan.packing import PACK_BYTES
+from kgen.lang.program import BoundSpec
 from kgen.resources import TEMPLATES
 from kgen.runtime import cache as disk
+from kgen.schedule.loops import Loops
+from kgen.schedule.maps import Map, Plain, Tile
+from kgen.schedule.orders import LongSort, Select, TeamSort
+from kgen.schedule.products import Contract
+from kgen.schedule.reductions import TeamReduce
+from kgen.schedule.scans import TeamScan
+from kgen.tile.kernel import BINS, CELLS, COUNTERS, KEYS, PARTIALS, TALLIES, Kernel
+from kgen.tile.packing import PACK_BYTES
+from kgen.tile.walks import Patch, parts_of
 
 _SKELETONS: dict[type, tuple[str, Any]] = {
     Plain: ("plain.cu.j2", describe_plain),
     Map: ("map.cu.j2", describe_map),
     Tile: ("tile.cu.j2", describe_tile),
-    Reduce: ("reduce.cu.j2", describe_reduce),
-    Scan: ("scan.cu.j2", describe_scan),
+    TeamReduce: ("reduce.cu.j2", describe_reduce),
+    TeamScan: ("scan.cu.j2", describe_scan),
     TeamSort: ("sort.cu.j2", describe_order),
     Select: ("select.cu.j2", describe_order),
     Contract: ("product.cu.j2", describe_product),
@@ -97,13 +84,15 @@ def environment() -> jinja2.Environment:
 
 
 @lru_cache(maxsize=1024)
-def render(program: Program, kernels: tuple[Kernel, ...], portable: bool = False) -> Source:
+def render(program: BoundSpec, kernels: tuple[Kernel, ...], portable: bool = False) -> Source:
     """`portable` source is for someone else's flags, which may fuse products or leave wgmma out."""
     stem = f"{identifier(program.spec.name)}_kernel"
     entries = tuple(stem + str(i + 1) * (len(kernels) > 1) for i in range(len(kernels)))
     bodies = [_render_kernel(kernel, entry, portable) for kernel, entry in zip(kernels, entries, strict=True)]
     wgmma = (
-        environment().get_template("wgmma.cu.j2").render(tiling=k.tiling) for k in kernels if k.by_warpgroups
+        environment().get_template("wgmma.cu.j2").render(tiling=k.tiling)
+        for k in kernels
+        if _by_warpgroups(k)
     )
     instructions = [text.strip() for text in dict.fromkeys(wgmma)]
     fallback = ["multiply_without_wgmma"] if portable and instructions else []
@@ -120,8 +109,12 @@ def render(program: Program, kernels: tuple[Kernel, ...], portable: bool = False
     return Source(text, entries)
 
 
+def _by_warpgroups(kernel: Kernel) -> bool:
+    return isinstance(kernel.tiling, Contract) and kernel.tiling.engine == "warpgroups"
+
+
 def template_of(kernel: Kernel) -> str:
-    return "warpgroup_" * kernel.by_warpgroups + _SKELETONS[type(kernel.tiling)][0]
+    return "warpgroup_" * _by_warpgroups(kernel) + _SKELETONS[type(kernel.tiling)][0]
 
 
 def _render_kernel(kernel: Kernel, entry: str, portable: bool) -> str:
@@ -157,7 +150,7 @@ def _alignments(kernel: Kernel, symbols: Symbols) -> Iterator[tuple[str, int]]:
     for patch in parts_of(kernel.tiling):
         if isinstance(patch, Patch) and patch.alignment > patch.access.buffer.dtype.size:
             yield symbols.buffer(patch.access.buffer), patch.alignment
-    yield from ((symbols.buffer(o.copied.buffer), PACK_BYTES) for o in kernel.mapped if o.copied)
+    yield from ((symbols.buffer(o.copied.buffer), PACK_BYTES) for o in kernel.needs.mapped if o.copied)
 
 
 def _comment(text: str, indent: int = 0) -> str:

@@ -5,10 +5,10 @@ from typing import Any
 from kgen.emit.parts import Part, bare, lane_of
 from kgen.emit.printer import Scope
 from kgen.emit.states import state_type
-from kgen.plan.kernel import Scan
+from kgen.schedule.scans import TeamScan
 
 
-def describe_scan(scope: Scope, tiling: Scan) -> dict[str, Any]:
+def describe_scan(scope: Scope, tiling: TeamScan) -> dict[str, Any]:
     nest, packs = scope.symbols.kernel.nest, tiling.packs
     state = state_type(scope, nest.scans)
     part = Part(scope, packs, lane_of(packs), packs.patches, True, "pack")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kgen.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
-from kgen.lang.graph import Apply, Cast, Const
+from kgen.ir.nodes import Apply, Cast, Const
 
 ATOM, UNARY, PRODUCT, SUM, CHOICE = 20, 14, 13, 12, 2
 _PRECEDENCE = {

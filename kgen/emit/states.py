@@ -7,7 +7,7 @@ from kgen.dtypes import BOOL, INT32
 from kgen.emit.names import Names
 from kgen.emit.printer import Scope, State
 from kgen.emit.spelling import Code, c_type
-from kgen.lang.graph import Node, Owner, merges_by
+from kgen.ir.nodes import Node, Owner, merges_by
 from kgen.lower.nest import Fold
 
 _SIDES: tuple[tuple[Owner, str], ...] = (("a", "lhs"), ("b", "rhs"))

@@ -3,26 +3,33 @@
 import ast
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Final
 
 from kgen.dtypes import BOOL, INT64, DType
 from kgen.errors import did_you_mean
+from kgen.ir.nodes import (
+    BATCH,
+    FALSE,
+    TRUE,
+    At,
+    Const,
+    Input,
+    Node,
+    Ordering,
+    Reduce,
+    RowOp,
+    Scan,
+    cast,
+    constant,
+    walk,
+)
+from kgen.ir.reductions import BUILTINS
 from kgen.lang.expressions import Reader
-from kgen.lang.graph import BATCH, FALSE, TRUE, At, Const, Input, Node, Reduce, cast, constant, walk
 from kgen.lang.reducers import type_reducer
 from kgen.lang.spec import ReducerSpec
 from kgen.lang.values import Invalid, Value, derived, truth
 
 PADDING_MODES = ("edge", "reflect", "symmetric", "wrap")
-# Each built-in reduction, and the keywords that it takes beside `over` and `where`.
-REDUCTIONS: dict[str, tuple[str, ...]] = {
-    "sum": (), "prod": (), "mean": (), "var": ("ddof",), "std": ("ddof",), "logsumexp": (),
-    "min": ("empty",), "max": ("empty",), "argmin": ("empty",), "argmax": ("empty",),
-    "any": (), "all": (), "mode": ("empty",), "argmode": ("empty",), "median": ("empty",),
-    "sort": ("descending", "empty"), "argsort": ("descending", "empty"),
-    "top": ("into", "empty"), "argtop": ("into", "empty"),
-}  # fmt: skip
-SCANNABLE = ("sum", "prod", "min", "max", "any", "all", "logsumexp")
+SCANNABLE = tuple(name for name, builtin in BUILTINS.items() if builtin.scans)
 _SCANS = {"cumsum": "sum", "cumprod": "prod"}
 _SCAN_KEYWORDS = ("reverse", "exclusive")
 
@@ -42,7 +49,7 @@ class ArrayReader(Reader):
     fills: list[Fill] = field(default_factory=list)
 
     def callables(self) -> list[str]:
-        return [*super().callables(), *self.reducers, *REDUCTIONS, *_SCANS, "scan"]
+        return [*super().callables(), *self.reducers, *BUILTINS, *_SCANS, "scan"]
 
     def call(self, tree: ast.Call) -> Value:
         keywords = {str(keyword.arg): keyword.value for keyword in tree.keywords}
@@ -53,8 +60,14 @@ class ArrayReader(Reader):
         name = self.called_name(tree)
         if name in self.context.functions:
             return super().call(tree)
-        if name in self.reducers or name in REDUCTIONS:
-            _check_form(name, self.reducers.get(name), len(tree.args), keywords, REDUCTIONS.get(name, ()))
+        if name in self.reducers or name in BUILTINS:
+            _check_form(
+                name,
+                self.reducers.get(name),
+                len(tree.args),
+                keywords,
+                BUILTINS[name].keywords if name in BUILTINS else (),
+            )
             return self._reduction(name, tree.args, keywords)
         if name == "scan" or name in _SCANS:
             return self._scan(name, tree.args, keywords)
@@ -110,21 +123,23 @@ class ArrayReader(Reader):
         where = truth(mask) if mask and truth(mask) is not TRUE else None
         if user:
             reducer, result = type_reducer(user, args, self.context, self.arithmetic)
-            node = Reduce(result.dtype, reducer, tuple(arg.node for arg in args), over, where)
-            result = replace(result, node=node)
+            operands = tuple(arg.node for arg in args)
+            result = replace(result, node=Reduce(result.dtype, reducer, operands, over, where))
         else:
             result = self._builtin(name, args[0], over, where, keywords, scan)
         assert isinstance(result.node, Reduce)
-        node, axes = result.node, axes - set(over)
+        node: RowOp = result.node
+        axes, row = axes - set(over), (node.dtype, node.how, node.args, over, where, node.empty)
         if scan:
-            kind: Final = "exclusive" if self._switch(keywords, "exclusive") else "inclusive"
-            node = replace(node, into=over, scan=kind, reverse=self._switch(keywords, "reverse"))
+            node = Scan(*row, self._switch(keywords, "reverse"), self._switch(keywords, "exclusive"))
         elif not user and name in ("sort", "argsort"):
-            node = replace(node, into=over, reverse=self._switch(keywords, "descending"))
+            node = Ordering(*row, over, self._switch(keywords, "descending"))
         elif not user and name in ("top", "argtop"):
             if "into" not in keywords or (into := self.axis(keywords["into"])) in {*axes, *over, BATCH}:
                 raise Invalid(f"`{name}` needs `into=`: a new axis, whose length is how many to take.")
-            node = replace(node, how=name.replace("top", "sort"), into=(into,), reverse=True)
+            node = replace(Ordering(*row, (into,), descending=True), how=name.replace("top", "sort"))
+        elif not user and BUILTINS[name].orders:
+            node = Ordering(*row)
         return replace(self._strong(replace(result, node=node)), axes=axes | set(node.into), weak=False)
 
     def _strong(self, value: Value) -> Value:
@@ -215,7 +230,7 @@ class ArrayReader(Reader):
                 raise Invalid(f"the value has no axis `{axis}`.{did_you_mean(axis, value.axes)}")
             if index.dtype.is_float:
                 raise Invalid(f"the index for `{axis}` is a float. Use `//`, or cast it to int64.")
-            if outside is None and any(isinstance(n, Input | Reduce | At) for n in walk([index.node])):
+            if outside is None and any(isinstance(n, Input | RowOp | At) for n in walk([index.node])):
                 raise Invalid(f"the index for `{axis}` depends on data, so it needs `outside=`.")
         nodes = tuple(cast(index.node, INT64) for index in indices)
         axes = (value.axes - keywords.keys()).union(*(index.axes for index in indices))

@@ -8,8 +8,8 @@ from functools import cache, reduce
 
 from kgen.dtypes import DTYPES, INT64, DType
 from kgen.errors import did_you_mean
-from kgen.functions import FORMULAS, FUNCTIONS
-from kgen.lang.graph import BATCH, Const, Size
+from kgen.ir.functions import FORMULAS, FUNCTIONS
+from kgen.ir.nodes import BATCH, Const, Size
 from kgen.lang.parse import parse_function
 from kgen.lang.syntax import Expression, Site
 from kgen.lang.values import Arithmetic, Invalid, Value, converted, literal, weak

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, get_args
 
 from kgen.dtypes import DTYPES, GROUPS, INT64, DType
 from kgen.errors import SpecError, did_you_mean
-from kgen.lang.graph import BATCH
+from kgen.ir.nodes import BATCH
 from kgen.lang.spec import (
     AxisOption,
     Combine,

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from kgen.errors import CallError
-from kgen.lang.graph import At, Index, Node, Reduce, is_call, walk
-from kgen.lang.program import Program
-from kgen.lang.ranges import Range, hull, range_of, within
-from kgen.lang.scalars import Scalars
+from kgen.ir.nodes import At, Index, Node, Ordering, RowOp, Scan, is_call, walk
+from kgen.ir.ranges import Range, hull, range_of, within
+from kgen.ir.reductions import BUILTINS
+from kgen.ir.scalars import Scalars
+from kgen.lang.program import BoundSpec
 from kgen.lang.shapes import describe
 
 # An index that interval arithmetic cannot clear is tried at every point, up to this many.
@@ -19,7 +20,7 @@ MAX_ORDERED = 2**31 - 2**16
 _Region = Mapping[str, Range]
 
 
-def check_preconditions(program: Program, scalars: Scalars) -> None:
+def check_preconditions(program: BoundSpec, scalars: Scalars) -> None:
     spec = program.spec
     for expression, condition in zip(spec.require, program.require, strict=True):
         if not scalars.value(condition):
@@ -28,26 +29,26 @@ def check_preconditions(program: Program, scalars: Scalars) -> None:
         if not fill.held.holds(value := scalars.value(fill.value)):
             raise CallError(f"{spec.name}: `{fill.keyword}=` is {value}, which {fill.held} cannot hold.")
     for node in program.nodes:
-        if isinstance(node, Reduce):
+        if isinstance(node, RowOp):
             _check_row(spec.name, node, scalars)
     _check_index_outputs(program, scalars)
     _check_indices(program, scalars)
 
 
-def _check_row(name: str, node: Reduce, scalars: Scalars) -> None:
+def _check_row(name: str, node: RowOp, scalars: Scalars) -> None:
     count, wanted = (math.prod(scalars.sizes[axis] for axis in axes) for axes in (node.over, node.into))
-    picks = node.is_order or (node.how in ("min", "max", "argmin", "argmax") and not node.scan)
+    picks = isinstance(node.how, str) and BUILTINS[node.how].picks and not isinstance(node, Scan)
     along = ", ".join(node.over)
     if picks and node.empty is None and wanted > count:
         needs = f"`top` needs {wanted} elements" if node.into else f"`{node.how}` needs an element"
         raise CallError(f"{name}: {needs}, but `{along}` has length {count}.")
-    if node.is_order and count > MAX_ORDERED:
+    if isinstance(node, Ordering) and count > MAX_ORDERED:
         raise CallError(
             f"{name}: a row to be ordered may have {MAX_ORDERED:,} elements, but `{along}` has {count:,}."
         )
 
 
-def _check_index_outputs(program: Program, scalars: Scalars) -> None:
+def _check_index_outputs(program: BoundSpec, scalars: Scalars) -> None:
     for name, output in program.outputs.items():
         dtype = output.dtype
         limits = (-(2**dtype.precision), 2**dtype.precision) if dtype.is_float else dtype.limits
@@ -57,7 +58,7 @@ def _check_index_outputs(program: Program, scalars: Scalars) -> None:
             needed: list[int] = []
             if isinstance(node, Index):
                 needed = [max(scalars.sizes[node.axis] - 1, 0)]
-            elif isinstance(node, Reduce) and node.gives_index:
+            elif isinstance(node, RowOp) and node.gives_index:
                 count = math.prod(scalars.sizes[axis] for axis in node.over)
                 needed = [max(count - 1, 0)]
                 if node.empty is not None and node.empty.uniform and (node.where or node.into or not count):
@@ -69,7 +70,7 @@ def _check_index_outputs(program: Program, scalars: Scalars) -> None:
                     )
 
 
-def _check_indices(program: Program, scalars: Scalars) -> None:
+def _check_indices(program: BoundSpec, scalars: Scalars) -> None:
     """Follows the region that is read of each value, from the outputs down, through each `.at`."""
     if not any(isinstance(node, At) for node in program.nodes):
         return
@@ -96,7 +97,7 @@ def _check_indices(program: Program, scalars: Scalars) -> None:
             read(node.value, moved)
             for child in node.children[1:]:
                 read(child, region)
-        elif isinstance(node, Reduce):
+        elif isinstance(node, RowOp):
             for child in node.children:
                 inside = child is not node.empty or child in node.args
                 read(child, region | {axis: whole[axis] for axis in node.over if inside})
@@ -105,7 +106,7 @@ def _check_indices(program: Program, scalars: Scalars) -> None:
                 read(child, region)
 
 
-def _reach(program: Program, at: At, axis: str, region: _Region, scalars: Scalars) -> Range:
+def _reach(program: BoundSpec, at: At, axis: str, region: _Region, scalars: Scalars) -> Range:
     """The part of an axis that an `.at` reads. Raises if that goes outside and may not."""
     index, size = at.indices[at.along.index(axis)], scalars.sizes[axis]
     valid = (0, size - 1)

@@ -1,16 +1,16 @@
 """A Spec and a choice of dtypes to a Program: the typed graph of every output."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import islice, product
 
 from kgen.dtypes import BOOL, DTYPES, FLOAT64, INT64, DType
 from kgen.errors import SpecError
+from kgen.ir.nodes import BATCH, Index, Input, Node, Param, cast, constant
+from kgen.ir.program import Output, Program
 from kgen.lang.arrays import ArrayReader, Fill
 from kgen.lang.expressions import Context, Meaning, Reader
-from kgen.lang.graph import BATCH, Index, Input, Node, Param, Reduce, cast, constant, is_call, walk
 from kgen.lang.spec import Parameter, Spec
 from kgen.lang.syntax import Expression
 from kgen.lang.values import Arithmetic, Value, data, literal, truth, weak
@@ -26,55 +26,17 @@ class Variant:
     omitted: frozenset[str]
 
 
-@dataclass(frozen=True)
-class Output:
-    dtype: DType
-    axes: tuple[str, ...]
-    # Not yet rounded to `dtype`.
-    value: Node
-
-
 @dataclass(frozen=True, eq=False)
-class Program:
+class BoundSpec(Program):
+    """The Program that a spec means under one variant, and what a call of it must satisfy."""
+
     spec: Spec
     variant: Variant
-    inputs: Mapping[str, DType]
-    outputs: Mapping[str, Output]
-    labels: Mapping[Node, str]
     sizes: Mapping[str, Node]
     require: tuple[Node, ...]
     fills: tuple[Fill, ...]
     # The `when` of each schedule.
     conditions: tuple[Node, ...]
-
-    @property
-    def dtypes(self) -> dict[str, DType]:
-        """Of the inputs, and then of the outputs."""
-        return {**self.inputs, **{name: output.dtype for name, output in self.outputs.items()}}
-
-    @cached_property
-    def nodes(self) -> list[Node]:
-        return walk(output.value for output in self.outputs.values())
-
-    @cached_property
-    def reductions(self) -> frozenset[tuple[object, ...]]:
-        """What each reduction is, of what, over what and where."""
-        return frozenset((n.how, n.args, n.over, n.where) for n in self.nodes if isinstance(n, Reduce))
-
-    @cached_property
-    def fusable(self) -> frozenset[Node]:
-        """The products whose one use is an addition. No other use could see them skip their rounding."""
-        uses = Counter(child for node in self.nodes for child in node.children)
-        uses.update(output.value for output in self.outputs.values())
-        added = [arg for node in self.nodes if is_call(node, "add", "subtract") for arg in node.children]
-        added += [
-            node.args[0]
-            for node in self.nodes
-            if isinstance(node, Reduce) and node.how in ("sum", "mean") and not node.scan
-        ]
-        return frozenset(
-            n for n in added if is_call(n, "multiply") and n.dtype.is_float and not n.uniform and uses[n] == 1
-        )
 
 
 def switch_options(spec: Spec) -> dict[str, tuple[str | bool, ...]]:
@@ -95,7 +57,7 @@ def variants(spec: Spec) -> Iterator[Variant]:
             yield Variant(types, tuple(zip(switches, words, strict=True)), frozenset())
 
 
-def typical_program(spec: Spec) -> Program:
+def typical_program(spec: Spec) -> BoundSpec:
     """The first variant that type-checks. Raises the default variant's error if none does."""
     errors = []
     for variant in islice(variants(spec), 200):
@@ -133,7 +95,7 @@ def resolve_types(spec: Spec, bound: Mapping[str, DType]) -> dict[str, DType]:
 
 
 @lru_cache(maxsize=1024)
-def bind(spec: Spec, variant: Variant) -> Program:
+def bind(spec: Spec, variant: Variant) -> BoundSpec:
     types = resolve_types(spec, dict(variant.types))
     switches = dict(variant.switches)
     context = Context(
@@ -173,7 +135,9 @@ def bind(spec: Spec, variant: Variant) -> Program:
         if size.dtype.is_float:
             expression = spec.sizes[axis]
             raise expression.error(expression.tree, "a length is an integer. Use `//`, not `/`.")
-    return Program(
+    return BoundSpec(
+        name=spec.name,
+        axes=spec.axes,
         spec=spec,
         variant=variant,
         inputs={n: types[t.type] for n, t in spec.inputs.items() if n not in variant.omitted},

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
+from kgen.ir.nodes import Node, Reducer, Slot, Sweep, cast
 from kgen.lang.expressions import Context, Meaning, Reader
-from kgen.lang.graph import Node, Reducer, Slot, Sweep, cast
 from kgen.lang.spec import ReducerSpec
 from kgen.lang.syntax import Expression
 from kgen.lang.values import Arithmetic, Value

@@ -1,21 +1,16 @@
 """Matches the shapes of a call's arrays to the spec's axes."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from kgen.errors import CallError
-from kgen.lang.graph import BATCH, Apply, Size, is_call, walk
-from kgen.lang.program import Program
-from kgen.lang.scalars import Scalars
-from kgen.lang.spec import ParamValue, Spec
-
-Shape = tuple[int, ...]
-# One dimension of an axis. `...` and the axis that `axis=` places may have any number of them.
-Dim = tuple[str, int]
+from kgen.ir.nodes import BATCH, Apply, Size, is_call, walk
+from kgen.ir.scalars import ParamValue, Scalars
+from kgen.ir.shapes import Dim, Shape, Shapes
+from kgen.lang.program import BoundSpec
+from kgen.lang.spec import Spec
 
 
 class WrongLength(CallError):
@@ -26,26 +21,8 @@ class WrongLength(CallError):
         self.axis, self.length = axis, length
 
 
-@dataclass(frozen=True)
-class Shapes:
-    lengths: Mapping[str, Shape]
-    # What each dimension of each input and output is. None is a 1 that broadcasts or was kept.
-    dims: Mapping[str, tuple[Dim | None, ...]]
-
-    @cached_property
-    def sizes(self) -> dict[str, int]:
-        return {axis: math.prod(lengths) for axis, lengths in self.lengths.items()}
-
-    def spanning(self, axes: Iterable[str]) -> frozenset[str]:
-        """Those of the axes whose length is not 1."""
-        return frozenset(axis for axis in axes if self.sizes[axis] != 1)
-
-    def of(self, name: str) -> Shape:
-        return tuple(self.lengths[dim[0]][dim[1]] if dim else 1 for dim in self.dims[name])
-
-
 def match_shapes(
-    program: Program,
+    program: BoundSpec,
     given: Mapping[str, Shape | None],
     params: Mapping[str, ParamValue],
     axis: tuple[int, ...] | None,
@@ -154,7 +131,7 @@ def _named_lengths(
 
 
 def _apply_sizes(
-    program: Program,
+    program: BoundSpec,
     params: Mapping[str, ParamValue],
     lengths: dict[str, Shape],
     owners: Mapping[str, str],

@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import Any, Literal
 
 from kgen.dtypes import DType, Number
+from kgen.ir.scalars import ParamValue
 from kgen.lang.syntax import Expression, Site
 
 Combine = Literal["last_block", "two_pass", "atomic"]
-ParamValue = Number | str | tuple[Number, ...]
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kgen.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, Number, from_numpy
-from kgen.functions import FUNCTIONS, Rule
-from kgen.lang.graph import FALSE, TRUE, Const, Node, apply, cast, constant
+from kgen.ir.functions import FUNCTIONS, Rule
+from kgen.ir.nodes import FALSE, TRUE, Const, Node, apply, cast, constant
 
 
 class Invalid(Exception):

@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kgen.lang.graph import At, Input, Node, Reduce, cast, walk
-from kgen.lang.program import Program
-from kgen.lang.scalars import Scalars
-from kgen.lang.shapes import Shapes
+from kgen.ir.nodes import At, Input, Node, Ordering, Reduce, RowOp, Scan, cast, walk
+from kgen.ir.scalars import Scalars
+from kgen.ir.shapes import Shapes
+from kgen.lang.program import BoundSpec
 from kgen.lower.inline import Inliner, Scopes, View
 from kgen.lower.loops import simplify_loops
 from kgen.lower.nest import Buffer, Nest, Store, dense_strides
@@ -36,7 +36,7 @@ class _Result:
 
 
 def lower(
-    program: Program, shapes: Shapes, scalars: Scalars, strides: Mapping[str, tuple[int, ...]]
+    program: BoundSpec, shapes: Shapes, scalars: Scalars, strides: Mapping[str, tuple[int, ...]]
 ) -> list[Nest]:
     """The nests in running order. Buffers that are no input or output are scratch."""
     views = {
@@ -46,7 +46,7 @@ def lower(
         )
         for name, dtype in program.dtypes.items()
     }
-    shared: set[Reduce] = set()
+    shared: set[RowOp] = set()
     while True:
         fusion = _Fusion(program, shapes, scalars, views, shared)
         fusion.run([_Result(views[name], out.axes, out.value) for name, out in program.outputs.items()])
@@ -54,27 +54,27 @@ def lower(
         repeated = [node for node in reversed(program.nodes) if len(fusion.homes.get(node, ())) > 1]
         if not repeated:
             return [simplify_loops(nest) for nest in fusion.nests]
-        assert isinstance(repeated[0], Reduce)
+        assert isinstance(repeated[0], RowOp)
         shared.add(repeated[0])
 
 
-def _needs_own_kernel(node: Reduce) -> bool:
-    return node.is_order or bool(node.scan)
+def _needs_own_kernel(node: RowOp) -> bool:
+    return isinstance(node, Scan | Ordering)
 
 
 class _Fusion:
     def __init__(
         self,
-        program: Program,
+        program: BoundSpec,
         shapes: Shapes,
         scalars: Scalars,
         views: Mapping[str, View],
-        shared: set[Reduce],
+        shared: set[RowOp],
     ) -> None:
         self.program, self.shapes, self.scalars, self.views = program, shapes, scalars, views
         self.shared, self.spanning = shared, shapes.spanning
         self.nests: list[Nest] = []
-        self.scratch: dict[Reduce, View] = {}
+        self.scratch: dict[RowOp, View] = {}
         self.homes: dict[Node, set[object]] = defaultdict(set)
 
     def size(self, axes: Iterable[str]) -> int:
@@ -94,14 +94,16 @@ class _Fusion:
             pending = [result for result in pending if result not in done]
             self._build(group, *form, family)
 
-    def _family(self, results: Sequence[_Result], axes: _Axes) -> list[Reduce]:
+    def _family(self, results: Sequence[_Result], axes: _Axes) -> list[RowOp]:
         """Scans that run the same way, or orderings of the same values: what one kernel can do together."""
         outermost = dict.fromkeys(node for result in results for node in self._outermost(result.value))
         nodes = [n for n in outermost if _needs_own_kernel(n) and self.spanning(n.axes) == axes]
         below = set(walk(child for node in nodes for child in node.children))
 
-        def kin(node: Reduce) -> object:
-            return node.over, node.into, node.reverse, (node.args, node.where) if node.is_order else None
+        def kin(node: RowOp) -> object:
+            if isinstance(node, Ordering):
+                return node.over, node.into, node.descending, node.args, node.where
+            return node.over, isinstance(node, Scan) and node.reverse
 
         nodes = [node for node in nodes if node not in below]
         return [node for node in nodes if kin(node) == kin(nodes[0])]
@@ -117,11 +119,11 @@ class _Fusion:
                     forms.append((parallel, row))
         return max(forms, key=lambda form: (form[0] != axes, self.size(form[1])), default=(axes, frozenset()))
 
-    def _outermost(self, root: Node) -> list[Reduce]:
+    def _outermost(self, root: Node) -> list[RowOp]:
         """The reductions that a value uses directly and in place."""
-        found: dict[Node, list[Reduce]] = {}
-        for node in walk([root], lambda node: isinstance(node, Reduce)):
-            if isinstance(node, Reduce):
+        found: dict[Node, list[RowOp]] = {}
+        for node in walk([root], lambda node: isinstance(node, RowOp)):
+            if isinstance(node, RowOp):
                 found[node] = [] if node in self.shared else [node]
             else:
                 below = dict.fromkeys(r for child in node.children for r in found[child])
@@ -133,14 +135,14 @@ class _Fusion:
         group: Sequence[_Result],
         parallel: _Axes,
         row: _Axes,
-        family: Sequence[Reduce],
-        root: Reduce | None = None,
+        family: Sequence[RowOp],
+        root: RowOp | None = None,
     ) -> None:
         # A product is tiled only as the one outer fold of a nest that stores nothing along its row.
-        outer: list[Reduce] = [root] if root else []
+        outer: list[RowOp] = [root] if root else []
         stores_rows = any(self.spanning(result.axes) & row for result in group)
 
-        def spoils_product(node: Reduce) -> bool:
+        def spoils_product(node: RowOp) -> bool:
             if (self.spanning(node.axes), self.spanning(node.over)) != (parallel, row):
                 return self._is_large_product(node)
             first = outer[0] if outer else node
@@ -149,7 +151,7 @@ class _Fusion:
                 return False
             return self._is_large_product(first) or self._is_large_product(node)
 
-        def stored(node: Reduce, scopes: Scopes | None) -> View | None:
+        def stored(node: RowOp, scopes: Scopes | None) -> View | None:
             fuses = scopes is not None and (
                 node in family
                 or (self._fuses(node, scopes, parallel, row, family) and not spoils_product(node))
@@ -159,7 +161,7 @@ class _Fusion:
                 return None
             return self._store(node)
 
-        backwards = family[0].over if family and family[0].scan and family[0].reverse else ()
+        backwards = family[0].over if family and isinstance(family[0], Scan) and family[0].reverse else ()
         inliner = Inliner(self.program, self.shapes, self.scalars, self.views, stored, backwards)
         stores = []
         for result in group:
@@ -176,7 +178,7 @@ class _Fusion:
         self.nests.append(replace(nest, parallel=loops[0], row=loops[1]))
 
     def _fuses(
-        self, node: Reduce, scopes: Scopes, parallel: _Axes, row: _Axes, family: Sequence[Reduce]
+        self, node: RowOp, scopes: Scopes, parallel: _Axes, row: _Axes, family: Sequence[RowOp]
     ) -> bool:
         kept, over = self.spanning(node.axes), self.spanning(node.over)
         if node in self.shared or kept not in scopes or _needs_own_kernel(node):
@@ -189,12 +191,12 @@ class _Fusion:
         inputs = [self.size(n.declared) for n in walk([node]) if isinstance(n, Input)]
         return self.size(kept) * SHRINKS_MUCH > max(inputs, default=self.size(kept | over))
 
-    def _is_large_product(self, node: Reduce) -> bool:
+    def _is_large_product(self, node: RowOp) -> bool:
         """Whether it is a matrix product that gains more from tiles than storing it costs."""
-        shortest = min(map(self.size, node.product_axes), default=0)
+        shortest = min(map(self.size, node.product_axes), default=0) if isinstance(node, Reduce) else 0
         return shortest >= _PRODUCT_SIDE and self.size(node.axes) * node.dtype.size <= _MOST_PRODUCT_BYTES
 
-    def _store(self, node: Reduce) -> View:
+    def _store(self, node: RowOp) -> View:
         if node not in self.scratch:
             axes = tuple(axis for axis in self.program.spec.axes if axis in node.axes)
             dims = [(axis, i) for axis in axes for i in range(len(self.shapes.lengths[axis]))]

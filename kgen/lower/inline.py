@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from kgen.dtypes import BOOL, INT64
-from kgen.lang.graph import (
+from kgen.ir.nodes import (
     BATCH,
     TRUE,
     Apply,
@@ -19,9 +19,12 @@ from kgen.lang.graph import (
     Index,
     Input,
     Node,
+    Ordering,
     Param,
     Reduce,
     Reducer,
+    RowOp,
+    Scan,
     Size,
     Sweep,
     apply,
@@ -30,10 +33,10 @@ from kgen.lang.graph import (
     is_call,
     rewrite,
 )
-from kgen.lang.program import Program
-from kgen.lang.ranges import within
-from kgen.lang.scalars import Scalars
-from kgen.lang.shapes import Dim, Shapes
+from kgen.ir.ranges import within
+from kgen.ir.scalars import Scalars
+from kgen.ir.shapes import Dim, Shapes
+from kgen.lang.program import BoundSpec
 from kgen.lower.nest import (
     Buffer,
     Field,
@@ -82,11 +85,11 @@ class Inliner:
 
     def __init__(
         self,
-        program: Program,
+        program: BoundSpec,
         shapes: Shapes,
         scalars: Scalars,
         views: Mapping[str, View],
-        stored: Callable[[Reduce, Scopes | None], View | None],
+        stored: Callable[[RowOp, Scopes | None], View | None],
         backwards: Collection[str] = (),
     ) -> None:
         self.program, self.shapes, self.scalars = program, shapes, scalars
@@ -145,7 +148,7 @@ class Inliner:
                 result = cast(self.lower(node.value, bindings, scopes), node.to)
             case At():
                 result = self._at(node, bindings, scopes)
-            case Reduce():
+            case RowOp():
                 result = self._reduce(node, bindings, scopes)
             case _:
                 assert isinstance(node, Apply)
@@ -156,8 +159,8 @@ class Inliner:
                 result = self._affine(name, args) or apply(name, node.dtype, *args)
         if node in self.program.labels:
             self.labels[result] = self.program.labels[node]
-        elif isinstance(node, Reduce) and not isinstance(result, Field | Pick):
-            self.labels.setdefault(result, node.how if isinstance(node.how, str) else node.how.name)
+        elif isinstance(node, RowOp) and not isinstance(result, Field | Pick):
+            self.labels.setdefault(result, node.name)
         self.done[key] = result
         return result
 
@@ -278,7 +281,7 @@ class Inliner:
             for length, step in zip(lengths, dense_strides(lengths), strict=True)
         )
 
-    def _reduce(self, node: Reduce, bindings: Mapping[str, Binding], scopes: Scopes) -> Node:
+    def _reduce(self, node: RowOp, bindings: Mapping[str, Binding], scopes: Scopes) -> Node:
         in_place = self.identity(node.axes).items() <= bindings.items()
         if view := self.stored(node, scopes if in_place else None):
             return self.read(view, node.axes, bindings)
@@ -294,19 +297,22 @@ class Inliner:
             self.lower(arg, inner, scopes) for arg in (node.args[0].children if fused else node.args)
         )
         loops = self.loops(node.over)
-        running, exclusive = self._counting(node.over) if node.scan else None, node.scan == "exclusive"
+        running = self._counting(node.over) if isinstance(node, Scan) else None
+        exclusive = isinstance(node, Scan) and node.exclusive
         where, empty = lowered(node.where), lowered(node.empty)
         if isinstance(node.how, Reducer):
             return finished(
                 Fold(BOOL, self._with_scalars(node.how), loops, args, where, None, running, exclusive)
             )
-        if node.is_order:
+        if isinstance(node, Ordering):
             if empty and not all(self.shapes.sizes[axis] for axis in node.over):
                 return empty
             rank = self._counting(node.into) if node.into else None
             key = key_type(args[0], _covering(self.ranges(args[0]), args[0]))
             return ordered(
-                node, Sorted(BOOL, args[0], where, key, node.reverse, self._counting(node.over), rank), empty
+                node,
+                Sorted(BOOL, args[0], where, key, node.descending, self._counting(node.over), rank),
+                empty,
             )
         size = reduce(
             lambda a, b: apply("multiply", INT64, a, b), [cast(Size(INT64, a), INT64) for a in node.over]
@@ -319,13 +325,13 @@ class Inliner:
             where=where,
             empty=empty,
             running=running,
-            ddof=lowered(node.ddof),
+            ddof=lowered(node.ddof) if isinstance(node, Reduce) else None,
             position=self._flat(node.over, inner),
             count=int(self.scalars.value(size)),
             size=self._count(size),
             real_size=self._count(cast(size, node.dtype)),
             span=_covering(self.ranges(args[0]), args[0]),
-            located=not node.scan and twin in self.program.reductions,
+            located=isinstance(node, Reduce) and twin in self.program.reductions,
         ).result()
 
     def _count(self, node: Node) -> Node:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import permutations
 
-from kgen.lang.graph import BATCH, Node
+from kgen.ir.nodes import BATCH, Node
 from kgen.lower.nest import Fold, Nest, Position, position, where_of
 
 

@@ -12,10 +12,10 @@ from functools import lru_cache
 import numpy as np
 
 from kgen.dtypes import BOOL, FLOAT32, INT32, INT64, DType
-from kgen.functions import FUNCTIONS
-from kgen.lang.graph import Apply, Cast, Const, Node, Reducer, Slot, Sweep, constant, merges_by, rewrite
-from kgen.lang.ranges import Range, exact_range, within
-from kgen.lang.scalars import Scalars
+from kgen.ir.functions import FUNCTIONS
+from kgen.ir.nodes import Apply, Cast, Const, Node, Reducer, Slot, Sweep, constant, merges_by, rewrite
+from kgen.ir.ranges import Range, exact_range, within
+from kgen.ir.scalars import Scalars
 from kgen.lower.nest import MAX_BATCH, Field, Fold, Nest, Pick, Position, Read, Scalar, Store
 from kgen.lower.ranges import Ranges, updates
 

@@ -12,8 +12,8 @@ from functools import cached_property
 from typing import Literal
 
 from kgen.dtypes import INT64, DType
-from kgen.lang.graph import Node, Reducer, rewrite, walk
-from kgen.lang.ranges import Range
+from kgen.ir.nodes import Node, Reducer, rewrite, walk
+from kgen.ir.ranges import Range
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """`mode`, `median`, `sort` and their `arg` forms, as picks from a sorted row."""
 
 from kgen.dtypes import BOOL, GROUPS, INT64, DType
-from kgen.lang.graph import Cast, Node, Reduce, apply, cast, constant
-from kgen.lang.ranges import Range
+from kgen.ir.nodes import Cast, Node, Ordering, apply, cast, constant
+from kgen.ir.ranges import Range
 from kgen.lower.nest import Pick, Read, Sorted
 
 
@@ -15,7 +15,7 @@ def key_type(value: Node, span: Range) -> DType:
     return value.dtype
 
 
-def ordered(node: Reduce, row: Sorted, empty: Node | None) -> Node:
+def ordered(node: Ordering, row: Sorted, empty: Node | None) -> Node:
     dtype = node.dtype
     if node.into:
         result: Node = Pick(dtype, row, "index" if node.gives_index else "value")

@@ -7,8 +7,8 @@ product's rows. Only the second varies along `o`, its columns, and `r` and `c` a
 from dataclasses import dataclass, replace
 
 from kgen.dtypes import BFLOAT16, BOOL, FLOAT16, DType, convert
-from kgen.lang.graph import Apply, Cast, Const, Node, cast, is_call, walk
-from kgen.lang.ranges import within
+from kgen.ir.nodes import Apply, Cast, Const, Node, cast, is_call, walk
+from kgen.ir.ranges import within
 from kgen.lower.loops import simplify_loops
 from kgen.lower.nest import Buffer, Field, Fold, Nest, Read, Store, dense_strides, position, where_of
 from kgen.lower.ranges import Ranges

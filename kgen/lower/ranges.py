@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from functools import lru_cache
 
-from kgen.lang.graph import Node, Reducer, Slot, merges_by, walk
-from kgen.lang.ranges import Range, hull, range_of, wrapped
-from kgen.lang.scalars import Scalars
+from kgen.ir.nodes import Node, Reducer, Slot, merges_by, walk
+from kgen.ir.ranges import Range, hull, range_of, wrapped
+from kgen.ir.scalars import Scalars
 from kgen.lower.nest import Field, Fold, Pick, Position, Read, Scalar, Sorted
 
 _ROUNDS = 4

@@ -6,11 +6,21 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 
 from kgen.dtypes import BOOL, FLOAT64, INT64, DType, Number
-from kgen.functions import FUNCTIONS
+from kgen.ir.functions import FUNCTIONS
+from kgen.ir.nodes import (
+    Node,
+    Reducer,
+    RowOp,
+    Scan,
+    Slot,
+    apply,
+    cast,
+    constant,
+    substitute,
+)
+from kgen.ir.ranges import Range
 from kgen.lang.expressions import Context
-from kgen.lang.graph import Node, Reduce, Reducer, Slot, apply, cast, constant, substitute
 from kgen.lang.parse import parse_reducer, parse_rules
-from kgen.lang.ranges import Range
 from kgen.lang.reducers import type_reducer
 from kgen.lang.spec import ReducerSpec
 from kgen.lang.syntax import Site
@@ -177,7 +187,7 @@ def finished(fold: Fold) -> Node:
 class Reduction:
     """One built-in reduction with its operands lowered."""
 
-    node: Reduce
+    node: RowOp
     loops: tuple[str, ...]
     # The operand, or the two factors of a product that can be fused into the additions.
     args: tuple[Node, ...]
@@ -221,7 +231,7 @@ class Reduction:
             self.where,
             None,
             self.running,
-            self.node.scan == "exclusive",
+            isinstance(self.node, Scan) and self.node.exclusive,
         )
 
     def _sum(self, args: Sequence[Node]) -> Node:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kgen.dtypes import BOOL
-from kgen.lang.graph import Apply, Node, apply, constant, is_call
+from kgen.ir.nodes import Apply, Node, apply, constant, is_call
 from kgen.lower.loops import simplify_loops
 from kgen.lower.nest import Buffer, Field, Fold, Nest, Read, Store, dense_strides, position
 from kgen.lower.reductions import builtin, field

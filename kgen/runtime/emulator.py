@@ -17,10 +17,10 @@ import numpy as np
 
 from kgen.dtypes import Array
 from kgen.errors import KernelFault
-from kgen.plan.kernel import TensorMap
 from kgen.runtime.arrays import aligned_empty, layout_of
 from kgen.runtime.executable import Executable, Step
 from kgen.runtime.host_compiler import KERNEL_FILE, build, kernel_files, load
+from kgen.tile.operands import TensorMap
 
 _CHECKS = "thread,alignment,bounds,signed-integer-overflow,integer-divide-by-zero,shift-exponent"
 _FLAGS = ("-O1", "-g1", "-fno-math-errno", "-fno-stack-protector", f"-fsanitize={_CHECKS}")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.plan.kernel import TensorMap
+from kgen.tile.operands import TensorMap
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import ctypes
 from ctypes import c_int, c_uint64, c_void_p
 
 from kgen.errors import Error
-from kgen.plan.kernel import TensorMap
 from kgen.runtime.driver import load_driver
+from kgen.tile.operands import TensorMap
 
 # Encoding needs an address that is aligned, and never reads it.
 _SOME_ADDRESS = 256

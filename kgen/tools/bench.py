@@ -9,20 +9,20 @@ import numpy as np
 
 from kgen.call import Call
 from kgen.dtypes import FLOAT32, FLOAT64, from_numpy
-from kgen.lang.graph import At, Input
+from kgen.ir.nodes import At, Input
 from kgen.lower.nest import Read
 from kgen.op import Op
 from kgen.pipeline import compile_call, plan_call
-from kgen.plan.engines import PART_PRODUCTS
-from kgen.plan.job import ceil_div
-from kgen.plan.kernel import Contract, Launch
-from kgen.plan.target import Target
 from kgen.running import check_fit_on_gpu, target_of
 from kgen.runtime import gpu, nvrtc
 from kgen.runtime.arrays import is_phantom
 from kgen.runtime.exchange import is_array
 from kgen.runtime.executable import Executable
 from kgen.runtime.libraries import load_cupy
+from kgen.schedule.products import Contract
+from kgen.target import Target
+from kgen.tile.engines import PART_PRODUCTS
+from kgen.tile.job import Launch, ceil_div
 from kgen.tools.clock import Calls, median_microseconds
 from kgen.tools.explain import traffic
 from kgen.verify.values import draw_values

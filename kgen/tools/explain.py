@@ -12,11 +12,10 @@ from kgen.emit.render import render, template_of
 from kgen.errors import Error
 from kgen.lower.nest import Read, Store
 from kgen.pipeline import plan_call
-from kgen.plan.hindrances import hindrances
-from kgen.plan.job import Job
-from kgen.plan.kernel import Launch
-from kgen.plan.target import Target
 from kgen.runtime import nvrtc
+from kgen.schedule.hindrances import hindrances
+from kgen.target import Target
+from kgen.tile.job import Job, Launch
 
 
 @dataclass(frozen=True)
@@ -100,11 +99,11 @@ def _facts(
     yield (
         "grid",
         grid
-        + f", in clusters of {kernel.cluster}" * (kernel.cluster > 1)
+        + f", in clusters of {kernel.needs.cluster}" * (kernel.needs.cluster > 1)
         + f", {len(launches)} times" * (len(launches) > 1),
     )
     if used:
-        shared = used.shared_bytes + kernel.shared_bytes
+        shared = used.shared_bytes + kernel.needs.shared_bytes
         spills = f"{size_text(used.spilled_bytes)} spilled" if used.spilled_bytes else "no spills"
         yield (
             "uses",

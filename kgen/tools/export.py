@@ -10,13 +10,13 @@ from kgen.dtypes import DType, from_numpy
 from kgen.emit.names import Names, identifier
 from kgen.emit.render import environment
 from kgen.emit.spelling import c_type, is_half, spell_constant
-from kgen.lang.graph import constant
+from kgen.ir.nodes import constant
 from kgen.pipeline import compile_call, plan_call
-from kgen.plan.kernel import Launch
-from kgen.plan.target import Target
 from kgen.runtime.executable import Step
 from kgen.runtime.libraries import packed
 from kgen.runtime.nvrtc import arch_name
+from kgen.target import Target
+from kgen.tile.job import Launch
 
 _LOCALS = """
     scratch stream status config map encode address bytes uintptr_t lengths strides steps box lower upper

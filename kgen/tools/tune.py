@@ -12,15 +12,17 @@ from typing import Any
 from kgen.call import Call
 from kgen.dtypes import from_numpy
 from kgen.errors import Error
-from kgen.lang.graph import BATCH
+from kgen.ir.nodes import BATCH
 from kgen.lang.parse import parse_schedule
 from kgen.lang.spec import Schedule
 from kgen.lower.loops import axes_of
 from kgen.op import Op, define
 from kgen.pipeline import compile_call, plan_call
-from kgen.plan.kernel import Contract, Reduce, Tile
-from kgen.plan.target import Target
 from kgen.runtime.executable import Executable
+from kgen.schedule.maps import Tile
+from kgen.schedule.products import Contract
+from kgen.schedule.reductions import TeamReduce
+from kgen.target import Target
 from kgen.tools.bench import Bench
 
 Keys = dict[str, Any]
@@ -58,7 +60,7 @@ def candidates(call: Call, target: Target) -> Iterator[Keys]:
             choices["tile"] = [
                 _by_axis(tiling.tiles.loops[-2:], tile) for tile in product([64, 32, 128, 16], repeat=2)
             ]
-        if isinstance(tiling, Reduce) and tiling.split:
+        if isinstance(tiling, TeamReduce) and tiling.split:
             choices["combine"] = ["two_pass"]
     combinations = (
         {key: value for key, value in zip(choices, values, strict=True) if value}

@@ -7,8 +7,8 @@ from functools import reduce
 import numpy as np
 
 from kgen.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
-from kgen.functions import FUNCTIONS
-from kgen.lang.graph import Apply, At, Cast, Input, Node, Reduce, Reducer, walk
+from kgen.ir.functions import FUNCTIONS
+from kgen.ir.nodes import Apply, At, Cast, Input, Node, Ordering, Reduce, Reducer, RowOp, Scan, walk
 from kgen.verify import intervals, row_bounds
 from kgen.verify.intervals import Interval, anything, either, point, select
 from kgen.verify.orders import order_bounds
@@ -63,7 +63,7 @@ class _Bounder:
                 return intervals.cast(self.values[node.value], node.to)
             case At():
                 return self._at(node)
-            case Reduce():
+            case RowOp():
                 return self._reduce(node).map(lambda part: self.grid.from_rows(node, part))
         assert isinstance(node, Apply)
         args, fusable = [self.values[arg] for arg in node.args], self.arguments.program.fusable
@@ -86,7 +86,7 @@ class _Bounder:
             value = select(self.grid.inside(indices), value, self.values[node.outside])
         return select(reduce(np.logical_and, (span.is_point for span in spans)), value, anything(node.dtype))
 
-    def _reduce(self, node: Reduce) -> Interval:
+    def _reduce(self, node: RowOp) -> Interval:
         def rows(value: Interval) -> Interval:
             return value.map(lambda part: self.grid.rows_of(node, part))
 
@@ -94,18 +94,19 @@ class _Bounder:
         mask = rows(self.values[node.where] if node.where else point(self.grid.scalar(np.array(True))))
         x, how, dtype = args[0], node.how, node.dtype
         if isinstance(how, Reducer):
-            return fold_bounds(self.arguments, how, args, mask, dtype, bool(node.scan))
-        if node.scan:
+            return fold_bounds(self.arguments, how, args, mask, dtype, isinstance(node, Scan))
+        if isinstance(node, Scan):
             return scan_bounds(how, x, mask, dtype, self.values[node.empty].low if node.empty else None)
-        if node.is_order:
+        if isinstance(node, Ordering):
             ranks = self.grid.ranks(node)
-            found = order_bounds(how, x, mask, node.reverse, len(ranks), dtype)
+            found = order_bounds(how, x, mask, node.descending, len(ranks), dtype)
             if node.empty is None:
                 return found
             counts, empty = row_bounds.count(mask), self.values[node.empty]
             if node.into:
                 counts, empty = (value.map(lambda part: part[..., None]) for value in (counts, empty))
             return either(intervals.interval(counts.low > ranks, counts.high > ranks), found, empty)
+        assert isinstance(node, Reduce)
         if how in ("var", "std"):
             variance = row_bounds.variance(
                 x, mask, self.values[node.ddof] if node.ddof else point(np.array(0.0)), dtype
@@ -147,7 +148,7 @@ class _Bounder:
         result = stored.map(lambda part: self.grid.to_output(name, part, output.axes))
         node = output.value
         if (
-            not (isinstance(node, Reduce) and node in self.choices and node.where is None)
+            not (isinstance(node, RowOp) and node in self.choices and node.where is None)
             or stored.is_point.all()
         ):
             return Allowed(output.dtype, result)

@@ -6,22 +6,15 @@ from itertools import combinations
 
 from kgen.call import Call
 from kgen.lower.nest import Read
-from kgen.plan.kernel import (
-    WARP,
-    Contract,
-    Kernel,
-    LongSort,
-    Loops,
-    Patch,
-    Plan,
-    Reduce,
-    Scan,
-    Select,
-    TeamSort,
-    Walk,
-    parts_of,
-)
-from kgen.plan.packing import WORD
+from kgen.schedule.loops import Loops
+from kgen.schedule.orders import LongSort, Select, TeamSort
+from kgen.schedule.planner import Plan
+from kgen.schedule.products import Contract
+from kgen.schedule.reductions import TeamReduce
+from kgen.schedule.scans import TeamScan
+from kgen.tile.kernel import Kernel
+from kgen.tile.packing import WORD
+from kgen.tile.walks import WARP, Patch, Walk, parts_of
 from kgen.verify.trial import Trial
 from kgen.verify.views import View
 
@@ -80,7 +73,7 @@ def _layouts(trial: Trial, call: Call) -> Iterator[str]:
 
 def paths(kernel: Kernel) -> Iterator[str]:
     tiling = kernel.tiling
-    if isinstance(tiling, Scan | TeamSort):
+    if isinstance(tiling, TeamScan | TeamSort):
         team = "thread" if tiling.members == 1 else "warp" if tiling.members <= WARP else "block"
         yield (
             f"{team} sort" if isinstance(tiling, TeamSort) else f"{'chained' if tiling.tiles else team} scan"
@@ -107,13 +100,13 @@ def paths(kernel: Kernel) -> Iterator[str]:
         }
         yield from (form for form, present in forms.items() if present)
     else:
-        yield type(tiling).__name__.lower()
+        yield "reduce" if isinstance(tiling, TeamReduce) else type(tiling).__name__.lower()
     yield f"{8 * kernel.index.size}-bit indices"
     if kernel.first_block:
         yield "several launches"
     if any(isinstance(extent, int) for _, extent in kernel.serial):
         yield "unrolled loops"
-    if isinstance(tiling, Reduce):
+    if isinstance(tiling, TeamReduce):
         team = "thread" if tiling.members == 1 else "warp" if tiling.in_warp else "block"
         yield f"{team} {'across' if tiling.across else 'along'} rows"
         yield "held rows" if tiling.held else "streamed rows"

@@ -12,11 +12,11 @@ from kgen.dtypes import Array
 from kgen.errors import Error, KernelFault
 from kgen.lang.spec import Spec
 from kgen.op import Op
-from kgen.plan.target import CPU, Target, target_for
 from kgen.running import prepared, run
 from kgen.runtime import cpu, emulator, gpu, host_compiler, nvrtc
 from kgen.runtime.executable import Executable
 from kgen.runtime.libraries import load_cupy
+from kgen.target import CPU, Target, target_for
 from kgen.verify.trial import Trial
 from kgen.verify.views import View, memory_of
 

@@ -11,11 +11,12 @@ import numpy as np
 from kgen.call import Call
 from kgen.dtypes import BFLOAT16, FLOAT16, INT8, DType
 from kgen.errors import CallError, SpecError
-from kgen.lang.graph import BATCH, Reduce
+from kgen.ir.nodes import BATCH, Reduce
+from kgen.ir.shapes import Dim
 from kgen.lang.program import resolve_types, typical_program
-from kgen.lang.shapes import Dim, WrongLength
+from kgen.lang.shapes import WrongLength
 from kgen.lang.spec import Combine, Parameter, Schedule, Spec
-from kgen.plan.kernel import Engine
+from kgen.target import Engine
 from kgen.verify.choices import Choices
 from kgen.verify.trial import Trial
 from kgen.verify.views import View

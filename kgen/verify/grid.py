@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from kgen.dtypes import Array
-from kgen.lang.graph import Reduce
-from kgen.lang.shapes import Dim, Shapes
+from kgen.ir.nodes import RowOp, Scan
+from kgen.ir.shapes import Dim, Shapes
 
 
 class Grid:
@@ -50,21 +50,21 @@ class Grid:
         moved = np.moveaxis(whole, [self.axes.index(axis) for axis in over], range(-len(over), 0))
         return moved.reshape(*self.shape(kept), math.prod(self.shapes.sizes[axis] for axis in over))
 
-    def rows_of(self, node: Reduce, value: Array) -> Array:
+    def rows_of(self, node: RowOp, value: Array) -> Array:
         """An operand's rows, in the order that they are visited."""
         rows = self.rows(value, node.kept, node.over)
-        rows = rows[..., ::-1] if node.scan and node.reverse else rows
+        rows = rows[..., ::-1] if isinstance(node, Scan) and node.reverse else rows
         # An exclusive scan is an inclusive one of the elements before, after one that is not selected.
         return (
             np.concatenate([np.zeros_like(rows[..., :1]), rows[..., :-1]], -1)
-            if node.scan == "exclusive"
+            if isinstance(node, Scan) and node.exclusive
             else rows
         )
 
-    def ranks(self, node: Reduce) -> Array:
+    def ranks(self, node: RowOp) -> Array:
         return np.arange(math.prod(self.shapes.sizes[axis] for axis in node.into))
 
-    def from_rows(self, node: Reduce, rows: Array) -> Array:
+    def from_rows(self, node: RowOp, rows: Array) -> Array:
         """A result with its last dimension turned back into the axes of `into`."""
         if not node.into:
             return rows
@@ -74,7 +74,7 @@ class Grid:
             for axis, length in zip(self.axes, self.shape(node.kept), strict=True)
             if axis not in node.into
         ]
-        visited = rows[..., ::-1] if node.scan and node.reverse else rows
+        visited = rows[..., ::-1] if isinstance(node, Scan) and node.reverse else rows
         split = visited.reshape([*others, *(self.shapes.sizes[axis] for axis in node.into)])
         return np.moveaxis(split, range(-len(node.into), 0), [self.axes.index(axis) for axis in node.into])
 

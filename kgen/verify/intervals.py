@@ -12,7 +12,7 @@ from itertools import product
 import numpy as np
 
 from kgen.dtypes import BOOL, FLOAT32, FLOAT64, Array, DType, convert
-from kgen.functions import FUNCTIONS, Function, Rule
+from kgen.ir.functions import FUNCTIONS, Function, Rule
 
 Flags = Array | np.bool_ | bool
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kgen.dtypes import Array, DType
-from kgen.functions import FUNCTIONS
+from kgen.ir.functions import FUNCTIONS
 from kgen.verify.intervals import Interval, anything, call, cast, interval, point, select
 
 

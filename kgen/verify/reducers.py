@@ -6,7 +6,18 @@ from functools import reduce
 import numpy as np
 
 from kgen.dtypes import Array, DType
-from kgen.lang.graph import Apply, Cast, Node, Reduce, Reducer, Slot, is_call, merges_by, walk
+from kgen.ir.nodes import (
+    Apply,
+    Cast,
+    Node,
+    Reducer,
+    RowOp,
+    Scan,
+    Slot,
+    is_call,
+    merges_by,
+    walk,
+)
 from kgen.verify import intervals, row_bounds
 from kgen.verify.intervals import Interval, anything, either, interval, point, select, spanning, ulp
 from kgen.verify.reference import Arguments, Evaluator, Jittered, State, rounds
@@ -168,7 +179,7 @@ def _sampled(
 
 def broken_law(arguments: Arguments, any_values: bool = False) -> str | None:
     """Tries each reducer on its own operands: those of moderate size, unless `any_values`."""
-    uses = [node for node in arguments.nodes if isinstance(node, Reduce) and isinstance(node.how, Reducer)]
+    uses = [node for node in arguments.nodes if isinstance(node, RowOp) and isinstance(node.how, Reducer)]
     if not uses:
         return None
     evaluator = Evaluator(arguments)
@@ -177,7 +188,7 @@ def broken_law(arguments: Arguments, any_values: bool = False) -> str | None:
         return next((problem for node in uses for problem in _violations(evaluator, node, any_values)), None)
 
 
-def _violations(evaluator: Evaluator, node: Reduce, any_values: bool) -> Iterator[str]:
+def _violations(evaluator: Evaluator, node: RowOp, any_values: bool) -> Iterator[str]:
     reducer = node.how
     assert isinstance(reducer, Reducer)
     args, usable = evaluator.operands(node)
@@ -213,7 +224,7 @@ def _violations(evaluator: Evaluator, node: Reduce, any_values: bool) -> Iterato
         ),
     ]
     for law, left_text, left, right_text, right, count in laws:
-        if law == "commutativity" and node.scan:
+        if law == "commutativity" and isinstance(node, Scan):
             continue
         # Two states may spell one result differently, so they must differ in what they finish as too.
         results = [

@@ -6,11 +6,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from kgen.dtypes import Array, DType, convert
-from kgen.functions import Rule
-from kgen.lang.graph import Apply, At, Cast, Index, Input, Node, Reduce, Reducer, Slot, is_call, walk
-from kgen.lang.program import Program
-from kgen.lang.scalars import Scalars
-from kgen.lang.shapes import Shapes
+from kgen.ir.functions import Rule
+from kgen.ir.nodes import (
+    Apply,
+    At,
+    Cast,
+    Index,
+    Input,
+    Node,
+    Ordering,
+    Reduce,
+    Reducer,
+    RowOp,
+    Scan,
+    Slot,
+    is_call,
+    walk,
+)
+from kgen.ir.scalars import Scalars
+from kgen.ir.shapes import Shapes
+from kgen.lang.program import BoundSpec
 from kgen.verify.grid import Grid
 from kgen.verify.orders import ordered
 from kgen.verify.scans import scanned
@@ -22,7 +37,7 @@ State = list[Array]
 class Arguments:
     """One call, with its inputs on the host."""
 
-    program: Program
+    program: BoundSpec
     shapes: Shapes
     scalars: Scalars
     arrays: Mapping[str, Array]
@@ -71,7 +86,7 @@ class Evaluator:
             return leaf
         if isinstance(node, At):
             return self._at(node)
-        if isinstance(node, Reduce):
+        if isinstance(node, RowOp):
             return self.grid.from_rows(node, self._reduce(node))
         return self.scalar(node, self.values)
 
@@ -90,22 +105,24 @@ class Evaluator:
             return np.where(self.grid.inside(indices), value, self.values[node.outside])
         return value
 
-    def operands(self, node: Reduce) -> tuple[list[Array], Array]:
+    def operands(self, node: RowOp) -> tuple[list[Array], Array]:
         """A reduction's arguments and its mask, as rows."""
         mask = self.values[node.where] if node.where else self.grid.scalar(np.array(True))
         *args, mask = (self.grid.rows_of(node, v) for v in (*(self.values[a] for a in node.args), mask))
         return args, mask
 
-    def _reduce(self, node: Reduce) -> Array:
+    def _reduce(self, node: RowOp) -> Array:
         args, mask = self.operands(node)
         if isinstance(node.how, Reducer):
-            return self.scan(node.how, args, mask) if node.scan else self.fold(node.how, args, mask)
+            return (
+                self.scan(node.how, args, mask) if isinstance(node, Scan) else self.fold(node.how, args, mask)
+            )
         x, count, empty = args[0], mask.sum(-1), self.values[node.empty] if node.empty else None
-        if node.scan:
+        if isinstance(node, Scan):
             return scanned(node.how, x, mask, empty)
-        if node.is_order:
+        if isinstance(node, Ordering):
             ranks = self.grid.ranks(node)
-            found = ordered(node.how, x, mask, node.reverse, len(ranks))
+            found = ordered(node.how, x, mask, node.descending, len(ranks))
             if empty is None:
                 return found
             return (
@@ -113,6 +130,7 @@ class Evaluator:
                 if node.into
                 else np.where(count > 0, found, empty)
             )
+        assert isinstance(node, Reduce)
         match node.how:
             case "sum":
                 return self._sum(x, mask)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kgen.dtypes import FLOAT64, INT64, Array, DType
-from kgen.functions import FUNCTIONS
+from kgen.ir.functions import FUNCTIONS
 from kgen.verify.intervals import (
     Interval,
     anything,

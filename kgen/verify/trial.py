@@ -9,7 +9,7 @@ import numpy as np
 from kgen.call import Call, resolve
 from kgen.dtypes import Array, from_numpy
 from kgen.lang.spec import Schedule, Spec
-from kgen.plan.target import Target
+from kgen.target import Target
 from kgen.verify.values import draw_values
 from kgen.verify.views import View
 

@@ -1,43 +1,47 @@
 """Plans for nests in which each thread works alone: the plain, map and tile skeletons."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from kgen.lang.graph import Node
 from kgen.lower.loops import axes_of, label_of
-from kgen.lower.nest import Fold, Position, Read, Store, where_of
-from kgen.plan.job import Job, ceil_div, power_below
-from kgen.plan.kernel import Int, Launch, Map, Plain, Tile, Walk
-from kgen.plan.packing import (
-    WORD,
-    Packing,
-    best_packing,
-    fastest,
-    short_loops,
-    unrolled_inner_loops,
-)
+from kgen.lower.nest import Read, Store, where_of
+from kgen.tile.job import Job, Launch, ceil_div, in_position_order, power_below, serialised
+from kgen.tile.kernel import Tiling
+from kgen.tile.packing import WORD, Packing, best_packing, fastest, short_loops, unrolled_inner_loops
+from kgen.tile.walks import Int, Patch, Walk
 
 _MOST_UNROLL = 8
 # The shortest side of a tile, and its widest vector.
 _TILE_STEP = 8
 
 
-def serialised(job: Job) -> Job:
-    """The nest with its row run serially, so that its outer folds are inner ones."""
-    return job.with_nest(replace(job.nest, row=()))
+@dataclass(frozen=True)
+class Plain(Tiling):
+    """One thread for each result, and serial loops inside."""
+
+    results: Walk
 
 
-def in_position_order(job: Job) -> Job:
-    """Runs each serial fold's loops so that positions only grow, and the first of equals wins."""
+@dataclass(frozen=True)
+class Map(Tiling):
+    packs: Walk
+    edges: Walk | None
+    # The packs and the edge points in one row of the lane.
+    row_packs: Int = 0
+    row_edges: Int = 0
 
-    def change(old: Node, node: Node) -> Node:
-        if not (isinstance(node, Fold) and node.reducer.ordered) or job.nest.is_outer(old):
-            return node
-        at = node.args[-1]
-        assert isinstance(at, Position)
-        return replace(node, loops=tuple(sorted(node.loops, key=lambda loop: -at.stride(loop))))
 
-    return job.with_nest(job.nest.rewritten(change))
+@dataclass(frozen=True)
+class Tile(Tiling):
+    """A map whose operands run along different loops. Reads cross over in shared memory."""
+
+    tiles: Walk
+    # Along the loop that stores follow, and along the one that staged reads follow.
+    shape: tuple[int, int]
+    extents: tuple[Int, Int]
+    vectors: tuple[int, int]
+    staged: tuple[Patch, ...]
+    patches: tuple[Patch, ...]
 
 
 def plan_plain(job: Job, reason: str) -> list[Launch]:

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.dtypes import DType
-from kgen.lang.graph import walk
+from kgen.ir.nodes import walk
 from kgen.lower.nest import Access, Read, dense_strides, where_of
 from kgen.lower.products import Factor, Product
-from kgen.plan.job import Job, power_below
-from kgen.plan.kernel import Loading, TensorMap
-from kgen.plan.packing import LINE_BYTES, PACK_BYTES, WORD, Packing
-from kgen.plan.windows import Windows, find_windows
+from kgen.tile.job import Job, power_below
+from kgen.tile.operands import Loading, TensorMap
+from kgen.tile.packing import LINE_BYTES, PACK_BYTES, WORD, Packing
+from kgen.tile.windows import Windows, find_windows
 
 _MOST_MAPPED_BATCHES = 2
 _MOST_MAPPED_STRIDE = 2**40

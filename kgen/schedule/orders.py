@@ -1,15 +1,15 @@
 """Plans for nests that need their rows in order. The method follows the length of a row."""
 
 import math
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from kgen.dtypes import UINT8, UINT32
 from kgen.lower.nest import Buffer, Pick
-from kgen.plan.job import Job, Step, ceil_div, power_above, power_below
-from kgen.plan.kernel import BINS, KEYS, TALLIES, WARP, Launch, LongSort, Order, Select, TeamSort, Walk
-from kgen.plan.maps import in_position_order
-from kgen.plan.packing import WORD
+from kgen.tile.job import Job, Launch, Step, ceil_div, in_position_order, power_above, power_below
+from kgen.tile.kernel import BINS, KEYS, TALLIES, Tiling
+from kgen.tile.packing import WORD
+from kgen.tile.walks import WARP, Int, Walk
 
 # A row of at most this many is sorted by a network made for its exact length.
 _EXACT_LENGTH = 9
@@ -20,6 +20,60 @@ _TALLY_BYTES = 32
 _FILLS_BINS = 4
 _COUNTED_TILES = 8
 _CHUNKS_FOR_EACH_PART = 8
+
+
+@dataclass(frozen=True)
+class Order:
+    """What every kernel of an ordering knows."""
+
+    results: Walk
+    elements: Walk
+    ranks: Walk | None
+    # Each key carries its element's index.
+    indexed: bool
+
+
+@dataclass(frozen=True)
+class TeamSort(Tiling):
+    """A thread, part of a warp or a block sorts each row in registers, `each` keys to a member."""
+
+    order: Order
+    members: int
+    each: int
+
+
+@dataclass(frozen=True)
+class Select(Tiling):
+    """A warp keeps the best 32 keys of a row, or of a part of one."""
+
+    order: Order
+    unroll: int
+    # This pass's keys come from an earlier one's, and go to a later one.
+    is_first: bool
+    is_last: bool
+    count: Int
+    chunks: Int
+    # Chunks are visited this far apart, so that a sorted row is no worse than a shuffled one.
+    hop: Int
+    parts: Int
+    # Where in KEYS this pass reads and writes.
+    source: Int
+    sink: Int
+
+
+@dataclass(frozen=True)
+class LongSort(Tiling):
+    """One phase of a merge sort through memory, and of what is then picked from the sorted rows."""
+
+    order: Order
+    phase: Literal["clear", "count", "runs", "merge", "longest", "first", "finish"]
+    each: int
+    tiles: Int
+    # Which half of KEYS has the sorted runs, and the tiles in one of them.
+    side: Int
+    width: Int
+    # A row whose keys span no more than this is counted, and not sorted. 0 if none is.
+    bins: int
 
 
 def plan_order(job: Job) -> Step:

@@ -1,18 +1,19 @@
 """Plans for the CPU: which loop the vector lanes follow, and which the threads share."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from kgen.dtypes import INT8, INT16, INT32, INT64, UINT8, UINT16, DType
-from kgen.lang.ranges import within
-from kgen.lower.nest import Buffer, Fold, Read, where_of
+from kgen.ir.nodes import Node
+from kgen.ir.ranges import within
+from kgen.lower.nest import Access, Buffer, Fold, Read, where_of
 from kgen.lower.ranges import Ranges
-from kgen.plan.job import Job, Step, ceil_div
-from kgen.plan.kernel import KEYS, Loops
-from kgen.plan.maps import in_position_order, serialised
-from kgen.plan.orders import Ordering
-from kgen.plan.packing import short_loops, unrolled_inner_loops
-from kgen.plan.rows import trusting_order
+from kgen.schedule.orders import Order, Ordering
+from kgen.tile.job import Job, Step, ceil_div, in_position_order, serialised
+from kgen.tile.kernel import KEYS, Tiling
+from kgen.tile.packing import short_loops, unrolled_inner_loops
+from kgen.tile.rows import trusting_order
+from kgen.tile.walks import ONE_POINT, Int, Walk
 
 # What an access costs a lane, if it is contiguous, a few elements apart, or far apart.
 _NEAR, _FAR = 3, 16
@@ -20,6 +21,31 @@ _NEAR, _FAR = 3, 16
 _FEW_RESULTS = 16
 _NARROW = (UINT8, INT8, UINT16, INT16, INT32)
 _FEWEST_PART_BATCHES = 16
+
+
+@dataclass(frozen=True)
+class Loops(Tiling):
+    """Any nest, for the CPU. Threads share the steps of `results`, or else the parts of each row."""
+
+    results: Walk
+    # Vector lanes follow the last loop of `results`, the last of `batches`, or neither.
+    across: bool = False
+    along: bool = False
+    lanes: int = 1
+    lane_length: Int = 1
+    # The row, in batches of up to `batch` points of its last loop, whose length is `run`.
+    batches: Walk = ONE_POINT
+    batch: int = 1
+    run: Int = 1
+    part_batches: Int = 1
+    shares_rows: bool = False
+    # For each outer fold, the narrowest types that hold a batch's fields. More of those fit in a vector.
+    batch_types: tuple[tuple[Node, tuple[DType, ...]], ...] = ()
+    # The folds whose batches keep the number of a step, in place of the far wider position.
+    stepped: tuple[Node, ...] = ()
+    # Contiguous reads that are asked for ahead of the lanes.
+    prefetched: tuple[Access, ...] = ()
+    order: Order | None = None
 
 
 def plan_loops(job: Job) -> Step:

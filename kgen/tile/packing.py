@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from kgen.lang.graph import Node, is_call, walk
+from kgen.ir.nodes import Node, is_call, walk
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Access, Fold, Position, Read, Sorted, Store, where_of
-from kgen.plan.job import Job, ceil_div
-from kgen.plan.kernel import WARP, Patch, Peel, Walk
+from kgen.tile.job import Job, ceil_div
+from kgen.tile.walks import WARP, Patch, Peel, Walk
 
 PACK_BYTES = 16
 WORD = 4

@@ -1,8 +1,10 @@
 """Every hardware limit and threshold that the planner goes by, as one value."""
 
 from dataclasses import dataclass
+from typing import Literal
 
-from kgen.plan.kernel import Engine
+# Who multiplies: each lane by itself, a warp with mma.sync, or a warpgroup with wgmma.
+Engine = Literal["lanes", "warps", "warpgroups"]
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,33 @@
 """Plans for nests with running folds."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from kgen.dtypes import UINT32, UINT64
 from kgen.lower.nest import Buffer
-from kgen.plan.job import Job, Step, ceil_div, power_below
-from kgen.plan.kernel import CELLS, COUNTERS, WARP, Scan
-from kgen.plan.maps import in_position_order
-from kgen.plan.packing import WORD, Packing, best_packing, fastest, unrolled_inner_loops
-from kgen.plan.rows import state_bytes
+from kgen.tile.job import Job, Step, ceil_div, in_position_order, power_below
+from kgen.tile.kernel import CELLS, COUNTERS, Tiling
+from kgen.tile.packing import WORD, Packing, best_packing, fastest, unrolled_inner_loops
+from kgen.tile.rows import state_bytes
+from kgen.tile.walks import WARP, Int, Walk
 
 _SHORT_ROW = 16
 _MOST_UNROLL = 16
 _LONG_CHAIN = 1024
+
+
+@dataclass(frozen=True)
+class TeamScan(Tiling):
+    """A thread, a warp or a block for each row, or for each tile of a long one."""
+
+    results: Walk
+    packs: Walk
+    members: int
+    # If rows have several tiles: how many, the cells for their totals, and the tiles of all rows.
+    tiles: Int | None = None
+    cells: Int = 0
+    blocks: Int = 0
+    # How many packs ahead such a tile prefetches.
+    ahead: Int = 0
 
 
 def plan_scan(job: Job) -> Step:
@@ -39,7 +54,7 @@ def plan_scan(job: Job) -> Step:
     if members > WARP and steps >= _LONG_CHAIN * members * unroll and not job.schedule.threads:
         members = threads = min(2 * threads, max(target.most_threads, threads))  # Half as many tiles wait.
     packs = packing.walks(row, unroll)[0]
-    tiling = Scan(job.walk(nest.parallel, "rows"), packs, members)
+    tiling = TeamScan(job.walk(nest.parallel, "rows"), packs, members)
     tiles = 1 if alone else ceil_div(steps, members * unroll)
     blocks = ceil_div(rows * members, threads) * tiles
     reason = f"{members} threads take each tile of a row, and a row has {tiles}."

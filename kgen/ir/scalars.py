@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from kgen.dtypes import Array, Number, convert
-from kgen.lang.graph import Apply, Cast, Const, Index, Node, Param, Size, walk
-from kgen.lang.spec import ParamValue
+from kgen.ir.nodes import Apply, Cast, Const, Index, Node, Param, Size, walk
+
+ParamValue = Number | str | tuple[Number, ...]
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,34 @@
 """Nests to a Plan."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from kgen.lang.scalars import Scalars
+from kgen.ir.scalars import Scalars
 from kgen.lang.spec import Schedule
 from kgen.lower.nest import Nest, Store
 from kgen.lower.stages import merge_exponential_sums, split_first_stage
-from kgen.plan.job import Job, Step
-from kgen.plan.kernel import WARP, Launch, Plan
-from kgen.plan.loops import plan_loops
-from kgen.plan.maps import plan_map, plan_plain
-from kgen.plan.orders import plan_order
-from kgen.plan.products import plan_product, tileable_product
-from kgen.plan.reductions import plan_rows
-from kgen.plan.rows import row_is_short
-from kgen.plan.scans import plan_scan
-from kgen.plan.target import Target
+from kgen.schedule.loops import plan_loops
+from kgen.schedule.maps import plan_map, plan_plain
+from kgen.schedule.orders import plan_order
+from kgen.schedule.products import plan_product, tileable_product
+from kgen.schedule.reductions import plan_rows
+from kgen.schedule.scans import plan_scan
+from kgen.target import Target
+from kgen.tile.job import Job, Launch, Step
+from kgen.tile.kernel import Kernel
+from kgen.tile.rows import row_is_short
+from kgen.tile.walks import WARP
+
+
+@dataclass(frozen=True)
+class Plan:
+    launches: tuple[Launch, ...]
+    # The bytes of each buffer that is no argument. COUNTERS and CELLS are zero before and after.
+    scratch: Mapping[str, int]
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return tuple(dict.fromkeys(launch.kernel for launch in self.launches))
 
 
 def plan(

@@ -1,20 +1,59 @@
 """Plans for nests in which a team of threads shares a row."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from kgen.dtypes import UINT8, UINT32, UINT64
-from kgen.lang.graph import merges_by
+from kgen.ir.nodes import merges_by
 from kgen.lower.nest import Buffer
-from kgen.plan.job import Job, Step, ceil_div, power_above
-from kgen.plan.kernel import CELLS, COUNTERS, PARTIALS, Int, Launch, Reduce, Split
-from kgen.plan.packing import WORD, Packing
-from kgen.plan.rows import Rows
-from kgen.plan.teams import Teams, choose_teams
+from kgen.tile.job import Job, Launch, Step, ceil_div, power_above
+from kgen.tile.kernel import CELLS, COUNTERS, PARTIALS, Needs, Tiling
+from kgen.tile.packing import WORD, Packing
+from kgen.tile.rows import Rows
+from kgen.tile.teams import Teams, choose_teams
+from kgen.tile.walks import WARP, Int, Walk
 
 _MOST_HELD_EDGES = 8
 _FULL_WAVE = 0.85
 _ATOMIC_MERGES = ("add", "minimum", "maximum", "logical_and", "logical_or")
+
+
+@dataclass(frozen=True)
+class Split:
+    """How the blocks that share a result combine their states."""
+
+    how: Literal["last_block", "atomic", "first_pass", "second_pass", "cluster"]
+    blocks: Int
+    tiles: Int = 0
+
+
+@dataclass(frozen=True)
+class TeamReduce(Tiling):
+    """A team of threads for each step of `results`, whose members share out the steps of `packs`."""
+
+    results: Walk
+    packs: Walk
+    edges: Walk | None
+    members: Int
+    teams: Int
+    # Neighbouring threads are in neighbouring teams, since the contiguous loop is not reduced.
+    across: bool
+    # One batch of loads covers the row, which stays in registers for every stage.
+    held: bool
+    # There is no room to load what only the stores need until each pack is stored.
+    crowded: bool
+    split: Split | None
+
+    @property
+    def in_warp(self) -> bool:
+        return not self.across and (self.teams != 1 or self.members == WARP)
+
+    def needs(self) -> Needs:
+        clustered = self.split.blocks if self.split and self.split.how == "cluster" else 1
+        assert isinstance(clustered, int)
+        divisors = () if self.teams == 1 else (self.teams if self.across else self.members,)
+        return Needs(cluster=clustered, divisors=divisors)
 
 
 def plan_rows(job: Job, most_members: float = math.inf) -> Step | None:
@@ -54,7 +93,7 @@ def _splits(rows: Rows, packing: Packing, teams: Teams, tiles: int) -> int:
     return max(min(wanted, batches, affordable), 1)
 
 
-def _tiling(rows: Rows, packing: Packing, teams: Teams) -> Reduce:
+def _tiling(rows: Rows, packing: Packing, teams: Teams) -> TeamReduce:
     job = rows.job
     if rows.across:
         results, edges = packing.walks(rows.parallel, 1)
@@ -72,7 +111,7 @@ def _tiling(rows: Rows, packing: Packing, teams: Teams) -> Reduce:
         edges = replace(edges, unroll=_held_edges(rows, packing, teams))
     cluster = Split("cluster", teams.cluster) if teams.cluster > 1 else None
     crowded = packing.registers(packing.loads(job.nest.row)) * teams.unroll > job.target.batched_registers
-    return Reduce(results, packs, edges, *shape, rows.across, teams.held, teams.held and crowded, cluster)
+    return TeamReduce(results, packs, edges, *shape, rows.across, teams.held, teams.held and crowded, cluster)
 
 
 def _resident(rows: Rows, packing: Packing, teams: Teams, sized_by_row: bool) -> int:

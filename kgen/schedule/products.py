@@ -1,23 +1,72 @@
 """Plans for nests that are a matrix product and an epilogue."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from kgen.dtypes import DType
+from kgen.ir.nodes import Node
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Buffer, Nest
 from kgen.lower.products import PART, Product, find_product, split_depth
-from kgen.plan.costs import cycles
-from kgen.plan.engines import Option, asked_side, largest_store, options
-from kgen.plan.factors import Source
-from kgen.plan.job import Job, ceil_div, power_below
-from kgen.plan.kernel import Contract, Int, Launch, Operand, Sliding, TensorMap
-from kgen.plan.packing import LINE_BYTES, SECTOR_BYTES, WORD
-from kgen.plan.results import plan_results
+from kgen.target import Engine
+from kgen.tile.costs import cycles
+from kgen.tile.engines import Option, asked_side, largest_store, options
+from kgen.tile.factors import Source
+from kgen.tile.job import Job, Launch, ceil_div, power_below
+from kgen.tile.kernel import Needs, Tiling
+from kgen.tile.operands import Operand, Sliding, TensorMap
+from kgen.tile.packing import LINE_BYTES, SECTOR_BYTES, WORD
+from kgen.tile.results import plan_results
+from kgen.tile.walks import Int, Walk
 
 # Results that are stored along the rows cross shared memory one by one, and cannot be held.
 _TURNED_COST = 1.1
 _ENGINES = {"lanes": "Each lane's own arithmetic", "warps": "mma.sync", "warpgroups": "wgmma"}
 _LOADINGS = {"tensor_map": "the copy engine", "async": "asynchronous copies", "registers": "registers"}
+
+
+@dataclass(frozen=True)
+class Contract(Tiling):
+    """A block multiplies tiles of two operands in shared memory, and runs the epilogue on its sums."""
+
+    engine: Engine
+    sums: DType
+    # The bfloat16 parts that each float32 is split into, or 1.
+    parts: int
+    swizzled: bool
+    total: Node
+    operands: tuple[Operand, Operand]
+    batch: Walk
+    depth: Walk
+    # If the depth is split, the terms of each part. The parts are the first loop of the batch.
+    part_depth: Int | None
+    # Rows, columns and depth.
+    tile: tuple[int, int, int]
+    # The warps that multiply, down and across, and the threads that load.
+    warps: tuple[int, int]
+    loaders: int
+    # What each of those two kinds of thread keeps, if they differ.
+    registers: tuple[int, int] | None
+    stages: int
+    shared_bytes: int
+    cluster: int
+    # Tiles are taken down bands of this many rows.
+    band: int
+    # Down and across one matrix, counting a cluster's tiles as one.
+    tiles: tuple[Int, Int]
+    # With warpgroups, this many clusters stay resident and take tile after tile.
+    clusters: Int | None
+    # Results are stored along the rows, and not along the columns.
+    turned: bool
+    results: Walk
+    # If results wait in registers while the next tile is multiplied, the packs that they are stored in.
+    held_stores: Walk | None
+    # Those results are too many to stay in the cache, so they should not push the operands out of it.
+    streams: bool
+
+    def needs(self) -> Needs:
+        mapped = tuple(operand for operand in self.operands if operand.box)
+        return Needs(self.shared_bytes, self.cluster, self.engine == "warpgroups", mapped)
 
 
 def tileable_product(job: Job) -> Product | None:

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from kgen.plan.job import ceil_div, power_above, power_below
-from kgen.plan.kernel import WARP, Patch
-from kgen.plan.packing import LINE_BYTES, PACK_BYTES, SECTOR_BYTES, WORD, Packing
-from kgen.plan.rows import Rows
+from kgen.tile.job import ceil_div, power_above, power_below
+from kgen.tile.packing import LINE_BYTES, PACK_BYTES, SECTOR_BYTES, WORD, Packing
+from kgen.tile.rows import Rows
+from kgen.tile.walks import WARP, Patch
 
 _MOST_UNROLL = 16
 _SMALL_UNROLL = 4

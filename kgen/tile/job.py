@@ -7,14 +7,29 @@ from functools import cached_property
 from typing import Any
 
 from kgen.dtypes import INT32, INT64, DType
-from kgen.lang.graph import Node, walk
-from kgen.lang.scalars import Scalars
+from kgen.ir.nodes import Node, walk
+from kgen.ir.scalars import Scalars
 from kgen.lang.spec import Schedule
 from kgen.lower.loops import label_of
 from kgen.lower.narrow import narrow
 from kgen.lower.nest import Access, Buffer, Fold, Nest, Position, Read, Scalar, Store, where_of
-from kgen.plan.kernel import Address, Arg, Int, Kernel, Launch, Patch, Tiling, Walk, mapped_operands, parts_of
-from kgen.plan.target import Target
+from kgen.target import Target
+from kgen.tile.kernel import Kernel, Tiling
+from kgen.tile.operands import TensorMap
+from kgen.tile.walks import ONE_POINT, Address, Arg, Int, Patch, Walk, parts_of
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    blocks: int
+    threads: int
+    integers: tuple[int, ...]
+    # Why the kernel is tiled as it is, in words.
+    reason: str
+    job: "Job" = field(compare=False, repr=False)
+    maps: tuple[TensorMap, ...] = ()
+
 
 # Launches, and the bytes of each scratch buffer that they need.
 Step = tuple[list[Launch], Mapping[str, int]]
@@ -116,7 +131,7 @@ class Job:
         """A walk over `loops`, the last of them in `lane_steps` (a noun and a number) if given."""
         loops = tuple(loops)
         if not loops:
-            return Walk((), (), 1)
+            return ONE_POINT
         noun, steps = lane_steps or ("size", self.nest.extents[loops[-1]])
         last = self.arg(f"{label_of(loops[-1])}_{noun}", steps)
         if len(loops) == 1:
@@ -157,7 +172,7 @@ class Job:
         nodes = walk(stores)
         rules = [rule for node in nodes if isinstance(node, Fold) for rule in node.reducer.rules]
         # A tensor map brings its own strides and bounds.
-        mapped = {operand.value for operand in mapped_operands(tiling)}
+        mapped = {operand.value for operand in tiling.needs().mapped}
         computed = walk([*stores, *rules], mapped.__contains__)
         addresses = [node for node in computed if isinstance(node, Address)]
         used = {part for part in parts_of((tiling, *own.values())) if isinstance(part, Arg)}
@@ -235,3 +250,21 @@ def _with_nodes(value: Any, new: Mapping[Node, Node]) -> Any:
     if is_dataclass(value) and not isinstance(value, type | DType):
         return replace(value, **{f.name: _with_nodes(getattr(value, f.name), new) for f in fields(value)})
     return value
+
+
+def serialised(job: Job) -> Job:
+    """The nest with its row run serially, so that its outer folds are inner ones."""
+    return job.with_nest(replace(job.nest, row=()))
+
+
+def in_position_order(job: Job) -> Job:
+    """Runs each serial fold's loops so that positions only grow, and the first of equals wins."""
+
+    def change(old: Node, node: Node) -> Node:
+        if not (isinstance(node, Fold) and node.reducer.ordered) or job.nest.is_outer(old):
+            return node
+        at = node.args[-1]
+        assert isinstance(at, Position)
+        return replace(node, loops=tuple(sorted(node.loops, key=lambda loop: -at.stride(loop))))
+
+    return job.with_nest(job.nest.rewritten(change))

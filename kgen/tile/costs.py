@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from kgen.dtypes import FLOAT32, FLOAT64, INT32
-from kgen.plan.engines import PART_PRODUCTS, Option
-from kgen.plan.factors import Source
-from kgen.plan.job import ceil_div
-from kgen.plan.kernel import WARP
-from kgen.plan.packing import PACK_BYTES, WORD
+from kgen.tile.engines import PART_PRODUCTS, Option
+from kgen.tile.factors import Source
+from kgen.tile.job import ceil_div
+from kgen.tile.packing import PACK_BYTES, WORD
+from kgen.tile.walks import WARP
 
 
 @dataclass(frozen=True)

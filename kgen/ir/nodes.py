@@ -13,7 +13,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from kgen.dtypes import BOOL, INT64, DType, Number, convert
-from kgen.functions import FUNCTIONS, Function
+from kgen.ir.functions import FUNCTIONS, Function
+from kgen.ir.reductions import BUILTINS
 
 BATCH = "..."
 Owner = Literal["arg", "state", "a", "b"]
@@ -163,23 +164,24 @@ class Reducer:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Reduce(Node):
-    """Anything that takes in whole rows: a reduction, a scan or an ordering."""
+class RowOp(Node):
+    """Takes in whole rows along `over`: a reduction, a scan or an ordering."""
 
+    # A key of `BUILTINS`, or the spec's own reducer.
     how: str | Reducer
     args: tuple[Node, ...]
     over: tuple[str, ...]
     where: Node | None = None
+    # The result where no element is selected.
     empty: Node | None = None
-    ddof: Node | None = None
-    # The axes that take the place of `over`. For a scan or a sort, they are `over` again.
-    into: tuple[str, ...] = ()
-    scan: Literal["inclusive", "exclusive"] | None = None
-    # A scan runs from the end, and a sort starts with the largest.
-    reverse: bool = False
 
     def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
         return inherited - set(self.over) | set(self.into)
+
+    @property
+    def into(self) -> tuple[str, ...]:
+        """The axes that take the place of `over`."""
+        return ()
 
     @property
     def kept(self) -> frozenset[str]:
@@ -187,25 +189,51 @@ class Reduce(Node):
         return self.axes - set(self.into)
 
     @property
-    def is_order(self) -> bool:
-        return self.how in ("mode", "argmode", "median", "sort", "argsort")
+    def name(self) -> str:
+        return self.how if isinstance(self.how, str) else self.how.name
+
+    @property
+    def gives_index(self) -> bool:
+        return isinstance(self.how, str) and BUILTINS[self.how].gives_index
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(RowOp):
+    """One value for each row, which takes in its elements in any order."""
+
+    ddof: Node | None = None
 
     @property
     def product_axes(self) -> tuple[frozenset[str], ...]:
         """If it is a matrix product: the axes of its rows, of its columns and of its depth."""
-        if (
-            self.how not in ("sum", "mean")
-            or self.where
-            or self.scan
-            or not is_call(self.args[0], "multiply")
-        ):
+        if self.how not in ("sum", "mean") or self.where or not is_call(self.args[0], "multiply"):
             return ()
         a, b = (factor.axes - set(self.over) for factor in self.args[0].children)
         return (a - b, b - a, frozenset(self.over)) if a - b and b - a else ()
 
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(RowOp):
+    """At each element, the reduction of the row up to it."""
+
+    reverse: bool = False
+    exclusive: bool = False
+
     @property
-    def gives_index(self) -> bool:
-        return self.how in ("argmin", "argmax", "argmode", "argsort")
+    def into(self) -> tuple[str, ...]:
+        return self.over
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ordering(RowOp):
+    """Needs its row in order: its first elements along `ranks`, or with none its mode or median."""
+
+    ranks: tuple[str, ...] = ()
+    descending: bool = False
+
+    @property
+    def into(self) -> tuple[str, ...]:
+        return self.ranks
 
 
 @dataclass(frozen=True, eq=False, repr=False)

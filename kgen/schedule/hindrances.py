@@ -3,13 +3,19 @@
 import math
 from collections.abc import Iterator
 
-from kgen.lang.graph import Node
+from kgen.ir.nodes import Node
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Access, Fold, Read, where_of
 from kgen.lower.products import find_product
-from kgen.plan.job import Job
-from kgen.plan.kernel import Contract, Kernel, LongSort, Map, Patch, Reduce, Scan, Tile, parts_of
-from kgen.plan.packing import PACK_BYTES, WORD
+from kgen.schedule.maps import Map, Tile
+from kgen.schedule.orders import LongSort
+from kgen.schedule.products import Contract
+from kgen.schedule.reductions import TeamReduce
+from kgen.schedule.scans import TeamScan
+from kgen.tile.job import Job
+from kgen.tile.kernel import Kernel
+from kgen.tile.packing import PACK_BYTES, WORD
+from kgen.tile.walks import Patch, parts_of
 
 
 def hindrances(job: Job, kernel: Kernel) -> Iterator[str]:
@@ -21,7 +27,7 @@ def hindrances(job: Job, kernel: Kernel) -> Iterator[str]:
         yield from _of_product(job, tiling)
     elif find_product(job.nest):
         yield "The product's matrices are too small or too shallow for tiles, so it runs as a reduction."
-    if isinstance(tiling, Map | Tile | Reduce | Scan):
+    if isinstance(tiling, Map | Tile | TeamReduce | TeamScan):
         patches = reversed([part for part in parts_of(tiling) if isinstance(part, Patch) and part.run])
         packed: dict[Node, Patch] = {patch.access: patch for patch in patches}
         for access in (access for access in job.major if access.buffer.name in job.misalignment):

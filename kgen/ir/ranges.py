@@ -5,7 +5,7 @@ from itertools import product
 from operator import add, floordiv, lshift, mul, rshift, sub
 
 from kgen.dtypes import BOOL, DType
-from kgen.lang.graph import Apply, Cast, Const, Node
+from kgen.ir.nodes import Apply, Cast, Const, Node
 
 Range = tuple[int, int]
 

@@ -6,15 +6,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, DType
-from kgen.lang.ranges import within
+from kgen.ir.ranges import within
 from kgen.lower.loops import axes_of
 from kgen.lower.nest import Store
 from kgen.lower.products import Product, exact_halves
 from kgen.lower.ranges import Ranges
-from kgen.plan.factors import Source
-from kgen.plan.job import Job, ceil_div, power_above, power_below
-from kgen.plan.kernel import PIECE, WARP, WARPGROUP, Engine
-from kgen.plan.packing import LINE_BYTES, SECTOR_BYTES, WORD, fastest
+from kgen.target import Engine
+from kgen.tile.factors import Source
+from kgen.tile.job import Job, ceil_div, power_above, power_below
+from kgen.tile.operands import PIECE
+from kgen.tile.packing import LINE_BYTES, SECTOR_BYTES, WORD, fastest
+from kgen.tile.walks import WARP, WARPGROUP
 
 _WARPGROUP_ROWS = 64
 _WARPGROUP_TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64))

@@ -4,13 +4,11 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-from kgen.lang.graph import Node
+from kgen.ir.nodes import Node
 from kgen.lower.narrow import narrow
 from kgen.lower.nest import Fold, Position, Read, Store
-from kgen.plan.job import Job, ceil_div
-from kgen.plan.kernel import Patch
-from kgen.plan.maps import in_position_order
-from kgen.plan.packing import (
+from kgen.tile.job import Job, ceil_div, in_position_order
+from kgen.tile.packing import (
     PACK_BYTES,
     WORD,
     Packing,
@@ -20,6 +18,7 @@ from kgen.plan.packing import (
     short_loops,
     unrolled_inner_loops,
 )
+from kgen.tile.walks import Patch
 
 # The most that the states of one thread's results may take.
 _STATE_BYTES = 128

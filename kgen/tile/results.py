@@ -4,13 +4,14 @@ import math
 from dataclasses import replace
 
 from kgen.dtypes import INT32
-from kgen.lang.graph import walk
+from kgen.ir.nodes import walk
 from kgen.lower.nest import Access, Read, Store
-from kgen.plan.engines import Option, largest_store
-from kgen.plan.factors import widest_packing
-from kgen.plan.job import Job, power_below
-from kgen.plan.kernel import PIECE, WARP, Walk
-from kgen.plan.packing import PACK_BYTES, Packing
+from kgen.tile.engines import Option, largest_store
+from kgen.tile.factors import widest_packing
+from kgen.tile.job import Job, power_below
+from kgen.tile.operands import PIECE
+from kgen.tile.packing import PACK_BYTES, Packing
+from kgen.tile.walks import WARP, Walk
 
 # An epilogue with more operations than this is written once, in a loop over the pieces.
 _LIGHT_EPILOGUE = 24

@@ -1,0 +1,1 @@
+"""The intermediate representation: a typed graph of values over named axes."""

@@ -1,1 +1,0 @@
-"""Picks each nest's skeleton and tiling. Every decision about speed is made here."""

@@ -1,0 +1,1 @@
+"""What kernels are made of: walks, packs, teams, staged operands, multiplying and epilogues."""

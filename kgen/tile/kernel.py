@@ -1,0 +1,78 @@
+"""A Kernel is all that a template sees.
+
+It holds no lengths but the very short ones. A Launch holds the rest, so a new shape rarely compiles anything.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from kgen.dtypes import DType
+from kgen.ir.nodes import Node
+from kgen.lower.nest import Buffer, Nest, Scalar
+from kgen.tile.operands import Operand
+from kgen.tile.walks import Arg, Int, Walk, parts_of
+
+PARTIALS, COUNTERS, CELLS = "block partials", "block counters", "atomic cells"
+KEYS, TALLIES, BINS = "sorted keys", "row tallies", "row bins"
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a tiling asks of its launch."""
+
+    # Dynamic shared memory.
+    shared_bytes: int = 0
+    cluster: int = 1
+    # It sets itself up while the stream's earlier kernels finish, and then waits for them.
+    starts_early: bool = False
+    # The operands whose tensor maps are parameters, after the buffers.
+    mapped: tuple[Operand, ...] = ()
+    # What it divides by, beside the radices of its walks.
+    divisors: tuple[Int, ...] = ()
+
+
+class Tiling:
+    """How one kind of kernel shares a nest among threads. Each kind is a frozen dataclass."""
+
+    def needs(self) -> Needs:
+        return Needs()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    tiling: Tiling
+    # The most that a launch may have. Only a block that holds one row has fewer.
+    threads: int
+    # The blocks that must fit on a multiprocessor together, which limits the registers. 0 is any number.
+    resident: int
+    index: DType
+    stores: tuple[Node, ...]
+    labels: tuple[tuple[Node, str], ...]
+    parallel: tuple[str, ...]
+    row: tuple[str, ...]
+    # The loops that a thread runs by itself. Those with a known extent are unrolled.
+    serial: tuple[tuple[str, Int], ...]
+    # The parameters, in order.
+    reads: tuple[Buffer, ...]
+    writes: tuple[Buffer, ...]
+    integers: tuple[Arg, ...]
+    scalars: tuple[Scalar, ...]
+    # Set when the grid is too large for one launch.
+    first_block: Arg | None
+
+    @cached_property
+    def nest(self) -> Nest:
+        return Nest({}, self.parallel, self.row, self.stores, dict(self.labels))
+
+    @cached_property
+    def divisors(self) -> frozenset[Arg]:
+        """The integers that come with a multiplier, so that dividing by them is quick."""
+        radices = [
+            radix for part in parts_of(self.tiling) if isinstance(part, Walk) for radix in part.radices
+        ]
+        radices += self.needs.divisors
+        return frozenset(radix for radix in radices if isinstance(radix, Arg) and self.index.size == 4)
+
+    @cached_property
+    def needs(self) -> Needs:
+        return self.tiling.needs()

@@ -1,0 +1,77 @@
+"""An operand that is staged in shared memory, and what the copy engine is told about it."""
+
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+from kgen.dtypes import DType
+from kgen.ir.nodes import Node
+from kgen.lower.nest import Access
+from kgen.tile.walks import Int, Walk
+
+# The rows and columns of a product that a warp finishes at a time.
+PIECE = 16, 32
+
+Loading = Literal["tensor_map", "async", "registers"]
+_Number = TypeVar("_Number", bound=Int)
+
+
+@dataclass(frozen=True)
+class Sliding(Generic[_Number]):
+    """Along one dimension, a window starts at `place * step + start`, and is read `tap * dilation` on."""
+
+    place: str | None
+    tap: str | None
+    step: _Number
+    dilation: _Number
+    start: _Number
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A factor of a product, and its way into shared memory."""
+
+    value: Node
+    # The read that it is, if its bits need only be copied.
+    copied: Access | None
+    stored: DType
+    # Numbers its rows or columns.
+    free: Walk
+    loading: Loading
+    # Whether packs run along the depth, and whether the tile's lines do.
+    along_depth: bool
+    depth_major: bool
+    packs: Walk
+    # The last pack of a line starts early, so that it ends with the line.
+    overlaps: bool
+    # The packs of one line that neighbouring threads take, and the lines that each takes together.
+    abreast: int
+    together: int
+    # For a tensor map: its box, and the loops of its last dimensions.
+    box: tuple[int, int] | None
+    mapped_batch: tuple[str, ...]
+    # The two middle dimensions, if the map gathers windows.
+    sliding: tuple[Sliding[Int], ...]
+
+
+@dataclass(frozen=True)
+class Corners:
+    """Where windows start in two dimensions: from `lower`, in `steps`, to `upper` past the last element."""
+
+    lower: tuple[int, int]
+    upper: tuple[int, int]
+    steps: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """What the copy engine is told about an array of four dimensions, the contiguous one first."""
+
+    buffer: str
+    # These two are in bytes.
+    offset: int
+    strides: tuple[int, ...]
+    lengths: tuple[int, ...]
+    # What one copy takes of the first two dimensions. Its lines are swizzled by their width.
+    box: tuple[int, int] = (0, 0)
+    # With these, a box's lines are those of one window after another, through the last three dimensions.
+    corners: Corners | None = None

@@ -1,7 +1,11 @@
 """The exceptions that kgen raises, and what they suggest."""
 
+import math
+import operator
 from collections.abc import Iterable
-from difflib import get_close_matches
+from itertools import takewhile
+
+import numpy as np
 
 # What other libraries and languages call the dtypes and functions.
 _OTHER_NAMES = {
@@ -12,8 +16,14 @@ _OTHER_NAMES = {
        for short, kind in (("f", "float"), ("fp", "float"), ("i", "int"), ("s", "int"), ("u", "uint"))},
     "ln": "log", "fabs": "abs", "asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2",
     "clamp": "clip", "rint": "round", "swish": "silu", "expit": "sigmoid", "amax": "max", "amin": "min",
-    "fmax": "maximum", "fmin": "minimum", "avg": "mean", "average": "mean", "len": "size", "topk": "top",
+    "sqr": "square", "avg": "mean", "average": "mean", "len": "size", "topk": "top",
     "select": "where", "true": "True", "false": "False", "parameters": "params",
+}  # fmt: skip
+# These are spelled as they were meant, however close they come to the name of something else.
+_OTHER_MATHS = {
+    *dir(math), *dir(operator), *dir(np),
+    "selu", "rrelu", "glu", "geglu", "reglu", "erfi", "erfcx", "expi", "expm", "expn", "logm", "sqrtm",
+    "cosm", "sinm", "tanm", "signm", "cot", "coth", "csc", "sec", "sech", "mad", "mse", "mae",
 }  # fmt: skip
 
 
@@ -38,9 +48,24 @@ class Mismatch(Error, AssertionError):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message about an unknown word, or nothing."""
-    known, plain = sorted(known), word.rpartition(".")[2].lower()
-    close = [name for name in (plain, _OTHER_NAMES.get(plain)) if name in known] or get_close_matches(
-        word, known, n=1
-    )
-    return f" Did you mean `{close[0]}`?" if close else ""
+    """A sentence to append to a message about an unknown word, or nothing.
+
+    It offers only another spelling of the same thing, since a name that merely looks alike is other maths.
+    """
+    known, plain = set(known), word.rpartition(".")[2].lower()
+    close = [name for name in (plain, _OTHER_NAMES.get(plain)) if name in known][:1]
+    if not close and plain not in _OTHER_MATHS:
+        close = [name for name in known if _is_slip(plain, name.lower())]
+    return f" Did you mean `{close[0]}`?" if len(close) == 1 else ""
+
+
+def _is_slip(word: str, name: str) -> bool:
+    """One letter is missing, extra, wrong or swapped with the next. Other digits mean something else."""
+    word, name = word.replace("_", ""), name.replace("_", "")
+    if sorted(filter(str.isdigit, word)) != sorted(filter(str.isdigit, name)):
+        return False
+    same = len([*takewhile(bool, map(operator.eq, word, name))])
+    word, name = word[same:], name[same:]
+    is_swap = word[:2] == name[:2][::-1] and word[2:] == name[2:]
+    # So does another first letter, as in uint8, celu and asinh.
+    return is_swap or (same > 0 and (word[1:] in (name, name[1:]) or word == name[1:]))

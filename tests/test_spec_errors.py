@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 import kgen
+from kgen.errors import did_you_mean
 from tests.helpers import array, formula
 
 EXPRESSIONS = {
     "xx + 1": "`xx` is not defined here. Did you mean `x`?",
-    "sqr(x)": "Did you mean `sqrt`?",
+    "sqr(x)": "Did you mean `square`?",
+    "sqtr(x)": "Did you mean `sqrt`?",
     "max(x, n)": "use `maximum(a, b)`",
     "np.exp(x)": "write `exp(...)`",
     "sum(x, axis=1)": "write `sum(x, over=k)`",
@@ -128,3 +130,21 @@ def test_the_work_of_compiling_grows_in_line_with_the_spec():
 
     function_calls(1)
     assert function_calls(16) < 4.4 * function_calls(4)
+
+
+@pytest.mark.parametrize(
+    ("word", "name", "is_offered"),
+    [
+        *((word, name, False) for word, name in [
+            ("log_softmax", "logsumexp"), ("selu", "elu"), ("selu", "silu"), ("celu", "relu"), ("trunc", "round"),
+            ("float8", "float64"), ("int4", "int8"), ("uint8", "int8"), ("erfc", "erf"), ("sinc", "sin"), ("exp10", "exp"),
+            ("sub", "sum"), ("softmin", "softmax"), ("nanmean", "mean"), ("conv3d", "conv2d"), ("fmax", "maximum"),
+        ]),
+        *((word, name, True) for word, name in [
+            ("sofmax", "softmax"), ("sigmoidd", "sigmoid"), ("maximun", "maximum"), ("erlu", "relu"), ("expf", "exp"),
+            ("LayerNorm", "layer_norm"), ("float23", "float32"), ("keepdim", "keepdims"), ("t", "T"),
+        ]),
+    ],
+)  # fmt: skip
+def test_only_a_slip_of_spelling_gets_a_suggestion(word, name, is_offered):
+    assert did_you_mean(word, [name]) == f" Did you mean `{name}`?" * is_offered

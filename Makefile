@@ -30,8 +30,11 @@ generated: .venv/dev
 	for spec in specs/*.toml; do $(BIN)/kgen gen $$spec -o generated/$$(basename $$spec .toml).cu || exit; done
 	$(BIN)/python -c "from kgen import documentation, ops; print(documentation.stub(getattr(ops, n).spec for n in dir(ops)), end='')" > kgen/ops.pyi
 
-# The extra that suits the driver, if there is one: cuda13 or cuda12.
-CUDA = $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \(1[23]\).*/,cuda\1/p')
+# The extra that suits the driver and the GPUs, if there are any. CUDA 13 cannot compile for those before 7.5.
+DRIVER = $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA [A-Z ]*Version *: *\(1[2-9]\).*/\1/p')
+OLD_GPUS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^([56]\.|7\.[02])')
+CUDA = $(if $(DRIVER),$(if $(filter 12,$(DRIVER))$(OLD_GPUS),$(COMMA)cuda12,$(COMMA)cuda13))
+COMMA = ,
 
 .venv/demo .venv/dev: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -103,12 +103,29 @@ class Target:
 
 CPU = Target(is_cpu=True, index_limit=0, small_points=2**14, unrolled_points=16)
 
+# Each architecture's largest GPU: its multiprocessors, and the threads that each holds.
+GPUS = {
+    70: (80, 2048),
+    72: (8, 2048),
+    75: (72, 1024),
+    80: (108, 2048),
+    86: (84, 1536),
+    87: (16, 1536),
+    89: (142, 1536),
+    90: (132, 2048),
+    100: (148, 2048),
+    103: (160, 2048),
+    110: (20, 1536),
+    120: (170, 1536),
+    121: (48, 1536),
+}
+
 
 def target_for(arch: int, multiprocessors: int, threads_per_multiprocessor: int) -> Target:
     # Hopper and the data-centre Blackwells schedule clusters of eight.
     cluster = 8 if arch // 10 in (9, 10) else 1
     data_centre = arch in (80, 90) or arch // 10 == 10
-    kilobytes = 48 if arch < 80 else 163 if arch == 80 else 227 if data_centre else 99
+    kilobytes = 48 if arch < 80 else 163 if arch in (80, 87) else 227 if data_centre or arch == 110 else 99
     return Target(
         arch,
         multiprocessors,

@@ -3,6 +3,8 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -87,6 +89,9 @@ def test_ptx_and_sass_are_plain_in_a_pipe(kgen):
 def test_tune_writes_its_winner(kgen, tmp_path):
     text = (SPECS / "to_tensor.toml").read_text() + "\n[schedule]\nvector = 1  # Slow.\nthreads = 32\n"
     (tmp_path / "slow.toml").write_text(text)
+    if not find_spec("tomlkit"):  # Only `--write` needs it.
+        assert tomllib.loads(kgen("tune", "slow.toml", "--seconds", "5").stdout)["schedule"][0]["when"]
+        return
     assert "Added it" in kgen("tune", "slow.toml", "--seconds", "5", "--write").stderr
     tuned = (tmp_path / "slow.toml").read_text()
     assert 'when = "size(' in tuned and "# Slow." in tuned
@@ -120,7 +125,7 @@ def test_check_exits_with_1_for_a_mismatch(kgen, tmp_path):
         ("run sum x=int8[3] -o y.npy", {}, "needs contents"),
         ("run min_max image=[[1]] -o y.npy", {}, "writes a .npz file"),
         ("run sum x=[1] -o nowhere/y.npy", {}, "cannot write"),
-        ("explain sum --arch sm_12", {}, "takes one of sm_75"),
+        ("explain sum --arch sm_12", {}, "takes one of sm_70"),
         ("bench sum --sweep n=1,2", {}, "no argument uses `n`"),
         ("tune sum --write", {}, "kgen new NAME --like sum"),
         ("check sum --device emulator", {"CXX": "no-such-compiler"}, "Install g++ or clang++"),

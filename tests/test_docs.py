@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 from typer.testing import CliRunner
@@ -63,6 +64,8 @@ def test_the_tutorial_can_be_followed(device, tmp_path, monkeypatch):
     briefly = {"check": ["--examples", "12"], "tune": ["--seconds", "3"]}
     for line in "".join(text for _, text in blocks("sh", ["tutorial"])).splitlines():
         command, *words = shlex.split(line)[1:]
+        if not find_spec("tomlkit"):
+            words = [word for word in words if word != "--write"]
         if command != "tune" or device == "gpu":
             done = CliRunner().invoke(
                 app, [command, *words, *briefly.get(command, [])], catch_exceptions=False

@@ -157,6 +157,7 @@ def test_tune_rejects_a_candidate_whose_result_is_wrong(monkeypatch):
 )
 @pytest.mark.parametrize(("newline", "encoding"), [("\n", "utf-8"), ("\r\n", "utf-8-sig")])
 def test_a_tuned_schedule_is_added_and_nothing_is_lost(tmp_path, old, others, newline, encoding):
+    pytest.importorskip("tomlkit")
     path, text = tmp_path / "my op.toml", SPEC.format(old)
     path.write_text(text, encoding, newline=newline)
     keys = tune.with_condition(
@@ -171,6 +172,7 @@ def test_a_tuned_schedule_is_added_and_nothing_is_lost(tmp_path, old, others, ne
 
 
 def test_a_schedule_that_cannot_be_added_leaves_the_file_alone(tmp_path):
+    pytest.importorskip("tomlkit")
     path, text = tmp_path / "op.toml", "schedule = { threads = 64 }\n" + SPEC.format("")
     path.write_text(text, "utf-8")
     with pytest.raises(kgen.Error, match="add the new one yourself"):

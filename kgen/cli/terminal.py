@@ -11,7 +11,7 @@ from rich.syntax import Syntax
 from kgen.cli.arguments import find_op, parse_arguments, typical_arguments
 from kgen.errors import Error
 from kgen.op import Op
-from kgen.target import Target, target_for
+from kgen.target import GPUS, Target, target_for
 
 SpecName = Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, or the name of a stock op.")]
 Words = Annotated[
@@ -24,17 +24,6 @@ Arch = Annotated[
     str | None,
     typer.Option(help="The GPU to plan for, such as sm_80. By default this machine's, or else sm_90."),
 ]
-
-# Each architecture's largest GPU: its multiprocessors, and the threads that each holds.
-_GPUS = {
-    75: (72, 1024),
-    80: (108, 2048),
-    86: (84, 1536),
-    89: (142, 1536),
-    90: (132, 2048),
-    100: (148, 2048),
-    120: (170, 1536),
-}
 
 
 def console(stderr: bool = False) -> Console:
@@ -60,7 +49,7 @@ def target_named(arch: str | None) -> Target:
         from kgen.runtime import gpu
 
         return target_for(*gpu.properties(0)) if gpu.has_gpu() else Target()
-    number = int(found[1]) if (found := re.fullmatch(r"(?:sm_?)?(\d{2,3})a?", arch)) else 0
-    if number not in _GPUS:
-        raise Error(f"`--arch` takes one of {', '.join(f'sm_{known}' for known in _GPUS)}, but got {arch!r}.")
-    return target_for(number, *_GPUS[number])
+    number = int(found[1]) if (found := re.fullmatch(r"(?:sm_?)?(\d{2,3})[af]?", arch)) else 0
+    if number not in GPUS:
+        raise Error(f"`--arch` takes one of {', '.join(f'sm_{known}' for known in GPUS)}, but got {arch!r}.")
+    return target_for(number, *GPUS[number])

@@ -38,7 +38,21 @@ def arch_name(arch: int) -> str:
     return f"sm_{arch}{'a' * (arch == 90)}"
 
 
+def check_support(arch: int) -> None:
+    known = _nvrtc().nvrtcGetSupportedArchs()[1]
+    if arch in known:
+        return
+    if arch > min(known):
+        remedy = "Upgrade the package `nvidia-cuda-nvrtc`, which comes with kgen-cuda's extra `cuda13`."
+    elif version()[0] > 12:
+        remedy = "In a fresh environment, install kgen-cuda with the extra `cuda12` in place of `cuda13`."
+    else:
+        remedy = "Use a newer GPU, or the CPU."
+    raise Error(f"NVRTC {'.'.join(map(str, version()))} does not know sm_{arch}. {remedy}")
+
+
 def _compile(source: str, arch: int, form: Literal["CUBIN", "PTX"], *more_flags: str) -> tuple[bytes, str]:
+    check_support(arch)
     nvrtc = _nvrtc()
     flags = [
         flag.encode() for flag in (*FLAGS, "--minimal", f"--gpu-architecture={arch_name(arch)}", *more_flags)
@@ -73,7 +87,8 @@ def warm_up() -> None:
         with suppress(Error):  # The caller's own compile will report it.
             compile_cubin("", 80)
 
-    threading.Thread(target=start).start()
+    with suppress(RuntimeError):  # No thread is to be had, as under `ulimit -v`.
+        threading.Thread(target=start).start()
 
 
 def cubin(source: str, arch: int) -> bytes:

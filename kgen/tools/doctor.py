@@ -29,6 +29,12 @@ def _driver() -> str:
     return f"CUDA {major}.{minor}, through CuPy {cupy.__version__}"
 
 
+def _nvrtc() -> str:
+    for device in range(load_cupy().cuda.runtime.getDeviceCount() if gpu.has_gpu() else 0):
+        nvrtc.check_support(gpu.properties(device)[0])
+    return ".".join(map(str, nvrtc.version()))
+
+
 def _compiler() -> str:
     version = host_compiler.compiler()[1].partition("\n")[0]
     return version + (", with OpenMP" if cpu.has_openmp() else ", without OpenMP, so ops use one core")
@@ -51,7 +57,7 @@ def _cache() -> str:
 _EXAMINATIONS: dict[str, Callable[[], str]] = {
     "GPU": _gpus,
     "driver": _driver,
-    "NVRTC": lambda: ".".join(map(str, nvrtc.version())),
+    "NVRTC": _nvrtc,
     "nvdisasm": nvrtc.disassembler,
     "C++ compiler": _compiler,
     "cache": _cache,

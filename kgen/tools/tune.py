@@ -1,13 +1,14 @@
 """Searches for the fastest schedule of one call, and adds it to a spec's text."""
 
+import json
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 from kgen.call import Call
 from kgen.dtypes import from_numpy
@@ -160,20 +161,16 @@ def with_condition(keys: Keys, call: Call) -> Keys:
     return {"when": " and ".join(sizes) or "True", **keys}
 
 
-def _table(keys: Mapping[str, Any]) -> Any:
-    import tomlkit
-
-    table = tomlkit.table()
-    for key, value in keys.items():
-        table[key] = value
-        if isinstance(value, dict):
-            table[key] = tomlkit.inline_table()
-            table[key].update(value)
-    return table
+def _toml_value(value: Any) -> str:
+    """A schedule's strings and integers are written in TOML as they are in JSON."""
+    if not isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False)
+    pairs = (f"{key if key.isascii() else _toml_value(key)} = {item}" for key, item in value.items())
+    return f"{{ {', '.join(pairs)} }}"
 
 
 def as_toml(keys: Keys) -> str:
-    return f"[[schedule]]\n{_table(keys).as_string()}"
+    return "[[schedule]]\n" + "".join(f"{key} = {_toml_value(value)}\n" for key, value in keys.items())
 
 
 def add_schedule(text: str, keys: Keys) -> str:
@@ -191,10 +188,11 @@ def add_schedule(text: str, keys: Keys) -> str:
         for table in tables
     ):
         raise Error("the spec's `schedule` is not written as [schedule] tables, so add the new one yourself.")
+    (new,) = cast(AoT, tomlkit.parse(as_toml(keys))["schedule"]).body
     if same := next((table for table in tables if table.get("when") == keys["when"]), None):
         for key in same.keys() - keys.keys():
             del same[key]
-        same.update(_table(keys))
+        same.update(new)
     else:
-        document["schedule"] = AoT([_table(keys).add(tomlkit.nl()), *tables], parsed=True)
+        document["schedule"] = AoT([new.add(tomlkit.nl()), *tables], parsed=True)
     return tomlkit.dumps(document)

@@ -108,7 +108,7 @@ class Writer:
             return pick([*self.terms[::-1], self.terms[-1]])
         axis = pick(self.axes)
         scalars = [Term(t, "int") for t in ("2", "count", "255", "7", "(-3)", f"size({axis})")]
-        scalars += [Term(t, "float") for t in ("0.5", "gain", "(1 - gain)")] + [Term("flag", "bool")]
+        scalars += [Term(t, "float") for t in ("0.5", "gain", "(1 - gain)", "(1.0 * 2 ** -count)")] + [Term("flag", "bool")]
         return pick(scalars + [Term(axis, "int", frozenset([axis]))] * 4 * (axis != "..."))
 
     def integer(self, depth):
@@ -167,6 +167,7 @@ class Writer:
                 "({0} if {2} and not flag else {1})",
                 "(minimum({0}, {1}) + {2})",
                 "(clip({0}, {1}, 9) * {2})",
+                "({2} and {0} or {1})",
             ]
         )
         return joined(text, a, b, test)

@@ -1,10 +1,10 @@
 """The expressions that work across axes: reductions and `.at`."""
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from kgen.dtypes import BOOL, INT64, DType
+from kgen.dtypes import BOOL, INT64, UINT64, DType
 from kgen.errors import did_you_mean
 from kgen.ir.nodes import (
     BATCH,
@@ -18,12 +18,15 @@ from kgen.ir.nodes import (
     Reduce,
     RowOp,
     Scan,
+    Size,
+    apply,
     cast,
     constant,
     walk,
 )
 from kgen.ir.reductions import BUILTINS
 from kgen.lang.expressions import Reader
+from kgen.lang.powers import FloatForm
 from kgen.lang.reducers import type_reducer
 from kgen.lang.spec import ReducerSpec
 from kgen.lang.values import Invalid, Value, derived, truth
@@ -56,7 +59,7 @@ class ArrayReader(Reader):
         if isinstance(tree.func, ast.Attribute) and tree.func.attr == "at":
             if tree.args:
                 raise Invalid("`.at` takes its indices by axis name, as in `x.at(i=i + 1)`.")
-            return self._at(self.value(tree.func.value), keywords)
+            return _with_floats(lambda value: self._at(value, dict(keywords)), self.value(tree.func.value))
         name = self.called_name(tree)
         if name in self.context.functions:
             return super().call(tree)
@@ -109,11 +112,27 @@ class ArrayReader(Reader):
         builtin: bool = False,
     ) -> Value:
         user, args = None if builtin else self.reducers.get(name), [self.value(tree) for tree in trees]
+
+        def over_rows(*operands: Value) -> Value:
+            return self._over_rows(name, user, list(operands), keywords, scan)
+
+        if user or name not in ("sum", "prod", "min", "max"):
+            return over_rows(*args)
+        return _with_floats(over_rows, args[0])
+
+    def _over_rows(
+        self,
+        name: str,
+        user: ReducerSpec | None,
+        args: list[Value],
+        keywords: dict[str, ast.expr],
+        scan: bool,
+    ) -> Value:
         listed = keywords["over"]
         over = tuple(map(self.axis, listed.elts if isinstance(listed, ast.Tuple) else [listed]))
         if not over or len(set(over)) < len(over):
             raise Invalid("`over` takes one or more different axes.")
-        mask = self.value(keywords["where"]) if "where" in keywords else None
+        mask = self.condition(keywords["where"]) if "where" in keywords else None
         axes = frozenset().union(*(value.axes for value in [*args, *([mask] if mask else [])]))
         for axis in over:
             if axis not in axes:
@@ -140,11 +159,14 @@ class ArrayReader(Reader):
             node = replace(Ordering(*row, (into,), descending=True), how=name.replace("top", "sort"))
         elif not user and BUILTINS[name].orders:
             node = Ordering(*row)
-        return replace(self._strong(replace(result, node=node)), axes=axes | set(node.into), weak=False)
+        return replace(
+            self._strong(replace(result, node=node)), axes=axes | set(node.into), weak=False, floats=None
+        )
 
     def _strong(self, value: Value) -> Value:
         if not (value.weak and value.dtype.is_float):
-            return replace(value, weak=False)
+            on_host = value.weak and value.floats and FloatForm.of(value.to, value.floats.exact)
+            return replace(value, weak=False, floats=on_host or value.floats)
         dtype = self.arithmetic.float_type([value])
         return Value(cast(value.node, dtype), dtype, value.axes)
 
@@ -185,13 +207,13 @@ class ArrayReader(Reader):
         else:
             # Integers stay as they are for `mean` and `var`, which can then add them exactly.
             dtype = self.arithmetic.float_type([x])
-            exact = not operand.dtype.is_float and name != "logsumexp"
-            operand = operand if exact else cast(operand, dtype)
+            exact = not (operand.dtype.is_float or x.may_be_inexact) and name != "logsumexp"
+            operand = operand if exact else x.to(dtype)
             if "ddof" in keywords:
                 given = self.value(keywords["ddof"])
                 if not given.weak:
                     raise Invalid("`ddof` must be a number or a param.")
-                ddof = cast(given.node, dtype)
+                ddof = given.to(dtype)
         if empty is not None and empty.axes & set(over):
             raise Invalid("`empty=` cannot vary along an axis that is reduced.")
         return derived(Reduce(dtype, name, (operand,), over, where, empty, ddof), [x], held)
@@ -200,6 +222,7 @@ class ArrayReader(Reader):
         """The value of an `outside=` or `empty=`, in the type of the value that it stands in for."""
         if fill.axes:
             raise Invalid(f"`{keyword}=` takes a scalar, and this has axes. Use `where(...)`.")
+        fill = self.arithmetic.as_float(fill) if value.held.is_float else fill
         if isinstance(fill.node, Const):
             if not value.held.holds(fill.node.value):
                 raise Invalid(f"`{keyword}=` is {fill.node.value}, which {value.held} cannot hold.")
@@ -232,9 +255,32 @@ class ArrayReader(Reader):
                 raise Invalid(f"the index for `{axis}` is a float. Use `//`, or cast it to int64.")
             if outside is None and any(isinstance(n, Input | RowOp | At) for n in walk([index.node])):
                 raise Invalid(f"the index for `{axis}` depends on data, so it needs `outside=`.")
-        nodes = tuple(cast(index.node, INT64) for index in indices)
+        nodes = tuple(
+            _signed(index.node, axis, outside) for axis, index in zip(keywords, indices, strict=True)
+        )
         axes = (value.axes - keywords.keys()).union(*(index.axes for index in indices))
-        return replace(value, node=At(value.dtype, value.node, tuple(keywords), nodes, outside), axes=axes)
+        moved = At(value.dtype, value.node, tuple(keywords), nodes, outside)
+        return replace(value, node=moved, axes=axes, floats=None)
+
+
+def _with_floats(operation: Callable[[Value], Value], x: Value) -> Value:
+    """The operation on a value, and on its float form too if it has one."""
+    if not x.may_be_inexact:
+        return operation(x)
+    floats = FloatForm.of(lambda dtype: operation(Value(x.to(dtype), dtype, x.axes)).node)
+    return replace(operation(x), floats=floats)
+
+
+def _signed(index: Node, axis: str, outside: Node | str | None) -> Node:
+    """An int64 index that reads the same element. A uint64 of 2**63 or more is past the end."""
+    if index.dtype is not UINT64:
+        return cast(index, INT64)
+    if outside not in ("wrap", "symmetric", "reflect"):
+        return cast(apply("minimum", UINT64, index, constant(INT64.limits[1], UINT64)), INT64)
+    size: Node = Size(INT64, axis)
+    half = apply("subtract", INT64, size, constant(1)) if outside == "reflect" else size
+    period = cast(apply("add", INT64, half, half), UINT64)
+    return cast(apply("remainder", UINT64, index, period), INT64)
 
 
 def _check_form(

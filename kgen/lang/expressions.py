@@ -4,7 +4,7 @@ import ast
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, reduce
+from functools import cache, partial, reduce
 
 from kgen.dtypes import DTYPES, INT64, DType
 from kgen.errors import did_you_mean
@@ -26,7 +26,7 @@ _OPERATORS: dict[type[ast.AST], str] = {
     ast.FloorDiv: "floor_divide", ast.Mod: "remainder", ast.Pow: "power",
     ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor",
     ast.LShift: "left_shift", ast.RShift: "right_shift",
-    ast.USub: "negative", ast.Invert: "invert", ast.Not: "logical_not",
+    ast.USub: "negative", ast.Invert: "invert",
     ast.And: "logical_and", ast.Or: "logical_or",
     ast.Lt: "less", ast.LtE: "less_equal", ast.Gt: "greater", ast.GtE: "greater_equal",
     ast.Eq: "equal", ast.NotEq: "not_equal",
@@ -87,6 +87,14 @@ class Reader:
             problem = f"this is a state. Pick a field: {', '.join(meaning)}."
         raise self.expression.error(tree, problem)
 
+    def condition(self, tree: ast.expr) -> Value:
+        """A value of which only the truth counts, so the operands of `and` and `or` need no common type."""
+        if not isinstance(tree, ast.BoolOp):
+            return self.value(tree)
+        return reduce(
+            partial(self.arithmetic.call, _OPERATORS[type(tree.op)]), map(self.condition, tree.values)
+        )
+
     def meaning(self, tree: ast.expr) -> Meaning:
         context = self.context
         context.operations += 1
@@ -118,6 +126,8 @@ class Reader:
                 return self.value(operand)
             case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(number))):
                 return literal(-number)
+            case ast.UnaryOp(op=ast.Not(), operand=operand):
+                return call("logical_not", self.condition(operand))
             case ast.UnaryOp(op=op, operand=operand):
                 return call(_OPERATORS[type(op)], self.value(operand))
             case ast.BinOp(op=ast.MatMult()):
@@ -125,12 +135,12 @@ class Reader:
             case ast.BinOp(left=left, op=op, right=right):
                 return call(_OPERATORS[type(op)], self.value(left), self.value(right))
             case ast.BoolOp(op=op, values=values):
-                return reduce(lambda a, b: call(_OPERATORS[type(op)], a, b), map(self.value, values))
+                return reduce(partial(self.arithmetic.either, _OPERATORS[type(op)]), map(self.value, values))
             case ast.Compare(left=left, ops=ops, comparators=rest):
                 links = map(self._compare, [left, *rest], ops, rest)
                 return reduce(lambda a, b: call("logical_and", a, b), links)
             case ast.IfExp(test=test, body=body, orelse=orelse):
-                return call("where", *map(self.value, (test, body, orelse)))
+                return call("where", self.condition(test), self.value(body), self.value(orelse))
             case ast.Subscript(value=owner, slice=item):
                 return self._item(owner, item)
             case ast.Attribute(value=owner, attr=name):
@@ -220,7 +230,8 @@ class Reader:
             return self._inline(name, _formula(name), tree)
         if name in context.builtins:
             args = self._positional(name, FUNCTIONS[name].arity, tree)
-            return self.arithmetic.call(name, *map(self.value, args))
+            first = self.condition(args[0]) if name == "where" else self.value(args[0])
+            return self.arithmetic.call(name, first, *map(self.value, args[1:]))
         if name == "size":
             (axis,) = self._positional(name, 1, tree)
             return weak(Size(INT64, self.axis(axis)))

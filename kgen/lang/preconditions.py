@@ -10,6 +10,7 @@ from kgen.ir.nodes import At, Index, Node, Ordering, RowOp, Scan, is_call, walk
 from kgen.ir.ranges import Range, hull, range_of, within
 from kgen.ir.reductions import BUILTINS
 from kgen.ir.scalars import Scalars
+from kgen.lang.powers import NEGATIVE_EXPONENT
 from kgen.lang.program import BoundSpec
 from kgen.lang.shapes import describe
 
@@ -22,6 +23,9 @@ _Region = Mapping[str, Range]
 
 def check_preconditions(program: BoundSpec, scalars: Scalars) -> None:
     spec = program.spec
+    for exponent in program.exponents:
+        if (value := scalars.value(exponent)) < 0:
+            raise CallError(f"{spec.name}: {NEGATIVE_EXPONENT}, but got {value}, with {describe(scalars)}.")
     for expression, condition in zip(spec.require, program.require, strict=True):
         if not scalars.value(condition):
             raise CallError(f"{spec.name}: requires `{expression.text}`, but got {describe(scalars)}.")

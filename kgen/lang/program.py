@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import islice, product
 
 from kgen.dtypes import BOOL, DTYPES, FLOAT64, INT64, DType
@@ -11,6 +11,7 @@ from kgen.ir.nodes import BATCH, Index, Input, Node, Param, cast, constant
 from kgen.ir.program import Output, Program
 from kgen.lang.arrays import ArrayReader, Fill
 from kgen.lang.expressions import Context, Meaning, Reader
+from kgen.lang.powers import NEGATIVE_EXPONENT, host_exponents, is_negative
 from kgen.lang.spec import Parameter, Spec
 from kgen.lang.syntax import Expression
 from kgen.lang.values import Arithmetic, Value, data, literal, truth, weak
@@ -37,6 +38,12 @@ class BoundSpec(Program):
     fills: tuple[Fill, ...]
     # The `when` of each schedule.
     conditions: tuple[Node, ...]
+
+    @cached_property
+    def exponents(self) -> list[Node]:
+        """Those of integer powers that the host can work out. None may be negative."""
+        values = [output.value for output in self.outputs.values()]
+        return host_exponents([*values, *self.sizes.values(), *self.require, *self.conditions])
 
 
 def switch_options(spec: Spec) -> dict[str, tuple[str | bool, ...]]:
@@ -125,10 +132,11 @@ def bind(spec: Spec, variant: Variant) -> BoundSpec:
                     f"the value has the axis `{extra[0]}`, and `{name}` is declared {declared}. "
                     f"Reduce it, as in `sum(..., over={extra[0]})`, or declare it.",
                 )
-            outputs[name] = Output(types[declared.type], declared.axes, value.node)
+            stored = arithmetic.as_float(value) if types[declared.type].is_float else value
+            outputs[name] = Output(types[declared.type], declared.axes, _checked(stored, expression).node)
 
     def scalar(expression: Expression) -> Value:
-        return Reader(context, expression, {}).read()
+        return _checked(Reader(context, expression, {}).read(), expression)
 
     sizes = {axis: scalar(expression).node for axis, expression in spec.sizes.items()}
     for axis, size in sizes.items():
@@ -148,6 +156,14 @@ def bind(spec: Spec, variant: Variant) -> BoundSpec:
         fills=tuple(fills),
         conditions=tuple(truth(scalar(s.when) if s.when else literal(True)) for s in spec.schedules),
     )
+
+
+def _checked(value: Value, expression: Expression) -> Value:
+    if any(map(is_negative, host_exponents([value.node]))):
+        raise expression.error(
+            expression.tree, f"{NEGATIVE_EXPONENT}. Make its base a float, as in `2.0 ** -1`."
+        )
+    return value
 
 
 def _param(name: str, param: Parameter, switches: Mapping[str, str | bool]) -> Meaning:

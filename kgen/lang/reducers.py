@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from kgen.ir.nodes import Node, Reducer, Slot, Sweep, cast
+from kgen.ir.nodes import Node, Reducer, Slot, Sweep
 from kgen.lang.expressions import Context, Meaning, Reader
 from kgen.lang.spec import ReducerSpec
 from kgen.lang.syntax import Expression
@@ -40,11 +40,11 @@ def type_reducer(
         return {name: replace(v, node=Slot(v.dtype, owner, name)) for name, v in fields.items()}
 
     def nodes(values: Mapping[str, Value]) -> tuple[Node, ...]:
-        return tuple(cast(values.get(name, v).node, v.dtype) for name, v in fields.items())
+        return tuple(values.get(name, v).to(v.dtype) for name, v in fields.items())
 
     slots = tuple(Slot(arg.dtype, "arg", name) for name, arg in zip(spec.args, args, strict=True))
     elements = {
-        slot.name: replace(arg, node=slot, axes=frozenset(), weak=False)
+        slot.name: replace(arg, node=slot, axes=frozenset(), weak=False, floats=None)
         for slot, arg in zip(slots, args, strict=True)
     }
     empty, lift = read(spec.empty, {}), read(spec.lift, elements)

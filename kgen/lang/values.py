@@ -7,7 +7,9 @@ import numpy as np
 
 from kgen.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, Number, from_numpy
 from kgen.ir.functions import FUNCTIONS, Rule
-from kgen.ir.nodes import FALSE, TRUE, Const, Node, apply, cast, constant
+from kgen.ir.nodes import FALSE, TRUE, Apply, Const, Node, apply, cast, constant
+from kgen.ir.ranges import Range
+from kgen.lang.powers import CARRY, FloatForm, exact_result, is_negative, range_in_any_call
 
 
 class Invalid(Exception):
@@ -27,10 +29,26 @@ class Value:
     sources: frozenset[DType] = frozenset()
     # Made of literals, params and sizes alone. It takes the type of the data beside it.
     weak: bool = False
+    # What it is in floats, if it is made of a power of integers.
+    floats: FloatForm | None = None
 
     @property
     def dtype(self) -> DType:
         return self.node.dtype
+
+    @property
+    def may_be_inexact(self) -> bool:
+        """Whether its integer form may have wrapped, or dropped a fraction."""
+        return self.floats is not None and self.floats.exact is None
+
+    @property
+    def exact_range(self) -> Range | None:
+        return self.floats.exact if self.floats else range_in_any_call(self.node)
+
+    def to(self, dtype: DType) -> Node:
+        if self.floats and self.may_be_inexact and dtype.is_float:
+            return cast(self.floats.as_type(FLOAT64 if self.weak else dtype), dtype)
+        return cast(self.node, dtype)
 
 
 def weak(node: Node) -> Value:
@@ -51,7 +69,7 @@ def data(node: Node, held: DType, axes: frozenset[str] = frozenset()) -> Value:
 
 
 def converted(value: Value, to: DType) -> Value:
-    return data(cast(value.node, to), to, value.axes)
+    return data(value.to(to), to, value.axes)
 
 
 def truth(value: Value) -> Node:
@@ -90,12 +108,41 @@ class Arithmetic:
             return UINT64
         return BOOL if types == {BOOL} else INT64
 
+    def as_float(self, value: Value) -> Value:
+        """The float form of a power of integers, and any other value as it is."""
+        if not value.may_be_inexact:
+            return value
+        return derived(value.to(FLOAT64 if value.weak else self.float_type([value])), [value])
+
+    def either(self, name: str, a: Value, b: Value) -> Value:
+        """Python's `and` and `or`, which give one of their operands."""
+        if a.dtype is b.dtype is BOOL:
+            return self.call(name, a, b)
+        return self.call("where", a, *((b, a) if name == "logical_and" else (a, b)))
+
     def call(self, name: str, *args: Value) -> Value:
+        if FUNCTIONS[name].rule is Rule.ROUNDING:
+            args = tuple(map(self.as_float, args))
+        result = self._power(*args) if name == "power" else self._call(name, args)
+        operands = args[1:] if name == "where" else args
+        has_power = name == "power" or any(operand.floats for operand in operands)
+        if not (has_power and name in CARRY and result.dtype.is_int):
+            return result
+
+        def in_floats(dtype: DType) -> Node:
+            nodes = [operand.to(dtype) for operand in operands]
+            if name == "power":
+                return _power(dtype, *nodes)
+            return apply(name, dtype, *[truth(args[0])] * (name == "where"), *nodes)
+
+        spans = [(0, 1)] * (name == "where") + [operand.exact_range for operand in operands]
+        exact = exact_result(name, result.dtype, [arg.node for arg in args], spans)
+        return replace(result, floats=FloatForm.of(in_floats, exact))
+
+    def _call(self, name: str, args: Sequence[Value]) -> Value:
         rule = FUNCTIONS[name].rule
         if rule is Rule.LOGIC:
             return derived(apply(name, BOOL, *map(truth, args)), args)
-        if name == "power":
-            return self._power(*args)
         operands = args[1:] if name == "where" else args
         dtype = self._working_type(rule, operands, all(arg.weak for arg in args))
         if rule in (Rule.BITWISE, Rule.SHIFT) and dtype.is_float:
@@ -111,7 +158,7 @@ class Arithmetic:
             return derived(_compare_unsigned(name, *(arg.node for arg in args)), args)
         if dtype is UINT64 and (rule is Rule.CHOICE or name in ("floor_divide", "remainder")):
             _refuse_negative(operands)
-        nodes = [cast(operand.node, dtype) for operand in operands]
+        nodes = [operand.to(dtype) for operand in operands]
         if name == "where":
             chosen = derived(apply(name, dtype, truth(args[0]), *nodes), operands)
             axes, is_weak = chosen.axes | args[0].axes, chosen.weak and args[0].weak
@@ -129,17 +176,21 @@ class Arithmetic:
         return INT64 if dtype is BOOL and rule in (Rule.ARITHMETIC, Rule.SHIFT) else dtype
 
     def _power(self, base: Value, exponent: Value) -> Value:
-        known = exponent.node.value if isinstance(exponent.node, Const) else None
-        rule = Rule.REAL if known is not None and known < 0 else Rule.ARITHMETIC
-        dtype = self._working_type(rule, [base, exponent], base.weak and exponent.weak)
-        x = cast(base.node, dtype)
-        if known == 2:
-            node = apply("multiply", dtype, x, x)
-        elif known == 3:
-            node = apply("multiply", dtype, apply("multiply", dtype, x, x), x)
+        dtype = self._working_type(Rule.ARITHMETIC, [base, exponent], base.weak and exponent.weak)
+        if is_negative(exponent.node) and not dtype.is_float:
+            # Not folded, so that it can be refused if it is still an integer at the end.
+            node: Node = Apply(dtype, FUNCTIONS["power"], (base.to(dtype), exponent.node))
         else:
-            node = apply("power", dtype, x, cast(exponent.node, dtype))
+            node = _power(dtype, base.to(dtype), exponent.to(dtype))
         return derived(node, [base, exponent])
+
+
+def _power(dtype: DType, x: Node, exponent: Node) -> Node:
+    known = exponent.value if isinstance(exponent, Const) else None
+    if known in (2, 3):
+        square = apply("multiply", dtype, x, x)
+        return square if known == 2 else apply("multiply", dtype, square, x)
+    return apply("power", dtype, x, exponent)
 
 
 _ON_BOOLS = {
@@ -169,7 +220,7 @@ def _invert(value: Value) -> Value:
         node = apply("bitwise_xor", value.dtype, value.node, constant(value.held.limits[1], value.dtype))
     else:
         node = apply("invert", value.dtype, value.node)
-    return replace(value, node=node)
+    return replace(value, node=node, floats=None)
 
 
 def _compare_unsigned(name: str, a: Node, b: Node) -> Node:
@@ -185,5 +236,5 @@ def _compare_unsigned(name: str, a: Node, b: Node) -> Node:
 
 def _refuse_negative(operands: Sequence[Value]) -> None:
     for operand in operands:
-        if isinstance(operand.node, Const) and operand.node.value < 0:
+        if isinstance(operand.node, Const) and is_negative(operand.node):
             raise Invalid(f"uint64 cannot hold {operand.node.value}. Cast the uint64 operand.")

@@ -108,7 +108,9 @@ class Writer:
             return pick([*self.terms[::-1], self.terms[-1]])
         axis = pick(self.axes)
         scalars = [Term(t, "int") for t in ("2", "count", "255", "7", "(-3)", f"size({axis})")]
-        scalars += [Term(t, "float") for t in ("0.5", "gain", "(1 - gain)", "(1.0 * 2 ** -count)")] + [Term("flag", "bool")]
+        scalars += [Term(t, "float") for t in ("0.5", "gain", "(1 - gain)", "(1.0 * 2 ** -count)")] + [
+            Term("flag", "bool")
+        ]
         return pick(scalars + [Term(axis, "int", frozenset([axis]))] * 4 * (axis != "..."))
 
     def integer(self, depth):

@@ -74,6 +74,10 @@ class Target:
     # A product is tiled if each of its matrices has this many results, and each sum this many terms.
     product_results: int = 128
     product_depth: int = 8
+    # One that cannot be tiled where it stands is stored first, if it is deep or its sides are this long,
+    # and if it takes no more than these bytes.
+    product_side: int = 16
+    stored_product_bytes: int = 2**32
     # The most steps that loading warps can be ahead.
     ring_stages: int = 6
     # The copy engine gathers windows if their channels come in runs of this many bytes.

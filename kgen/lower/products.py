@@ -58,17 +58,23 @@ def find_product(nest: Nest) -> Product | None:
     """The nest's product, if that is its one outer fold and all else is an epilogue."""
     if [len(stage) for stage in nest.stages] != [1] or any(map(nest.along_row, nest.stores)):
         return None
-    fold = nest.stages[0][0]
+    return product_of(nest, nest.stages[0][0])
+
+
+def factors_of(fold: Fold) -> tuple[Node, ...]:
+    """The two values whose products a fold sums, or none."""
     # Only built-in reducers have sweeps, so a user's own `sum` is not mistaken for ours.
-    if fold.reducer.name != "sum" or not fold.reducer.sweeps or fold.where:
-        return None
+    if fold.reducer.name != "sum" or not fold.reducer.sweeps or fold.where or fold.running:
+        return ()
     whole = fold.args[0]
-    values = (
-        whole.children
-        if is_call(whole, "multiply") and whole.dtype.is_int and len(fold.args) == 1
-        else fold.args
-    )
-    if len(values) != 2:
+    if is_call(whole, "multiply") and whole.dtype.is_int and len(fold.args) == 1:
+        return whole.children
+    return fold.args if len(fold.args) == 2 else ()
+
+
+def product_of(nest: Nest, fold: Fold) -> Product | None:
+    """An outer fold as a product, if each of two factors varies along loops of its own."""
+    if not (values := factors_of(fold)):
         return None
     a, b = (_factor(nest, own, other) for own, other in (values, values[::-1]))
     if not (a.free and b.free):

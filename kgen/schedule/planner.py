@@ -10,7 +10,7 @@ from kgen.lower.stages import merge_exponential_sums, split_first_stage
 from kgen.schedule.loops import plan_loops
 from kgen.schedule.maps import plan_map, plan_plain
 from kgen.schedule.orders import plan_order
-from kgen.schedule.products import plan_product, tileable_product
+from kgen.schedule.products import plan_product, split_unfused_product, tileable_product
 from kgen.schedule.reductions import plan_rows
 from kgen.schedule.scans import plan_scan
 from kgen.target import Target
@@ -56,7 +56,10 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
     def with_stored(step: Step) -> Step:
         return step[0], {**step[1], **stored}
 
-    if job.target.is_cpu:
+    if job.target.tuned and (parts := split_unfused_product(job, tag)):
+        for part, suffix in zip(parts, "ab", strict=True):
+            yield from _steps(job.with_nest(part), tag + suffix)
+    elif job.target.is_cpu:
         yield with_stored(plan_loops(job))
     elif nest.sorted:
         yield with_stored(plan_order(job))

@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass, replace
 
 from kgen.dtypes import DType
-from kgen.ir.nodes import Node
+from kgen.ir.nodes import Node, walk
 from kgen.lower.loops import label_of
-from kgen.lower.nest import Buffer, Nest
-from kgen.lower.products import PART, Product, find_product, split_depth
+from kgen.lower.nest import Buffer, Fold, Nest
+from kgen.lower.products import PART, Product, factors_of, find_product, product_of, split_depth
+from kgen.lower.splits import split_fold, storing_fold
 from kgen.target import Engine
 from kgen.tile.costs import cycles
 from kgen.tile.engines import Option, asked_side, largest_store, options
@@ -71,11 +72,38 @@ class Contract(Tiling):
 
 def tileable_product(job: Job) -> Product | None:
     """The nest's product, unless it is so small or so thin that tiles would be mostly empty."""
-    product, nest = find_product(job.nest), job.nest
-    if product is None or job.is_small or nest.points(nest.row) < job.target.product_depth:
-        return None
+    product = find_product(job.nest)
+    return product if product and _fills_tiles(job, product) else None
+
+
+def _fills_tiles(job: Job, product: Product) -> bool:
+    nest, target = job.nest, job.target
     results = math.prod(nest.points(factor.free) for factor in product.factors)
-    return product if results >= job.target.product_results else None
+    return (
+        not job.is_small
+        and nest.points(product.depth) >= target.product_depth
+        and results >= target.product_results
+    )
+
+
+def split_unfused_product(job: Job, tag: str) -> tuple[Nest, Nest] | None:
+    """Stores a product first if it gains from tiles, and the rest of its nest keeps it from them."""
+    nest, target = job.nest, job.target
+    own = find_product(nest)
+    for fold in job.folds:
+        if not factors_of(fold) or (own and fold is own.total.fold):
+            continue
+        alone = job.with_nest(storing_fold(nest, fold, tag))
+        # Folds that the nest shares among threads would be worked out again in a factor, so they go first.
+        below = [node for node in walk(fold.args) if isinstance(node, Fold) and nest.is_outer(node)]
+        product = product_of(alone.nest, fold)
+        if not (product and _fills_tiles(alone, product)):
+            continue
+        depth, sides = nest.points(fold.loops), [nest.points(factor.free) for factor in product.factors]
+        pays = min(depth, *sides) >= target.product_side or depth > target.unrolled_points
+        if pays and nest.points(fold.axes) * product.total.dtype.size <= target.stored_product_bytes:
+            return split_fold(nest, below[0] if below else fold, tag)
+    return None
 
 
 def best_option(job: Job, product: Product) -> Option:

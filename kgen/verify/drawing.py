@@ -45,6 +45,7 @@ TOY = {
     "prefetch_bytes": 1024,
     "product_results": 4,
     "product_depth": 2,
+    "product_side": 4,
     "ring_stages": 2,
     "window_bytes": 32,
     "held_results": 0,

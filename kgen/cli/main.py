@@ -1,7 +1,6 @@
 """The commands. SPEC is a path or a stock op's name, and ARGS are NAME=VALUE words."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +12,7 @@ from rich.text import Text
 from kgen import ops
 from kgen.cli import timing
 from kgen.cli.arguments import find_op, parse_arguments
+from kgen.cli.endings import tidy_endings
 from kgen.cli.files import check_destination, create_file, write_arrays, write_file
 from kgen.cli.terminal import Arch, SpecName, Words, console, described_call, print_code, target_named
 from kgen.errors import Error
@@ -197,8 +197,5 @@ def doctor() -> None:
 
 
 def main() -> None:
-    try:
+    with tidy_endings():
         app()
-    except (Error, MemoryError) as error:
-        console(stderr=True).print(f"error: {error}", style="red")
-        sys.exit(2)

@@ -16,7 +16,7 @@ from itertools import chain
 import numpy as np
 
 from kgen.dtypes import Array
-from kgen.errors import KernelFault
+from kgen.errors import Error, KernelFault
 from kgen.runtime.arrays import aligned_empty, layout_of
 from kgen.runtime.executable import Executable, Step
 from kgen.runtime.host_compiler import KERNEL_FILE, build, kernel_files, load
@@ -53,12 +53,14 @@ class _Fault(ctypes.Structure):
     _fields_ = (
         ("what", c_char_p),
         *((name, c_int64) for name in ("launch", "block", "thread", "code", "region", "offset", "is_write")),
+        ("lacks_memory", c_int64),
     )
 
 
 @cache
 def _runtime() -> ctypes.CDLL:
-    return load(*build({"main.cpp": '#include "emulator.cpp"\n'}, ("-O2",), ("-ldl",)), ctypes.RTLD_GLOBAL)
+    files = {"main.cpp": '#include "emulator.cpp"\n'}
+    return load(*build(files, ("-O2", "-fexceptions"), ("-ldl",)), ctypes.RTLD_GLOBAL)
 
 
 def build_kernels(source: str, entries: Sequence[str]) -> tuple[str, bytes]:
@@ -106,6 +108,12 @@ def emulate(
             len(regions),
             seed % 2**31,
             ctypes.byref(fault),
+        )
+    if fault.lacks_memory:
+        threads = max(step.threads * step.cluster for step in executable.steps)
+        raise Error(
+            f"the emulator ran out of memory, with a stack for each of {threads:,} threads and a record of "
+            "each element written. If `ulimit -v` is set, raise it."
         )
     if fault.what:
         raise KernelFault(_report(fault, executable, list(arrays), regions))

@@ -7,6 +7,7 @@
 #define _DARWIN_C_SOURCE
 #include "emulator.h"
 
+#include <exception>
 #include <memory>
 #include <numeric>
 #include <random>
@@ -126,36 +127,45 @@ void check_outputs_written() {
   }
 }
 
-}  // namespace
-
-extern "C" {
-
-// Leaves `fault->what` null if all went well. The seed picks the order of blocks and of threads.
-void kgen_run(const Module* module, const Launch* launches, int launch_count, const Region* regions,
-              int region_count, unsigned seed, Fault* fault) {
-  run.module = module, run.regions = regions, run.region_count = region_count, run.fault = fault;
-  run.writes.assign(region_count, {});
-  for (int r = 0; r < region_count; ++r) {
-    const Region& region = regions[r];
+void run_launches(const Launch* launches, int launch_count, unsigned seed) {
+  run.writes.assign(run.region_count, {});
+  for (int r = 0; r < run.region_count; ++r) {
+    const Region& region = run.regions[r];
     if (region.role != Region::INPUT) run.writes[r].resize((region.end - region.begin) / region.item_size);
   }
   static std::vector<uint32_t> order;  // Static, since a fault jumps out past any destructor.
   std::minstd_rand random(seed + 1);
   run.backwards = seed % 2;
-  if (!_setjmp(run.abort)) {
-    for (int i = 0; i < launch_count; ++i) {
-      const Launch& launch = *(run.launch = &launches[i]);
-      while (int64_t(run.fibers.size()) < launch.threads * launch.cluster) add_fiber();
-      run.now.launch = i;
-      run.cluster.resize(launch.cluster);
-      run.orderings.assign(launch.blocks, {});
-      order.resize(launch.blocks / launch.cluster);
-      std::iota(order.begin(), order.end(), 0);
-      std::shuffle(order.begin(), order.end(), random);
-      for (const uint32_t cluster : order) run_cluster(cluster * launch.cluster);
-    }
-    check_outputs_written();
+  for (int i = 0; i < launch_count; ++i) {
+    const Launch& launch = *(run.launch = &launches[i]);
+    while (int64_t(run.fibers.size()) < launch.threads * launch.cluster) add_fiber();
+    run.now.launch = i;
+    run.cluster.resize(launch.cluster);
+    run.orderings.assign(launch.blocks, {});
+    order.resize(launch.blocks / launch.cluster);
+    std::iota(order.begin(), order.end(), 0);
+    std::shuffle(order.begin(), order.end(), random);
+    for (const uint32_t cluster : order) run_cluster(cluster * launch.cluster);
   }
+  check_outputs_written();
+}
+
+}  // namespace
+
+extern "C" {
+
+// Leaves `fault` as zeros if all went well. The seed picks the order of blocks and of threads.
+void kgen_run(const Module* module, const Launch* launches, int launch_count, const Region* regions,
+              int region_count, unsigned seed, Fault* fault) {
+  run.module = module, run.regions = regions, run.region_count = region_count, run.fault = fault;
+  // A thread's first exception allocates, which is too late once memory has run out.
+  [[maybe_unused]] const volatile int exceptions = std::uncaught_exceptions();
+  try {
+    if (!_setjmp(run.abort)) run_launches(launches, launch_count, seed);
+  } catch (const std::bad_alloc&) {
+    fault->lacks_memory = true;
+  }
+  if (fault->lacks_memory) remove_fibers();
   run.writes.clear();
 }
 

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <new>
 
 #include "checks.h"
 #include "emulator.h"
@@ -23,7 +24,7 @@ struct Launch {
 struct Fault {
   const char* what;
   // `code` is relative to the kernel's library, and `region` is the array that was nearest.
-  int64_t launch, block, thread, code, region, offset, is_write;
+  int64_t launch, block, thread, code, region, offset, is_write, lacks_memory;
 };
 
 namespace {
@@ -103,14 +104,20 @@ char* library_base(const void* address) {
 void fiber_main() {
   if (!_setjmp(run.fiber->start)) _longjmp(run.scheduler, 1);
   run.fiber->is_early = run.launch->starts_early;
-  run.launch->entry(run.launch->arguments);
+  try {
+    run.launch->entry(run.launch->arguments);
+  } catch (const std::bad_alloc&) {
+    run.fault->lacks_memory = true;
+  }
+  if (run.fault->lacks_memory) _longjmp(run.abort, 1);
   run.fiber->wait = Wait::DONE;
   _longjmp(run.scheduler, 1);
 }
 
 void add_fiber() {
-  run.fibers.push_back(run.fiber = new Fiber);
   void* const stack = mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+  if (stack == MAP_FAILED) throw std::bad_alloc();
+  run.fibers.push_back(run.fiber = new Fiber);
   run.fiber->stack = static_cast<char*>(stack);
   ucontext_t context;
   getcontext(&context);
@@ -118,6 +125,11 @@ void add_fiber() {
   context.uc_stack.ss_size = STACK_BYTES;
   makecontext(&context, fiber_main, 0);
   if (!_setjmp(run.scheduler)) setcontext(&context);
+}
+
+void remove_fibers() {
+  for (Fiber* fiber : run.fibers) munmap(fiber->stack, STACK_BYTES), delete fiber;
+  run.fibers.clear();
 }
 
 void resume(int thread) {

@@ -1,7 +1,9 @@
 """The words of a command line, as an op and the arguments of a call."""
 
 import ast
+import os
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,9 @@ import numpy as np
 
 from kgen import ops
 from kgen.call import resolve
-from kgen.cli.files import read_array
+from kgen.cli.files import file_named, read_array
 from kgen.dtypes import DTYPES, Array
 from kgen.errors import CallError, SpecError, did_you_mean
-from kgen.ir.nodes import BATCH
 from kgen.lang.program import resolve_types, typical_program
 from kgen.lang.shapes import WrongLength
 from kgen.op import Op, load
@@ -61,8 +62,11 @@ def parse_arguments(op: Op, words: Sequence[str], *, described: bool) -> dict[st
 
 
 def _literal(text: str) -> Any:
+    if "#" in text:  # Python would take the rest for a comment.
+        return text
     try:
-        return _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
+        with warnings.catch_warnings(action="ignore"):  # As for the `1in` of 1in.npy.
+            return _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return float(text) if re.fullmatch(r"[-+]?(inf|nan)", text) else text
 
@@ -77,10 +81,20 @@ def _input(op: Op, name: str, text: str, described: bool) -> Any:
             raise CallError(f"{op.name}: `{name}` needs contents to run on. Give an image or a .npy file.")
         return _described(DTYPES[match[1]].numpy, tuple(map(int, re.findall(r"\d+", match[2]))))
     value = _literal(text)
-    if not isinstance(value, str):
-        return value
-    # A grey image has no dimension for its one channel, unless the spec expects one.
-    return read_array(Path(value), with_channels=len(set(op.spec.inputs[name].axes) - {BATCH}) == 3)
+    if isinstance(value, str):
+        return read_array(name, value, op.spec.inputs[name].axes)
+    if os.path.isfile(text):
+        raise CallError(
+            f"{op.name}: `{name}={text}` is both a value and a file. Write ./{text} for the file, or "
+            f"({text}) for the value."
+        )
+    return value
+
+
+def files_among(op: Op, words: Sequence[str]) -> list[Path]:
+    """Those that `parse_arguments` reads."""
+    texts = (_literal(text) for name, _, text in (w.partition("=") for w in words) if name in op.spec.inputs)
+    return [file_named(text)[0] for text in texts if isinstance(text, str)]
 
 
 def _described(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:

@@ -11,10 +11,11 @@ from rich.text import Text
 
 from kgen import ops
 from kgen.cli import timing
-from kgen.cli.arguments import find_op, parse_arguments
+from kgen.cli.arguments import files_among, find_op, parse_arguments
 from kgen.cli.endings import tidy_endings
-from kgen.cli.files import check_destination, create_file, write_arrays, write_file
+from kgen.cli.files import check_destination, write_arrays
 from kgen.cli.terminal import Arch, SpecName, Words, console, described_call, print_code, target_named
+from kgen.cli.writing import check_replaceable, create_file, is_generated_source, write_file
 from kgen.errors import Error
 from kgen.pipeline import compile_call
 from kgen.resources import TEMPLATES
@@ -81,7 +82,7 @@ def gen(
     op, arguments = described_call(spec, args)
     source = compile_call(prepared(op.resolve(**arguments)), target_named(arch)).source
     if output:
-        write_file(output, source.encode())
+        write_file(output, source.encode(), is_generated_source)
     else:
         print_code(source, "cuda")
 
@@ -131,7 +132,7 @@ def check(
 def run(
     spec: SpecName,
     output: Annotated[
-        Path, typer.Option("-o", "--output", help="A .npy file, or a .npz file for several outputs.")
+        Path, typer.Option("-o", "--output", help="A .npy, .png or .tif file, or .npz for several outputs.")
     ],
     args: Words = None,
     device: Annotated[
@@ -147,7 +148,7 @@ def run(
     results = dict(
         zip(op.spec.outputs, chosen.call(op, parse_arguments(op, args or [], described=False)), strict=True)
     )
-    write_arrays(output, results)
+    write_arrays(output, results, next(iter(op.spec.outputs.values())).axes, files_among(op, args or []))
     place = "in the emulator" if chosen.name == "emulator" else f"on the {chosen.name.upper()}"
     shapes = ", ".join(f"{name}: {array.dtype}{list(array.shape)}" for name, array in results.items())
     console().print(f"Wrote {output} ({shapes}), computed {place}.")
@@ -178,8 +179,10 @@ def export(
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise Error(f"cannot make the folder {output}: {error.strerror}.") from None
+    for name in files:
+        check_replaceable(output / name, is_generated_source)
     for name, text in files.items():
-        write_file(output / name, text.encode())
+        write_file(output / name, text.encode(), is_generated_source)
     console().print(
         f"Wrote {' and '.join(str(output / name) for name in files)}. The header says how to build them."
     )

@@ -12,11 +12,18 @@ import typer
 from rich.progress import Progress
 from rich.table import Table
 
-from kgen.cli.files import write_file
 from kgen.cli.terminal import SpecName, Words, console, described_call, print_code
+from kgen.cli.writing import check_replaceable, starting_with, write_file
 from kgen.errors import CallError, Error
 from kgen.op import loads, read_spec
 from kgen.runtime.gpu import has_gpu
+
+_is_figures = starting_with(rb'(?s)\[\s*\{\s*"op": .*"limit_microseconds": ')
+# A PNG or a PDF by Matplotlib with the size of `_figure`, or an SVG with its legend.
+_is_plot = starting_with(
+    rb"(?s)\x89PNG.{8}IHDR\0\0\x02\xbc\0\0\x01\x90.{17}Software\0Matplotlib"
+    rb"|%PDF.*?/MediaBox \[ 0 0 504 288 \].*Matplotlib|<\?xml.*Matplotlib.*its kernels"
+)
 
 
 def bench(
@@ -37,6 +44,9 @@ def bench(
     if device not in (None, "gpu", "cpu"):
         raise Error(f"the device is gpu or cpu, not {device!r}.")
     figure = _figure(plot, sweep) if plot else None
+    for path, is_kgens in ((json_path, _is_figures), (plot, _is_plot)):
+        if path:
+            check_replaceable(path, is_kgens)
     name, calls = _swept(sweep, args or [])
     rows = []
     for value, (op, arguments) in [(value, described_call(spec, words)) for value, words in calls]:
@@ -51,9 +61,9 @@ def bench(
     console().print(f"{rows[0]['op']} on {rows[0]['device']}")
     console().print(_table(name, rows), soft_wrap=False)
     if json_path:
-        write_file(json_path, (json.dumps(rows, indent=1) + "\n").encode())
+        write_file(json_path, (json.dumps(rows, indent=1) + "\n").encode(), _is_figures)
     if plot:
-        write_file(plot, _plotted(figure, name, rows, plot))
+        write_file(plot, _plotted(figure, name, rows, plot), _is_plot)
 
 
 def _swept(sweep: str | None, words: list[str]) -> tuple[str, list[tuple[int, list[str]]]]:
@@ -111,7 +121,7 @@ def _plotted(figure: Any, name: str, rows: Sequence[dict[str, Any]], path: Path)
     axes.set(xlabel=name, ylabel="microseconds")
     axes.set_title(f"{rows[0]['op']} on {rows[0]['device']}", parse_math=False)
     axes.legend()
-    figure.savefig(image, format=path.suffix[1:].lower())
+    figure.savefig(image, format=path.suffix[1:].lower(), dpi=100, bbox_inches=figure.bbox_inches)
     return image.getvalue()
 
 
@@ -162,4 +172,5 @@ def write_schedule(path: Path, keys: dict[str, Any]) -> None:
     if {**before, "schedule": None} != {**after, "schedule": None}:
         raise Error(f"{path} is laid out in a way that kgen cannot add to, so add the schedule yourself.")
     text = new.replace("\n", "\r\n") if b"\r\n" in raw else new
-    write_file(path, text.encode("utf-8-sig" if raw.startswith(b"\xef\xbb\xbf") else "utf-8"))
+    content = text.encode("utf-8-sig" if raw.startswith(b"\xef\xbb\xbf") else "utf-8")
+    write_file(path, content, lambda _: True)  # It was asked for, and keeps all that the file had.

@@ -160,7 +160,8 @@ class Nest:
     extents: Mapping[str, int]
     # One result, or one row of results, for each point of these.
     parallel: tuple[str, ...]
-    # The loops that the nest's outer folds share. Any other loop belongs to an inner fold.
+    # The loops that the nest's outer folds share. Cross folds run over the parallel loops instead.
+    # Any other loop belongs to an inner fold.
     row: tuple[str, ...]
     stores: tuple[Node, ...]
     labels: Mapping[Node, str]
@@ -190,6 +191,16 @@ class Nest:
         return tuple(tuple(f for f in folds if self.levels[f] == i + 1) for i in range(count))
 
     @cached_property
+    def cross_folds(self) -> tuple[Fold, ...]:
+        """The folds that run across the rows, as a weight's gradient does. Only `cross_stores` use them."""
+        return tuple(node for node in self.nodes if isinstance(node, Fold) and self.is_cross(node))
+
+    @cached_property
+    def cross_stores(self) -> tuple[Node, ...]:
+        """The stores that wait for every row. They vary along no parallel loop."""
+        return tuple(store for store in self.stores if any(map(self.is_cross, walk([store]))))
+
+    @cached_property
     def scans(self) -> list[Fold]:
         return [node for node in self.nodes if isinstance(node, Fold) and node.running]
 
@@ -204,6 +215,15 @@ class Nest:
             and not node.running
             and set(node.loops) == set(self.row)
             and node.axes <= set(self.parallel)
+        )
+
+    def is_cross(self, node: Node) -> bool:
+        return (
+            isinstance(node, Fold)
+            and bool(self.row and self.parallel)
+            and not node.running
+            and set(node.loops) == set(self.parallel)
+            and node.axes <= set(self.row)
         )
 
     def along_row(self, node: Node) -> bool:

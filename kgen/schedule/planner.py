@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kgen.ir.scalars import Scalars
 from kgen.lang.spec import Schedule
+from kgen.lower.crossing import split_cross_folds
 from kgen.lower.nest import Nest, Store
 from kgen.lower.stages import merge_exponential_sums, split_first_stage
 from kgen.schedule.loops import plan_loops
@@ -56,7 +57,11 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
     def with_stored(step: Step) -> Step:
         return step[0], {**step[1], **stored}
 
-    if job.target.tuned and (parts := split_unfused_product(job, tag)):
+    if nest.cross_folds:
+        for number, part in enumerate(split_cross_folds(nest, tag)):
+            if part.stores:
+                yield from _steps(job.with_nest(part), f"{tag}x{number}")
+    elif job.target.tuned and (parts := split_unfused_product(job, tag)):
         for part, suffix in zip(parts, "ab", strict=True):
             yield from _steps(job.with_nest(part), tag + suffix)
     elif job.target.is_cpu:

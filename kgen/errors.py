@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Iterable
 from itertools import takewhile
+from unicodedata import normalize
 
 import numpy as np
 
@@ -52,7 +53,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
     It offers only another spelling of the same thing, since a name that merely looks alike is other maths.
     """
-    known, plain = set(known), word.rpartition(".")[2].lower()
+    known, plain = set(known), normalize("NFKC", word).strip(". ").rpartition(".")[2].lower()
     close = [name for name in (plain, _OTHER_NAMES.get(plain)) if name in known][:1]
     if not close and plain not in _OTHER_MATHS:
         close = [name for name in known if _is_slip(plain, name.lower())]

@@ -40,6 +40,8 @@ def test_make_installs_the_extra_for_the_driver_and_the_gpu(tmp_path, header, ca
 @pytest.mark.parametrize("arch", ["sm_87", "sm_103a", "sm_121"])
 def test_a_product_compiles_for_other_gpus(arch):
     pytest.importorskip("cuda.bindings.nvrtc")
+    if nvrtc.version() < (12, 9):
+        pytest.skip("this NVRTC is older than these GPUs")
     target, halves = target_named(arch), array("float16", 2048, 2048)
     source = compile_call(kgen.ops.matmul.resolve(halves, halves), target).source
     assert f".target {arch.rstrip('a')}" in nvrtc.ptx(source, target.arch)

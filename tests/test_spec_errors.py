@@ -143,6 +143,7 @@ def test_the_work_of_compiling_grows_in_line_with_the_spec():
         *((word, name, True) for word, name in [
             ("sofmax", "softmax"), ("sigmoidd", "sigmoid"), ("maximun", "maximum"), ("erlu", "relu"), ("expf", "exp"),
             ("LayerNorm", "layer_norm"), ("float23", "float32"), ("keepdim", "keepdims"), ("t", "T"),
+            ("floats.", "floats"), ("\uff49nt8", "int8"),
         ]),
     ],
 )  # fmt: skip

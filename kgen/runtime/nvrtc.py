@@ -43,7 +43,11 @@ def check_support(arch: int) -> None:
     if arch in known:
         return
     if arch > min(known):
-        remedy = "Upgrade the package `nvidia-cuda-nvrtc`, which comes with kgen-cuda's extra `cuda13`."
+        remedy = (
+            "Upgrade `nvidia-cuda-nvrtc` with pip."
+            if version()[0] > 12
+            else ("Upgrade `nvidia-cuda-nvrtc-cu12` with pip, or install kgen-cuda with the extra `cuda13`.")
+        )
     elif version()[0] > 12:
         remedy = "In a fresh environment, install kgen-cuda with the extra `cuda12` in place of `cuda13`."
     else:

@@ -91,3 +91,8 @@ main()
     command = [sys.executable, "-c", program, "check", "sum", "--device", "emulator", "--examples", "1"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 2 and done.stderr.startswith("error: out of memory")
+
+
+def test_a_check_passes_in_two_gigabytes_of_addresses():
+    check = "print(kgen.check(kgen.ops.transpose, device='emulator', examples=100))"
+    assert "agree with NumPy" in python(f"{LIMIT}import kgen\nlimit(2**31)\n{check}")

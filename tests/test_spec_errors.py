@@ -149,3 +149,8 @@ def test_the_work_of_compiling_grows_in_line_with_the_spec():
 )  # fmt: skip
 def test_only_a_slip_of_spelling_gets_a_suggestion(word, name, is_offered):
     assert did_you_mean(word, [name]) == f" Did you mean `{name}`?" * is_offered
+
+
+def test_a_no_break_space_is_named():
+    with pytest.raises(kgen.SpecError, match="no-break"):
+        kgen.loads('doc =\u00a0"Pasted from a web page."')

@@ -52,6 +52,7 @@ def _not_toml(problem: str, site: Site) -> SpecError:
     number = int(found[2] or len(lines))
     line, column = lines[number - 1], int(found[3] or len(lines[-1])) - 1
     hints = {
+        r"[^\S \t\r]|[\u200b\ufeff]": "This line has a no-break or invisible space. Use a plain one.",
         "[\u201c\u201d\u2018\u2019]": "These are curly quotes. Use plain ones.",
         r"=\s*(True|False)\s*$": "TOML writes `true` and `false` in lower case.",
         r"""=\s*[^\s"'\[{]""": "Expressions and types go in quotes.",

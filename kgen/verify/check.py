@@ -7,6 +7,7 @@ kernels are built, and each of those runs on several lengths and kinds of values
 import inspect
 import math
 import os
+import resource
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -154,7 +155,8 @@ class Checker:
                     Choices.varied(draw),
                     2**17 if on_gpu else 2**14,
                     self._passable(),
-                    far=not on_gpu,
+                    # A far view takes many gigabytes of addresses, which `ulimit -v` would refuse.
+                    far=not on_gpu and resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY,
                 ).trial()
             except (CallError, SpecError) as error:
                 refusals.append(error)

@@ -152,7 +152,7 @@ __device__ inline bool arrives_last(uint32* counter, uint32 blocks, bool& is_las
 // Template: reduce.cu.j2
 extern "C" __global__ void __launch_bounds__(256)
 mean_std_kernel(
-    const uint8* __restrict__ image, const bool* __restrict__ mask, double* __restrict__ mean,
+    const uint8* __restrict__ image, const uint8* __restrict__ mask, double* __restrict__ mean,
     double* __restrict__ std, uint8* __restrict__ block_partials,
     uint32* __restrict__ block_counters, int hw_packs, int splits, int tiles) {
   constexpr int THREADS = 256;
@@ -187,7 +187,7 @@ mean_std_kernel(
   for (uint32 item = split * TEAM + member; item < hw_packs; item += splits * TEAM) {
     const int hw = item * 16;
     Pack<uint8, 48> image_pack;
-    Pack<bool, 16> mask_pack;
+    Pack<uint8, 16> mask_pack;
     image_pack = load<48, 16>(&image[hw * 3]);
     mask_pack = load<16, 16>(&mask[hw]);
     #pragma unroll
@@ -199,11 +199,12 @@ mean_std_kernel(
       int squares = 0;
       #pragma unroll
       for (int v = 0; v < 16; ++v) {
-        total = mask_pack[v] ? total + image_pack[v * 3 + c] : total;
-        total2 = mask_pack[v] ? total2 + 1 : total2;
-        count = mask_pack[v] ? count + 1 : count;
-        total3 = mask_pack[v] ? total3 + image_pack[v * 3 + c] : total3;
-        squares = mask_pack[v] ? squares + image_pack[v * 3 + c] * image_pack[v * 3 + c] : squares;
+        const bool mask_value = mask_pack[v] != 0;
+        total = mask_value ? total + image_pack[v * 3 + c] : total;
+        total2 = mask_value ? total2 + 1 : total2;
+        count = mask_value ? count + 1 : count;
+        total3 = mask_value ? total3 + image_pack[v * 3 + c] : total3;
+        squares = mask_value ? squares + image_pack[v * 3 + c] * image_pack[v * 3 + c] : squares;
       }
       state[c].total += total;
       state[c].total2 += total2;

@@ -145,7 +145,7 @@ __device__ inline bool arrives_last(uint32* counter, uint32 blocks, bool& is_las
 // Template: reduce.cu.j2
 extern "C" __global__ void __launch_bounds__(512)
 min_max_loc_kernel(
-    const float* __restrict__ image, const bool* __restrict__ mask, float* __restrict__ min_,
+    const float* __restrict__ image, const uint8* __restrict__ mask, float* __restrict__ min_,
     float* __restrict__ max_, int64* __restrict__ min_index, int64* __restrict__ max_index,
     uint8* __restrict__ block_partials, uint32* __restrict__ block_counters, int hw_packs,
     int splits, int tiles, int length) {
@@ -185,7 +185,7 @@ min_max_loc_kernel(
   uint32 first = split * (TEAM * 4) + member;
   for (; first + 3 * TEAM < hw_packs; first += splits * TEAM * 4) {
     Pack<float, 4> image_pack[4];
-    Pack<bool, 4> mask_pack[4];
+    Pack<uint8, 4> mask_pack[4];
     #pragma unroll
     for (int u = 0; u < 4; ++u) {
       const uint32 item = first + u * TEAM;
@@ -199,14 +199,15 @@ min_max_loc_kernel(
       const int hw = item * 4;
       #pragma unroll
       for (int v = 0; v < 4; ++v) {
+        const bool mask_value = mask_pack[u][v] != 0;
         const bool holds = !(image_pack[u][v] >= state.argmin_best) & !isnan(state.argmin_best);
         const bool better = holds | (state.argmin_index == length);
-        const bool holds2 = mask_pack[u][v] & better;
+        const bool holds2 = mask_value & better;
         state.argmin_best = holds2 ? image_pack[u][v] : state.argmin_best;
         state.argmin_index = holds2 ? hw + v : state.argmin_index;
         const bool holds3 = !(image_pack[u][v] <= state.argmax_best) & !isnan(state.argmax_best);
         const bool better2 = holds3 | (state.argmax_index == length);
-        const bool holds4 = mask_pack[u][v] & better2;
+        const bool holds4 = mask_value & better2;
         state.argmax_best = holds4 ? image_pack[u][v] : state.argmax_best;
         state.argmax_index = holds4 ? hw + v : state.argmax_index;
       }
@@ -216,7 +217,7 @@ min_max_loc_kernel(
   // The last few packs.
   if (first < hw_packs) {
     Pack<float, 4> image_pack[4];
-    Pack<bool, 4> mask_pack[4];
+    Pack<uint8, 4> mask_pack[4];
     #pragma unroll
     for (int u = 0; u < 4; ++u) {
       const uint32 item = min(first + u * TEAM, uint32(hw_packs - 1));
@@ -231,14 +232,15 @@ min_max_loc_kernel(
       const int hw = item * 4;
       #pragma unroll
       for (int v = 0; v < 4; ++v) {
+        const bool mask_value = mask_pack[u][v] != 0;
         const bool holds = !(image_pack[u][v] >= state.argmin_best) & !isnan(state.argmin_best);
         const bool better = holds | (state.argmin_index == length);
-        const bool holds2 = mask_pack[u][v] & better;
+        const bool holds2 = mask_value & better;
         state.argmin_best = holds2 ? image_pack[u][v] : state.argmin_best;
         state.argmin_index = holds2 ? hw + v : state.argmin_index;
         const bool holds3 = !(image_pack[u][v] <= state.argmax_best) & !isnan(state.argmax_best);
         const bool better2 = holds3 | (state.argmax_index == length);
-        const bool holds4 = mask_pack[u][v] & better2;
+        const bool holds4 = mask_value & better2;
         state.argmax_best = holds4 ? image_pack[u][v] : state.argmax_best;
         state.argmax_index = holds4 ? hw + v : state.argmax_index;
       }

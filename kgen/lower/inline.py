@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from kgen.dtypes import BOOL, INT64
+from kgen.dtypes import BOOL, INT64, UINT8
 from kgen.ir.nodes import (
     BATCH,
     TRUE,
@@ -181,7 +181,10 @@ class Inliner:
             return constant(0, view.buffer.dtype.computed)
         guard = _all(bindings[axis].guard for axis in sorted(axes))
         at, gather = self.offset(view, bindings)
-        return Read(view.buffer.dtype.computed, view.buffer, at, gather, None if guard is TRUE else guard)
+        # Any byte but 0 is true, and C++ lets a bool hold only 0 or 1.
+        buffer = replace(view.buffer, dtype=UINT8) if view.buffer.dtype is BOOL else view.buffer
+        read = Read(buffer.dtype.computed, buffer, at, gather, None if guard is TRUE else guard)
+        return cast(read, view.buffer.dtype.computed)
 
     def _scalar(self, node: Node) -> Node:
         if isinstance(node, Const):

@@ -19,9 +19,15 @@ _RMS_SAMPLES = 32
 _FORMULA_ULPS = 64
 
 
+def plain(values: Array) -> Array:
+    """In a dtype whose text says all that they hold."""
+    if values.dtype == bool and (values.view(np.uint8) > 1).any():
+        return values.view(np.uint8)
+    return values.astype(np.float32) if values.dtype.kind == "V" else values
+
+
 def show(values: Array) -> str:
-    plain = values.astype(np.float32) if values.dtype.kind == "V" else values
-    return np.array2string(plain, separator=", ", threshold=100, max_line_width=96, floatmode="unique")
+    return np.array2string(plain(values), separator=", ", threshold=100, max_line_width=96, floatmode="unique")
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kgen.dtypes import Array, DType, convert
+from kgen.dtypes import BOOL, Array, DType, convert
 from kgen.ir.functions import Rule
 from kgen.ir.nodes import (
     Apply,
@@ -57,9 +57,10 @@ class Arguments:
         if isinstance(node, Index):
             return self.grid.index(node.axis)
         if isinstance(node, Input):
-            return self.grid.from_input(
-                node.name, self.arrays[node.name].astype(node.dtype.numpy), node.declared
-            )
+            values = self.arrays[node.name].astype(node.dtype.numpy)
+            # NumPy sorts bools by their bytes, though any that is not 0 is true.
+            values = np.asarray(values.view(np.uint8) != 0) if node.dtype is BOOL else values
+            return self.grid.from_input(node.name, values, node.declared)
         return None
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from kgen.dtypes import Array
 from kgen.lang.spec import Schedule, Spec
 from kgen.verify.coverage import Features
-from kgen.verify.judge import show
+from kgen.verify.judge import plain, show
 from kgen.verify.trial import Trial
 from kgen.verify.views import View
 
@@ -79,9 +79,9 @@ def _schedule(schedule: Schedule) -> str:
 
 
 def _literal(values: Array) -> str:
-    flat = (values.astype(np.float32) if values.dtype.kind == "V" else values).ravel().tolist()
-    listed = textwrap.fill(repr(flat), 96, subsequent_indent=" " * 12)
-    return f"np.array({listed}, {values.dtype.name!r}).reshape({values.shape})"
+    listed = textwrap.fill(repr(plain(values).ravel().tolist()), 96, subsequent_indent=" " * 12)
+    typed = "'uint8').view(bool" if values.dtype == bool else repr(values.dtype.name)
+    return f"np.array({listed}, {typed}).reshape({values.shape})"
 
 
 def write_script(spec: Spec, trial: Trial, device: str, has_reference: bool) -> Path:

@@ -25,21 +25,23 @@ RANDOM_KINDS = ("normal", "positive")
 def _specials(dtype: DType, extreme: bool) -> Array:
     low, high = dtype.limits
     if not dtype.is_float:
-        return np.array([low, high, low + 1, high - 1, 0, 1, high // 2 + 1], dtype.numpy)
-    ends = [
+        # The last three look like small numbers once their sign or their upper half is lost.
+        ends = [low, high, low + 1, high - 1, 0, 1, high // 2 + 1, high // 2 + 2, 2 ** (4 * dtype.size) + 1]
+        return np.array(ends, dtype.numpy)
+    edges = [
         float(low),
         float(high),
         dtype.tiniest,
         -3 * dtype.tiniest,
         dtype.tiniest * 2 ** (dtype.precision - 1),
     ]
-    return convert(np.array([np.nan, np.inf, -np.inf, -np.inf, 0.0, -0.0, 1.0, *(ends * extreme)]), dtype)
+    return convert(np.array([np.nan, np.inf, -np.inf, -np.inf, 0.0, -0.0, 1.0, *(edges * extreme)]), dtype)
 
 
 def draw_values(
     kind: str, dtype: DType, shape: tuple[int, ...], random: np.random.Generator, extreme: bool = True
 ) -> Array:
-    """Without `extreme`, floats stay clear of overflow and underflow."""
+    """Without `extreme`, floats stay clear of overflow and underflow, and a true bool's byte is 1."""
     if kind == "constant":
         # Whole rows of one value, most often a reducer's identity.
         varying = [length if random.random() < 0.25 else 1 for length in shape]
@@ -55,7 +57,11 @@ def draw_values(
 def _flat(kind: str, dtype: DType, size: int, random: np.random.Generator, extreme: bool) -> Array:
     if dtype is BOOL:
         share = {"sparse": 2 / (size + 2), "positive": 0.9}.get(kind, 0.5)
-        return random.random(size) < share
+        truths = random.random(size) < share
+        if extreme and kind not in RANDOM_KINDS:
+            # Any byte but 0 is true: a 1-bit image has 255, and a view of other data has anything.
+            return (truths * random.choice(np.array([1, 2, 128, 255], np.uint8), size)).view(bool)
+        return truths
     specials = _specials(dtype, extreme)
     values: Array
     if kind in ("limits", "subnormal") and dtype.is_int:

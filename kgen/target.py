@@ -99,6 +99,9 @@ class Target:
     lanes_across: int = 1024
     batch_steps: int = 64
     threaded_points: int = 2**19
+    # Where memory runs along two loops: the side of a map's tiles, and the rows that a fold takes at once.
+    turned_side: int = 64
+    lanes_crossing: int = 16
 
     @property
     def resident_threads(self) -> int:

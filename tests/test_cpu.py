@@ -5,12 +5,14 @@ import pytest
 
 import kgen
 from kgen import ops
-from tests.helpers import assert_equal, formula
+from kgen.pipeline import plan_call
+from kgen.target import CPU
+from tests.helpers import LINEAR, assert_equal, formula, whole_numbers
 
 OPS = [
     *(
         getattr(ops, name)
-        for name in ("to_tensor", "min_max_loc", "softmax", "var", "mode", "top_k", "conv2d")
+        for name in ("to_tensor", "min_max_loc", "softmax", "var", "mode", "top_k", "conv2d", "transpose")
     ),
     formula(
         "cumsum(x, over=k, reverse=True, exclusive=True)", "T[i, k]", x="T[i, k]", types={"T": "numbers"}
@@ -27,10 +29,70 @@ def test_an_exclusive_scan_of_one_element_is_the_identity():
     assert_equal(OPS[-1](np.float32([[3], [4]])), [[0], [0]])
 
 
-def test_a_long_float_sum_keeps_its_accuracy():
-    x = np.full((2**24 + 5, 2), 0.1, np.float32)
-    for total in (ops.sum(x) / 2, *ops.sum(x, axis=0), *ops.sum(x.T.copy(), axis=1)):
-        assert total == pytest.approx(len(x) * 0.1, rel=1e-5)
+# On equal terms every rounding goes the same way. A chain of 4,096 tenths is off by 300 epsilons.
+LONG = {
+    "sum": ("sum(x, over=k)", lambda count, x: count * x),
+    "product": ("sum(x * x.at(c=0), over=k)", lambda count, x: count * x * x),
+    "own reducer": ("linear(1.0, x, over=k)", lambda count, x: count * x),
+    "cumsum": ("cumsum(x, over=k)", lambda count, x: count * x),
+    "exclusive": ("cumsum(x, over=k, exclusive=True, where=x > 0) + x", lambda count, x: count * x),
+    "own scan": ("scan(linear, 1.0, x, over=k)", lambda count, x: count * x),
+    "logsumexp": ("scan(logsumexp, x, over=k)", lambda count, x: np.log(count) + x),
+}
+
+
+@pytest.mark.parametrize("case", LONG)
+@pytest.mark.parametrize(("dtype", "order", "columns"), [("float32", "F", 2), ("float64", "C", 16)])
+def test_a_long_fold_keeps_its_accuracy(case, dtype, order, columns):
+    expression, expected = LONG[case]
+    x, scans = (
+        np.full((2**22 // columns + 5, columns), 0.1, dtype, order),
+        "cumsum" in expression or "scan" in expression,
+    )
+    result = f"{dtype}[k, c]" if scans else f"{dtype}[c]"
+    found = formula(expression, result, x=f"{dtype}[k, c]", reducers={"linear": LINEAR})(x)
+    counts = np.arange(1.0, len(x) + 1)[:, None] if scans else len(x)
+    assert np.abs(found / expected(counts, float(x[0, 0])) - 1).max() < 16 * np.finfo(dtype).eps
+
+
+def test_a_cumsum_of_ones_does_not_stall():
+    assert ops.cumsum(np.broadcast_to(np.float32(1), 2**24 + 2**20))[-1] == 2**24 + 2**20
+
+
+def test_a_long_scan_keeps_its_order():
+    x = whole_numbers("float32", 3000, 20)
+    decay = np.where(x < 0, np.float32(-1), 1)
+    op = formula(
+        "scan(linear, d, x, over=k)",
+        "float32[k, c]",
+        d="float32[k, c]",
+        x="float32[k, c]",
+        reducers={"linear": LINEAR},
+    )
+    assert_equal(op(decay, x), op.reference(decay, x))
+
+
+@pytest.mark.parametrize(
+    ("expression", "tiled"),
+    [
+        ("x", True),
+        ("x * 2 + w", True),
+        ("x.at(k=k + 1, outside=0) + i", True),
+        ("cumsum(x, over=k)", False),
+        ("x - max(x, over=i)", False),
+    ],
+)
+def test_reads_and_stores_along_different_loops(expression, tiled):
+    op = formula(
+        expression,
+        "int32[b, k, i]",
+        x="int16[b, i, k]",
+        **{"w": "int16[b, k, i]"} if "w" in expression else {},
+    )
+    arrays = [whole_numbers("int16", 2, 131, 70), whole_numbers("int16", 2, 70, 131)][: len(op.spec.inputs)]
+    tiling = plan_call(op.resolve(*arrays), CPU).kernels[-1].tiling
+    assert bool(tiling.turn) if tiled else tiling.lanes == CPU.lanes_crossing
+    assert_equal(op(*arrays), op.reference(*arrays))
 
 
 def test_its_own_exp_is_within_two_ulps():

@@ -46,7 +46,7 @@ OPS = [
 ]
 CPU_OPS = [
     getattr(kgen.ops, name)
-    for name in ("softmax", "min_max", "mode", "median", "top_k", "cumsum", "to_tensor")
+    for name in ("softmax", "min_max", "mode", "median", "top_k", "cumsum", "to_tensor", "transpose")
 ] + [MASKED_ORDER]
 
 

@@ -9,10 +9,10 @@ from kgen.emit.orders import describe_order
 from kgen.emit.parts import Lane, bare
 from kgen.emit.printer import Scope, State, invariants
 from kgen.emit.reductions import Hoisted, hoist_into_arrays
-from kgen.emit.spelling import SUM, Code, c_type
+from kgen.emit.spelling import SUM, Code, c_type, spell_element
 from kgen.ir.nodes import Const, Node, Reducer, Slot
 from kgen.lower.nest import Field, Fold, Scalar
-from kgen.schedule.loops import Loops
+from kgen.schedule.loops import Loops, Turn
 from kgen.tile.walks import Address
 
 
@@ -21,11 +21,19 @@ class States:
     declarations: str
     start: str
     arrays: Mapping[Fold, State]
+    # If these are a stack of states that wait for their pair: the variable that says where its top is.
+    top: str = ""
     # Into the states of the level above, or for the top level from `half` lanes on.
     merge: str = ""
+    # The top of the stack into the state under it.
+    pop: str = ""
 
-    def at(self, fold: Fold, lane: str) -> State:
-        return {name: f"{array}[{lane}]" for name, array in self.arrays[fold].items()}
+    def at(self, fold: Fold, lane: str, place: str = "") -> State:
+        level = f"[{place or self.top}]" if self.top else ""
+        return {name: f"{array}{level}[{lane}]" for name, array in self.arrays[fold].items()}
+
+    def codes(self, fold: Fold, lane: str, place: str = "") -> dict[str, Code]:
+        return {name: Code(text) for name, text in self.at(fold, lane, place).items()}
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,8 @@ class Pass:
     sweeps: list[tuple[str, str]]
     states: list[States] = field(default_factory=list)
     running: States | None = None
+    # For a long scan: the totals of earlier batches, and for each of those all that comes before it.
+    carried: tuple[States, States] | None = None
 
 
 class _Describer:
@@ -57,8 +67,9 @@ class _Describer:
         ]
         return hoist_into_arrays(scope, self.per_result(), nodes, "LANES", "[v]", f"[{self.result_lane}]")
 
-    def states(self, reducers: dict[Fold, Reducer], level: str) -> States:
+    def states(self, reducers: dict[Fold, Reducer], level: str, top: str = "") -> States:
         inner, declarations, arrays = self.scope.block(), [], {}
+        top = self.scope.symbols.names.of((*reducers, top), top) if top and self.tiling.levels else ""
         for fold, reducer in reducers.items():
             names = arrays[fold] = {
                 slot.name: inner.symbols.names.of((fold, slot.name, level), f"{level}_{slot.name}")
@@ -69,22 +80,22 @@ class _Describer:
             for slot, dtype, code in zip(
                 reducer.fields, types, inner.rule(reducer, reducer.empty, {}), strict=True
             ):
-                declarations.append(f"{c_type(dtype)} {names[slot.name]}[LANES];")
-                inner.lines.append(f"{names[slot.name]}[v] = {code};")
-        return States("\n".join(declarations), inner.text(), arrays)
+                declarations.append(f"{c_type(dtype)} {names[slot.name]}{'[LEVELS]' * bool(top)}[LANES];")
+                inner.lines.append(f"{names[slot.name]}{f'[{top}]' * bool(top)}[v] = {code};")
+        states, inner = States("\n".join(declarations), inner.text(), arrays, top), self.scope.block()
+        for fold in reducers if top else ():
+            inner.merge(fold.reducer, states.at(fold, "v", f"{top} - 1"), states.codes(fold, "v"))
+        return replace(states, pop=inner.text())
 
     def stage(self, folds: Sequence[Fold]) -> Pass:
         hoisted = self.hoist([child for fold in folds for child in fold.children])
         wide, narrow = {f: f.reducer for f in folds}, {f: f.batch or f.reducer for f in folds}
-        whole, part, batch = self.states(wide, "row"), self.states(wide, "part"), self.states(narrow, "batch")
-        for own, reducers, above, lane in (
-            (batch, narrow, part, "v"),
-            (part, wide, whole, "v"),
-            (whole, wide, whole, "v + half"),
-        ):
+        whole, part = self.states(wide, "row", "row_top"), self.states(wide, "part", "part_top")
+        batch = self.states(narrow, "batch")
+        for own, above, lane in ((batch, part, "v"), (part, whole, "v"), (whole, whole, "v + half")):
             inner = self.scope.block()
-            for fold, reducer in reducers.items():
-                other = {slot.name: Code(own.at(fold, lane)[slot.name]) for slot in reducer.fields}
+            for fold in folds:
+                other = own.codes(fold, lane)
                 if own is batch:
                     other = self._from_batch(fold, other)
                 inner.merge(fold.reducer, above.at(fold, "v"), other)
@@ -98,7 +109,7 @@ class _Describer:
                     if sweep and sweep.then:
                         then.update(reducer, sweep.then, batch.at(fold, "v"), {})
             sweeps.append((step.text(), then.text()))
-        self.scope.states.update({fold: whole.at(fold, self.result_lane) for fold in folds})
+        self.scope.states.update({fold: whole.at(fold, self.result_lane, "0") for fold in folds})
         return Pass(hoisted, sweeps, [whole, part, batch])
 
     def _in_steps(self, scope: Scope, fold: Fold) -> Fold:
@@ -117,8 +128,9 @@ class _Describer:
         return {slot.name: Code(f"{c_type(slot.dtype)}({fields[slot.name]})") for slot in fold.reducer.fields}
 
     def scan(self) -> Pass:
-        running = self.states({fold: fold.reducer for fold in self.nest.scans}, "running")
-        inner = self.lane.entered(self.scope)
+        reducers = {fold: fold.reducer for fold in self.nest.scans}
+        running, inner = self.states(reducers, "running"), self.lane.entered(self.scope)
+        carried = self._carried(reducers, running) if self.tiling.levels else None
         for fold in self.nest.scans:
             reducer, state = fold.reducer, running.at(fold, "v")
             earlier = (
@@ -126,8 +138,20 @@ class _Describer:
             )
             inner.states[fold] = dict(zip(state, earlier, strict=True)) if fold.exclusive else state
             inner.take_in(fold, reducer, reducer.sweeps[0] if len(reducer.sweeps) == 1 else None, state)
+            if carried:
+                inner.states[fold] = _combined(inner, reducer, carried[1].at(fold, "v"), inner.states[fold])
         inner.stores(self.nest.stores)
-        return Pass(Hoisted("", ""), [(inner.text(), "")], running=running)
+        return Pass(Hoisted("", ""), [(inner.text(), "")], running=running, carried=carried)
+
+    def _carried(self, reducers: dict[Fold, Reducer], running: States) -> tuple[States, States]:
+        totals, before = self.states(reducers, "batches", "top"), self.states(reducers, "before", "top")
+        taking, carrying, under = self.scope.block(), self.scope.block(), f"{totals.top} - 1"
+        for fold, reducer in reducers.items():
+            taking.merge(reducer, totals.at(fold, "v"), running.codes(fold, "v"))
+            both = _combined(carrying, reducer, before.at(fold, "v", under), totals.at(fold, "v", under))
+            carrying.lines += [f"{place} = {both[name]};" for name, place in before.at(fold, "v").items()]
+        running.merge, totals.merge = taking.text(), carrying.text()
+        return totals, before
 
     def describe(self) -> dict[str, Any]:
         nest = self.nest
@@ -151,9 +175,31 @@ class _Describer:
         return {"passes": passes, "epilogue": epilogue.text()}
 
 
+def _combined(scope: Scope, reducer: Reducer, a: State, b: State) -> State:
+    """New variables that hold `combine(a, b)`."""
+    state = {slot.name: scope.variable(slot.name) for slot in reducer.fields}
+    scope.lines += [f"{c_type(slot.dtype)} {state[slot.name]} = {a[slot.name]};" for slot in reducer.fields]
+    scope.merge(reducer, state, {name: Code(place) for name, place in b.items()})
+    return state
+
+
+def _describe_turn(scope: Scope, tiling: Loops, turn: Turn) -> dict[str, Any]:
+    symbols, (*_, cross, lane) = scope.symbols, tiling.results.loops
+    inner, tiles = Lane(lane, tiling.lanes).entered(scope), []
+    inner.indices = {**inner.indices, cross: Code(f"{symbols.loop(cross)} + u", SUM)}
+    for read in turn.staged:
+        name, dtype = symbols.names.of((read, "tile"), f"{read.buffer.name}_tile"), read.buffer.dtype
+        tiles.append((c_type(dtype), name, f"{symbols.buffer(read.buffer)}[{inner.address(read.at)}]"))
+        inner.known[read] = spell_element(f"{name}[v][u]", dtype, read.dtype)
+    inner.stores(symbols.kernel.stores, list(symbols.serial))
+    return {"tiles": tiles, "epilogue": inner.text()}
+
+
 def describe_loops(scope: Scope, tiling: Loops) -> dict[str, Any]:
     if tiling.order:
         return describe_order(scope, tiling)
+    if tiling.turn:
+        return _describe_turn(scope, tiling, tiling.turn)
     rows = bare(scope, tiling.results)
     streams = [f"{scope.symbols.buffer(read.buffer)}[{scope.address(read.at)}]" for read in tiling.prefetched]
     return {"rows": rows, "streams": streams, **_Describer(scope, tiling).describe()}

@@ -30,7 +30,7 @@ _SKELETON = """
     prefix r rank ranked rhs row running score scores selected shared size_a slot sorted span split
     start states step tally target_key team through ticket tile u unsorted v warp_states
 """
-LOOPS_LOCALS = "half prefetch_ahead rest steps threaded vector_exp width"
+LOOPS_LOCALS = "half height leaf prefetch_ahead rest steps threaded vector_exp width"
 PRODUCT_LOCALS = """
     batch_start column corner depth end_term filled first_column first_row first_term group_row later
     least_trusted line matrix piece present ring seen side steps sum sum_column sum_row sums term tiles

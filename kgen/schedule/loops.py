@@ -2,16 +2,18 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 from kgen.dtypes import INT8, INT16, INT32, INT64, UINT8, UINT16, DType
-from kgen.ir.nodes import Node
+from kgen.ir.nodes import Node, Reducer, merges_by
 from kgen.ir.ranges import within
+from kgen.lower.loops import label_of
 from kgen.lower.nest import Access, Buffer, Fold, Read, where_of
 from kgen.lower.ranges import Ranges
 from kgen.schedule.orders import Order, Ordering
-from kgen.tile.job import Job, Step, ceil_div, in_position_order, serialised
+from kgen.tile.job import Job, Step, ceil_div, in_position_order, power_above, power_below, serialised
 from kgen.tile.kernel import KEYS, Tiling
-from kgen.tile.packing import short_loops, unrolled_inner_loops
+from kgen.tile.packing import fastest, short_loops, unrolled_inner_loops
 from kgen.tile.rows import trusting_order
 from kgen.tile.walks import ONE_POINT, Int, Walk
 
@@ -21,6 +23,21 @@ _NEAR, _FAR = 3, 16
 _FEW_RESULTS = 16
 _NARROW = (UINT8, INT8, UINT16, INT16, INT32)
 _FEWEST_PART_BATCHES = 16
+# So that few lengths need a kernel of their own.
+_FEWEST_LEVELS = 16
+# The most that the lanes' states may take of a thread's stack.
+_STACK_BYTES = 2**20
+_MOST_STAGED = 16
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Square tiles over the last two loops of the results. Stores run along the last, and reads the other."""
+
+    length: Int
+    # These are copied into the tile along their own rows first. Walking down memory in steps of a power of
+    # two, they would keep evicting each other from one set of the cache.
+    staged: tuple[Access, ...]
 
 
 @dataclass(frozen=True)
@@ -39,6 +56,10 @@ class Loops(Tiling):
     run: Int = 1
     part_batches: Int = 1
     shares_rows: bool = False
+    # If not 0, the states of a long row are combined in pairs, on a stack of this many levels. A chain of
+    # them would round at every link. Each leaf of that tree is `leaf_batches` batches.
+    levels: int = 0
+    leaf_batches: int = 1
     # For each outer fold, the narrowest types that hold a batch's fields. More of those fit in a vector.
     batch_types: tuple[tuple[Node, tuple[DType, ...]], ...] = ()
     # The folds whose batches keep the number of a step, in place of the far wider position.
@@ -46,6 +67,7 @@ class Loops(Tiling):
     # Contiguous reads that are asked for ahead of the lanes.
     prefetched: tuple[Access, ...] = ()
     order: Order | None = None
+    turn: Turn | None = None
 
 
 def plan_loops(job: Job) -> Step:
@@ -73,22 +95,31 @@ def plan_loops(job: Job) -> Step:
     short = [] if nest.row or nest.scans else short_loops(job, nest.parallel, unrolled)
     short = short if len(short) < len(nest.parallel) else []
     parallel = [loop for loop in nest.parallel if loop not in short]
+    crossing = _crossing(job, [*parallel, *nest.row])
+    if crossing and not nest.row and not nest.scans:
+        return _plan_turn(job, parallel, crossing, threads, [*short, *unrolled], own)
     row = job.in_order(nest.scans[0].running) if nest.scans and nest.scans[0].running else list(nest.row)
     lane = min(
         [*parallel, *([] if nest.scans else row)][::-1], key=lambda loop: _cost(job, loop), default=None
     )
     if nest.scans and lane and row and _cost(job, row[-1]) < _cost(job, lane):
         lane = None
+    # With a few rows at a time, the lines that run across them stay in the cache until they are used up.
+    narrow = crossing and len({*crossing} & {*parallel}) == 1
+    lane = next(loop for loop in crossing if loop in parallel) if narrow else lane
     parallel, row = (sorted(loops, key=lambda loop: loop == lane) for loops in (parallel, row))
     job = job if nest.scans else trusting_order(job, row)
     across, along = lane in parallel, lane in row
-    lanes = target.lanes_across if across else target.lanes_along if along else 1
+    batch, run = target.batch_steps * (target.lanes_along if along else 1), nest.points(row[-1:])
+    count = nest.points(row[:-1]) * ceil_div(run, batch)
+    part_batches = max(math.isqrt(count), min(_FEWEST_PART_BATCHES, target.batch_steps))
+    folds = [fold for stage in job.nest.stages for fold in stage]
+    levels = _levels(job, count, part_batches)
+    lanes = _lanes_across(job, levels) if across else target.lanes_along if along else 1
+    lanes = min(lanes, target.lanes_crossing) if narrow else lanes
     steps = ("chunks", ceil_div(nest.extents[parallel[-1]], lanes)) if across else None
     results = replace(job.walk(parallel, "results", steps), vector=lanes if across else 1)
-    batch, run = target.batch_steps * (lanes if along else 1), nest.points(row[-1:])
     batches = job.walk(row, "batches", ("batches", ceil_div(run, batch)))
-    count = job.value(batches.count)
-    folds = [fold for stage in job.nest.stages for fold in stage]
     stepped = tuple(f for f in folds if along and f.reducer.ordered and f.reducer.sweeps and not f.where)
     # A selection compiles to masked loads, which some processors' prefetchers cannot follow.
     selects = along and any(fold.reducer.ordered for fold in folds)
@@ -105,15 +136,84 @@ def plan_loops(job: Job) -> Step:
         batches=batches,
         batch=batch,
         run=job.extent(row[-1]) if row else 1,
-        part_batches=job.arg(
-            "part_batches", max(math.isqrt(count), min(_FEWEST_PART_BATCHES, target.batch_steps))
-        ),
+        part_batches=job.arg("part_batches", part_batches),
+        levels=levels,
+        leaf_batches=max(target.batch_steps // 8, 2),
         shares_rows=threads > 1 and bool(nest.stages) and job.value(results.count) < _FEW_RESULTS,
     )
     reason = f"Vector lanes run {'along' if along else 'across'} the rows."
     return job.launches(
         tiling, blocks=1, threads=threads, reason=reason, unrolled=[*short, *unrolled], serial=own
     ), {}
+
+
+def _crossing(job: Job, loops: list[str]) -> tuple[str, ...]:
+    """Two long loops, if a major access runs along each and jumps along the other. The stores' comes last."""
+
+    def runs(access: Access, along: str, other: str) -> bool:
+        at, short = where_of(access), job.target.short_loop
+        return abs(at.stride(along)) <= short < min(abs(at.stride(other)) // 2, job.nest.extents[along])
+
+    stores_first = sorted(job.major, key=lambda access: isinstance(access, Read))
+    for first, second in [] if job.is_small else combinations(stores_first, 2):
+        a, b = fastest(job, first, loops), fastest(job, second, loops)
+        if a and b and runs(first, a, b) and runs(second, b, a):
+            return b, a
+    return ()
+
+
+def _plan_turn(
+    job: Job,
+    parallel: list[str],
+    crossing: tuple[str, ...],
+    threads: int,
+    unrolled: list[str],
+    own: list[str],
+) -> Step:
+    nest, side, (cross, lane) = job.nest, job.target.turned_side, crossing
+    outer = [loop for loop in parallel if loop not in crossing]
+    tiles = [job.arg(f"{label_of(loop)}_tiles", ceil_div(nest.extents[loop], side)) for loop in crossing]
+    count = job.arg("tiles", nest.points(outer) * math.prod(map(job.value, tiles)))
+    reads = (access for access in job.major if isinstance(access, Read) and {*crossing} <= access.axes)
+    staged = (
+        r
+        for r in reads
+        if r.children == (r.at,) and r.axes <= {*parallel} and fastest(job, r, parallel) == cross
+    )
+    tiling = Loops(
+        Walk((*outer, *crossing), (*map(job.extent, outer), *tiles)[1:], count, vector=side),
+        across=True,
+        lanes=side,
+        lane_length=job.extent(lane),
+        turn=Turn(job.extent(cross), tuple(staged)[:_MOST_STAGED]),
+    )
+    reason = f"Memory runs along `{label_of(cross)}` and `{label_of(lane)}`, so tiles turn in the cache."
+    return job.launches(tiling, blocks=1, threads=threads, reason=reason, unrolled=unrolled, serial=own), {}
+
+
+def _outer_folds(job: Job) -> list[Fold]:
+    return [*job.nest.scans, *(fold for stage in job.nest.stages for fold in stage)]
+
+
+def _rounds(reducer: Reducer) -> bool:
+    """Whether the grouping can change a float in its state."""
+    return not reducer.ordered and any(
+        slot.dtype.is_float and merges_by(reducer, i) not in ("minimum", "maximum")
+        for i, slot in enumerate(reducer.fields)
+    )
+
+
+def _levels(job: Job, batches: int, part_batches: int) -> int:
+    """A reduction has a tree for the batches of a part and another for the parts. A scan has one for all."""
+    most_chained, leaves = (1, batches) if job.nest.scans else (job.target.batch_steps, part_batches + 2)
+    if batches <= most_chained or not any(_rounds(fold.reducer) for fold in _outer_folds(job)):
+        return 0
+    return max(power_above(leaves.bit_length() + 1), _FEWEST_LEVELS)
+
+
+def _lanes_across(job: Job, levels: int) -> int:
+    state = sum(slot.dtype.size for fold in _outer_folds(job) for slot in fold.reducer.fields)
+    return min(job.target.lanes_across, power_below(_STACK_BYTES // max(state * (2 * levels or 3), 1)))
 
 
 def _batch_types(job: Job, fold: Fold, stepped: bool) -> tuple[DType, ...]:

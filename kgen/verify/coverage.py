@@ -32,6 +32,7 @@ PATHS = (
     "tiles by tensor_map", "tiles by async", "tiles by registers", "turned tiles", "turned results",
     "gathered windows", "held results",
     "sorted rows", "lanes along rows", "lanes across rows", "threads in a row", "threads on rows",
+    "turned in the cache", "combined in pairs",
     "packed loads", "packed stores", "unaligned loads", "peeled heads", "edges", "overlapping packs",
 )  # fmt: skip
 
@@ -84,6 +85,7 @@ def paths(kernel: Kernel) -> Iterator[str]:
         yield "counting" if tiling.phase == "count" else "merge sort"
     elif isinstance(tiling, Loops):
         yield "sorted rows" if tiling.order else f"lanes {'along' if tiling.along else 'across'} rows"
+        yield from ["turned in the cache"] * bool(tiling.turn) + ["combined in pairs"] * bool(tiling.levels)
         yield "threads in a row" if tiling.shares_rows else "threads on rows"
     elif isinstance(tiling, Contract):
         yield f"product in {tiling.engine}"

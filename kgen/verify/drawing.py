@@ -56,6 +56,7 @@ TOY = {
     "lanes_along": 4,
     "lanes_across": 16,
     "batch_steps": 4,
+    "turned_side": 8,
     "threaded_points": 512,
 }
 _TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (
@@ -191,7 +192,7 @@ class Drawer:
             )
         return outs
 
-    def _param(self, param: Parameter) -> Any:
+    def param(self, param: Parameter) -> Any:
         def number(default: Any) -> Any:
             if isinstance(default, bool):
                 return self.choose.chance(0.5)
@@ -214,7 +215,7 @@ class Drawer:
         }
         keywords: dict[str, Any] = {name: bound[name].name for name in spec.free_types if name in bound}
         keywords |= {
-            name: self._param(p)
+            name: self.param(p)
             for name, p in spec.params.items()
             if self.passes(name) and not plain and self.choose.chance(0.7)
         }

@@ -13,8 +13,10 @@ from hypothesis import given, settings
 import kgen
 from kgen.pipeline import plan_call
 from kgen.target import Target
-from kgen.verify.check import Checker, Trial, judge_of
-from kgen.verify.devices import Device
+from kgen.verify.check import Checker, Trial, check_sequences, judge_of, replay
+from kgen.verify.devices import Device, find_device
+from kgen.verify.drawing import TOY
+from kgen.verify.laws import broken_law
 from tests.helpers import formula, python
 
 
@@ -50,6 +52,125 @@ def test_a_lawful_reducer_that_is_no_plain_sum_passes():
         examples=100,
     )
     assert report.undecided < report.elements / 100
+
+
+def test_a_limit_that_only_long_rows_reach_breaks_associativity():
+    def saturating(dtype, limit, **tables):
+        rules = {"args": ["x"], "empty": {"v": "0"}, "lift": {"v": "x"}, "finish": "v"}
+        rules["combine"] = {"v": f"clip(a.v + b.v, -{limit}, {limit})"}
+        return formula(
+            "mine(x, over=k)", "float64[i]", x=f"{dtype}[i, k]", reducers={"mine": rules}, **tables
+        )
+
+    for op in saturating("int8", 2**31), saturating("int32", 2**55), saturating("float32", 1e9):
+        with pytest.raises(kgen.Mismatch, match="`mine` breaks the law of associativity"):
+            kgen.check(op, device="emulator", examples=24)
+    # These never meet both ends, or can never be long enough.
+    for op in saturating("uint8", 2**20), saturating("int8", 2**20, require=["size(k) < 8000"]):
+        assert kgen.check(op, device="emulator", examples=12).elements > 0
+
+
+def test_a_lawful_reducer_that_long_rows_make_ill_conditioned_passes():
+    speeds = reducer_op("0.0", "(a.v + b.v) / (1 + a.v * b.v)", "tanh(x) / 2")
+    x = np.random.default_rng(0).standard_normal((8, 9), np.float32)
+    assert broken_law(judge_of(speeds, x).arguments) is None
+
+
+def welford(expression, result):
+    gap, share = "(b.mean - a.mean)", "(b.n / maximum(a.n + b.n, 1))"
+    rules = {
+        "args": ["x"],
+        "empty": {"n": "0.0", "mean": "0.0", "squares": "0.0"},
+        "lift": {"n": "1.0", "mean": "x", "squares": "0.0"},
+        "combine": {
+            "n": "a.n + b.n",
+            "mean": f"a.mean + {gap} * {share}",
+            "squares": f"a.squares + b.squares + {gap} * {gap} * a.n * {share}",
+        },
+        "finish": "squares / n",
+    }
+    return formula(expression, result, x="float32[i, k]", reducers={"welford": rules})
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        0.6 + np.arange(48) / 774,
+        [-255.18375, -255.78722, -254.57503],
+        [-3e38],
+        [9e18] * 17,
+        [0, 0, 0, np.inf],
+    ],
+    ids=["a trend", "a gap that cancels", "huge", "nearly huge", "infinite"],
+)
+def test_a_right_welford_reducer_raises_no_alarm(row):
+    for op in (
+        welford("welford(x, over=k)", "float32[i]"),
+        welford("scan(welford, x, over=k)", "float32[i, k]"),
+    ):
+        for toy in {"tuned": False}, TOY:
+            replay(op, Trial({"x": np.float32([row] * 3)}, toy=toy), "emulator")
+
+
+def test_welfords_bounds_still_show_a_lost_element():
+    op, x = (
+        welford("welford(x, over=k)", "float32[i]"),
+        np.random.default_rng(0).random((40, 200), np.float32),
+    )
+    assert judge_of(op, x).fault_in([op(x)]) is None
+    assert (~judge_of(op, x).allowed[0].accepts(op(x[:, 1:]))).mean() > 0.9
+
+
+def test_nearest_neighbours_are_decided_rank_by_rank():
+    op = formula(
+        "argtop(-sum(square(x), over=d), over=j, into=rank)",
+        "int64[rank]",
+        x="float32[j, d]",
+        sizes={"rank": 3},
+    )
+    # Rounding decides between points 1 and 3, and nothing else.
+    judge = judge_of(
+        op, np.float32([[5, 5, 5], [0.1, 0.2, 0.3], [0.7, 0.7, 0.7], [0.3, 0.2, 0.1], [0.9, 2, 3]])
+    )
+    assert not judge.allowed[0].undecided.any()
+    answers = [1, 3, 2], [3, 1, 2], [1, 1, 2], [1, 2, 3], [1, 3, 4], [1, 5, 2]
+    assert [judge.fault_in([np.array(answer)]) is None for answer in answers] == [True] * 2 + [False] * 4
+    assert kgen.check(op, device="emulator", examples=48).elements > 0
+
+
+class Forgetful:
+    """An op with a cache that knows what `stale` picks only by its shape."""
+
+    def __init__(self, op, stale):
+        self.op, self.spec, self.stale, self.first = op, op.spec, stale, {}
+
+    def __call__(self, *args, **keywords):
+        for name, value in keywords.items():
+            if self.stale(value):
+                keywords[name] = self.first.setdefault((name, np.shape(value)), value)
+        return self.op(*args, **keywords)
+
+
+@pytest.mark.parametrize(
+    "stale",
+    [
+        lambda value: isinstance(value, float),
+        lambda value: isinstance(value, np.ndarray) and not value.ndim,
+        lambda value: isinstance(value, list) and isinstance(value[0], np.ndarray),
+    ],
+    ids=["a number", "a 0-d array", "a list of them"],
+)
+def test_an_op_that_reuses_an_earlier_calls_value_is_caught(stale):
+    op = formula("x * s + by", "float32[i]", x="float32[i]", by="float32[i]", params={"s": 1.0})
+    with pytest.raises(kgen.Mismatch, match=r"in call \d+ of \d+ in a row"):
+        check_sequences(Forgetful(op, stale), find_device("cpu"), 2, seed=0)
+
+
+def test_a_uint64_index_that_is_read_as_signed_is_caught():
+    op = formula("x.at(k=j, outside='edge')", "float32[i]", x="float32[k]", j="uint64[i]")
+    device = Device("emulator", Target(), edit=lambda s: s.replace("9223372036854775807ULL", "~0ULL"))
+    with pytest.raises(kgen.Mismatch, match=r"j: uint64.* = \[ *\d{19,20}"):
+        Checker(op.spec, device).run(48, seed=0)
 
 
 def test_a_spec_that_says_something_else_than_its_author_meant():

@@ -1,8 +1,9 @@
 """Derives from a Program the results that a correct kernel can give. No one sets a tolerance."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -11,10 +12,32 @@ from kgen.ir.functions import FUNCTIONS
 from kgen.ir.nodes import Apply, At, Cast, Input, Node, Ordering, Reduce, Reducer, RowOp, Scan, walk
 from kgen.verify import intervals, row_bounds
 from kgen.verify.intervals import Interval, anything, either, point, select
-from kgen.verify.orders import order_bounds
+from kgen.verify.orders import contenders, order_bounds, rank_ranges
 from kgen.verify.reducers import fold_bounds
 from kgen.verify.reference import Arguments
 from kgen.verify.scans import scan_bounds
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Indices that rounding may decide. A minimum's or a maximum's is that of rank 0."""
+
+    # For each row and each of its elements, the first and the last rank that it may have.
+    first: Array
+    last: Array
+    # For each result: its row, its rank, and how many elements may have that. With none, any index passes.
+    rows: Array
+    ranks: Array
+    contenders: Array
+
+    def accepts(self, indices: Array) -> Array:
+        at = self.rows, np.clip(indices, 0, self.first.shape[-1] - 1).astype(np.int64)
+        contested = self.contenders > 0
+        # An element has only one rank.
+        taken = np.zeros_like(self.first)
+        taken[at[0][contested], at[1][contested]] = self.ranks[contested]
+        possible = (self.first[at] <= self.ranks) & (self.ranks <= self.last[at]) & (taken[at] == self.ranks)
+        return np.asarray(possible | ~contested | (at[1] != indices))
 
 
 @dataclass(frozen=True)
@@ -23,29 +46,25 @@ class Allowed:
 
     dtype: DType
     range: Interval
-    # For an index that rounding may decide: whether each position is a possible answer.
-    choices: Array | None = None
+    contest: Contest | None = None
 
     def accepts(self, values: Array) -> Array:
         values = values.astype(self.range.low.dtype)
         inside = self.range.contains(values)
-        if self.choices is None or not self.choices.size:
-            return inside
-        at = np.clip(values, 0, self.choices.shape[-1] - 1).astype(np.int64)
-        listed = np.take_along_axis(self.choices, at[..., None], -1)[..., 0]
-        return np.asarray(inside & (listed | ~self.choices.any(-1) | (at != values)))
+        return inside & self.contest.accepts(values) if self.contest else inside
 
-    @property
+    @cached_property
     def undecided(self) -> Array:
         """The elements for which the bounds say next to nothing."""
-        if self.choices is not None:
-            return np.asarray(self.choices.sum(-1) > max(self.choices.shape[-1] // 2, 2))
         low, high = self.range.low.astype(np.float64), self.range.high.astype(np.float64)
         with np.errstate(all="ignore"):
             sizes = np.minimum(np.abs(low), np.abs(high))
             typical = np.median(sizes[np.isfinite(sizes)]) if np.isfinite(sizes).any() else 0
             step = 2.0 ** (2 - self.dtype.precision) if self.dtype.is_float else 1
             wide = high - low > np.maximum(np.maximum(sizes, typical) / 16, step)
+        if contest := self.contest:
+            most = max(contest.first.shape[-1] // 2, 2)
+            return np.where(contest.contenders > 0, contest.contenders > most, wide)
         return np.asarray(wide | (self.range.maybe_nan & ~np.isnan(low)))
 
 
@@ -53,7 +72,7 @@ class _Bounder:
     def __init__(self, arguments: Arguments) -> None:
         self.arguments, self.grid = arguments, arguments.grid
         self.values: dict[Node, Interval] = {}
-        self.choices: dict[Node, Array] = {}
+        self.rank_ranges: dict[Node, tuple[Array, Array]] = {}
 
     def bound(self, node: Node) -> Interval:
         if (leaf := self.arguments.leaf(node)) is not None:
@@ -100,6 +119,8 @@ class _Bounder:
         if isinstance(node, Ordering):
             ranks = self.grid.ranks(node)
             found = order_bounds(how, x, mask, node.descending, len(ranks), dtype)
+            if node.gives_index and node.into and not found.is_point.all():
+                self.rank_ranges[node] = rank_ranges(x, mask, node.descending)
             if node.empty is None:
                 return found
             counts, empty = row_bounds.count(mask), self.values[node.empty]
@@ -113,8 +134,10 @@ class _Bounder:
             )
             return variance if how == "var" else intervals.call(FUNCTIONS["sqrt"], [variance], dtype)
         if how in ("argmin", "argmax"):
-            self.choices[node] = row_bounds.winners(x, mask, smallest=how == "argmin")
-            found = row_bounds.index_range(self.choices[node])
+            winners = row_bounds.winners(x, mask, smallest=how == "argmin")
+            found = row_bounds.index_range(winners)
+            if node.where is None:
+                self.rank_ranges[node] = np.where(winners, 0, 1), np.zeros(winners.shape, np.int64)
         elif how in ("min", "max", "all", "any"):
             found = row_bounds.extreme(x, mask, smallest=how in ("min", "all"))
         else:
@@ -147,16 +170,20 @@ class _Bounder:
         stored = intervals.cast(self.values[output.value], output.dtype)
         result = stored.map(lambda part: self.grid.to_output(name, part, output.axes))
         node = output.value
-        if (
-            not (isinstance(node, RowOp) and node in self.choices and node.where is None)
-            or stored.is_point.all()
-        ):
+        if not (isinstance(node, RowOp) and node in self.rank_ranges) or stored.is_point.all():
             return Allowed(output.dtype, result)
-        choices = self.choices[node]
-        rows = np.arange(choices[..., 0].size).reshape(choices.shape[:-1])
-        return Allowed(
-            output.dtype, result, choices.reshape(rows.size, -1)[self.grid.to_output(name, rows, output.axes)]
-        )
+        first, last = self.rank_ranges[node]
+        counts = contenders(first, last, len(self.grid.ranks(node)))
+        rows = np.arange(math.prod(first.shape[:-1])).reshape(*first.shape[:-1], 1)
+
+        def as_output(values: Array) -> Array:
+            values = np.broadcast_to(values, counts.shape)
+            placed = self.grid.from_rows(node, values) if node.into else values[..., 0]
+            return self.grid.to_output(name, placed, output.axes)
+
+        first, last = (ranks.reshape(rows.size, -1) for ranks in (first, last))
+        contest = Contest(first, last, *map(as_output, (rows, self.grid.ranks(node), counts)))
+        return Allowed(output.dtype, result, contest)
 
 
 _ARITHMETIC = {

@@ -9,9 +9,9 @@ import math
 import os
 import resource
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from itertools import accumulate
 from random import Random
 from typing import Any
@@ -24,17 +24,16 @@ from kgen.call import resolve
 from kgen.dtypes import Array, from_numpy
 from kgen.errors import CallError, Error, KernelFault, Mismatch, SpecError
 from kgen.lang.spec import Schedule, Spec
-from kgen.op import Op
 from kgen.pipeline import compile_call, plan_call
 from kgen.running import prepared
 from kgen.verify.choices import Choices
 from kgen.verify.coverage import Features, features, most_varied
-from kgen.verify.devices import Device, find_device
+from kgen.verify.devices import Device, Runnable, find_device
 from kgen.verify.drawing import Drawer
 from kgen.verify.judge import Judge
-from kgen.verify.reducers import broken_law
-from kgen.verify.reference import Arguments
+from kgen.verify.laws import broken_law
 from kgen.verify.report import Report, describe_failure, write_script
+from kgen.verify.sequences import MOST_POINTS, draw_sequence, first_fault
 from kgen.verify.shrink import shrink
 from kgen.verify.trial import Trial
 from kgen.verify.values import KINDS, RANDOM_KINDS
@@ -59,7 +58,7 @@ class NoValidCall(Error):
 
 
 def check(
-    op: Op,
+    op: Runnable,
     reference: Reference | None = None,
     *,
     device: str | None = None,
@@ -77,11 +76,49 @@ def check(
     return Checker(op.spec, find_device(device), reference).run(examples, seed, progress)
 
 
-def replay(op: Op, trial: Trial, device: str | None = None) -> None:
-    """Raises Mismatch if the op is wrong on this one call."""
+def check_sequences(op: Runnable, device: Device, count: int, seed: int) -> Features:
+    """Calls the op itself, over and over. Returns how those calls were spelt."""
+    drawer, spellings = Drawer(op.spec, Choices(Random(seed).randrange), MOST_POINTS), set[str]()
+    for _ in range(count):
+        try:
+            trials = draw_sequence(drawer)
+        except (CallError, SpecError):  # The spec takes no call so small.
+            continue
+        _replay_sequence(op, device, trials, seed, script=True)
+        spellings |= {spelling for trial in trials for spelling in ("arrays", *trial.spellings.values())}
+    return frozenset(("repeats", spelling) for spelling in spellings)
+
+
+def _replay_sequence(op: Runnable, device: Device, trials: Sequence[Trial], seed: int, script: bool) -> None:
+    if fault := first_fault(op, device, trials):
+        (number, problem), name = fault, "gpu" if device.name == "gpu" else "cpu"
+        path = write_script(op.spec, trials, name, has_reference=False) if script else None
+        problem = f"in call {number + 1} of {len(trials)} in a row on the same op, {problem}"
+        raise Mismatch(describe_failure(op.spec, trials[number], problem, name, seed, path))
+
+
+def replay(op: Runnable, trial: Trial | Sequence[Trial], device: str | None = None) -> None:
+    """Raises Mismatch if the op is wrong on this one call, or on any of these calls in a row."""
+    if not isinstance(trial, Trial):
+        _replay_sequence(op, find_device(device), trial, 0, script=False)
+        return
     checker = Checker(op.spec, find_device(device))
     if problem := checker.problem(trial, accuracy=True):
         raise Mismatch(describe_failure(op.spec, trial, problem, checker.device.name, trial.seed, None))
+
+
+@dataclass
+class _Tally:
+    elements: int = 0
+    undecided: int = 0
+
+    def add(self, judge: Judge) -> None:
+        self.elements += sum(allowed.range.low.size for allowed in judge.allowed)
+        self.undecided += sum(int(allowed.undecided.sum()) for allowed in judge.allowed)
+
+    @property
+    def share(self) -> float:
+        return self.undecided / max(self.elements, 1)
 
 
 @dataclass
@@ -92,8 +129,9 @@ class Checker:
     shrinks: bool = True
     # A check that leaves more than this share of elements undecided has shown too little to pass.
     most_undecided: float = 0.5
-    elements: int = 0
-    undecided: int = 0
+    # The elements that came from finite inputs, and from ordinary random ones.
+    finite: _Tally = field(default_factory=_Tally)
+    ordinary: _Tally = field(default_factory=_Tally)
 
     def run(self, examples: int, seed: int, progress: Callable[[int], object] | None = None) -> Report:
         chosen = self.choose(examples, seed)
@@ -120,15 +158,18 @@ class Checker:
                         progress(done)
         finally:
             pool.shutdown(cancel_futures=True)
-        if self.undecided > self.most_undecided * self.elements:
+        # Many a right formula says nothing near overflow, where a good share of the calls are.
+        shares = [tally.share for tally in (self.finite, self.ordinary) if tally.elements]
+        if min(shares, default=0) > self.most_undecided:
             raise Mismatch(
-                f"{self.spec.name}: rounding could move {self.undecided / self.elements:.0%} of the "
+                f"{self.spec.name}: rounding could move {self.finite.share:.0%} of the "
                 "results almost anywhere, so the kernel cannot be shown to be right. "
                 "Look for a cancellation in the spec, or compute in float64."
             )
+        elements, undecided = astuple(self.finite)
         covered = frozenset().union(*(found for _, found in chosen))
         return Report(
-            self.spec.name, self.device.name, seed, done, len(sources), self.elements, self.undecided, covered
+            self.spec.name, self.device.name, seed, done, len(sources), elements, undecided, covered
         )
 
     def choose(self, examples: int, seed: int) -> list[tuple[Trial, Features]]:
@@ -250,8 +291,8 @@ class Checker:
 
     def problem(self, trial: Trial, accuracy: bool) -> str | None:
         call = trial.call(self.spec)
-        arguments = Arguments(call.program, call.shapes, call.scalars, call.arrays)
-        judge = Judge(arguments)
+        judge = Judge.of(call)
+        arguments = judge.arguments
         if problem := broken_law(arguments) or self._disagreement(judge, trial):
             return problem
         try:
@@ -261,8 +302,8 @@ class Checker:
         if problem := judge.fault_in(results) or (judge.inaccuracy_in(results) if accuracy else None):
             return broken_law(arguments, any_values=True) or problem
         if all(np.isfinite(array).all() for array in call.arrays.values()):
-            self.elements += sum(result.size for result in results)
-            self.undecided += sum(int(allowed.undecided.sum()) for allowed in judge.allowed)
+            for tally in (self.finite, self.ordinary)[: 1 + accuracy]:
+                tally.add(judge)
         return None
 
     def _disagreement(self, judge: Judge, trial: Trial) -> str | None:
@@ -291,11 +332,10 @@ class Checker:
         if self.shrinks:
             trial = shrink(self.spec, trial, lambda smaller: bool(self.problem(smaller, accuracy)))
         problem = self.problem(trial, accuracy) or "a call gave a wrong result once, and then a right one."
-        script = write_script(self.spec, trial, self.device.name, self.reference is not None)
+        script = write_script(self.spec, [trial], self.device.name, self.reference is not None)
         return Mismatch(describe_failure(self.spec, trial, problem, self.device.name, seed, script))
 
 
-def judge_of(op: Op, *args: Any, **keywords: Any) -> Judge:
+def judge_of(op: Runnable, *args: Any, **keywords: Any) -> Judge:
     """The judge of one call on NumPy arrays."""
-    call = resolve(op.spec, args, keywords)
-    return Judge(Arguments(call.program, call.shapes, call.scalars, call.arrays))
+    return Judge.of(resolve(op.spec, args, keywords))

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from itertools import takewhile
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -11,7 +12,6 @@ from kgen.call import resolve
 from kgen.dtypes import Array
 from kgen.errors import Error, KernelFault
 from kgen.lang.spec import Spec
-from kgen.op import Op
 from kgen.running import prepared, run
 from kgen.runtime import cpu, emulator, gpu, host_compiler, nvrtc
 from kgen.runtime.executable import Executable
@@ -21,6 +21,15 @@ from kgen.verify.trial import Trial
 from kgen.verify.views import View, memory_of
 
 DEVICES = ("gpu", "emulator", "cpu")
+
+
+class Runnable(Protocol):
+    """All that a check needs of an op: its spec, and the function that its users call."""
+
+    @property
+    def spec(self) -> Spec: ...
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,7 @@ class Device:
             build = cpu.build if self.name == "cpu" else emulator.build_kernels
             build(self.edit(executable.source), executable.entries)
 
-    def call(self, op: Op, arguments: Mapping[str, Any]) -> list[Array]:
+    def call(self, op: Runnable, arguments: Mapping[str, Any]) -> list[Array]:
         """An ordinary call, with the arrays taken to this device and the results brought back."""
         call = prepared(resolve(op.spec, (), arguments))
         if self.name != "gpu":
@@ -52,6 +61,22 @@ class Device:
             constants=frozenset(),
         )
         return [result.get() for result in run(on_gpu, self.target, self._launch)]
+
+    def call_as_user(self, op: Runnable, trial: Trial) -> Sequence[Any]:
+        """Through the op itself, which uses the CPU in place of the emulator. Results stay where they are."""
+        arguments = trial.arguments(op.spec)
+        if self.name == "gpu":
+            mirror = Mirror()
+            arguments |= {
+                name: mirror.view(arguments[name]) for name in trial.inputs.keys() - trial.spellings
+            }
+            if trial.outs:
+                arguments["out"] = tuple(out if out is None else mirror.view(out) for out in arguments["out"])
+        # An op must find its arrays in either place.
+        by_position = [] if trial.spellings else [*takewhile(arguments.__contains__, op.spec.inputs)]
+        args = [arguments.pop(name) for name in by_position]
+        results = op(*args, **arguments)
+        return results if len(op.spec.outputs) > 1 else [results]
 
     def run(self, spec: Spec, trial: Trial) -> list[Array]:
         arguments = trial.arguments(spec)

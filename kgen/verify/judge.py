@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kgen.call import Call
 from kgen.dtypes import FLOAT32, Array, convert
 from kgen.verify.bounds import Allowed, bounds
 from kgen.verify.intervals import ulp
@@ -27,12 +28,19 @@ def plain(values: Array) -> Array:
 
 
 def show(values: Array) -> str:
-    return np.array2string(plain(values), separator=", ", threshold=100, max_line_width=96, floatmode="unique")
+    return np.array2string(
+        plain(values), separator=", ", threshold=100, max_line_width=96, floatmode="unique"
+    )
 
 
 @dataclass(frozen=True)
 class Judge:
     arguments: Arguments
+
+    @classmethod
+    def of(cls, call: Call) -> "Judge":
+        """The judge of a call whose arrays are on the host."""
+        return cls(Arguments(call.program, call.shapes, call.scalars, call.arrays))
 
     @cached_property
     def allowed(self) -> list[Allowed]:
@@ -48,6 +56,8 @@ class Judge:
 
     def fault_in(self, results: Sequence[Array]) -> str | None:
         for i, (result, allowed) in enumerate(zip(results, self.allowed, strict=True)):
+            if result.shape != (shape := allowed.range.low.shape):
+                return f"`{self.names[i]}` should have shape {shape}, but has {result.shape}."
             if (wrong := ~allowed.accepts(result)).any():
                 return self._difference(i, wrong, result, "the kernel")
         return None

@@ -1,5 +1,7 @@
 """Orderings along the last dimension: NumPy's answers, and their bounds."""
 
+import math
+
 import numpy as np
 
 from kgen.dtypes import Array, DType
@@ -57,6 +59,29 @@ def ordered(how: str, x: Array, mask: Array, descending: bool, wanted: int) -> A
     return index_of_mode(x, mask) if how == "argmode" else _at(x, index_of_mode(x, mask))
 
 
+def rank_ranges(x: Interval, mask: Interval, descending: bool) -> tuple[Array, Array]:
+    """The first and the last rank that each element may have. An empty range where nothing is known."""
+    ends = [x.low, np.where(x.maybe_nan, np.nan, x.high) if x.is_float else x.high]
+    # Each element opens at one end and closes at the other. A stable order of those settles ties too.
+    events = np.stack(ends[:: -1 if descending else 1], -1).reshape(*x.low.shape[:-1], 2 * x.low.shape[-1])
+    order = order_of(events, np.repeat(mask.low, 2, -1), descending)
+    closes, places = order % 2, np.argsort(order, -1)
+    closed, opened = (np.take_along_axis(np.cumsum(kind, -1), places, -1) for kind in (closes, 1 - closes))
+    known = mask.low & mask.is_point.all(-1, keepdims=True)
+    return np.where(known, closed[..., 0::2], 0), np.where(known, opened[..., 1::2] - 1, -1)
+
+
+def contenders(first: Array, last: Array, wanted: int) -> Array:
+    """For each of the first ranks, how many elements may have it."""
+    rows = np.arange(math.prod(first.shape[:-1])).reshape(*first.shape[:-1], 1)
+
+    def tally(ranks: Array) -> Array:
+        cells = (rows * (wanted + 1) + np.minimum(ranks, wanted))[first <= last]
+        return np.bincount(cells, minlength=rows.size * (wanted + 1)).reshape(*rows.shape[:-1], wanted + 1)
+
+    return np.cumsum(tally(first) - tally(last + 1), -1)[..., :wanted]
+
+
 def order_bounds(
     how: str, x: Interval, mask: Interval, descending: bool, wanted: int, dtype: DType
 ) -> Interval:
@@ -84,6 +109,8 @@ def order_bounds(
     known = known & mask.is_point.all(-1)
     if how in ("sort", "argsort"):
         known = known[..., None]
+    if how == "argsort" and not known.all():
+        known = known | (contenders(*rank_ranges(x, mask, descending), wanted) == 1)
     if found.is_float:
         # The two zeros are one value, so either may stand for it.
         found = interval(

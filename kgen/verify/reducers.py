@@ -1,6 +1,6 @@
-"""Users' reducers: whether they keep their laws, and how far rounding can move their results."""
+"""Users' reducers: how far rounding can move their results."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 
 import numpy as np
@@ -11,9 +11,6 @@ from kgen.ir.nodes import (
     Cast,
     Node,
     Reducer,
-    RowOp,
-    Scan,
-    Slot,
     is_call,
     merges_by,
     walk,
@@ -23,14 +20,12 @@ from kgen.verify.intervals import Interval, anything, either, interval, point, s
 from kgen.verify.reference import Arguments, Evaluator, Jittered, State, rounds
 from kgen.verify.scans import scan_bounds
 
-_TRIALS = 8
+_TRIALS = 6
+_TRIALS_IN_ORDER = 4
 # A kernel may stray this many times further than any of the trials did.
 _SAFETY = 8
-_LAW_SAMPLES = 256
-_LAW_TOLERANCE = 1e-7
 
-
-_PLAIN = {
+PLAIN = {
     "add": "sum",
     "multiply": "prod",
     "minimum": "min",
@@ -52,7 +47,7 @@ def fold_bounds(
     fields: dict[Node, Interval] = {}
     for i, slot in enumerate(reducer.fields):
         terms = lifted[i].map(lambda part: np.broadcast_to(part, mask.low.shape))
-        how = _PLAIN.get(merges_by(reducer, i) or "")
+        how = PLAIN.get(merges_by(reducer, i) or "")
         if how is None:
             return _sampled(arguments, reducer, args, mask, dtype, scan)
         if scan:
@@ -85,9 +80,17 @@ def _rule(arguments: Arguments, rule: Sequence[Node], slots: dict[Node, Interval
 
 
 class _Padded(Evaluator):
-    def lift(self, reducer: Reducer, args: Sequence[Array]) -> State:
+    """Combines every state with empty ones too."""
+
+    def _padded(self, reducer: Reducer, state: State) -> State:
         empty = self.rule(reducer.empty, {})
-        return self.combine(reducer, empty, self.combine(reducer, super().lift(reducer, args), empty))
+        return super().combine(reducer, empty, super().combine(reducer, state, empty))
+
+    def lift(self, reducer: Reducer, args: Sequence[Array]) -> State:
+        return self._padded(reducer, super().lift(reducer, args))
+
+    def combine(self, reducer: Reducer, a: State, b: State) -> State:
+        return self._padded(reducer, super().combine(reducer, a, b))
 
 
 class _Watched(Evaluator):
@@ -139,9 +142,10 @@ def _sampled(
         mask.low.shape[-1],
         [exact, run(Evaluator(arguments), reducer, [arg.high for arg in args], mask.low)],
     )
+    typed = [arg.low.astype(slot.dtype.numpy) for arg, slot in zip(args, reducer.args, strict=True)]
     if dtype.is_float:
         # A kernel also combines with empty states, where a product with 0 turns an infinity into NaN.
-        padded = run(_Padded(arguments), reducer, [arg.low for arg in args], mask.low)
+        padded = run(_Padded(arguments, native=True), reducer, typed, mask.low)
         results.append(np.where(np.isnan(padded), padded, exact))
     for _ in range(_TRIALS):
         evaluator, order = (
@@ -155,7 +159,12 @@ def _sampled(
             for arg, slot in zip(args, reducer.args, strict=True)
         ]
         results.append(run(evaluator, reducer, drawn, mask.low[..., order]).astype(exact.dtype))
-    seen = spanning(results)
+    # Shuffling hides a trend. Along one, the errors of a running mean all push the result the same way.
+    in_order = [
+        run(Jittered(arguments, random), reducer, typed, mask.low).astype(exact.dtype)
+        for _ in range(_TRIALS_IN_ORDER)
+    ]
+    seen, rounded = spanning([*results, *in_order]), spanning([exact, *in_order])
 
     def throughout(flags: Iterable[Array]) -> Array:
         return np.asarray(reduce(np.logical_and, flags).all(-1, keepdims=scan))
@@ -164,99 +173,17 @@ def _sampled(
     if not dtype.is_float:
         return select(sure & throughout(arg.is_point for arg in args) & seen.is_point, seen, anything(dtype))
     sure = sure & ~_beyond_sampling(arguments, reducer, [arg.low for arg in args], mask.low, scan)
+    # A NaN that no element brought comes of infinities, and another grouping may never let them meet.
+    given_nan = reduce(np.logical_or, (np.isnan(arg.low) for arg in args)) & mask.low
+    sure = sure & (~seen.maybe_nan | (np.logical_or.accumulate(given_nan, -1) if scan else given_nan.any(-1)))
     # Trials can agree by chance. They combine in a tree, but a thread's chain drifts further, and on
     # sorted values each of its steps may round the same way.
     least = np.where(seen.magnitude > 0, ulp(seen.magnitude, dtype), 0) * bool(_roundings(reducer))
     spread = np.maximum(seen.high - seen.low, least) * _SAFETY * np.sqrt(1 + length / 16)
-    stray = np.maximum(spread, least * length / 2)
+    stray = np.maximum(spread, np.maximum((rounded.high - rounded.low) / 2, least) * length / 2)
     result = intervals.cast(interval(seen.low - stray, seen.high + stray), dtype)
     return select(
         sure & seen.is_point & ~(least > 0),
         seen,
         select(sure & np.isfinite(stray) & ~seen.maybe_nan, result, anything(dtype)),
-    )
-
-
-def broken_law(arguments: Arguments, any_values: bool = False) -> str | None:
-    """Tries each reducer on its own operands: those of moderate size, unless `any_values`."""
-    uses = [node for node in arguments.nodes if isinstance(node, RowOp) and isinstance(node.how, Reducer)]
-    if not uses:
-        return None
-    evaluator = Evaluator(arguments)
-    evaluator.outputs()
-    with np.errstate(all="ignore"):
-        return next((problem for node in uses for problem in _violations(evaluator, node, any_values)), None)
-
-
-def _violations(evaluator: Evaluator, node: RowOp, any_values: bool) -> Iterator[str]:
-    reducer = node.how
-    assert isinstance(reducer, Reducer)
-    args, usable = evaluator.operands(node)
-    for arg in [] if any_values else args:
-        usable = usable & ((arg == 0) | ((np.abs(arg) > 1e-3) & (np.abs(arg) < 1e3)))
-    if not usable.any():
-        return
-    random = np.random.default_rng(0)
-    first = np.argwhere(usable)[random.integers(np.count_nonzero(usable), size=_LAW_SAMPLES)]
-    # Three elements of one row. Where another is unusable, the first stands in for it.
-    picks = [tuple(first.T)]
-    for _ in range(2):
-        other = (*picks[0][:-1], random.integers(usable.shape[-1], size=_LAW_SAMPLES))
-        picks.append((*other[:-1], np.where(usable[other], other[-1], picks[0][-1])))
-    a, b, c = (evaluator.lift(reducer, [arg[pick] for arg in args]) for pick in picks)
-    empty = [np.broadcast_to(field, _LAW_SAMPLES) for field in evaluator.rule(reducer.empty, {})]
-
-    def combine(left: State, right: State) -> State:
-        return evaluator.combine(reducer, left, right)
-
-    laws = [
-        ("identity", "combine(empty, a)", combine(empty, a), "a", a, 1),
-        ("identity", "combine(a, empty)", combine(a, empty), "a", a, 1),
-        ("identity", "combine(combine(empty, empty), a)", combine(combine(empty, empty), a), "a", a, 1),
-        ("commutativity", "combine(a, b)", combine(a, b), "combine(b, a)", combine(b, a), 2),
-        (
-            "associativity",
-            "combine(combine(a, b), c)",
-            combine(combine(a, b), c),
-            "combine(a, combine(b, c))",
-            combine(a, combine(b, c)),
-            3,
-        ),
-    ]
-    for law, left_text, left, right_text, right, count in laws:
-        if law == "commutativity" and isinstance(node, Scan):
-            continue
-        # Two states may spell one result differently, so they must differ in what they finish as too.
-        results = [
-            (evaluator.finish(reducer, x), evaluator.finish(reducer, y))
-            for x, y in ((left, right), (combine(left, c), combine(right, c)))
-        ]
-        scale = reduce(np.fmax, (np.abs(field.astype(np.float64)) for state in (a, b, c) for field in state))
-        differs = np.any([_differ(x, y, scale) for x, y in zip(left, right, strict=True)], axis=0)
-        for i in np.flatnonzero(differs & np.any([_differ(x, y, scale) for x, y in results], axis=0))[:1]:
-            given = ", ".join(
-                f"{name} = {_show(reducer.fields, state, i)}"
-                for name, state in zip("abc"[:count], (a, b, c), strict=False)
-            )
-            yield (
-                f"the reducer `{reducer.name}` breaks the law of {law}. With {given},\n"
-                f"  {left_text} is {_show(reducer.fields, left, i)}, but\n"
-                f"  {right_text} is {_show(reducer.fields, right, i)}."
-            )
-
-
-def _differ(x: Array, y: Array, scale: Array) -> Array:
-    if x.dtype.kind != "f":
-        return np.asarray(x != y)
-    near = np.isclose(
-        x, y, _LAW_TOLERANCE, _LAW_TOLERANCE * np.where(np.isfinite(scale), scale, 0), equal_nan=True
-    )
-    return np.asarray(~near)
-
-
-def _show(fields: Sequence[Slot], state: State, i: int) -> str:
-    return (
-        "{"
-        + ", ".join(f"{slot.name}: {field[i].item()!r}" for slot, field in zip(fields, state, strict=True))
-        + "}"
     )

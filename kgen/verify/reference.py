@@ -241,6 +241,10 @@ def rounds(node: Node) -> bool:
     return node.dtype.is_float and (inexact or is_call(node, "add", "subtract", "multiply", "power"))
 
 
+def _chooses_rounded(rule: Node) -> bool:
+    return any(map(_chooses_rounded, rule.children[1:])) if is_call(rule, "where") else rounds(rule)
+
+
 class Jittered(Evaluator):
     """Native arithmetic in which every rounding may go either way, to see how far errors can spread."""
 
@@ -253,9 +257,17 @@ class Jittered(Evaluator):
         if not rounds(node):
             return result
         assert isinstance(node, Apply)
-        steps = self.random.integers(-1, 2, result.shape) * max(node.function.ulps, 1)
-        moved = result + (steps * np.spacing(result)).astype(result.dtype)
-        return np.where(np.isfinite(moved) & (result != 0), moved, result)
+        return self._moved(result, max(node.function.ulps, 1))
+
+    def lift(self, reducer: Reducer, args: Sequence[Array]) -> State:
+        """In some grouping each element's share is rounded at once, though here it may cancel first."""
+        fields = zip(super().lift(reducer, args), reducer.combine, strict=True)
+        return [self._moved(field, 1) if _chooses_rounded(rule) else field for field, rule in fields]
+
+    def _moved(self, values: Array, ulps: float) -> Array:
+        steps = self.random.integers(-1, 2, values.shape, np.int8) * values.dtype.type(ulps)
+        moved = values + steps * np.spacing(values)
+        return np.where(np.isfinite(moved) & (values != 0), moved, values)
 
 
 def reference(arguments: Arguments) -> list[Array]:

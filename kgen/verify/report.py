@@ -4,11 +4,9 @@ import pprint
 import tempfile
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-
-import numpy as np
 
 from kgen.dtypes import Array
 from kgen.lang.spec import Schedule, Spec
@@ -59,6 +57,7 @@ def describe_failure(
         layout = "" if view == View() else f" as {view}"
         lines.append(f"{name}: {values.dtype}{list(values.shape)}{layout} = {show(view.holding(values))}")
     lines += [f"{name} = {value!r}" for name, value in trial.keywords.items()]
+    lines += [f"{name} is given as {spelling}" for name, spelling in trial.spellings.items()]
     lines += [
         f"out for {name}: {f'the memory of {out}, reversed' if isinstance(out, str) else out}"
         for name, out in trial.outs.items()
@@ -84,9 +83,25 @@ def _literal(values: Array) -> str:
     return f"np.array({listed}, {typed}).reshape({values.shape})"
 
 
-def write_script(spec: Spec, trial: Trial, device: str, has_reference: bool) -> Path:
+def _trial_text(spec: Spec, trial: Trial) -> str:
     inputs = "".join(f"        {name!r}: {_literal(values)},\n" for name, values in trial.inputs.items())
     views = {name: view for name, view in trial.views.items() if view != View()}
+    return f"""Trial(
+    inputs={{
+{inputs}    }},
+    keywords={dict(trial.keywords)!r},
+    views={views!r},
+    outs={dict(trial.outs)!r},
+    schedule={_schedule(trial.call(spec).schedule)},
+    toy={dict(trial.toy)!r},
+    seed={trial.seed},
+    spellings={dict(trial.spellings)!r},
+)"""
+
+
+def write_script(spec: Spec, trials: Sequence[Trial], device: str, has_reference: bool) -> Path:
+    """Several trials are calls in a row."""
+    listed = ", ".join(_trial_text(spec, trial) for trial in trials)
     text = f'''"""A call that `kgen check` found to be wrong. It raises kgen.Mismatch for as long as it is."""
 
 import numpy as np
@@ -96,16 +111,7 @@ import kgen
 from kgen.verify.check import Schedule, Trial, View, replay
 
 op = kgen.define({spec.name!r}, **{pprint.pformat(dict(spec.keys), width=96, sort_dicts=False)})
-trial = Trial(
-    inputs={{
-{inputs}    }},
-    keywords={dict(trial.keywords)!r},
-    views={views!r},
-    outs={dict(trial.outs)!r},
-    schedule={_schedule(trial.call(spec).schedule)},
-    toy={dict(trial.toy)!r},
-    seed={trial.seed},
-)
+trial = {listed}
 '''
     if has_reference:
         text += 'print("Compare your reference with this:", op.reference(**trial.arguments(op.spec)))\n'

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from kgen.lang.spec import Schedule, Spec
 from kgen.target import Target
 from kgen.verify.values import draw_values
 from kgen.verify.views import View
+
+Spelling = Literal["numbers", "NumPy scalars", "0-d arrays"]
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,17 @@ class Trial:
     toy: Mapping[str, Any] = field(default_factory=dict)
     # The order in which the emulator runs blocks and threads.
     seed: int = 0
+    # The params that are not given as Python's numbers, and the inputs that are given as lists.
+    spellings: Mapping[str, Spelling] = field(default_factory=dict)
 
     def arguments(self, spec: Spec) -> dict[str, Any]:
         """Fresh NumPy arrays and keywords for a call."""
         arrays = {name: self.views.get(name, View()).holding(values) for name, values in self.inputs.items()}
+        given = {**arrays, **self.keywords}
+        given |= {name: _spelt(given[name], spelling) for name, spelling in self.spellings.items()}
         if not self.outs:
-            return {**arrays, **self.keywords}
-        call = resolve(spec, (), {**arrays, **self.keywords})
+            return given
+        call = resolve(spec, (), given)
 
         def out(name: str) -> Array | None:
             place = self.outs.get(name)
@@ -41,7 +47,7 @@ class Trial:
                 return place.empty(call.shapes.of(name), call.program.outputs[name].dtype.numpy)
             return None if place is None else (arrays[place][::-1] if arrays[place].ndim else arrays[place])
 
-        return {**arrays, **self.keywords, "out": tuple(map(out, spec.outputs))}
+        return {**given, "out": tuple(map(out, spec.outputs))}
 
     def call(self, spec: Spec, arguments: Mapping[str, Any] | None = None) -> Call:
         call = resolve(spec, (), self.arguments(spec) if arguments is None else arguments)
@@ -60,3 +66,10 @@ class Trial:
             for name, values in self.inputs.items()
         }
         return replace(self, inputs=inputs, seed=seed)
+
+
+def _spelt(value: Any, spelling: Spelling) -> Any:
+    if np.ndim(value):
+        return [_spelt(item, spelling) for item in value]
+    array = np.array(value)
+    return {"numbers": array.item(), "NumPy scalars": array[()], "0-d arrays": array}[spelling]

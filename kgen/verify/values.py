@@ -60,7 +60,7 @@ def _flat(kind: str, dtype: DType, size: int, random: np.random.Generator, extre
         truths = random.random(size) < share
         if extreme and kind not in RANDOM_KINDS:
             # Any byte but 0 is true: a 1-bit image has 255, and a view of other data has anything.
-            return (truths * random.choice(np.array([1, 2, 128, 255], np.uint8), size)).view(bool)
+            return np.where(truths, random.choice([1, 2, 128, 255], size), 0).astype(np.uint8).view(bool)
         return truths
     specials = _specials(dtype, extreme)
     values: Array

@@ -1,0 +1,55 @@
+"""Calls in a row on one op, which remembers how it ran earlier calls that looked the same."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import get_args
+
+from kgen.errors import CallError, SpecError
+from kgen.running import to_host
+from kgen.verify.devices import Device, Runnable
+from kgen.verify.drawing import Drawer, draw_view
+from kgen.verify.judge import Judge
+from kgen.verify.trial import Spelling, Trial
+from kgen.verify.views import View
+
+# Lists are slow to read, and one small kernel serves many layouts.
+MOST_POINTS = 2**7
+_ATTEMPTS = 8
+
+
+def draw_sequence(drawer: Drawer) -> list[Trial]:
+    """Pairs of calls that look alike, but whose values and params differ. Each pair is spelt another way."""
+    choose, spec, base = drawer.choose, drawer.spec, drawer.call(out=True)
+    numeric = {name: param.default for name, param in spec.params.items() if not param.choices}
+    outs = {name: out for name, out in base.outs.items() if isinstance(out, View)}
+    first = second = replace(base, keywords={**numeric, **base.keywords}, outs=outs)
+    for name in numeric:
+        others = ({name: drawer.param(spec.params[name])} for _ in range(_ATTEMPTS))
+        changed = (replace(second, keywords={**second.keywords, **other}) for other in others)
+        valid = _valid(drawer, (t for t in changed if t.keywords[name] != first.keywords[name]))
+        second = next(valid, second)
+    listed = choose.sample(list(base.inputs), 1 + choose.below(max(len(base.inputs), 1)))
+    spellings: list[dict[str, Spelling]] = [{}]
+    for spelling in get_args(Spelling):
+        spellings += [dict.fromkeys(names, spelling) for names in (numeric, listed) if names]
+    calls = [replace(trial, spellings=own) for own in spellings for trial in (first, second)]
+    views = {name: draw_view(choose, values.ndim, is_input=True) for name, values in base.inputs.items()}
+    calls += [replace(first, views=views), first]
+    return [*_valid(drawer, (call.filled(lambda _: "normal", choose.seed()) for call in calls))]
+
+
+def _valid(drawer: Drawer, trials: Iterator[Trial]) -> Iterator[Trial]:
+    for trial in trials:
+        with suppress(CallError, SpecError):
+            trial.call(drawer.spec)
+            yield trial
+
+
+def first_fault(op: Runnable, device: Device, trials: Sequence[Trial]) -> tuple[int, str] | None:
+    """The first call that is wrong, and how. All are made before any is judged, so none may spoil another."""
+    results = [device.call_as_user(op, trial) for trial in trials]
+    for number, (trial, outputs) in enumerate(zip(trials, results, strict=True)):
+        if problem := Judge.of(trial.call(op.spec)).fault_in([*map(to_host, outputs)]):
+            return number, problem
+    return None

@@ -3,14 +3,14 @@
 import inspect
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from kgen.dtypes import BOOL, DTYPES, INT64, Array, DType, Number, convert, from_numpy, named
+from kgen.dtypes import BOOL, DTYPES, INT64, UINT64, Array, DType, Number, convert, from_numpy, named
 from kgen.errors import CallError, did_you_mean
 from kgen.ir.scalars import ParamValue, Scalars
 from kgen.ir.shapes import Shapes
@@ -34,6 +34,12 @@ class Call:
     outs: tuple[Any, ...]
     device: int
     schedule: Schedule
+
+    @property
+    def first_array(self) -> Any:
+        """The first that was given as one, whose library the others share."""
+        inputs = (array for name, array in self.arrays.items() if name not in self.constants)
+        return next((array for array in (*inputs, *self.outs) if array is not None), None)
 
 
 @lru_cache(maxsize=1024)
@@ -59,8 +65,29 @@ def signature(spec: Spec) -> inspect.Signature:
     )
 
 
-def resolve(spec: Spec, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Call:
-    values = bound_arguments(spec, args, keywords)
+@dataclass(frozen=True)
+class Binding:
+    """What a call's dtypes and params mean, whatever its lengths."""
+
+    program: BoundSpec
+    arrays: Mapping[str, Any]
+    constants: frozenset[str]
+    # Of the arrays that are not constants.
+    layouts: Mapping[str, Layout]
+    params: Mapping[str, ParamValue]
+    axes: tuple[int, ...] | None
+    keepdims: bool
+
+    def shapes(self) -> Shapes:
+        lengths = {
+            name: None if name in self.constants and not array.ndim else array.shape
+            for name, array in self.arrays.items()
+        }
+        return match_shapes(self.program, lengths, self.params, self.axes, self.keepdims)
+
+
+def bind_call(spec: Spec, values: Mapping[str, Any]) -> Binding:
+    """`values` has every argument, by name."""
     given = {
         name: values[name]
         for name, tensor in spec.inputs.items()
@@ -68,7 +95,7 @@ def resolve(spec: Spec, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> C
     }
     layouts = {name: layout for name, value in given.items() if (layout := layout_of(value))}
     bound = _bind_types(spec, given, layouts) | {
-        name: _free_type(spec, name, values[name]) for name in spec.free_types
+        name: free_type(spec, name, values[name]) for name in spec.free_types
     }
     types = resolve_types(spec, bound)
     for name, layout in layouts.items():
@@ -86,26 +113,28 @@ def resolve(spec: Spec, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> C
     )
     program = bind(spec, variant)
     arrays = {name: constants.get(name, value) for name, value in given.items()}
-    lengths = {
-        name: None if name in constants and not array.ndim else array.shape for name, array in arrays.items()
-    }
     keepdims = _param(
         spec, "keepdims", Parameter(False), values.get("keepdims") if spec.takes_keepdims else False
     )
-    shapes = match_shapes(
-        program, lengths, params, _axes(spec, values["axis"]) if spec.axis else None, bool(keepdims)
-    )
+    axes = _axes(spec, values["axis"]) if spec.axis else None
+    return Binding(program, arrays, frozenset(constants), layouts, params, axes, bool(keepdims))
+
+
+def resolve(spec: Spec, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Call:
+    values = bound_arguments(spec, args, keywords)
+    binding = bind_call(spec, values)
+    program, shapes = binding.program, binding.shapes()
     check_fit(program, shapes, _MOST_OUTPUT_BYTES, "no machine has more than")
-    scalars = Scalars(shapes.sizes, params)
+    scalars = Scalars(shapes.sizes, binding.params)
     check_preconditions(program, scalars)
     outs = _outs(program, shapes, values["out"])
-    layouts |= {
+    layouts = dict(binding.layouts) | {
         name: layout for name, out in zip(spec.outputs, outs, strict=True) if (layout := layout_of(out))
     }
     applying = (s for s, when in zip(spec.schedules, program.conditions, strict=True) if scalars.value(when))
     schedule = replace(next(applying, Schedule()), when=None)
     return Call(
-        program, shapes, scalars, arrays, frozenset(constants), outs, _device(spec, layouts), schedule
+        program, shapes, scalars, binding.arrays, binding.constants, outs, _device(spec, layouts), schedule
     )
 
 
@@ -122,14 +151,22 @@ def check_fit(program: BoundSpec, shapes: Shapes, room: int, whose: str) -> None
 
 
 def bound_arguments(spec: Spec, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    form = signature(spec)
+    """Every argument by name, in the signature's order."""
     try:
-        bound = form.bind(*args, **keywords)
+        defaults = _defaults(spec, len(args), tuple(keywords))
     except TypeError as error:
+        form = signature(spec)
         hints = (did_you_mean(name, form.parameters) for name in keywords.keys() - form.parameters.keys())
         raise CallError(f"{spec.name}{form}: {error}.{next(hints, '')}") from None
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **keywords}
+
+
+@lru_cache(maxsize=1024)
+def _defaults(spec: Spec, positional: int, keywords: tuple[str, ...]) -> Mapping[str, Any]:
+    """Raises TypeError if a call cannot be written this way."""
+    bound = signature(spec).bind(*[None] * positional, **dict.fromkeys(keywords))
     bound.apply_defaults()
-    return dict(bound.arguments)
+    return bound.arguments
 
 
 def _dtype_of(layout: Layout) -> DType | None:
@@ -140,10 +177,6 @@ def _bind_types(spec: Spec, given: Mapping[str, Any], layouts: Mapping[str, Layo
     bound: dict[str, DType] = {}
     owners: dict[str, str] = {}
     for name, layout in layouts.items():
-        if type(given[name]).__name__ == "MaskedArray":
-            raise CallError(
-                f"{spec.name}: `{name}` is a masked array, whose mask would be ignored. Use `.filled()`."
-            )
         variable, dtype = spec.inputs[name].type, _dtype_of(layout)
         if variable not in spec.types:
             continue
@@ -159,10 +192,33 @@ def _bind_types(spec: Spec, given: Mapping[str, Any], layouts: Mapping[str, Layo
         variable = spec.inputs[name].type
         if isinstance(value, np.generic) and DTYPES.get(value.dtype.name) in spec.types.get(variable, ()):
             bound.setdefault(variable, from_numpy(value.dtype))
+    for variable in spec.types.keys() - bound.keys():
+        values = [value for name, value in given.items() if spec.inputs[name].type == variable]
+        if dtype := _integer_type([*leaves(values)], spec.types[variable]):
+            bound[variable] = dtype
     return bound
 
 
-def _free_type(spec: Spec, name: str, value: Any) -> DType:
+def leaves(value: Any) -> Iterator[Any]:
+    """What is in nested lists and tuples, or else the value itself."""
+    pending = [value]
+    while pending:
+        if isinstance(item := pending.pop(), list | tuple):
+            pending += item
+        else:
+            yield item
+
+
+def _integer_type(items: list[Any], allowed: tuple[DType, ...]) -> DType | None:
+    """The type that NumPy gives integers, if these are some. A float would round the large ones."""
+    if not all(isinstance(n, int | np.integer) for n in items) or all(isinstance(n, bool) for n in items):
+        return None
+    ends = min(map(int, items)), max(map(int, items))
+    widest = INT64 if all(map(INT64.holds, ends)) else UINT64
+    return widest if widest in allowed and all(map(widest.holds, ends)) else None
+
+
+def free_type(spec: Spec, name: str, value: Any) -> DType:
     try:
         dtype = named(value) or DTYPES.get(np.dtype(value).name) if value is not None else spec.types[name][0]
     except (TypeError, ValueError):

@@ -40,6 +40,10 @@ class CallError(Error, ValueError):
     """The arguments of a call are wrong."""
 
 
+class OutOfHostMemory(CallError, MemoryError):
+    """The host has no room for a call's outputs, copies or scratch."""
+
+
 class KernelFault(Error):
     """The emulator caught a kernel doing something that is undefined on a GPU."""
 

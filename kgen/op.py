@@ -2,44 +2,38 @@
 
 import os
 import pickle
-from collections import namedtuple
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from kgen.call import Call, bound_arguments, resolve, signature
+from kgen.autocast import has_matrix_product
+from kgen.call import Call, signature
+from kgen.caller import Caller, Veto, host_memory
 from kgen.documentation import CudaSource, docstring
+from kgen.dtypes import FLOAT32
 from kgen.errors import CallError, SpecError
 from kgen.lang.parse import listed, parse_keys, parse_text
 from kgen.lang.program import validate
 from kgen.lang.spec import Spec
 from kgen.lang.syntax import Site
 from kgen.pipeline import compile_call
-from kgen.running import check_fit_on_gpu, check_fit_on_host, delivered, prepared, run, target_of, to_host
-from kgen.runtime import cpu, gpu, nvrtc
-from kgen.runtime.arrays import HOST
+from kgen.running import check_fit_on_host, delivered, prepared, run, target_of, to_host
+from kgen.runtime.arrays import HOST, is_tensor
 from kgen.runtime.emulator import emulate
-from kgen.runtime.exchange import Exchange, is_array
-from kgen.runtime.forms import describers
-from kgen.target import CPU, Target
-
-_MOST_REMEMBERED = 1024
-
-Launcher = gpu.Launcher | cpu.Launcher
+from kgen.runtime.tensors import interception_test
+from kgen.target import Target
 
 
-class Op:
+class Op(Caller):
     """Call it with arrays of NumPy, CuPy, PyTorch or any library with DLPack. It runs where they live."""
 
     def __init__(self, spec: Spec) -> None:
-        self.spec = spec
-        self.name = self.__name__ = spec.name
+        super().__init__(spec)
+        self.__name__ = spec.name
         self.__doc__ = docstring(spec)
         self.__signature__ = signature(spec)
-        self._result: Any = _result_type(tuple(spec.outputs)) if len(spec.outputs) > 1 else None
-        # For each form of call seen: its launcher, and its arrays' places among the arguments.
-        self._repeats: dict[object, tuple[Launcher, slice | list[int]]] = {}
 
     def __repr__(self) -> str:
         return f"<kgen op {self.name}{self.__signature__}>"
@@ -47,65 +41,28 @@ class Op:
     def __reduce__(self) -> tuple[Callable[[bytes], "Op"], tuple[bytes]]:
         return _unpickled, (pickle.dumps((dict(self.spec.keys), self.name, self.spec.site)),)
 
-    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        # Every line here counts, since a small call is over in ten microseconds.
-        values = (*args, *keywords.values()) if keywords else args
+    def _new_call(self, args: tuple[Any, ...], keywords: Mapping[str, Any], form: object) -> Any:
+        torch: Any = sys.modules.get("torch")
+        if not hasattr(torch, "compiler"):  # It is not imported, or another thread is still at that.
+            return super()._new_call(args, keywords, form)
+        if torch.compiler.is_dynamo_compiling() or interception_test(autocast=True)():
+            from kgen.torch_calls import plain_call
+
+            if (result := plain_call(self, args, keywords)) is not None:
+                return result
+        # After a graph break, `torch.compile` would go on to trace kgen's own compiler.
+        set_tracer = torch._C._dynamo.eval_frame.set_eval_frame
+        tracer = set_tracer(None)
         try:
-            form = (len(args), *keywords, *[describers[type(value)](value) for value in values])
-        except (KeyError, RuntimeError):  # No form tells all about these arguments.
-            form = None
-        repeat = self._repeats.get(form)
-        if repeat is None:
-            return self._first_call(args, keywords, form)
-        launcher, places = repeat
-        inputs = values[places] if type(places) is slice else [values[place] for place in places]
-        if "out" not in keywords or keywords["out"] is None:
-            outputs = launcher.run(inputs)
-        elif launcher.may_share_memory(inputs, outs := listed(keywords["out"])):
-            return self._first_call(args, keywords, None)
-        else:
-            outputs = launcher.run(inputs, outs)
-        return tuple.__new__(self._result, outputs) if self._result else outputs[0]
+            return super()._new_call(args, keywords, form)
+        finally:
+            set_tracer(tracer)
 
-    def _first_call(self, args: tuple[Any, ...], keywords: Mapping[str, Any], form: object) -> Any:
-        arguments, exchange = self._exchanged(args, keywords)
-        if exchange.borrowed:
-            return self.pack(exchange.finish(self.unpack(self(**arguments))))
-        given = resolve(self.spec, (), arguments)
-        call = prepared(given)
-        launcher = _launcher(call)
-        inputs = {name: array for name, array in call.arrays.items() if name not in call.constants}
-        names = [*list(self.__signature__.parameters)[: len(args)], *keywords]
-        if form and call is given:
-            if len(self._repeats) >= _MOST_REMEMBERED:
-                self._repeats.clear()
-            places = [*map(names.index, inputs)]
-            self._repeats[form] = launcher, slice(len(places)) if places == [*range(len(places))] else places
-        outs = call.outs if any(out is not None for out in call.outs) else None
-        return self.pack(delivered(given, launcher.run([*inputs.values()], outs)))
-
-    def _exchanged(
-        self, args: tuple[Any, ...], keywords: Mapping[str, Any]
-    ) -> tuple[dict[str, Any], Exchange]:
-        """The arguments by name, with every array as a view that a kernel can take."""
-        arguments = bound_arguments(self.spec, args, keywords)
-        outs = {f"out[{i}]": out for i, out in enumerate(listed(arguments["out"]))}
-        values = {name: arguments[name] for name in self.spec.inputs} | outs
-        arrays = {name: value for name, value in values.items() if is_array(value)}
-        exchange = Exchange(self.name, arrays, [name for name in outs if name in arrays])
-        values |= exchange.views
-        out = None if arguments["out"] is None else tuple(values.pop(name) for name in outs)
-        return arguments | {name: values[name] for name in self.spec.inputs} | {"out": out}, exchange
-
-    def resolve(self, /, *args: Any, **keywords: Any) -> Call:
-        return resolve(self.spec, (), self._exchanged(args, keywords)[0])
-
-    def pack(self, outputs: Sequence[Any]) -> Any:
-        """Outputs as a call returns them: one array, or a named tuple."""
-        return self._result._make(outputs) if self._result else outputs[0]
-
-    def unpack(self, result: Any) -> list[Any]:
-        return list(result) if self._result else [result]
+    def _veto(self, call: Call) -> Veto:
+        if not is_tensor(call.first_array):
+            return None
+        # Autocast's other rule is for dtypes that differ, and no such call is ever remembered.
+        return interception_test(FLOAT32 in call.program.inputs.values() and has_matrix_product(self.spec))
 
     def source(self, /, *args: Any, **keywords: Any) -> CudaSource:
         """The CUDA that this call would run. For arrays on the CPU, what an H100 would."""
@@ -124,8 +81,9 @@ class Op:
         from kgen.verify.reference import Arguments, reference
 
         call = self.resolve(*args, **keywords)
-        on_host = {name: to_host(array) for name, array in call.arrays.items()}
-        outputs = reference(Arguments(call.program, call.shapes, call.scalars, on_host))
+        with host_memory(self.name):
+            on_host = {name: to_host(array) for name, array in call.arrays.items()}
+            outputs = reference(Arguments(call.program, call.shapes, call.scalars, on_host))
         return self.pack(delivered(call, outputs) if call.device == HOST else outputs)
 
     def emulate(self, /, *args: Any, **keywords: Any) -> Any:
@@ -134,7 +92,8 @@ class Op:
         if call.device != HOST:
             raise CallError(f"{self.name}: `emulate` takes NumPy arrays, but got arrays on a GPU.")
         check_fit_on_host(call)
-        return self.pack(run(call, Target(), emulate))
+        with host_memory(self.name):
+            return self.pack(run(call, Target(), emulate))
 
     def with_schedule(self, **keys: Any) -> "Op":
         """The same op with these `[schedule]` keys set, whichever schedule applies."""
@@ -154,35 +113,9 @@ class Op:
         arguments, its outputs, and `grad_NAME` for each output. It gives the inputs' gradients in order,
         or as fields named `grad_NAME`.
         """
-        from kgen.torch_ops import custom_op
+        from kgen.torch_calls import custom_op
 
-        return custom_op(self, backward)
-
-
-def _launcher(call: Call) -> Launcher:
-    constants = {name: array for name, array in call.arrays.items() if name in call.constants}
-    if call.device == HOST:
-        check_fit_on_host(call)
-        return cpu.Launcher(compile_call(call, CPU), constants)
-    nvrtc.warm_up()
-    check_fit_on_gpu(call, call.device)
-    like = next(
-        array
-        for array in (*call.arrays.values(), *call.outs)
-        if is_array(array) and not any(array is c for c in constants.values())
-    )
-    return gpu.Launcher(compile_call(call, target_of(call)), call.device, like, constants)
-
-
-@lru_cache(maxsize=1024)
-def _result_type(fields: tuple[str, ...]) -> Any:
-    """A named tuple that pickles, though no module has its class."""
-    members = {"__slots__": (), "__reduce__": lambda result: (_result, (fields, tuple(result)))}
-    return type("Result", (namedtuple("Result", fields),), members)
-
-
-def _result(fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
-    return _result_type(fields)._make(values)
+        return custom_op(self.key, backward)
 
 
 # A worker unpickles the op again for every task, and should plan its calls only once.

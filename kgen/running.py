@@ -50,8 +50,12 @@ def run(given: Call, target: Target, runner: Runner) -> Sequence[Any]:
 
 def delivered(call: Call, outputs: Sequence[Any]) -> list[Any]:
     for out, output in zip(call.outs, outputs, strict=True):
-        if out is not None and out is not output:
+        if out is None or out is output:
+            continue
+        if isinstance(out, np.ndarray):
             out[...] = output
+        else:
+            library_of(out).assign(out, output)
     return [output if out is None else out for out, output in zip(call.outs, outputs, strict=True)]
 
 

@@ -1,95 +1,123 @@
-"""An op as a PyTorch custom op: a schema, shapes for tracing, and a backward."""
+"""A spec as a PyTorch custom op: a name, a schema, a kernel and a backward."""
 
 import hashlib
 import inspect
-import math
-import operator
+import json
 from collections.abc import Callable, Mapping
-from functools import cache
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 from typing import Any
 
 import torch
 
-from kgen.call import Call, bound_arguments, resolve
-from kgen.dtypes import named
+from kgen.call import bound_arguments, signature
+from kgen.caller import Caller
 from kgen.emit.names import identifier
-from kgen.errors import CallError, Error
-from kgen.ir.nodes import Apply, Node, Size, walk
+from kgen.errors import Error
 from kgen.lang.parse import listed
-from kgen.op import Op
-from kgen.runtime.arrays import phantom
+from kgen.lang.spec import Spec
+from kgen.runtime.exchange import python_value
+from kgen.torch_shapes import fake_outputs
 
-_SYMBOLIC: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "floor_divide": operator.floordiv,
-    "minimum": torch.sym_min,
-    "maximum": torch.sym_max,
-}
 _registered: set[str] = set()
 
 
-@cache
-def custom_op(op: Op, backward: Callable[..., Any] | None) -> Any:
-    names = [name for name in op.__signature__.parameters if name != "out"]
+@dataclass(frozen=True)
+class Passing:
+    """The arguments that an op takes in another form than usual, since a schema gives each only one type."""
+
+    # Numbers and lists that come in a tensor, which is read when the call runs.
+    in_tensors: frozenset[str] = frozenset()
+    # Inputs that are numbers or lists, and come as JSON.
+    in_text: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Backward:
+    function: Callable[..., Any]
+    signature: inspect.Signature
+    # If it is an op.
+    spec: Spec | None = None
+
+    @classmethod
+    def of_function(cls, function: Callable[..., Any]) -> "Backward":
+        return cls(function, inspect.signature(function))
+
+
+@lru_cache(maxsize=1024)
+def names_of(spec: Spec) -> tuple[str, ...]:
+    return tuple(name for name in signature(spec).parameters if name != "out")
+
+
+def register(kind: type, spec: Spec, backward: Backward | None, passing: Passing) -> Any:
+    """A new custom op, of a subclass of PyTorch's `CustomOpDef`."""
+    names, caller = names_of(spec), Caller(spec)
+    read_inputs = passing.in_tensors & spec.inputs.keys()
+
+    def given(args: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """By name. PyTorch passes None for what was left out, but for `axis` that means all dimensions."""
+        values = dict(zip(names, args, strict=False), **keywords)
+        for name in passing.in_text:
+            values[name] = json.loads(values[name])
+        return {name: value for name, value in values.items() if value is not None or name == "axis"}
 
     def forward(*args: Any, **keywords: Any) -> Any:
-        with torch.no_grad():
-            return _returned(op.unpack(op(**_given(names, args, keywords))))
+        values, tracking = given(args, keywords), torch.is_grad_enabled()
+        for name in read_inputs:
+            values[name] = python_value(spec.name, name, values[name])
+        torch._C._set_grad_enabled(False)  # `no_grad` takes a tenth of a small call.
+        try:
+            return _returned(caller.unpack(caller(**values)))
+        finally:
+            torch._C._set_grad_enabled(tracking)
 
-    custom = torch.library.custom_op(_unique_name(op, backward), forward, mutates_args=(), schema=_schema(op))
-    custom.register_fake(
-        lambda *args, **keywords: _returned(_fake_outputs(op, _given(names, args, keywords)))
-    )
+    def fake(*args: Any, **keywords: Any) -> Any:
+        return _returned(fake_outputs(spec, given(args, keywords), passing.in_tensors))
+
+    # A CUDA graph would replay the numbers that were read while it was captured.
+    unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
+    options = {"tags": [unsafe]} if passing.in_tensors and unsafe is not None else {}
+    custom = kind("kgen", _unique_name(spec, backward, passing), _schema(spec, passing), forward, **options)
+    custom.register_kernel(None)(forward)
+    custom.register_fake(fake)
     if backward:
-        _register_backward(custom, op, names, backward)
+        _register_backward(custom, spec, given, backward)
     return custom
-
-
-def _given(names: list[str], args: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """By name. PyTorch passes None for what was left out, but for `axis` that means all dimensions."""
-    values = dict(zip(names, args, strict=False), **keywords)
-    return {name: value for name, value in values.items() if value is not None or name == "axis"}
 
 
 def _returned(outputs: list[Any]) -> Any:
     return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
 
-def _unique_name(op: Op, backward: object) -> str:
+def _unique_name(spec: Spec, backward: Backward | None, passing: Passing) -> str:
     """PyTorch's compile caches know an op by its name, so that changes with what it computes."""
-    code = getattr(backward, "__code__", None)
+    code = getattr(backward and backward.function, "__code__", None)
     behind = (
         backward.spec.keys
-        if isinstance(backward, Op)
+        if backward and backward.spec
         else code and (code.co_code, code.co_names, code.co_consts)
     )
-    stem = (
-        f"kgen::{identifier(op.name)}_{hashlib.sha256(repr((op.spec.keys, behind)).encode()).hexdigest()[:8]}"
-    )
+    whole = repr((spec.keys, behind, sorted(passing.in_tensors), sorted(passing.in_text)))
+    stem = f"{identifier(spec.name)}_{hashlib.sha256(whole.encode()).hexdigest()[:8]}"
     name = next(name for n in count() if (name := stem + f"_{n}" * (n > 0)) not in _registered)
     _registered.add(name)
     return name
 
 
-def _schema(op: Op) -> str:
-    spec, parameters = op.spec, []
-    if not spec.inputs or not all(name.isascii() for name in op.__signature__.parameters):
-        raise Error(f"{op.name}: a PyTorch op needs an input, and ASCII names for its arguments.")
-    optional = False
+def _schema(spec: Spec, passing: Passing) -> str:
+    if not spec.inputs or not all(name.isascii() for name in names_of(spec)):
+        raise Error(f"{spec.name}: a PyTorch op needs an input, and ASCII names for its arguments.")
+    optional, parameters = False, []
     for name, tensor in spec.inputs.items():
         optional |= tensor.optional
-        parameters.append(f"Tensor? {name}=None" if optional else f"Tensor {name}")
+        kind = "str" if name in passing.in_text else "Tensor"
+        parameters.append(f"{kind}? {name}=None" if optional else f"{kind} {name}")
     for name, param in spec.params.items():
-        default = param.default
-        kind = (
-            f"{type(default[0]).__name__}[{len(default)}]"
-            if isinstance(default, tuple)
-            else type(default).__name__
-        )
-        parameters.append(f"{kind}? {name}=None")
+        items = listed(param.default)
+        kind = "SymInt" if type(items[0]) is int else type(items[0]).__name__
+        kind += f"[{len(items)}]" * isinstance(param.default, tuple)
+        parameters.append(f"{'Tensor' if name in passing.in_tensors else kind}? {name}=None")
     parameters += [f"ScalarType? {name}=None" for name in spec.free_types]
     if spec.axis:
         # `int[1]` also takes a bare integer, but an optional one cannot have a list as its default.
@@ -101,68 +129,22 @@ def _schema(op: Op) -> str:
     return f"({', '.join(parameters)}) -> {f'({results})' if len(spec.outputs) > 1 else results}"
 
 
-def _fake_outputs(op: Op, arguments: Mapping[str, Any]) -> list[Any]:
-    """Checks the call on example lengths, and gives outputs whose lengths are still symbols."""
-
-    def example(length: Any) -> int:
-        return length if isinstance(length, int) else int(length.node.hint or 2)
-
-    def described(name: str, tensor: Any) -> Any:
-        if not (dtype := named(tensor.dtype)):
-            raise CallError(f"{op.name}: `{name}` has the dtype {tensor.dtype}, which kgen does not take.")
-        return phantom(dtype.numpy, tuple(map(example, tensor.shape)))
-
-    tensors = {name: arguments[name] for name in op.spec.inputs if name in arguments}
-    call = resolve(op.spec, (), {**arguments, **{name: described(name, t) for name, t in tensors.items()}})
-    lengths = {(axis, i): n for axis, own in call.shapes.lengths.items() for i, n in enumerate(own)}
-    given = {
-        dim: n
-        for name, t in tensors.items()
-        for dim, n in zip(call.shapes.dims[name], t.shape, strict=True)
-        if dim
-    }
-    lengths |= given
-    # A length may be made of others in any order, and none of itself.
-    for _ in call.program.sizes:
-        for axis, node in call.program.sizes.items():
-            if (axis, 0) not in given and len(call.shapes.lengths[axis]) == 1:
-                lengths[axis, 0] = _symbolic(node, call, lengths)
-    like = next(iter(tensors.values()))
-    return [
-        like.new_empty(
-            [lengths[dim] if dim else 1 for dim in call.shapes.dims[name]],
-            dtype=getattr(torch, output.dtype.name),
-        )
-        for name, output in call.program.outputs.items()
-    ]
-
-
-def _symbolic(node: Node, call: Call, lengths: Mapping[tuple[str, int], Any]) -> Any:
-    if isinstance(node, Size):
-        return math.prod(n for (axis, _), n in lengths.items() if axis == node.axis)
-    sizes = [part for part in walk([node]) if isinstance(part, Size)]
-    if sizes and isinstance(node, Apply) and node.function.name in _SYMBOLIC:
-        return _SYMBOLIC[node.function.name](*(_symbolic(arg, call, lengths) for arg in node.args))
-    for size in sizes:
-        int(_symbolic(size, call, lengths))  # This makes PyTorch trace again when the length changes.
-    return call.scalars.value(node)
-
-
-def _register_backward(custom: Any, op: Op, names: list[str], backward: Callable[..., Any]) -> None:
-    spec, parameters = op.spec, inspect.signature(backward).parameters
+def _register_backward(
+    custom: Any, spec: Spec, given: Callable[..., dict[str, Any]], backward: Backward
+) -> None:
+    names, parameters = names_of(spec), backward.signature.parameters
     known = [*names, *spec.outputs, *(f"grad_{name}" for name in spec.outputs)]
     wanted = [name for name in parameters if name in known]
     for name, parameter in parameters.items():
         if name not in known and parameter.default is parameter.empty:
             raise Error(
-                f"{op.name}: the backward takes `{name}`, but it can be given only {', '.join(known)}."
+                f"{spec.name}: the backward takes `{name}`, but it can be given only {', '.join(known)}."
             )
-    fields = list(backward.spec.outputs) if isinstance(backward, Op) else []
-    function = backward.as_torch() if isinstance(backward, Op) else backward
+    fields = list(backward.spec.outputs) if backward.spec else []
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        given = _given(names, inputs, {})
-        values = bound_arguments(spec, (), given) | dict(zip(spec.outputs, listed(output), strict=True))
+        values = bound_arguments(spec, (), given(inputs, {}))
+        values |= dict(zip(spec.outputs, listed(output), strict=True))
         ctx.saved = [name for name in wanted if isinstance(values.get(name), torch.Tensor)]
         ctx.others = {name: values[name] for name in wanted if name in values and name not in ctx.saved}
         ctx.save_for_backward(*(values[name] for name in ctx.saved))
@@ -170,11 +152,7 @@ def _register_backward(custom: Any, op: Op, names: list[str], backward: Callable
     def differentiate(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         values = ctx.others | dict(zip(ctx.saved, ctx.saved_tensors, strict=True))
         values |= {f"grad_{name}": grad for name, grad in zip(spec.outputs, grads, strict=True)}
-        if fields:
-            values |= {
-                n: getattr(torch, values[n]) for n in spec.free_types if isinstance(values.get(n), str)
-            }
-        result = function(**{name: values[name] for name in wanted})
+        result = backward.function(**{name: values[name] for name in wanted})
         labels = [field.removeprefix("grad_") for field in getattr(result, "_fields", fields)]
         by_name = dict(
             zip(
@@ -186,7 +164,7 @@ def _register_backward(custom: Any, op: Op, names: list[str], backward: Callable
         needed = dict(zip(names, ctx.needs_input_grad, strict=False))
         for name in spec.inputs:
             if needed.get(name) and name not in by_name:
-                raise Error(f"{op.name}: `{name}` needs a gradient, and the backward gives none for it.")
+                raise Error(f"{spec.name}: `{name}` needs a gradient, and the backward gives none for it.")
         return tuple(
             by_name[name] if name in spec.inputs and needs else None for name, needs in needed.items()
         )

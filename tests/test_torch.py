@@ -5,7 +5,8 @@ import pytest
 
 import kgen
 from kgen import ops
-from tests.helpers import STOCK, formula
+from kgen.runtime.cpu import has_openmp
+from tests.helpers import STOCK, formula, python
 
 torch = pytest.importorskip("torch")
 close = torch.testing.assert_close
@@ -122,20 +123,218 @@ def test_a_backward_is_an_op_or_a_function(normal):
 
 def test_torch_compile_traces_it_whole_and_once_for_all_lengths(normal):
     swiglu, top_k = SWIGLU.as_torch(SWIGLU_BACKWARD), ops.top_k.as_torch()
-    backend = "inductor" if normal(1).is_cuda else "aot_eager"
-    compiled = torch.compile(
+    step = compiled(
         lambda x: top_k(swiglu(x, x + 1).detach(), count=2)[0].sum() + swiglu(x, x + 1).sum(),
-        fullgraph=True,
+        normal(1),
         dynamic=True,
-        backend=backend,
     )
-    torch.compiler.reset()
     for i, shape in enumerate([(4, 9), (6, 20)]):
         x = normal(*shape, requires_grad=True)
         y = torch.nn.functional.silu(x) * (x + 1)
         with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
-            ours, theirs = compiled(x), y.detach().topk(2).values.sum() + y.sum()
+            ours, theirs = step(x), y.detach().topk(2).values.sum() + y.sum()
         close((ours, *torch.autograd.grad(ours, x)), (theirs, *torch.autograd.grad(theirs, x)))
+
+
+SCALE = formula("x * s + n", "float32[i]", x="float32[i]", params={"s": 1.0, "n": 0})
+TRIPLE = formula("3 * x", "float32[...]", x="float32[...]")
+both_ways = pytest.mark.parametrize("way", [lambda op: op, kgen.Op.as_torch], ids=["plain", "as_torch"])
+
+
+def compiled(function, like, **options):
+    """Whole, and by Inductor on a GPU. On the CPU that would spend its time in the C++ compiler."""
+    torch.compiler.reset()
+    backend = "inductor" if like.is_cuda else "aot_eager"
+    return torch.compile(function, **{"fullgraph": True, "backend": backend, **options})
+
+
+@both_ways
+def test_a_tensor_as_a_param_is_read_on_every_call(normal, way):
+    x, s = normal(5), normal()
+    for _ in range(3):
+        close(way(SCALE)(x, s=s.add_(1)), x * s)
+        close(way(SCALE)(x, np.float32(2), np.array(4)), x * 2 + 4)
+        close(way(ops.rms_norm)(x, [s, 1, s, 1, s])[::2], torch.rms_norm(x, [5], eps=1e-5)[::2] * s)
+    with pytest.raises(kgen.CallError, match="`s` needs a gradient"):
+        way(SCALE)(x, s=s.requires_grad_())
+
+
+@both_ways
+@pytest.mark.parametrize("number", [lambda n, x: n, lambda n, x: torch.tensor(n, device=x.device)])
+def test_changing_params_do_not_compile_again(normal, way, number):
+    x, scale = normal(5), way(SCALE)
+    step = compiled(lambda x, s, n: scale(x + 1, s, n=n), x)
+    for i in range(2, 7):
+        with torch.compiler.set_stance("fail_on_recompile" if i > 3 else "default"):
+            close(step(x, number(i + 0.25, x), number(i, x)), (x + 1) * (i + 0.25) + i)
+
+
+@pytest.mark.parametrize("number", [int, torch.tensor])
+def test_a_changing_param_can_give_a_length(normal, number):
+    x = normal(3, 40)
+    step = compiled(lambda x, count: ops.top_k(x, count).values * 2, x)
+    for count in range(2, 14):
+        close(step(x, number(count)), x.topk(count).values * 2)
+
+
+def test_a_backward_gets_a_changing_param(normal):
+    x, scale = normal(5, requires_grad=True), SCALE.as_torch(lambda grad_y, s: grad_y * s)
+    step = compiled(lambda x, s: scale(x, s).sum(), x)
+    for s in (0.5, 1.5, 2.5):
+        close(torch.autograd.grad(step(x, s), x)[0], torch.full_like(x, s))
+
+
+def test_a_plain_call_is_traced_with_every_kind_of_argument(normal):
+    def work(image, out):
+        tensor = ops.normalize_image(image, [0.5, 0.25], 2, "float16")
+        ops.max(ops.max_pool2d(image, 3, stride=(1, 2)), axis=(0, 1), out=out)
+        return tensor, ops.min_max(image).max, ops.sum(image, None), ops.channel_sum(image, measure="abs")
+
+    image, outs = normal(6, 8, 2), normal(2, 2)
+    close(compiled(work, image)(image, outs[0]), work(image, outs[1]))
+    close(outs[0], outs[1])
+
+
+def test_compiled_code_tells_ops_apart(normal):
+    x = normal(9)
+    step = compiled(lambda op, x: op(x), x)
+    close(
+        [step(op, x) for op in (ops.min, ops.max, ops.min.as_torch(), ops.max.as_torch())], [*x.aminmax()] * 2
+    )
+
+
+def test_what_cannot_be_traced_breaks_the_graph():
+    x = torch.ones(3)
+    step = compiled(lambda x, y: x * ops.prod(y).item(), x, fullgraph=False)
+    for y in ([1.5, 2.0], np.float32([1.5, 2])):
+        assert [step(x, y).tolist() for _ in range(2)] == [[3] * 3] * 2
+    with pytest.raises(kgen.CallError, match="`x` needs a gradient"):
+        compiled(lambda x: ops.sum(x), x, fullgraph=False)(x.requires_grad_())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracers_and_transforms_follow_a_plain_call(normal):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def work(x):
+        return TRIPLE(x + 1)
+
+    x, other = normal(2, 4), normal(2, 4)
+    work(x), work(x[0])
+    for followed in (
+        torch.func.functionalize(work),
+        torch.vmap(work),
+        make_fx(work)(x),
+        make_fx(work, tracing_mode="symbolic")(x),
+        torch.jit.trace(work, x),
+    ):
+        close(followed(other), 3 * (other + 1))
+
+
+@both_ways
+@pytest.mark.filterwarnings("ignore")
+def test_a_tangent_is_refused(normal, way):
+    from torch.autograd import forward_ad
+
+    x, triple = normal(2, 3), way(TRIPLE)
+    triple(x)
+    for attempt in (
+        lambda: torch.func.jvp(triple, (x,), (x,)),
+        lambda: torch.func.jvp(torch.vmap(triple), (x,), (x,)),
+        lambda: torch.func.jacfwd(triple)(x),
+    ):
+        with pytest.raises(kgen.CallError, match="no forward-mode derivatives"):
+            attempt()
+    with forward_ad.dual_level():
+        close(triple(x), 3 * x)
+        dual = forward_ad.make_dual(x, x)
+        for attempt in (lambda: triple(dual), lambda: way(SCALE)(x[0], s=dual[0, 0])):
+            with pytest.raises(kgen.CallError, match="no forward-mode derivatives"):
+                attempt()
+
+
+def test_a_tensor_with_no_storage_is_refused(normal):
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            raise AssertionError
+
+    x, freed = normal(64), normal(64)
+    TRIPLE(x)
+    freed.untyped_storage().resize_(0)
+    for hollow, message in (
+        (freed, "no storage"),
+        (torch._efficientzerotensor(64, device=x.device), "no storage"),
+        (torch._to_functional_tensor(x), "no storage"),
+        (torch.Tensor._make_wrapper_subclass(Wrapper, (64,), device=x.device), "is a Wrapper"),
+    ):
+        for arguments in ({"x": hollow}, {"x": x, "out": hollow}):
+            with pytest.raises(kgen.CallError, match=message):
+                TRIPLE(**arguments)
+
+
+@both_ways
+@pytest.mark.parametrize("traced", [False, True])
+def test_autocast_narrows_products_and_widens_the_rest(normal, way, traced):
+    matmul, swiglu = way(ops.matmul), way(SWIGLU)
+
+    def work(a, wide):
+        c = matmul(a, a, a[0])
+        return c, matmul(c, a), swiglu(c, a), swiglu(c, c), matmul(wide, wide)
+
+    a = normal(8, 8)
+    low = a.bfloat16()
+    c = ops.matmul(low, low, low[0])
+    expected = c, ops.matmul(c, low), SWIGLU(c.float(), a), SWIGLU(c, c), a.double() @ a.double()
+    assert matmul(a, a, a[0]).dtype is torch.float32
+    with torch.autocast(a.device.type, torch.bfloat16):
+        tolerance = {"rtol": 0.02, "atol": 0.02} if traced else {}
+        close((compiled(work, a) if traced else work)(a, a.double()), expected, **tolerance)
+        close(ops.matmul(a, a, out=torch.empty_like(a)), (a.double() @ a.double()).float())
+    assert matmul(a, a, a[0]).dtype is torch.float32
+
+
+@pytest.mark.parametrize(
+    ("expression", "types", "narrowed"),
+    [
+        ("sum(0.5 * a * b, over=k)", "floats", True),
+        ("sum(a * (b / 2), over=k) + 1", "floats", True),
+        ("sum(a * b, over=k)", ["float32", "float64"], False),
+        ("sum(a * a, over=k) * sum(b, over=k)", "floats", False),
+    ],
+)
+def test_autocast_finds_a_product_in_any_spelling(expression, types, narrowed):
+    op = formula(expression, "T[m, n]", a="T[m, k]", b="T[k, n]", types={"T": types})
+    with torch.autocast("cpu", torch.bfloat16):
+        assert (op(torch.ones(2, 2), torch.ones(2, 2)).dtype is torch.bfloat16) == narrowed
+
+
+@pytest.mark.skipif(not has_openmp(), reason="no OpenMP")
+def test_the_cpu_uses_as_many_threads_as_pytorch_is_told():
+    program = """
+import os, kgen, numpy, torch
+x = torch.from_numpy(numpy.ones((64, 100_000), "int32"))
+for count in (1, 5):
+    torch.set_num_threads(count)
+    before = len(os.listdir("/proc/self/task"))
+    assert kgen.ops.sum(x).item() == x.numel()
+    print(len(os.listdir("/proc/self/task")) - before)
+"""
+    assert python(program, OMP_NUM_THREADS="2").split() == ["0", "5"]
+
+
+@pytest.mark.gpu
+@both_ways
+def test_compiled_cuda_graphs_take_workspaces_lists_and_changing_params(way):
+    total, ordered, norm, scale = map(way, (ops.sum, ops.sort, ops.rms_norm, SCALE))
+
+    def work(x, s):
+        return total(x + 1), ordered(x)[-1], norm(x.view(-1, 2), [2.0, 3.0])[0], scale(x[:4], s) + 1
+
+    x = torch.empty(2**21, device="cuda")
+    step = compiled(work, x, mode="reduce-overhead")
+    for s in [0.5] * 4 + [1.5, 2.5, 3.5, 4.5, 5.5] + [torch.tensor(n + 0.5, device="cuda") for n in range(5)]:
+        close(step(x.normal_(), s), work(x, s))
 
 
 @pytest.mark.gpu

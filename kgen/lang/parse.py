@@ -6,6 +6,8 @@ import re
 import tomllib
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any, TypeVar, get_args
 
 from kgen.dtypes import DTYPES, GROUPS, INT64, DType
@@ -108,7 +110,8 @@ def parse_keys(keys: Mapping[str, Any], name: str, site: Site) -> Spec:
     )
     _check_names(spec)
     _check_axes(spec)
-    return spec
+    # The caller may go on to change its own. They are copied last, once they are known to be plain values.
+    return replace(spec, keys=deepcopy(dict(keys)))
 
 
 def parse_schedule(value: Any, site: Site) -> Schedule:

@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import sys
+import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -21,6 +23,7 @@ _WISHES = ("-march=native", "-mprefer-vector-width=512", "-fno-loop-unroll-and-j
 # OpenMP's threads do not survive a fork, and a thread that once led them waits for them for ever. So only
 # these threads ever lead any, whatever this process was forked from, and a later child runs on one core.
 _leaders: ThreadPoolExecutor | None = ThreadPoolExecutor(thread_name_prefix="kgen")
+_leader = threading.local()
 
 
 def _after_fork() -> None:
@@ -32,13 +35,16 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 @cache
-def has_openmp() -> bool:
-    program = '#include <omp.h>\nextern "C" int threads() { return omp_get_max_threads(); }\n'
+def _openmp() -> ctypes.CDLL | None:
+    program = '#include <omp.h>\nextern "C" void set_threads(int count) { omp_set_num_threads(count); }\n'
     try:
-        host_compiler.load(*host_compiler.build({"main.cpp": program}, ["-fopenmp"], ["-fopenmp"]))
+        return host_compiler.load(*host_compiler.build({"main.cpp": program}, ["-fopenmp"], ["-fopenmp"]))
     except (Error, OSError):
-        return False
-    return True
+        return None
+
+
+def has_openmp() -> bool:
+    return _openmp() is not None
 
 
 def build(source: str, entries: Sequence[str]) -> tuple[str, bytes]:
@@ -90,13 +96,28 @@ class Launcher:
 
 
 def _in_leader(leaders: ThreadPoolExecutor, function: Any, arguments: Any, arrays: object) -> None:
+    # `torch.set_num_threads` tells OpenMP, but only for the thread that calls it.
+    threads = getattr(sys.modules.get("torch"), "get_num_threads", lambda: None)()
+    if threads == 1:
+        function(arguments, False)
+        return
+    # A task that finds no thread is queued all the same, and must not write the outputs again later.
+    pending, turn = [function], threading.Lock()
+
     def launch(_alive: object) -> None:
-        function(arguments, True)
+        if threads != getattr(_leader, "threads", None) and (openmp := _openmp()):
+            openmp.set_threads(threads)
+            _leader.threads = threads
+        with turn:
+            if pending:
+                pending.pop()(arguments, True)
 
     try:
         # The task holds the arrays, since an interrupt can end the wait while the kernel still runs.
         task = leaders.submit(launch, arrays)
-    except RuntimeError:  # Python is shutting down, and starts no more tasks.
-        function(arguments, False)
+    except RuntimeError:  # Python is shutting down, or cannot start a thread.
+        with turn:
+            if pending:
+                pending.pop()(arguments, False)
     else:
         task.result()

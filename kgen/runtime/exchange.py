@@ -4,31 +4,34 @@ NumPy arrays, CuPy arrays and tensors on a GPU are taken as they are. The rest c
 `__cuda_array_interface__`, which make the current stream wait for whatever is still writing them.
 """
 
+import operator
 import sys
-import threading
-from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from kgen.errors import CallError
-from kgen.runtime.arrays import is_cupy, is_tensor, layout_of, numpy_as_tensor, tensor_as_numpy
+from kgen.runtime.arrays import HOST, is_cupy, is_tensor, layout_of, numpy_as_tensor, tensor_as_numpy
+from kgen.runtime.driver import beside_captures
 from kgen.runtime.libraries import library_of, load_cupy
+from kgen.runtime.lifetimes import keep_while_used
+from kgen.runtime.tensors import needs_gradient, why_unreadable
 
 # DLPack's numbers for memory that the host can read: its own, and pinned.
 _ON_HOST, _ON_GPU = (1, 3), (2, 13)
-
-# Their owners cannot know that a kernel still reads these views, so each is kept until its event.
-_in_use: deque[tuple[Any, object]] = deque()
-_releasing = threading.Lock()
+_PLAIN = frozenset([int, float, bool, str, type(None)])
+# NumPy's limit.
+_MOST_DIMENSIONS = 64
+# An array larger than this was not meant as a list's item or a param.
+_MOST_READ = 2**24
 
 
 def is_array(value: Any) -> bool:
-    protocols = ("__dlpack__", "__cuda_array_interface__")
-    return not isinstance(value, np.generic) and any(
-        hasattr(type(value), p) or p in getattr(value, "__dict__", ()) for p in protocols
-    )
+    if type(value) in _PLAIN or isinstance(value, np.generic):
+        return False
+    kind, own = type(value), getattr(value, "__dict__", ())
+    return any(hasattr(kind, p) or p in own for p in ("__dlpack__", "__cuda_array_interface__"))
 
 
 def _is_read_only(array: Any) -> bool:
@@ -37,60 +40,125 @@ def _is_read_only(array: Any) -> bool:
     return bool(interface["data"][1] if interface else hasattr(type(array), "__cuda_array_interface__"))
 
 
+def _current_streams(device: int) -> tuple[int, int]:
+    """CuPy's and PyTorch's."""
+    torch = sys.modules.get("torch")
+    of_torch = torch._C._cuda_getCurrentRawStream(device) if torch and torch.cuda.is_initialized() else 0
+    return load_cupy().cuda.get_current_stream(device).ptr, of_torch
+
+
+def _any_captures(streams: tuple[int, int]) -> bool:
+    """The null stream never does, and may not be asked while another one does."""
+    captures = load_cupy().cuda.runtime.streamIsCapturing
+    return any(captures(stream) for stream in streams if stream)
+
+
+def _hand_over(device: int, to_torch: bool) -> None:
+    """Makes one library's stream wait for the other's, except in a capture, which does not allow it.
+
+    Their own `__dlpack__` would do this, but fails in a capture, and on the per-thread stream.
+    """
+    streams = _current_streams(device)
+    if streams[0] != streams[1] and not _any_captures(streams):
+        cuda, (owner, user) = load_cupy().cuda, streams if to_torch else streams[::-1]
+        with cuda.Device(device):
+            written = cuda.Event(disable_timing=True)
+            cuda.runtime.eventRecord(written.ptr, owner)
+            cuda.runtime.streamWaitEvent(user, written.ptr)
+
+
+def _flipped(tensor: Any, dimensions: list[int]) -> Any:
+    """By way of bytes, since PyTorch flips only some dtypes."""
+    as_bytes = tensor.unsqueeze(-1).view(sys.modules["torch"].uint8)
+    return as_bytes.flip(dimensions).flatten().view(tensor.dtype).view(tensor.shape)
+
+
 class Exchange:
     """`arrays` has a call's inputs, and then its outs, whose names are in `written`."""
 
     def __init__(self, op: str, arrays: Mapping[str, Any], written: Sequence[str]) -> None:
         self.op, self.arrays, self.written = op, arrays, written
         self.first: Any = next(iter(arrays.values()), None)
+        # For each array that runs backwards: a tensor that reads it forwards, and along which dimensions.
+        self.reversed: dict[str, tuple[Any, list[int]]] = {}
         self.views = {name: self._view(name, array) for name, array in arrays.items()}
         self.borrowed = [name for name, view in self.views.items() if view is not arrays[name]]
 
     def _view(self, name: str, array: Any) -> Any:
         if isinstance(array, np.ndarray):
+            if hasattr(type(array), "mask"):
+                raise self._refused(name, "is a masked array, whose mask would be ignored. Use `.filled()`")
             return array
         if is_tensor(array):
             array = self._plain_tensor(name, array)
             if not array.is_cuda:
                 return tensor_as_numpy(array)
-            return array if is_tensor(self.first) else load_cupy().from_dlpack(array.detach())
+            return array if is_tensor(self.first) else self._as_cupy(array)
         if not is_cupy(array):
             array = self._imported(name, array)
         as_tensor = is_cupy(array) and is_tensor(self.first) and self.first.is_cuda
-        return sys.modules["torch"].from_dlpack(array) if as_tensor else array
+        return self._as_tensor(name, array) if as_tensor else array
+
+    def _refused(self, name: str, problem: str) -> CallError:
+        return CallError(f"{self.op}: `{name}` {problem}.")
 
     def _plain_tensor(self, name: str, tensor: Any) -> Any:
-        torch = sys.modules["torch"]
-        if tensor.requires_grad and torch.is_grad_enabled():
-            problem = "needs a gradient, which a plain call would drop. Use `as_torch()`, or `.detach()`"
-        elif tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-            problem = "is a sparse, nested or quantized tensor, and kgen takes dense ones"
-        elif tensor.device.type not in ("cpu", "cuda"):
-            problem = f"is on the device `{tensor.device}`, and kgen runs on CUDA GPUs and the CPU"
-        elif layout_of(tensor) is None:
-            problem = f"has the dtype {tensor.dtype}, which kgen does not take"
-        elif tensor.is_neg() and name in self.written:
-            problem = "is a negated view, which cannot be written to"
-        else:
-            return tensor.resolve_neg()
-        raise CallError(f"{self.op}: `{name}` {problem}.")
+        if needs_gradient(tensor):
+            raise self._refused(
+                name, "needs a gradient, which a plain call would drop. Use `as_torch()`, or `.detach()`"
+            )
+        if problem := why_unreadable(tensor):
+            raise self._refused(name, problem)
+        if tensor.is_neg() and name in self.written:
+            raise self._refused(name, "is a negated view, which cannot be written to")
+        return tensor.resolve_neg()
+
+    def _as_cupy(self, tensor: Any) -> Any:
+        _hand_over(tensor.get_device(), to_torch=False)
+        return load_cupy().from_dlpack(sys.modules["torch"].utils.dlpack.to_dlpack(tensor.detach()))
+
+    def _as_tensor(self, name: str, array: Any) -> Any:
+        """A tensor's strides count whole elements, and PyTorch aborts on one that is negative."""
+        if any(s % array.itemsize for s, n in zip(array.strides, array.shape, strict=True) if n > 1):
+            raise self._refused(name, "has strides that split its elements, so it cannot go beside a tensor")
+        backwards = [i for i, stride in enumerate(array.strides) if stride < 0]
+        if backwards:
+            shape, strides = array.shape, array.strides
+            start = sum(strides[i] * max(shape[i] - 1, 0) for i in backwards)
+            array = load_cupy().ndarray(shape, array.dtype, array.data + start, tuple(map(abs, strides)))
+        _hand_over(array.data.device_id, to_torch=True)
+        tensor = sys.modules["torch"].from_dlpack(array.__dlpack__(stream=-1))
+        if not backwards:
+            return tensor
+        self.reversed[name] = tensor, backwards
+        return _flipped(tensor, backwards)
 
     def _imported(self, name: str, array: Any) -> Any:
         place = array.__dlpack_device__()[0] if hasattr(array, "__dlpack__") else None
         if place not in (None, *_ON_HOST, *_ON_GPU):
-            raise CallError(f"{self.op}: `{name}` is on a device that is neither a CUDA GPU nor the CPU.")
+            raise self._refused(name, "is on a device that is neither a CUDA GPU nor the CPU")
         try:
             if place in _ON_HOST:
                 # NumPy's DLPack has no bfloat16.
                 return np.asarray(array) if hasattr(array, "__array__") else np.from_dlpack(array)
             if name in self.written and _is_read_only(array):
                 raise ValueError("it is read-only")
-            return load_cupy().from_dlpack(array) if place else load_cupy().asarray(array)
+            cupy = load_cupy()
+            share = cupy.from_dlpack if place else cupy.asarray
+            if not _any_captures(_current_streams(cupy.cuda.runtime.getDevice())):
+                return share(array)
+            with beside_captures(), cupy.cuda.Stream(non_blocking=True) as outside:
+                view = share(array)
+                outside.synchronize()
+            return view
         except (BufferError, TypeError, ValueError) as error:
-            raise CallError(f"{self.op}: `{name}` cannot be shared with kgen: {error}.") from None
+            raise self._refused(name, f"cannot be shared with kgen: {error}") from None
 
     def finish(self, outputs: Sequence[Any]) -> list[Any]:
         """The outputs of a call on the views, as the caller's own arrays or of the first one's kind."""
+        for name, (forwards, dimensions) in self.reversed.items():
+            if name in self.written:
+                forwards.copy_(_flipped(self.views[name], dimensions))
         given = {id(self.views[name]): self.arrays[name] for name in self.written}
         on_gpu = not isinstance(outputs[0], np.ndarray)
         if on_gpu:
@@ -111,14 +179,50 @@ class Exchange:
         return namespace.from_dlpack(output) if on_gpu else namespace.asarray(output)
 
     def _protect_borrowed(self, output: Any) -> None:
-        cupy, layout = load_cupy(), layout_of(output)
-        assert layout is not None
-        with cupy.cuda.Device(layout.device):
-            done = cupy.cuda.Event(disable_timing=True)
-            cupy.cuda.runtime.eventRecord(done.ptr, library_of(output).stream(layout.device))
-        if set(self.borrowed) & set(self.written):
-            done.synchronize()  # No protocol lets us make the owner's stream wait.
-        with _releasing:
-            _in_use.append((done, [self.views[name] for name in self.borrowed]))
-            while _in_use and _in_use[0][0].done:
-                _in_use.popleft()
+        """Their owners cannot know that a kernel is still using them."""
+        library = library_of(output)
+        device = library.device_of(output)
+        if library.current_device() != device:
+            with library.on_device(device):
+                return self._protect_borrowed(output)
+        stream = library.stream(device)
+        if any(name in self.borrowed for name in self.written) and not library.is_capturing(device):
+            # No protocol lets us make the owner's stream wait.
+            load_cupy().cuda.runtime.streamSynchronize(stream)
+        else:
+            keep_while_used(([self.views[name] for name in self.borrowed], self.reversed), device, stream)
+
+
+def refuse_gradient(op: str, name: str, tensor: Any) -> None:
+    """For a tensor that stands for a number."""
+    if needs_gradient(tensor):
+        raise CallError(
+            f"{op}: `{name}` needs a gradient, but is read as a number. Make it an input's array."
+        )
+
+
+def python_value(op: str, name: str, value: Any, depth: int = 0) -> Any:
+    """A value with each array in it read as numbers and lists. One that has none comes back itself."""
+    if isinstance(value, list | tuple):
+        if depth == _MOST_DIMENSIONS:
+            raise CallError(f"{op}: `{name}` is a list nested more than {_MOST_DIMENSIONS} deep.")
+        if {*map(type, value)} <= _PLAIN:
+            return value
+        items = [python_value(op, name, item, depth + 1) for item in value]
+        return value if all(map(operator.is_, items, value)) else items
+    if not is_array(value):
+        return value
+    if is_tensor(value):
+        refuse_gradient(op, name, value)
+    view = Exchange(op, {name: value}, []).views[name]
+    layout = layout_of(view)
+    assert layout is not None
+    if layout.size > _MOST_READ:
+        raise CallError(f"{op}: `{name}` is read as numbers, but has an array of shape {layout.shape}.")
+    if layout.device == HOST:
+        return view.tolist()
+    if _any_captures(_current_streams(layout.device)):
+        raise CallError(
+            f"{op}: `{name}` is read as a number, which a capture cannot wait for. Make it an input's array."
+        )
+    return library_of(view).to_host(view).tolist()

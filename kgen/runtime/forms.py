@@ -1,5 +1,9 @@
-"""Everything about a call's arguments but the contents of its arrays. Calls of one form share a launcher."""
+"""Everything about a call's arguments but the contents of its arrays. Calls of one form share a launcher.
 
+So a form tells all only where each array is an input or an output, and none is read as a number.
+"""
+
+import operator
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -14,8 +18,12 @@ def _of_cupy(array: Any) -> Hashable:
 
 def _of_tensor(tensor: Any) -> Hashable:
     tracked = tensor.requires_grad and sys.modules["torch"].is_grad_enabled()
-    place = tensor.data_ptr() & 15, tensor.get_device(), tensor.is_cuda
-    return tensor.shape, tensor.stride(), tensor.dtype, place, tracked, tensor.is_neg()
+    # One with no storage has no address either.
+    alignment = address & 15 if (address := tensor.data_ptr()) else None
+    return (
+        tensor.shape, tensor.stride(), tensor.dtype, alignment, tensor.get_device(), tensor.is_cuda,
+        tracked, tensor.is_neg(),
+    )  # fmt: skip
 
 
 class _Describers(dict[type, Callable[[Any], Hashable]]):
@@ -44,5 +52,6 @@ def _of_items(items: Iterable[Any]) -> Hashable:
 
 
 # Their text tells 1 from 1.0 and from True, and the two zeros apart, and makes NaN equal to itself.
-describers = _Describers(dict.fromkeys([int, float, bool, str, type, type(None)], repr))
+describers = _Describers(dict.fromkeys([float, bool, str, type, type(None)], repr))
+describers[int] = operator.index
 describers[tuple] = describers[list] = _of_items

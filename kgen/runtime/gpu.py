@@ -4,19 +4,18 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 from kgen.errors import Error
-from kgen.runtime.driver import EarlyLaunch
+from kgen.runtime.arrays import layout_of
+from kgen.runtime.driver import EarlyLaunch, beside_captures
 from kgen.runtime.executable import Executable, Step
-from kgen.runtime.libraries import Library, library_of, load_cupy, packed
+from kgen.runtime.libraries import Library, Reserved, library_of, load_cupy, packed
+from kgen.runtime.lifetimes import keep_while_used
 from kgen.runtime.nvrtc import cubin
 from kgen.runtime.tensor_maps import EncodedMap
-
-_MOST_WORKSPACES = 256
-_PER_THREAD_STREAM = 2
+from kgen.runtime.workspaces import new_workspace, workspace_of
 
 
 def has_gpu() -> bool:
@@ -25,6 +24,11 @@ def has_gpu() -> bool:
     except Error:
         return False
     return True
+
+
+@cache
+def _device_count() -> int:
+    return int(load_cupy().cuda.runtime.getDeviceCount())
 
 
 @cache
@@ -65,21 +69,6 @@ def _launch(source: str, step: Step, device: int) -> Callable[[int, int, int], N
     return partial(load_cupy().cuda.driver.launchKernel, function, *grid)
 
 
-@dataclass(frozen=True)
-class _Workspace:
-    """Memory for the kernels of one stream, which run one after another and so can share it."""
-
-    scratch_bytes: int
-    zeroed_bytes: int
-    scratch: tuple[object, int]
-    zeroed: tuple[object, int]
-
-
-_workspaces: dict[tuple[Library, int, int, int], _Workspace] = {}
-# A graph replays its launches at any later time, so what they use is never shared or freed.
-_captured: dict[int, object] = {}
-
-
 class _Parameters(threading.local):
     """Parameters in the form that the driver takes: a table of addresses for each launch.
 
@@ -92,7 +81,7 @@ class _Parameters(threading.local):
         pointers = (ctypes.c_uint64 * len(names))()
         self.memory: list[Any] = []
         launches, maps = [], []
-        with cupy.cuda.Device(device):
+        with cupy.cuda.Device(device), beside_captures():
             cupy.cuda.runtime.setDevice(device)  # This gives a new thread the context that the driver needs.
             for step in executable.steps:
                 numbers = (ctypes.c_uint64 * len(step.numbers))(*step.slots)
@@ -114,7 +103,6 @@ class Launcher:
     """
 
     def __init__(self, executable: Executable, device: int, like: Any = None, constants: Any = None) -> None:
-        self.cupy = cupy = load_cupy()
         self.library = library = library_of(like)
         self.device, self.parameters = device, _Parameters(executable, device)
         self.forms = list(executable.outputs.values())
@@ -124,17 +112,19 @@ class Launcher:
         # Another thread's launch could come between two of ours, so those keep their scratch private.
         self.shares_scratch = len(executable.steps) == 1
         self.constants = {
-            executable.inputs.index(n): _upload(a, device) for n, a in (constants or {}).items()
+            executable.inputs.index(n): _upload(a, library, device) for n, a in (constants or {}).items()
         }
         self.needs_memory = bool(executable.scratch or executable.zeroed or constants)
         self.pointer, self.stream = library.pointer, library.stream
-        self.current_device = cupy.cuda.runtime.getDevice
+        self.current_device, self.may_be_elsewhere = library.current_device, _device_count() > 1
+        # How far before and after its pointer each input and given output reaches, once that is needed.
+        self.reaches: list[tuple[int, int]] | None = None
 
     def run(self, inputs: Sequence[Any], outs: Sequence[Any] | None = None) -> Sequence[Any]:
         """`inputs` leaves the constants out."""
         device = self.device
-        if self.current_device() != device:
-            with self.cupy.cuda.Device(device):
+        if self.may_be_elsewhere and self.current_device() != device:
+            with self.library.on_device(device):
                 return self.run(inputs, outs)
         outs = self.allocate() if outs is None else self._completed(outs)
         fill, maps, launches = self.parameters.ready
@@ -150,14 +140,20 @@ class Launcher:
         return outs
 
     def may_share_memory(self, inputs: Sequence[Any], outs: Sequence[Any]) -> bool:
-        """A quick test, by the allocations that the arrays are views of."""
-        written = [self.library.allocation(out) for out in outs if out is not None]
-        spans = [*written, *map(self.library.allocation, inputs)]
-        return any(
-            not (size and other_size) or (start < other + other_size and other < start + size)
-            for i, (start, size) in enumerate(written)
-            for other, other_size in spans[i + 1 :]
-        )
+        """A quick test, by the first and last byte of each array."""
+        arrays = [out for out in outs if out is not None]
+        written = len(arrays)
+        arrays += inputs
+        if self.reaches is None:
+            self.reaches = [*map(_reach, arrays)]
+        pairs = zip(map(self.pointer, arrays), self.reaches)  # noqa: B905
+        spans = [(pointer + low, pointer + high) for pointer, (low, high) in pairs]
+        for i in range(written):
+            low, high = spans[i]
+            for other_low, other_high in spans[i + 1 :]:
+                if low < other_high and other_low < high:
+                    return True
+        return False
 
     def _completed(self, outs: Sequence[Any]) -> list[Any]:
         self.library.mark_written([out for out in outs if out is not None])
@@ -167,46 +163,38 @@ class Launcher:
     def _add_memory(self, pointers: list[int], stream: int) -> object:
         """Adds the addresses of the constants and of the scratch, and returns what keeps that."""
         library, device = self.library, self.device
-        for place, constant in self.constants.items():
-            pointers.insert(place, constant.data.ptr)
+        for place, (_, address) in self.constants.items():
+            pointers.insert(place, address)
         if library.is_capturing(device):
-            workspace = self._workspace(self.scratch_bytes, self.zeroed_bytes)
+            # A graph replays at any later time and on any stream, so it shares nothing that is written.
+            workspace = new_workspace(library.reserve, stream, self.scratch_bytes, self.zeroed_bytes)
             scratch = workspace.scratch
-            kept = [self.constants] if library.graphs_own_memory else [self.constants, workspace]
-            _captured.update((id(memory), memory) for memory in kept if memory)
+            if self.constants or not library.graphs_own_memory:
+                kept = self.constants if library.graphs_own_memory else (self.constants, workspace)
+                keep_while_used(kept, device, stream)
         else:
-            key = (library, device, stream, threading.get_ident() if stream == _PER_THREAD_STREAM else 0)
-            shared_bytes, old = self.scratch_bytes * self.shares_scratch, _workspaces.get(key)
-            if old and old.scratch_bytes >= shared_bytes and old.zeroed_bytes >= self.zeroed_bytes:
-                workspace = old
-            else:
-                if len(_workspaces) >= _MOST_WORKSPACES:
-                    _workspaces.clear()
-                sizes = (old.scratch_bytes, old.zeroed_bytes) if old else (0, 0)
-                workspace = self._workspace(max(sizes[0], shared_bytes), max(sizes[1], self.zeroed_bytes))
-                _workspaces[key] = workspace
-            scratch = (
-                workspace.scratch if self.shares_scratch else library.reserve(self.scratch_bytes, device)
-            )
+            shared_bytes = self.scratch_bytes * self.shares_scratch
+            workspace = workspace_of(library, device, stream, shared_bytes, self.zeroed_bytes)
+            scratch = workspace.scratch if self.shares_scratch else library.reserve(self.scratch_bytes)
         pointers += map(scratch[1].__add__, self.scratch_offsets)
         pointers += map(workspace.zeroed[1].__add__, self.zeroed_offsets)
         return workspace, scratch
 
-    def _workspace(self, scratch_bytes: int, zeroed_bytes: int) -> _Workspace:
-        reserve = partial(self.library.reserve, device=self.device)
-        return _Workspace(
-            scratch_bytes, zeroed_bytes, reserve(scratch_bytes), reserve(zeroed_bytes, zeroed=True)
-        )
+
+def _reach(array: Any) -> tuple[int, int]:
+    layout = layout_of(array)
+    assert layout is not None
+    low, high = layout.span
+    return low - layout.address, high - layout.address
 
 
-def _upload(array: Any, device: int) -> Any:
-    """A small host array on a GPU, ready for any stream to read."""
-    cupy = load_cupy()
-    with cupy.cuda.Device(device):
-        # Its own allocation: a pool would hand it out again while another stream still reads it.
-        memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(max(array.nbytes, 1)), 0)
-        copy = cupy.ndarray(array.shape, array.dtype, memory)
-        stream = cupy.cuda.Stream(non_blocking=True)
-        copy.set(array, stream)
+def _upload(array: Any, library: Library, device: int) -> Reserved:
+    """A dense host array on a GPU, ready for any stream to read."""
+    cuda = load_cupy().cuda
+    with cuda.Device(device), beside_captures():
+        # A pool would hand the memory out again while another stream still reads it.
+        memory, address = library.reserve_outside_pool(max(array.nbytes, 1))
+        stream, direction = cuda.Stream(non_blocking=True), cuda.runtime.memcpyHostToDevice
+        cuda.runtime.memcpyAsync(address, array.ctypes.data, array.nbytes, direction, stream.ptr)
         stream.synchronize()
-    return copy
+    return memory, address

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import starmap
@@ -13,9 +14,12 @@ import numpy as np
 from kgen.dtypes import Array, from_numpy
 from kgen.errors import Error
 from kgen.runtime.arrays import is_tensor, tensor_as_numpy
+from kgen.runtime.driver import beside_captures
 from kgen.runtime.nvrtc import INSTALL_HINT
 
 Form = tuple[tuple[int, ...], np.dtype[Any]]
+# What keeps some memory, and its address.
+Reserved = tuple[object, int]
 
 _ALIGNMENT = 256
 _POOLED_BYTES = 2**16
@@ -43,14 +47,38 @@ def packed(sizes: Iterable[int]) -> tuple[list[int], int]:
     return starts, end
 
 
+class _Allocation:
+    """Memory on the current device that may come and go in a capture. Freeing it waits for the GPU."""
+
+    def __init__(self, size: int) -> None:
+        with beside_captures():
+            held = [load_cupy().cuda.Memory(size)]
+        self.address: int = held[0].ptr
+        weakref.finalize(self, beside_captures()(held.clear)).atexit = False
+
+
+def _outside_pool(size: int, empty_pool: Callable[[], None]) -> Reserved:
+    try:
+        allocation = _Allocation(size)
+    except RuntimeError:  # The pool may be holding all that is free.
+        empty_pool()
+        allocation = _Allocation(size)
+    return allocation, allocation.address
+
+
 class CuPy:
     # Whether memory that a captured graph uses stays the graph's after it is freed.
     graphs_own_memory = False
+    # Whether memory that outlasts a call can come from the library's pool.
+    pools_workspaces = True
 
     def __init__(self) -> None:
         self.module = cupy = load_cupy()
         self.pointer: Callable[[Any], int] = attrgetter("data.ptr")
+        self.device_of: Callable[[Any], int] = attrgetter("data.device_id")
         self.current_stream = cupy.cuda.get_current_stream
+        self.current_device: Callable[[], int] = cupy.cuda.runtime.getDevice
+        self.on_device = cupy.cuda.Device
 
     def stream(self, device: int) -> int:
         return self.current_stream(device).ptr  # type: ignore[no-any-return]
@@ -78,19 +106,24 @@ class CuPy:
 
         return pooled
 
-    def reserve(self, size: int, device: int, zeroed: bool = False) -> tuple[object, int]:
-        """Memory for the current stream: what keeps it, and its address."""
-        memory, stream = self.module.cuda.alloc(size), self.current_stream(device)
-        if zeroed:
-            memory.memset_async(0, size, stream)
-        return (memory, stream), memory.ptr  # While the stream lives, no other can get its handle.
+    def reserve(self, size: int) -> Reserved:
+        """Memory for the current stream."""
+        memory = self.module.cuda.alloc(size)
+        return memory, memory.ptr
 
-    def allocation(self, array: Any) -> tuple[int, int]:
-        """The address and size of what an array is a view of. Borrowed memory may have no size."""
-        return array.data.mem.ptr, array.data.mem.size
+    def reserve_outside_pool(self, size: int) -> Reserved:
+        return _outside_pool(size, self.module.get_default_memory_pool().free_all_blocks)
+
+    def when_stream_is_dropped(self, device: int, action: Callable[[], object]) -> None:
+        weakref.finalize(self.current_stream(device), action)
 
     def copy(self, array: Any) -> Any:
-        return array.copy()
+        with array.device:
+            return array.copy()
+
+    def assign(self, out: Any, values: Any) -> None:
+        with out.device:
+            out[...] = values
 
     def to_host(self, array: Any) -> Array:
         return array.get()  # type: ignore[no-any-return]
@@ -101,15 +134,21 @@ class CuPy:
 
 class PyTorch:
     graphs_own_memory = True
+    # `torch.compile` warms a graph up inside the graph's pool, and fails if anything is left there.
+    pools_workspaces = False
 
     def __init__(self) -> None:
         self.module = torch = sys.modules["torch"]
         self.pointer: Callable[[Any], int] = torch.Tensor.data_ptr
+        self.device_of: Callable[[Any], int] = torch.Tensor.get_device
         # The public way builds a Stream object, which costs as much as a launch.
         self.stream: Callable[[int], int] = torch._C._cuda_getCurrentRawStream
+        # PyTorch puts off a return to a GPU that it has not used, so its current one can differ from CUDA's.
+        self.current_device: Callable[[], int] = torch._C._cuda_getDevice
+        self.on_device = torch.cuda.device
 
     def is_capturing(self, device: int) -> bool:
-        return self.module.cuda.is_current_stream_capturing()  # type: ignore[no-any-return]
+        return self.module._C._cuda_isCurrentStreamCapturing()  # type: ignore[no-any-return]
 
     def allocator(self, forms: Sequence[Form]) -> Callable[[], list[Any]]:
         torch = self.module
@@ -124,17 +163,22 @@ class PyTorch:
             return lambda: [new(shape, strides, kind)]
         return lambda: [*starmap(new, described)]
 
-    def reserve(self, size: int, device: int, zeroed: bool = False) -> tuple[object, int]:
+    def reserve(self, size: int) -> Reserved:
         torch = self.module
-        memory = (torch.zeros if zeroed else torch.empty)(size, dtype=torch.uint8, device=device)
+        memory = torch._C._dynamo.guards._empty_strided_cuda((size,), (1,), torch.uint8)
         return memory, memory.data_ptr()
 
-    def allocation(self, array: Any) -> tuple[int, int]:
-        storage = array.untyped_storage()
-        return storage.data_ptr(), storage.nbytes()
+    def reserve_outside_pool(self, size: int) -> Reserved:
+        return _outside_pool(size, self.module.cuda.empty_cache)
+
+    def when_stream_is_dropped(self, device: int, action: Callable[[], object]) -> None:
+        """Never: its streams come from a small pool."""
 
     def copy(self, array: Any) -> Any:
         return array.clone()
+
+    def assign(self, out: Any, values: Any) -> None:
+        out.copy_(values)
 
     def to_host(self, array: Any) -> Array:
         return tensor_as_numpy(array.cpu())

@@ -1,0 +1,54 @@
+"""The dtypes that an op's inputs take under `torch.autocast`."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+from kgen.dtypes import FLOAT32, DType
+from kgen.ir.nodes import Node, Reduce, is_call, walk
+from kgen.lang.program import resolve_types, typical_program
+from kgen.lang.spec import Spec
+
+
+@lru_cache(maxsize=1024)
+def has_matrix_product(spec: Spec) -> bool:
+    """Whether it sums a product of two values that each have an axis of their own."""
+
+    def is_product(node: Node) -> bool:
+        if not (isinstance(node, Reduce) and node.how in ("sum", "mean")):
+            return False
+        parts = walk(node.args, lambda part: not is_call(part, "multiply", "divide", "negative"))
+        factors = [part for part in parts if not is_call(part, "multiply", "divide", "negative")]
+        free = {factor.axes - set(node.over) for factor in factors if factor.axes & set(node.over)}
+        return any(a - b and b - a for a in free for b in free)
+
+    return any(map(is_product, typical_program(spec).nodes))
+
+
+def casts(spec: Spec, given: Mapping[str, DType], low: DType) -> dict[str, DType]:
+    """The new dtype of each input that changes, where `low` is autocast's own.
+
+    A spec with a matrix product takes `low` for float32. In any other, the inputs that share a type variable
+    take the widest of their dtypes.
+    """
+    floats = {name: dtype for name, dtype in given.items() if dtype.is_float}
+    shared: dict[str, set[DType]] = {}
+    for name, dtype in floats.items():
+        shared.setdefault(spec.inputs[name].type, set()).add(dtype)
+    if not has_matrix_product(spec):
+        widest = {name: _widest(shared[spec.inputs[name].type]) for name in floats}
+        return {name: dtype for name, dtype in widest.items() if dtype is not floats[name]}
+    bound = {spec.inputs[name].type: dtype for name, dtype in given.items()}
+    bound |= {
+        variable: low
+        for variable, dtypes in shared.items()
+        if dtypes <= {FLOAT32, low} and low in spec.types.get(variable, ())
+    }
+    types = resolve_types(spec, bound)
+    return {n: low for n, dtype in floats.items() if dtype is FLOAT32 and types[spec.inputs[n].type] is low}
+
+
+def _widest(dtypes: set[DType]) -> DType:
+    """Neither 16-bit float holds the other."""
+    size = max(dtype.size for dtype in dtypes)
+    widest = [dtype for dtype in dtypes if dtype.size == size]
+    return widest[0] if len(widest) == 1 else FLOAT32

@@ -28,7 +28,7 @@ lint: .venv/dev
 generated: .venv/dev
 	rm -f generated/*.cu
 	for spec in specs/*.toml; do $(BIN)/kgen gen $$spec -o generated/$$(basename $$spec .toml).cu || exit; done
-	$(BIN)/python -c "from kgen import documentation, ops; print(documentation.stub(getattr(ops, n).spec for n in dir(ops)), end='')" > kgen/ops.pyi
+	$(BIN)/python -c "from kgen import ops; from kgen.api import documentation; print(documentation.stub(getattr(ops, n).spec for n in dir(ops)), end='')" > kgen/ops.pyi
 
 # The extra that suits the driver and the GPUs, if there are any. CUDA 13 cannot compile for those before 7.5.
 DRIVER = $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA [A-Z ]*Version *: *\(1[2-9]\).*/\1/p')

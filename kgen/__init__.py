@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from kgen import ops
+from kgen.api.op import Op, define, load, loads
 from kgen.errors import CallError, Error, KernelFault, Mismatch, SpecError
-from kgen.op import Op, define, load, loads
 
 if TYPE_CHECKING:
     from kgen import strategies

@@ -1,8 +1,8 @@
 """The stock ops, each loaded from `specs/` when it is first used: `kgen.ops.argmax(x, axis=1)`."""
 
 from kgen import errors as _errors
-from kgen import op as _op
 from kgen import resources as _resources
+from kgen.api import op as _op
 
 
 def __dir__() -> list[str]:

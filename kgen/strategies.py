@@ -11,9 +11,9 @@ import numpy as np
 from hypothesis import reject
 from hypothesis import strategies as st
 
+from kgen.api.op import Op
 from kgen.dtypes import Array, from_numpy
 from kgen.errors import CallError
-from kgen.op import Op
 from kgen.verify.choices import Choices
 from kgen.verify.drawing import Drawer, draw_view
 from kgen.verify.values import KINDS, draw_values

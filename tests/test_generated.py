@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kgen
-from kgen import documentation
+from kgen.api import documentation
 from kgen.call import resolve
 from kgen.cli.arguments import typical_arguments
 from kgen.emit.library import identifiers, primitive_names

@@ -82,7 +82,7 @@ def test_memory_stays_flat_over_100_000_calls_from_8_streams(library):
 
 def test_the_import_is_light():
     modules = python("import kgen, sys; kgen.ops.sum([1.0]); print(*sys.modules)").split()
-    assert "kgen.op" in modules and not {"cupy", "torch", "hypothesis", "jax", "ml_dtypes"} & set(modules)
+    assert "kgen.api.op" in modules and not {"cupy", "torch", "hypothesis", "jax", "ml_dtypes"} & set(modules)
 
 
 def test_an_op_has_a_signature_and_a_docstring():

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from kgen import ops
+from kgen.api.op import Op, load
 from kgen.call import resolve
 from kgen.cli.files import file_named, read_array
 from kgen.dtypes import DTYPES, Array
 from kgen.errors import CallError, SpecError, did_you_mean
 from kgen.lang.program import resolve_types, typical_program
 from kgen.lang.shapes import WrongLength
-from kgen.op import Op, load
 from kgen.runtime.arrays import phantom
 
 # A typical call has about this many elements in its largest input.

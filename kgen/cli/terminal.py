@@ -8,9 +8,9 @@ import typer
 from rich.console import Console
 from rich.syntax import Syntax
 
+from kgen.api.op import Op
 from kgen.cli.arguments import find_op, parse_arguments, typical_arguments
 from kgen.errors import Error
-from kgen.op import Op
 from kgen.target import GPUS, Target, target_for
 
 SpecName = Annotated[str, typer.Argument(metavar="SPEC", help="A spec file, or the name of a stock op.")]

@@ -12,10 +12,10 @@ import typer
 from rich.progress import Progress
 from rich.table import Table
 
+from kgen.api.op import loads, read_spec
 from kgen.cli.terminal import SpecName, Words, console, described_call, print_code
 from kgen.cli.writing import check_replaceable, starting_with, write_file
 from kgen.errors import CallError, Error
-from kgen.op import loads, read_spec
 from kgen.runtime.gpu import has_gpu
 
 _is_figures = starting_with(rb'(?s)\[\s*\{\s*"op": .*"limit_microseconds": ')

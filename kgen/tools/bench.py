@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from kgen.api.op import Op
 from kgen.call import Call
 from kgen.dtypes import FLOAT32, FLOAT64, from_numpy
 from kgen.ir.nodes import At, Input
 from kgen.lower.nest import Read
-from kgen.op import Op
 from kgen.pipeline import compile_call, plan_call
 from kgen.running import check_fit_on_gpu, target_of
 from kgen.runtime import gpu, nvrtc

@@ -10,6 +10,7 @@ from functools import cache
 from itertools import product
 from typing import Any, cast
 
+from kgen.api.op import Op, define
 from kgen.call import Call
 from kgen.dtypes import from_numpy
 from kgen.errors import Error
@@ -17,7 +18,6 @@ from kgen.ir.nodes import BATCH
 from kgen.lang.parse import parse_schedule
 from kgen.lang.spec import Schedule
 from kgen.lower.loops import axes_of
-from kgen.op import Op, define
 from kgen.pipeline import compile_call, plan_call
 from kgen.runtime.executable import Executable
 from kgen.schedule.maps import Tile

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
+from kgen.api.caller import Caller
+from kgen.api.torch_shapes import fake_outputs
 from kgen.call import bound_arguments, signature
-from kgen.caller import Caller
 from kgen.emit.names import identifier
 from kgen.errors import Error
 from kgen.lang.parse import listed
 from kgen.lang.spec import Spec
 from kgen.runtime.exchange import python_value
-from kgen.torch_shapes import fake_outputs
 
 _registered: set[str] = set()
 

@@ -15,14 +15,14 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental import symbolic_shapes
 
-from kgen.autocast import casts
+from kgen.api.autocast import casts
+from kgen.api.caller import Caller, specs
+from kgen.api.torch_ops import Backward, Passing, names_of, register
 from kgen.call import free_type, signature
-from kgen.caller import Caller, specs
 from kgen.dtypes import named
 from kgen.errors import CallError
 from kgen.runtime.exchange import python_value, refuse_gradient
 from kgen.runtime.tensors import interception_test, may_have_tangent, needs_gradient
-from kgen.torch_ops import Backward, Passing, names_of, register
 
 _any_autocast = torch._C._is_any_autocast_enabled
 constant = torch.compiler.assume_constant_result

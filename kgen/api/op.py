@@ -8,10 +8,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from kgen.autocast import has_matrix_product
+from kgen.api.autocast import has_matrix_product
+from kgen.api.caller import Caller, Veto, host_memory
+from kgen.api.documentation import CudaSource, docstring
 from kgen.call import Call, signature
-from kgen.caller import Caller, Veto, host_memory
-from kgen.documentation import CudaSource, docstring
 from kgen.dtypes import FLOAT32
 from kgen.errors import CallError, SpecError
 from kgen.lang.parse import listed, parse_keys, parse_text
@@ -46,7 +46,7 @@ class Op(Caller):
         if not hasattr(torch, "compiler"):  # It is not imported, or another thread is still at that.
             return super()._new_call(args, keywords, form)
         if torch.compiler.is_dynamo_compiling() or interception_test(autocast=True)():
-            from kgen.torch_calls import plain_call
+            from kgen.api.torch_calls import plain_call
 
             if (result := plain_call(self, args, keywords)) is not None:
                 return result
@@ -113,7 +113,7 @@ class Op(Caller):
         arguments, its outputs, and `grad_NAME` for each output. It gives the inputs' gradients in order,
         or as fields named `grad_NAME`.
         """
-        from kgen.torch_calls import custom_op
+        from kgen.api.torch_calls import custom_op
 
         return custom_op(self.key, backward)
 

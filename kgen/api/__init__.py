@@ -1,0 +1,1 @@
+"""What users call: ops, and their place in PyTorch."""

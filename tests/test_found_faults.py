@@ -100,3 +100,8 @@ def test_a_running_mean_raises_no_false_alarm():
     assert judge_of(op, ramps).fault_in([chained]) is None
     x = np.random.default_rng(0).uniform(1, 2, (9, 7)).astype(np.float32)
     assert judge_of(op, x).fault_in([op.emulate(x) * np.float32(1.0001)]) is not None
+
+
+def test_the_median_beside_the_mode_of_a_long_row_of_few_values(call):
+    op = formula("median(x, over=k) + 100 * mode(x, over=k)", "float64[]", x="int16[k]")
+    assert call(op, np.repeat(np.int16([7, 1, 2]), [20_000, 15_000, 15_000])) == 702

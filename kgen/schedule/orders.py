@@ -166,9 +166,9 @@ class Ordering:
         each = power_below(target.merge_bytes // self.key_bytes // threads)
         tiles = ceil_div(self.length, threads * each)
         wants_mode = bool(self.picks & {"mode", "argmode"})
-        counts = (
-            wants_mode and not key.is_float and self.length * key.size >= _FILLS_BINS * target.bins * WORD
-        )
+        # A row that is counted is never sorted, so nothing else can be picked from it.
+        only_mode = wants_mode and self.picks <= {"mode", "argmode", "selected"}
+        counts = only_mode and not key.is_float and self.length * key.size >= _FILLS_BINS * target.bins * WORD
         row_blocks, side, width = job.arg("tiles", 1), job.arg("side", 0), job.arg("width", 1)
         stored = self.key_bytes if self.order.indexed else key.size
         scratch = {KEYS: 2 * self.rows * self.length * stored, TALLIES: self.rows * _TALLY_BYTES}

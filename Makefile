@@ -7,7 +7,7 @@ demo: .venv/demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev
-	$(BIN)/pytest -q -n auto --dist loadgroup
+	$(BIN)/pytest -q -n auto
 
 # These two use $(PYTHON) as it is, which must have CuPy and the extra `dev`.
 test-gpu:
@@ -18,7 +18,8 @@ bench:
 	$(PYTHON) -m benchmarks
 
 fuzz: .venv/dev
-	$(BIN)/pytest -q -n auto --hypothesis-profile long tests/test_random_specs.py tests/test_stock_ops.py
+	$(BIN)/pytest -q -n auto --hypothesis-profile long tests/test_random_specs.py tests/test_stock_ops.py \
+		tests/test_mutations.py tests/test_reach.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -3,10 +3,8 @@
 import numpy as np
 import pytest
 
-import kgen
-from kgen.target import Target
-from kgen.verify.check import Checker, Trial
-from kgen.verify.devices import Device, find_device
+from kgen.verify.check import Trial
+from kgen.verify.devices import find_device
 from kgen.verify.drawing import TOY
 from tests.helpers import formula
 
@@ -34,10 +32,3 @@ def test_any_nonzero_byte_is_true(case, device):
     mask = BYTES.view(bool)
     for found in op(mask), op.reference(mask), *find_device(device).run(op.spec, Trial({"m": mask}, toy=TOY)):
         np.testing.assert_array_equal(found.view(np.uint8) if found.dtype == bool else found, expected)
-
-
-def test_the_check_catches_a_kernel_that_trusts_the_byte():
-    device = Device("emulator", Target(), edit=lambda source: source.replace("] != 0", "] % 2 != 0"))
-    op = formula("sum(m, over=k)", "int64[i]", m="bool[i, k]")
-    with pytest.raises(kgen.Mismatch, match=r"m: bool\[.*(2|128)\]"):
-        Checker(op.spec, device).run(24, seed=0)

@@ -1,91 +1,118 @@
-"""Plants realistic bugs in generated CUDA. The default check must catch each one, in the emulator."""
+"""Plants realistic bugs in generated code. The checker must catch each one, with no GPU.
+
+Each bug names a call that shows it. To find one, run `python -m tests.find_calls bugs "NAME"`.
+"""
 
 import re
+from dataclasses import dataclass
 
 import pytest
 
 import kgen
-from kgen.target import Target
 from kgen.verify.check import EXAMPLES, Checker
-from kgen.verify.devices import Device
-from tests.helpers import default_draws, shares_draws
+from kgen.verify.views import View
+from tests.helpers import default_draws, only_in_long_runs
+from tests.named_calls import NamedCall, call
 
 HALF = "[&](float x) { return x != x ? x : widen_float16(round_to_float16_pair(x, 0)); }"
 
-# The op, a pattern in its CUDA, and what replaces it.
+
+@dataclass(frozen=True)
+class Bug:
+    pattern: str
+    replacement: str
+    call: NamedCall
+
+    def planted(self, source):
+        return re.sub(self.pattern, self.replacement, source)
+
+    def is_caught(self, rounds=range(9)):
+        return bool(re.search(self.pattern, self.call.source()) and self.call.problem(self.planted, rounds))
+
+
+# A pattern in the source, what replaces it, and the call.
 BUGS = {
-    "a dropped tail": ("sum", r"if \(first < \w+\) \{", "if (false) {"),
-    "dropped edges in a reduction": ("sum", r"item < \w*edges;", "false;"),
-    "dropped edges in a map": ("to_tensor", r"edge < \w+_edges;", "false;"),
-    "a head that is not skipped": ("sum", r"= head \+ item", "= item"),
-    "an edge counted twice": ("sum", r"edge < head \?", "edge <= head ?"),
-    "<= for < in a loop": ("sum", r"TEAM < (\w+); first", r"TEAM <= \1; first"),
-    "< for <= at the end of a map": ("to_tensor", r"if \(item >= (\w+)\)", r"if (item > \1)"),
-    "a tile that ignores its edge": ("transpose", r"if \((\w+) >= (\w+_size) \|\|", r"if (\1 > \2 ||"),
-    "a tile that is not turned": ("transpose", r"_tile\[across( \+ v)?\]\[down\]", r"_tile[down][across\1]"),
-    "a missing barrier in a tile": ("transpose", r"__syncthreads\(\);", ""),
-    "a missing barrier in a block": ("sum", r"(warp_states\[warp\] = state;)\s+__syncthreads\(\);", r"\1"),
-    "a missing barrier in a tree": ("sum", r"(first\[apart\]\);\s+\})\s+__syncthreads\(\);", r"\1"),
-    "a missing barrier before the counter": ("sum", r"(bool& is_last\) \{)\s+__syncthreads\(\);", r"\1"),
-    "a missing fence": ("sum", r"__threadfence\(\);(\s+is_last)", r"\1"),
-    "a counter that is not reset": ("sum", r"atomicInc\(counter, blocks - 1\)", "atomicAdd(counter, 1u)"),
-    "a block that leaves its cluster early": ("softmax", r"\n  cluster_leave\(\);", ""),
-    "a barrier that some threads skip": ("sum", r"const uint\d+ step = live", r"if (!live) return; \g<0>"),
-    "a team past the end that stores": ("sum", r" && live\)", ")"),
-    "a shuffle round too few": ("sum", r"distance > 0", "distance > 1"),
-    "a partial state left out": ("sum", r"first = member; first", "first = member + 1; first"),
-    "a result that is not shared": ("softmax", r"return EVERYONE \? share_in_warp\(state, 32\) : state;", "return state;"),
-    "a finite identity": ("min", r"\{(INFINITY|double\(INFINITY\))\}", "{3.4028235e38f}"),
-    "zero as the identity of max": ("max", r"\{-(128|32768)\}", "{0}"),
-    "a max that drops NaN": ("max", r"= maximum\(", "= max("),
-    "the last tie in a thread": ("argmax", r"better = (\(?!\([^;]*?) <= ", r"better = \1 < "),
-    "the last tie between threads": ("argmax", r"rhs\.index < lhs\.index", "rhs.index > lhs.index"),
-    "the last NaN": ("argmax", r" & !isnan\(state[^)]*\)", ""),
-    "an index without its lane": ("argmax", r"\? k \+ v :", "? k :"),
-    "a float16 accumulator": ("sum", r"([\w.\[\] *+]*total\w*) \+= (to_float\([^;]*);", rf"\1 = ({HALF})(\1 + \2);"),
-    "a 32-bit accumulator": ("sum", r"int64 (total\w*) = 0LL;", r"int \1 = 0;"),
-    "products in TF32": ("nearest", r"fmaf\((\w+), \1,", r"fmaf(__uint_as_float(__float_as_uint(\1) & ~0x3ffffu), \1,"),
-    "a reciprocal for a division": ("to_tensor", r"return fmaf\(fmaf\(-guess.*", "return guess;"),
-    "a reciprocal for a float division": ("to_tensor", r"divide\((.*), 255\.0f\)", r"\1 * (1 / 255.0f)"),
-    "a 32-bit offset": ("sum", r"\bint64 (\w+_stride)", r"int \1"),
-    "a 32-bit product": ("transpose", r"\bx\[([^;]*)\](\)?;)", r"x[int(\1)]\2"),
-    "a stride taken for the length": ("sum", r"\* x_batch_stride", "* (x_batch_stride / 2 * 2)"),
-    "an assumed alignment": ("sum", r"head = points_to_alignment[^;]*;", "head = 0;"),
-    "a sign that is lost": ("sum", r"int8 = signed char", "int8 = unsigned char"),
-    "a truncating bfloat16 store": ("softmax", r"return round_to_bfloat16_pair\(low, high\);", "return __float_as_uint(low) >> 16 | __float_as_uint(high) >> 16 << 16;"),
-    "flushed subnormals": ("sum", r"return bit_cast<T>\(word\);", "return bit_cast<T>(T(0.5) != T(0) && !(word & 0x7f800000) ? 0 : word);"),
-    "an ignored mask": ("channel_sum", r"(total\w*) = [^;?]*\? ([^;]*) : \1;", r"\1 = \2;"),
-    "a softmax that does not shift": ("softmax", r"(expf?\([^;]*) - [\w.\[\] *+]+\);", r"\1);"),
-    "a variance without the gap between parts": ("var", r"both \? gap \* shift", "both ? 0 * shift"),
-    "a label one past the end": ("cross_entropy", r" < (int64\()?size_k", r" <= \1size_k"),
-    "an overlapping pack stored twice": ("sum", r"if \(\w+ \+ v < fresh\) continue;", ""),
-    "an unstable sort": ("top_k", r"uint32\(index\) << 1", "uint32(index ^ 1) << 1"),
-    "a first bar of zero": ("top_k", r"auto bar_value = Keys::bound", "auto bar_value = Keys::value"),
-    "a sort with a missing barrier": ("sort", r"(= keys\[e\];)\s+__syncthreads\(\);", r"\1"),
-    "the largest of tied modes": ("mode", r"HALF \| \(LOW - (\w+)\)", r"HALF | (LOW - (\1 ^ 1))"),
-    "a scan that forgets a level of tiles": ("cumsum", r"count > 1; cells", "count > 32; cells"),
-    "a product that ignores its last terms": ("matmul", r"first_term \+ DEPTH - 1\) / DEPTH", "first_term) / DEPTH"),
-    "tiles that are not waited for": ("matmul", r"await_phase\(shared.filled\[ring.slot\], ring.lap\);", ""),
-    "tiles that are overwritten in use": ("matmul", r"await_phase\(shared.emptied\[ring.slot\], ring.lap \^ 1\);", ""),
-    "earlier kernels that are not waited for": ("matmul", r"\n  await_earlier_kernels\(\);", ""),
-    "a piece read before it is written": ("matmul", r"(\(own\);)\s+__syncwarp\(\);", r"\1"),
-    "floats in two parts": ("matmul", r"multiply_in_warp\w*\(partial, shared.lhs\[[\w.]+\]\[(1)\], shared.rhs\[[\w.]+\]\[1\][^;]*;", ""),
-    "infinities left to the tensor cores": ("matmul", r"__ballot_sync\(0xffffffff, !trusted\)", "false"),
-    "padding that is read": ("conv2d", r" >= 0\)", " >= -1)"),
-    "windows that are read one tap on": ("conv2d", r"(copy_windows<\w+>\([^;]*)\);", r"\1 + 1);"),
-    "a last tile that stays held": ("matmul", r"while \(strips_stored < STRIPS\) store_strip\(\);", ""),
-    "a strip read before it is written": ("matmul", r"(strips_stored\);)\s+__syncwarp\(\);", r"\1"),
-    "a launch that starts from block 0": ("to_tensor", r"first_block \+ ", ""),
+    "a dropped tail": Bug(r"if \(first < \w+\) \{", "if (false) {", call("sum", x="uint32[129]", real=True)),
+    "dropped edges in a reduction": Bug(r"item < \w*edges;", "false;", call("sum", x="uint8[14, 511]")),
+    "dropped edges in a map": Bug(r"edge < \w+_edges;", "false;", call("to_tensor", image="uint16[1, 71, 8]", views={"image": View(broadcast=(1,))})),
+    "a head that is not skipped": Bug(r"= head \+ item", "= item", call("sum", x="float16[3, 3, 71]", axis=2)),
+    "an edge counted twice": Bug(r"edge < head \?", "edge <= head ?", call("sum", x="float16[3, 3, 71]", axis=2)),
+    "<= for < in a loop": Bug(r"TEAM < (\w+); first", r"TEAM <= \1; first", call("sum", x="uint8[13, 770]", real=True)),
+    "< for <= at the end of a map": Bug(r"if \(item >= (\w+)\)", r"if (item > \1)", call("to_tensor", image="int32[12, 1, 16, 5, 1]")),
+    "a tile that ignores its edge": Bug(r"if \((\w+) >= (\w+_size) \|\|", r"if (\1 > \2 ||", call("transpose", x="uint32[13, 39]")),
+    "a tile that is not turned": Bug(r"_tile\[across( \+ v)?\]\[down\]", r"_tile[down][across\1]", call("transpose", x="uint32[13, 39]")),
+    "a missing barrier in a tile": Bug(r"__syncthreads\(\);", "", call("transpose", x="uint32[13, 39]")),
+    "a missing barrier in a block": Bug(r"(warp_states\[warp\] = state;)\s+__syncthreads\(\);", r"\1", call("sum", x="uint8[13, 770]", real=True)),
+    "a missing barrier in a tree": Bug(r"(first\[apart\]\);\s+\})\s+__syncthreads\(\);", r"\1", call("sum", x="int8[100, 9]", axis=0, real=True)),
+    "a missing barrier before the counter": Bug(r"(bool& is_last\) \{)\s+__syncthreads\(\);", r"\1", call("sum", x="bool[39, 15, 5]", axis=0)),
+    "a missing fence": Bug(r"__threadfence\(\);(\s+is_last)", r"\1", call("sum", x="uint8[13, 770]", real=True)),
+    "a counter that is not reset": Bug(r"atomicInc\(counter, blocks - 1\)", "atomicAdd(counter, 1u)", call("sum", x="uint8[13, 770]", real=True)),
+    "a block that leaves its cluster early": Bug(r"\n  cluster_leave\(\);", "", call("softmax", x="bfloat16[6, 1031]", axis=(0, 1), real=True)),
+    "a barrier that some threads skip": Bug(r"const uint\d+ step = live", r"if (!live) return; \g<0>", call("sum", x="float16[3, 3, 71]", axis=2)),
+    "a team past the end that stores": Bug(r" && live\)", ")", call("sum", x="bool[1, 16, 52]")),
+    "a shuffle round too few": Bug(r"distance > 0", "distance > 1", call("sum", x="float16[3, 3, 71]")),
+    "a partial state left out": Bug(r"first = member; first", "first = member + 1; first", call("sum", x="uint8[13, 770]", real=True)),
+    "a result that is not shared": Bug(r"return EVERYONE \? share_in_warp\(state, 32\) : state;", "return state;", call("softmax", x="float64[17, 128]", axis=(0, 1))),
+    "a finite identity": Bug(r"\{(INFINITY|double\(INFINITY\))\}", "{3.4028235e38f}", call("min", x="float64[3, 12]", axis=1)),
+    "zero as the identity of max": Bug(r"\{-(128|32768)\}", "{0}", call("max", x="int16[7, 3]", real=True)),
+    "a max that drops NaN": Bug(r"= maximum\(", "= max(", call("max", x="float64[255, 1]")),
+    "the last tie in a thread": Bug(r"better = (\(?!\([^;]*?) <= ", r"better = \1 < ", call("argmax", x="bfloat16[9]")),
+    "the last tie between threads": Bug(r"rhs\.index < lhs\.index", "rhs.index > lhs.index", call("argmax", x="float16[3, 3, 71]")),
+    "the last NaN": Bug(r" & !isnan\(state[^)]*\)", "", call("argmax", x="float64[255, 1]")),
+    "an index without its lane": Bug(r"\? k \+ v :", "? k :", call("argmax", x="bool[1, 16, 52]")),
+    "a float16 accumulator": Bug(r"([\w.\[\] *+]*total\w*) \+= (to_float\([^;]*);", rf"\1 = ({HALF})(\1 + \2);", call("sum", x="bfloat16[9]")),
+    "a 32-bit accumulator": Bug(r"int64 (total\w*) = 0LL;", r"int \1 = 0;", call("sum", x="uint32[129]", real=True)),
+    "products in TF32": Bug(r"fmaf\((\w+), \1,", r"fmaf(__uint_as_float(__float_as_uint(\1) & ~0x3ffffu), \1,", call("nearest", points="float32[16, 3]", centres="float32[48, 3]")),
+    "a reciprocal for a division": Bug(r"return fmaf\(fmaf\(-guess.*", "return guess;", call("to_tensor", image="uint16[3, 9, 28, 4]")),
+    "a reciprocal for a float division": Bug(r"divide\((.*), 255\.0f\)", r"\1 * (1 / 255.0f)", call("to_tensor", image="float16[5, 12, 12]")),
+    "a 32-bit offset": Bug(r"\bint64 (\w+_stride)", r"int \1", call("sum", x="int32[9, 12]", axis=0, views={"x": View(far=True)})),
+    "a 32-bit product": Bug(r"\bx\[([^;]*)\](\)?;)", r"x[int(\1)]\2", call("transpose", x="int64[1, 3, 2]", views={"x": View(order=(1, 0, 2), far=True)}, real=True)),
+    "a stride taken for the length": Bug(r"\* x_batch_stride", "* (x_batch_stride / 2 * 2)", call("sum", x="float64[5, 5, 17]", axis=-2)),
+    "an assumed alignment": Bug(r"head = points_to_alignment[^;]*;", "head = 0;", call("sum", x="float16[3, 3, 71]", axis=2)),
+    "a sign that is lost": Bug(r"int8 = signed char", "int8 = unsigned char", call("sum", x="int8[12, 16, 4]", real=True)),
+    "a truncating bfloat16 store": Bug(r"return round_to_bfloat16_pair\(low, high\);", "return __float_as_uint(low) >> 16 | __float_as_uint(high) >> 16 << 16;", call("softmax", x="bfloat16[8, 28, 12]")),
+    "flushed subnormals": Bug(r"return bit_cast<T>\(word\);", "return bit_cast<T>(T(0.5) != T(0) && !(word & 0x7f800000) ? 0 : word);", call("sum", x="float32[191, 1]", target={"small_points": 0}, real=True)),
+    "an ignored mask": Bug(r"(total\w*) = [^;?]*\? ([^;]*) : \1;", r"\1 = \2;", call("channel_sum", image="int16[9, 2, 9, 16]", mask="bool[9, 2, 9]")),
+    "a softmax that does not shift": Bug(r"(expf?\([^;]*) - [\w.\[\] *+]+\);", r"\1);", call("softmax", x="float32[2]")),
+    "a variance without the gap between parts": Bug(r"both \? gap \* shift", "both ? 0 * shift", call("var", x="float16[3, 3, 71]")),
+    "a label one past the end": Bug(r" < (int64\()?size_k", r" <= \1size_k", call("cross_entropy", logits="float32[9, 1]", label="int8[9]")),
+    "an overlapping pack stored twice": Bug(r"if \(\w+ \+ v < fresh\) continue;", "", call("sum", x="float16[3, 1, 9, 17]", axis=(2, 0))),
+    "an unstable sort": Bug(r"uint32\(index\) << 1", "uint32(index ^ 1) << 1", call("top_k", x="float32[199]")),
+    "a first bar of zero": Bug(r"auto bar_value = Keys::bound", "auto bar_value = Keys::value", call("top_k", x="float32[199]")),
+    "a sort with a missing barrier": Bug(r"(= keys\[e\];)\s+__syncthreads\(\);", r"\1", call("sort", x="uint8[1, 770]", real=True)),
+    "the largest of tied modes": Bug(r"HALF \| \(LOW - (\w+)\)", r"HALF | (LOW - (\1 ^ 1))", call("mode", x="int16[1, 7]")),
+    "a scan that forgets a level of tiles": Bug(r"count > 1; cells", "count > 32; cells", call("cumsum", x="uint16[1024, 4]", axis=(0, 1))),
+    "a product that ignores its last terms": Bug(r"first_term \+ DEPTH - 1\) / DEPTH", "first_term) / DEPTH", call("matmul", a="int8[1, 16, 18]", b="int8[1, 18, 5]")),
+    "tiles that are not waited for": Bug(r"await_phase\(shared.filled\[ring.slot\], ring.lap\);", "", call("matmul", a="bfloat16[2, 16]", b="bfloat16[16, 80]", target={"engines": ("warpgroups",)})),
+    "tiles that are overwritten in use": Bug(r"await_phase\(shared.emptied\[ring.slot\], ring.lap \^ 1\);", "", call("matmul", a="bfloat16[3, 16, 72]", b="bfloat16[3, 72, 2]", target={"engines": ("warpgroups",)})),
+    "earlier kernels that are not waited for": Bug(r"\n  await_earlier_kernels\(\);", "", call("matmul", a="bfloat16[2, 16]", b="bfloat16[16, 80]", target={"engines": ("warpgroups",)})),
+    "a piece read before it is written": Bug(r"(\(own\);)\s+__syncwarp\(\);", r"\1", call("matmul", a="int8[1, 16, 18]", b="int8[1, 18, 5]")),
+    "floats in two parts": Bug(r"multiply_in_warp\w*\(partial, shared.lhs\[[\w.]+\]\[(1)\], shared.rhs\[[\w.]+\]\[1\][^;]*;", "", call("matmul", a="float32[272, 5]", b="float32[5, 2]", target={"engines": ("warpgroups",)})),
+    "infinities left to the tensor cores": Bug(r"__ballot_sync\(0xffffffff, !trusted\)", "false", call("matmul", a="float32[272, 5]", b="float32[5, 2]", target={"engines": ("warpgroups",)})),
+    "padding that is read": Bug(r" >= 0\)", " >= -1)", call("conv2d", x="int16[2, 16, 2, 2]", filter="int16[2, 2, 2, 5]")),
+    "windows that are read one tap on": Bug(r"(copy_windows<\w+>\([^;]*)\);", r"\1 + 1);", call("conv2d", x="float16[1, 2, 18, 16]", filter="float16[2, 2, 16, 2]", target={"engines": ("warpgroups",)})),
+    "a last tile that stays held": Bug(r"while \(strips_stored < STRIPS\) store_strip\(\);", "", call("matmul", a="bfloat16[2, 16]", b="bfloat16[16, 80]", target={"engines": ("warpgroups",)})),
+    "a strip read before it is written": Bug(r"(strips_stored\);)\s+__syncwarp\(\);", r"\1", call("matmul", a="bfloat16[2, 16]", b="bfloat16[16, 80]", target={"engines": ("warpgroups",)})),
+    "a launch that starts from block 0": Bug(r"first_block \+ ", "", call("to_tensor", image="uint32[2, 12, 32, 3]", target={"max_blocks": 2, "max_cluster": 2})),
+    "a bool taken for its byte": Bug(r"\] != 0", "] % 2 != 0", call("sum", x="bool[3, 70]", axis=1)),
+    "a pair that is left on the stack": Bug(r"row_top > 0", "row_top > 1", call("sum", x="float32[1000]", cpu=True)),
+    "a scan that forgets earlier pairs": Bug(r"= before_total\[top - 1\]", "= before_total[0]", call("cumsum", x="float32[100]", cpu=True)),
+    "a tile in the cache that is not turned": Bug(r"= x_tile\[v\]\[u\]", "= x_tile[u][v]", call("transpose", x="int32[24, 40]", cpu=True)),
 }  # fmt: skip
 
 
-@shares_draws
-@pytest.mark.parametrize("bug", BUGS)
-def test_the_default_check_catches(bug):
-    name, pattern, replacement = BUGS[bug]
-    device = Device("emulator", Target(), edit=lambda source: re.sub(pattern, replacement, source))
-    op = getattr(kgen.ops, name)
-    checker = Checker(op.spec, device, shrinks=False)
-    checker.choose = lambda *_: default_draws(op, "emulator")
+@pytest.mark.parametrize("name", BUGS)
+def test_the_checker_catches(name):
+    bug = BUGS[name]
+    assert re.search(bug.pattern, bug.call.source()), "its call's kernel no longer has this code"
+    assert bug.is_caught()
+
+
+@only_in_long_runs
+@pytest.mark.parametrize("name", BUGS)
+def test_a_default_check_draws_a_call_that_shows(name):
+    bug = BUGS[name]
+    checker = Checker(bug.call.op.spec, bug.call.device(bug.planted), shrinks=False)
+    checker.choose = lambda *_: default_draws(bug.call.op, checker.device.name)
     with pytest.raises(kgen.Mismatch, match="To see it again"):
         checker.run(EXAMPLES, seed=0)

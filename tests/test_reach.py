@@ -1,100 +1,117 @@
-"""The kernels that a default check runs must between them take every branch of every template."""
+"""These calls between them take every kernel variant and both sides of every template branch, and are right.
+
+Add a line for a new one. To find it, run `python -m tests.find_calls reach OP`, with a stock op or one of OWN.
+"""
 
 from itertools import product
 
-import jinja2
 import pytest
-from jinja2 import nodes
-from jinja2.visitor import NodeTransformer
 
 import kgen
-from kgen.emit import render
-from kgen.pipeline import compile_call
-from kgen.resources import TEMPLATES
-from kgen.running import prepared
-from kgen.verify.coverage import PATHS
-from kgen.verify.devices import find_device
-from tests.helpers import ROOT, default_draws, formula, shares_draws
+from kgen.verify.views import View
+from tests.branches import watching
+from tests.helpers import ROOT, STOCK, default_draws, formula, only_in_long_runs
+from tests.named_calls import NamedCall, call
 
-MASKED_ORDER = formula(
-    "argmode(x, over=k, where=x != 1) + median(x, over=k, where=x != 1, empty=0)",
-    "float64[i]",
-    x="T[i, k]",
-    types={"T": ["int16", "float32"]},
-)
-OPS = [
-    *(
-        getattr(kgen.ops, name)
-        for name in ("sum", "min_max", "softmax", "layer_norm", "to_tensor", "transpose")
-    ),
-    *(getattr(kgen.ops, name) for name in ("mode", "sort", "top_k", "cumsum")),
-    MASKED_ORDER,
-    formula("x + 1", "float32[]", x="float32[]"),
-    kgen.ops.channel_sum,
-    kgen.ops.matmul,
-    kgen.ops.conv2d,
-    kgen.load(ROOT / "examples/quantized_linear.toml"),
-    formula("x - max(x, over=k)", "float32[k, c]", x="float32[k, c]", sizes={"c": 2}),
-    formula("argtop(x, over=k, into=j, where=x != 1)", "int64[i, j]", x="float16[i, k]", sizes={"j": 3}),
-    kgen.load(ROOT / "examples/quantize_rows.toml"),
-    formula(
-        "sum(x.at(i=i + r - 1, outside=0) * x.at(j=j + 1, outside=1), over=r)",
-        "float32[i, j]",
-        x="float32[i, j]",
-        sizes={"r": 3},
-    ),
-]
-CPU_OPS = [
-    getattr(kgen.ops, name)
-    for name in ("softmax", "min_max", "mode", "median", "top_k", "cumsum", "to_tensor", "transpose")
-] + [MASKED_ORDER]
+OWN = {
+    "masked_mode": formula("argmode(x, over=k, where=x != 1)", "int64[i]", x="int16[i, k]"),
+    "masked_order": formula("argmode(x, over=k, where=x != 1) + median(x, over=k, where=x != 1, empty=0)", "float64[i]", x="T[i, k]", types={"T": ["int16", "float32"]}),
+    "masked_top": formula("argtop(x, over=k, into=j, where=x != 1)", "int64[i, j]", x="float16[i, k]", sizes={"j": 3}),
+    "one_point": formula("x + 1", "float32[]", x="float32[]"),
+    "quantize_rows": kgen.load(ROOT / "examples/quantize_rows.toml"),
+    "quantized_linear": kgen.load(ROOT / "examples/quantized_linear.toml"),
+    "two_channels": formula("x - max(x, over=k)", "float32[k, c]", x="float32[k, c]", sizes={"c": 2}),
+    "window": formula("sum(x.at(i=i + r - 1, outside=0) * x.at(j=j + 1, outside=1), over=r)", "float32[i, j]", x="float32[i, j]", sizes={"r": 3}),
+}  # fmt: skip
+OPS = {name: getattr(kgen.ops, name) for name in STOCK} | OWN
+
+CALLS = [
+    call("sum", x="uint32[2, 1, 4096]", views={"x": View(padded=2, gap=3)}, schedule={"threads": 32, "combine": "two_pass"}),
+    call("sum", x="uint8[240, 48]", axis=-2, views={"x": View(offset=1)}),
+    call("sum", x="float16[48, 32]", axis=1, target={"index_limit": 0}),
+    call("sum", x="int32[1025, 3]", axis=1, views={"x": View(offset=1)}, target={"max_blocks": 2, "max_cluster": 2}),
+    call("sum", x="float32[2, 9, 24, 17]", schedule={"combine": "atomic"}),
+    call("sum", x="int16[513, 10]", axis=-1),
+    call("sum", x="uint16[191, 19]", axis=-1, views={"x": View(broadcast=(0,))}),
+    call("sum", x="uint32[1, 1020]", views={"x": View(broadcast=(1,))}, target={"small_points": 0}, real=True),
+    call("sum", x="bfloat16[9]"),
+    call("sum", x="float64[16, 7, 3]", target={"tuned": False}, real=True),
+    call("sum", x="int8[100, 9]", axis=0, real=True),
+    call("sum", x="float16[3056, 2]", axis=0),
+    call("min_max", image="uint64[1, 2, 32, 5]", mask="uint8[1, 1, 1, 1]"),
+    call("softmax", x="float32[32, 240]", axis=(1, -2), schedule={"threads": 128}),
+    call("softmax", x="float32[496, 16]", axis=0, views={"x": View(order=(1, 0))}, target={"shared_bytes": 4096}),
+    call("softmax", x="float16[752]"),
+    call("softmax", x="float16[17, 132]", axis=(1, -2), target={"batched_registers": 8}),
+    call("softmax", x="float32[1, 1025, 4, 2]", axis=1, schedule={"threads": 128}),
+    call("layer_norm", x="float32[47, 33]", outs={"y": View(order=(1, 0), padded=1, gap=3, offset=2)}, target={"held_threads": 64}),
+    call("to_tensor", image="float64[9, 16, 11]", schedule={"tile": {"w": 4}}),
+    call("mode", x="int8[255, 12]", axis=(1, 0)),
+    call("mode", x="int16[1, 7]"),
+    call("mode", x="float16[2048]"),
+    call("mode", x="bool[1, 16, 52]"),
+    call("mode", x="uint8[1, 770]", real=True),
+    call("median", x="int16[1, 7]"),
+    call("sort", x="int16[2049]"),
+    call("sort", x="bool[1, 16, 7]"),
+    call("top_k", x="uint16[1, 6144]"),
+    call("top_k", x="bfloat16[28, 8, 17]", axis=(0, 2)),
+    call("cumsum", x="uint8[1, 770]", real=True),
+    call("cumsum", x="uint16[1024, 4]", axis=(0, 1)),
+    call("cumsum", x="bool[1, 16, 7]"),
+    call("cumsum", x="float32[16, 32]"),
+    call("matmul", a="int8[2, 32, 5]", b="int8[2, 5, 67]", bias="int32[2, 32, 67]", target={"engines": ("warpgroups",)}),
+    call("matmul", a="bfloat16[2, 16]", b="bfloat16[16, 80]", target={"engines": ("warpgroups",)}),
+    call("matmul", a="int64[16, 129]", b="int64[129, 2]"),
+    call("matmul", a="float32[3, 2, 5]", b="float32[3, 5, 129]", target={"engines": ("warps",)}),
+    call("matmul", a="float16[2, 5, 80]", b="float16[2, 80, 80]", schedule={"tile": {"m": 128, "k": 256, "n": 128}}, target={"engines": ("warpgroups",)}),
+    call("matmul", a="float32[3, 2, 5, 12]", b="float32[3, 2, 12, 33]", views={"a": View(broadcast=(0,))}, target={"engines": ("warpgroups",)}),
+    call("matmul", a="bfloat16[3, 16, 72]", b="bfloat16[3, 72, 2]", schedule={"tile": {"n": 256}}),
+    call("matmul", a="bfloat16[3, 2, 16]", b="bfloat16[3, 16, 16]"),
+    call("matmul", a="float64[72, 16]", b="float64[16, 24]"),
+    call("conv2d", x="uint8[2, 2, 2, 5]", filter="uint8[2, 2, 5, 5]", pad=(5, 5)),
+    call("conv2d", x="float16[1, 2, 18, 16]", filter="float16[2, 2, 16, 2]", target={"engines": ("warpgroups",)}),
+    call("conv2d", x="bfloat16[2, 5, 1, 2]", filter="bfloat16[2, 5, 2, 32]", pad=(2, 3)),
+    call(OWN["masked_order"], x="int16[5, 96]"),
+    call(OWN["masked_order"], x="int16[1, 514]"),
+    call(OWN["masked_order"], x="float32[3, 764]"),
+    call(OWN["masked_top"], x="float16[4, 519]"),
+    call(OWN["masked_mode"], x="int16[4, 519]"),
+    call(OWN["quantize_rows"], x="float64[6151]", schedule={"threads": 128}),
+    call("sum", x="float16[3, 3, 71]", cpu=True),
+    call("sum", x="uint16[8, 2, 12]", axis=(0, -2), cpu=True),
+    call("softmax", x="float16[752]", cpu=True),
+    call("softmax", x="float16[12, 12, 17, 3]", views={"x": View(order=(1, 2, 3, 0))}, target={"small_points": 0}, real=True, cpu=True),
+    call("softmax", x="float32[2]", cpu=True),
+    call("mode", x="int16[1, 7]", cpu=True),
+    call("median", x="int16[1, 7]", cpu=True),
+    call("top_k", x="float32[199]", cpu=True),
+    call("cumsum", x="bool[1, 16, 7]", cpu=True),
+    call("cumsum", x="float32[16, 32]", cpu=True),
+    call("to_tensor", image="uint16[3, 28, 2, 48]", cpu=True),
+    call(OWN["masked_order"], x="int16[5, 96]", cpu=True),
+]  # fmt: skip
 
 
-class Marker(NodeTransformer):
-    """Passes each condition through a filter that notes which way it went."""
-
-    def __init__(self, name, branches):
-        self.name, self.branches = name, branches
-
-    def visit_If(self, node):
-        self.generic_visit(node)
-        place = f"{self.name}:{node.lineno} condition"
-        label = f"{place} {sum(other.startswith(place) for other in self.branches)}"
-        self.branches.append(label)
-        node.test = nodes.Filter(node.test, "note", [nodes.Const(label)], [], None, None, lineno=node.lineno)
-        return node
-
-    visit_CondExpr = visit_If
+def unreached(calls):
+    with watching() as (everything, reached):
+        return sorted(everything.symmetric_difference(set().union(*map(reached, calls))))
 
 
-@pytest.fixture
-def outcomes(monkeypatch):
-    branches, seen, plain = [], set(), render.environment()
-
-    class Marking(jinja2.Environment):
-        def _parse(self, source, name, filename):
-            return Marker(name, branches).visit(super()._parse(source, name, filename)).set_environment(self)
-
-    marking = plain.overlay(cache_size=99, optimized=False, bytecode_cache=None)
-    marking.__class__ = Marking
-    marking.filters = {
-        **plain.filters,
-        "note": lambda value, label: (seen.add((label, bool(value))), value)[1],
-    }
-    for path in TEMPLATES.glob("*.j2"):
-        marking.get_template(path.name)
-    monkeypatch.setattr(render, "environment", lambda: marking)
-    render.render.cache_clear()
-    return branches, seen
+def test_every_variant_and_template_branch_is_reached():
+    assert unreached(CALLS) == []
 
 
-@shares_draws
-def test_every_variant_and_template_branch_is_reached(outcomes):
-    covered = set()
-    for op, device in [*product(OPS, [find_device("emulator")]), *product(CPU_OPS, [find_device("cpu")])]:
-        for trial, features in default_draws(op, device.name):
-            compile_call(prepared(trial.call(op.spec)), trial.target(device.target))
-            covered |= {name for group, name in features if group == "paths"}
-    branches, seen = outcomes
-    assert covered == set(PATHS)
-    assert [(label, way) for label in branches for way in (True, False) if (label, way) not in seen] == []
+@pytest.mark.parametrize("named", CALLS, ids=lambda named: f"{named.op.name}({named.arguments_text()})")
+def test_it_is_right(named):
+    assert named.problem() is None
+
+
+@only_in_long_runs
+def test_default_checks_reach_as_much():
+    calls = (
+        NamedCall(op, trial, device == "cpu")
+        for op, device in product(OPS.values(), ("emulator", "cpu"))
+        for trial, _ in default_draws(op, device)
+    )
+    assert unreached(calls) == []

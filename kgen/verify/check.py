@@ -175,7 +175,7 @@ class Checker:
     def choose(self, examples: int, seed: int) -> list[tuple[Trial, Features]]:
         """One call for each kernel to build. A long check spends more of its calls on each."""
         count = math.ceil(min(examples, math.sqrt(examples * EXAMPLES)) / _CALLS_FOR_EACH_KERNEL)
-        drawn = self._draw(count * _DRAWS_FOR_EACH_KERNEL, seed)
+        drawn = self.draw(count * _DRAWS_FOR_EACH_KERNEL, seed)
         ranked = [drawn[i] for i in most_varied([found for _, found, _ in drawn], count)]
         # A call that takes many kernels counts for more.
         spent = accumulate(((1 + kernels) / 2 for *_, kernels in ranked), initial=0)
@@ -183,7 +183,7 @@ class Checker:
             (trial, found) for (trial, found, _), before in zip(ranked, spent, strict=False) if before < count
         ]
 
-    def _draw(self, count: int, seed: int) -> list[tuple[Trial, Features, int]]:
+    def draw(self, count: int, seed: int) -> list[tuple[Trial, Features, int]]:
         on_gpu = self.device.name == "gpu"
         drawn: list[tuple[Trial, Features, int]] = []
         refusals: list[Error] = []

@@ -30,7 +30,7 @@ def shrink(spec: Spec, trial: Trial, fails: Callable[[Trial], bool]) -> Trial:
                 continue
         return None
 
-    for step in (_shorter, _plainer, _shorter, _rounder):
+    for step in (_shorter, plainer, _shorter, _rounder):
         while smaller := improved(step(spec, trial)):
             trial = smaller
     return trial
@@ -54,16 +54,17 @@ def _shorter(spec: Spec, trial: Trial) -> Iterator[Trial]:
                 yield replace(trial, inputs=inputs)
 
 
-def _plainer(spec: Spec, trial: Trial) -> Iterator[Trial]:
+def plainer(spec: Spec, trial: Trial) -> Iterator[Trial]:
     for key in ("outs", "views", "toy"):
         if getattr(trial, key):
             yield replace(trial, **{key: {}})  # type: ignore[arg-type]
     if trial.schedule:
         yield replace(trial, schedule=None)
-    for name in trial.keywords:
+    # What changes an output's rank must stay while there is a view for `out=`.
+    for name in [name for name in trial.keywords if not (trial.outs and name in ("axis", "keepdims"))]:
         yield replace(trial, keywords={k: v for k, v in trial.keywords.items() if k != name})
     for name in trial.inputs:
-        if spec.inputs[name].optional and name not in trial.outs.values():
+        if spec.inputs[name].optional and not trial.outs:
             yield replace(trial, inputs={k: v for k, v in trial.inputs.items() if k != name})
     for name, view in trial.views.items():
         for entry in fields(View):

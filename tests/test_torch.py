@@ -208,6 +208,8 @@ def test_what_cannot_be_traced_breaks_the_graph():
     step = compiled(lambda x, y: x * ops.prod(y).item(), x, fullgraph=False)
     for y in ([1.5, 2.0], np.float32([1.5, 2])):
         assert [step(x, y).tolist() for _ in range(2)] == [[3] * 3] * 2
+    assert compiled(lambda x: ops.prod.as_torch()(x + 1), x, fullgraph=False)(x).item() == 8
+    assert ops.prod.as_torch() is ops.prod.as_torch()
     with pytest.raises(kgen.CallError, match="`x` needs a gradient"):
         compiled(lambda x: ops.sum(x), x, fullgraph=False)(x.requires_grad_())
 

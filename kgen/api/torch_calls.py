@@ -65,6 +65,7 @@ class TorchOp(torch.library.CustomOpDef):  # type: ignore[misc]
         return not has_list and _route(self.key, self.backward_key, _kinds(values)) == (self._name, ())
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 @cache
 def custom_op(key: str, backward: Callable[..., Any] | None) -> Any:
     backward_key = f"{key}/{len(_backwards)}" if backward else ""

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -162,8 +163,25 @@ class Forgetful:
 )
 def test_an_op_that_reuses_an_earlier_calls_value_is_caught(stale):
     op = formula("x * s + by", "float32[i]", x="float32[i]", by="float32[i]", params={"s": 1.0})
-    with pytest.raises(kgen.Mismatch, match=r"in call \d+ of \d+ in a row"):
+    with pytest.raises(kgen.Mismatch, match=r"in call \d+ of \d+ in a row") as error:
         check_sequences(Forgetful(op, stale), find_device("cpu"), 2, seed=0)
+    runpy.run_path(str(error.value).rpartition("python ")[2])  # The real op is right on those calls.
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "normalize_image", "top_k"])
+def test_calls_in_a_row_are_right(name, device):
+    assert ("repeats", "0-d arrays") in check_sequences(
+        getattr(kgen.ops, name), find_device(device), 1, seed=0
+    )
+
+
+def test_a_default_check_makes_calls_in_a_row():
+    op = Forgetful(
+        formula("s + x", "float32[]", x="float32[]", params={"s": 1.0}),
+        lambda value: isinstance(value, float),
+    )
+    with pytest.raises(kgen.Mismatch, match="in a row"):
+        kgen.check(op, device="cpu")
 
 
 def test_a_uint64_index_that_is_read_as_signed_is_caught():

@@ -6,7 +6,7 @@ from hypothesis import given, note, reject, settings
 from hypothesis import strategies as st
 
 import kgen
-from kgen.verify.check import Checker, NoValidCall
+from kgen.verify.check import Checker, NoValidCall, check_sequences
 from kgen.verify.devices import find_device
 from tests.random_specs import as_toml, damaged_specs, product_specs, specs
 
@@ -21,6 +21,14 @@ def test_every_well_typed_spec_runs_and_is_right(keys, seed):
     except NoValidCall:
         reject()
     assert report.examples == 8
+
+
+@settings(max_examples=settings().max_examples // 8)
+@given(specs(varied=True), st.integers(0, 1000))
+def test_calls_in_a_row_on_a_well_typed_spec_are_right(keys, seed):
+    note(as_toml(keys))
+    if not check_sequences(kgen.loads(as_toml(keys)), find_device(None), 1, seed):
+        reject()
 
 
 @settings(max_examples=max(settings().max_examples, 500))

@@ -45,6 +45,7 @@ EXAMPLES = 660
 _CALLS_FOR_EACH_KERNEL = 12
 _CALLS_FOR_EACH_SHAPE = 3
 _DRAWS_FOR_EACH_KERNEL = 7
+_CALLS_FOR_EACH_SEQUENCE = 300
 # More threads than this take the emulator long, and reach no other code.
 _MOST_EMULATED_THREADS = 2**13
 # The same goes for launches on a GPU, where a toy's small grids can take thousands.
@@ -73,7 +74,10 @@ def check(
     """
     if examples < 1:
         raise Error(f"`examples` takes 1 or more, but got {examples}.")
-    return Checker(op.spec, find_device(device), reference).run(examples, seed, progress)
+    found = find_device(device)
+    report = Checker(op.spec, found, reference).run(examples, seed, progress)
+    sequences = check_sequences(op, found, examples // _CALLS_FOR_EACH_SEQUENCE, seed)
+    return replace(report, covered=report.covered | sequences)
 
 
 def check_sequences(op: Runnable, device: Device, count: int, seed: int) -> Features:
@@ -84,6 +88,8 @@ def check_sequences(op: Runnable, device: Device, count: int, seed: int) -> Feat
             trials = draw_sequence(drawer)
         except (CallError, SpecError):  # The spec takes no call so small.
             continue
+        if device.name == "gpu":  # A call with no array would run on the CPU.
+            trials = [trial for trial in trials if trial.call(op.spec).first_array is not None]
         _replay_sequence(op, device, trials, seed, script=True)
         spellings |= {spelling for trial in trials for spelling in ("arrays", *trial.spellings.values())}
     return frozenset(("repeats", spelling) for spelling in spellings)

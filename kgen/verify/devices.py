@@ -67,9 +67,8 @@ class Device:
         arguments = trial.arguments(op.spec)
         if self.name == "gpu":
             mirror = Mirror()
-            arguments |= {
-                name: mirror.view(arguments[name]) for name in trial.inputs.keys() - trial.spellings
-            }
+            arrays = [name for name in trial.inputs if isinstance(arguments[name], np.ndarray)]
+            arguments |= {name: mirror.view(arguments[name]) for name in arrays}
             if trial.outs:
                 arguments["out"] = tuple(out if out is None else mirror.view(out) for out in arguments["out"])
         # An op must find its arrays in either place.

@@ -21,6 +21,10 @@ _ATTEMPTS = 8
 def draw_sequence(drawer: Drawer) -> list[Trial]:
     """Pairs of calls that look alike, but whose values and params differ. Each pair is spelt another way."""
     choose, spec, base = drawer.choose, drawer.spec, drawer.call(out=True)
+
+    def filled(trial: Trial) -> Trial:
+        return trial.filled(lambda _: "normal", choose.seed())
+
     numeric = {name: param.default for name, param in spec.params.items() if not param.choices}
     outs = {name: out for name, out in base.outs.items() if isinstance(out, View)}
     first = second = replace(base, keywords={**numeric, **base.keywords}, outs=outs)
@@ -29,14 +33,18 @@ def draw_sequence(drawer: Drawer) -> list[Trial]:
         changed = (replace(second, keywords={**second.keywords, **other}) for other in others)
         valid = _valid(drawer, (t for t in changed if t.keywords[name] != first.keywords[name]))
         second = next(valid, second)
-    listed = choose.sample(list(base.inputs), 1 + choose.below(max(len(base.inputs), 1)))
+    # A list has no dtype, so not every input can be one.
+    names = choose.sample(list(base.inputs), len(base.inputs))
+    groups = (names[: 1 + choose.below(max(len(names), 1))], *([name] for name in names))
+    lists = (replace(first, spellings=dict.fromkeys(group, "numbers")) for group in groups)
+    listed = next(_valid(drawer, map(filled, lists)), first).spellings
     spellings: list[dict[str, Spelling]] = [{}]
     for spelling in get_args(Spelling):
-        spellings += [dict.fromkeys(names, spelling) for names in (numeric, listed) if names]
+        spellings += [dict.fromkeys(group, spelling) for group in (numeric, listed) if group]
     calls = [replace(trial, spellings=own) for own in spellings for trial in (first, second)]
     views = {name: draw_view(choose, values.ndim, is_input=True) for name, values in base.inputs.items()}
     calls += [replace(first, views=views), first]
-    return [*_valid(drawer, (call.filled(lambda _: "normal", choose.seed()) for call in calls))]
+    return [*_valid(drawer, map(filled, calls))]
 
 
 def _valid(drawer: Drawer, trials: Iterator[Trial]) -> Iterator[Trial]:

@@ -39,7 +39,7 @@ class Trial:
         given |= {name: _spelt(given[name], spelling) for name, spelling in self.spellings.items()}
         if not self.outs:
             return given
-        call = resolve(spec, (), given)
+        call = resolve(spec, (), _meant(given))
 
         def out(name: str) -> Array | None:
             place = self.outs.get(name)
@@ -50,7 +50,7 @@ class Trial:
         return {**given, "out": tuple(map(out, spec.outputs))}
 
     def call(self, spec: Spec, arguments: Mapping[str, Any] | None = None) -> Call:
-        call = resolve(spec, (), self.arguments(spec) if arguments is None else arguments)
+        call = resolve(spec, (), _meant(self.arguments(spec) if arguments is None else arguments))
         return replace(call, schedule=self.schedule or call.schedule)
 
     def target(self, real: Target) -> Target:
@@ -66,6 +66,21 @@ class Trial:
             for name, values in self.inputs.items()
         }
         return replace(self, inputs=inputs, seed=seed)
+
+
+def _meant(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """An array in a list stands for its number."""
+
+    def read(item: Any) -> Any:
+        return (
+            [*map(read, item)]
+            if isinstance(item, list)
+            else item.item()
+            if isinstance(item, np.ndarray)
+            else item
+        )
+
+    return {name: read(value) if isinstance(value, list) else value for name, value in arguments.items()}
 
 
 def _spelt(value: Any, spelling: Spelling) -> Any:

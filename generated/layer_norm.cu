@@ -178,7 +178,7 @@ extern "C" __global__ void __launch_bounds__(512, 2)
 layer_norm_kernel(
     const bfloat16* __restrict__ x, const bfloat16* __restrict__ weight,
     const bfloat16* __restrict__ bias, bfloat16* __restrict__ y, int batch_size, int k_packs,
-    int members, int x_batch_stride, float length, float eps) {
+    int members, int x_batch_stride, float size_k, float eps) {
   constexpr int THREADS = 512;
   const uint32 block = blockIdx.x;
   const int TEAM = members;
@@ -230,7 +230,7 @@ layer_norm_kernel(
   const State2 nothing2 = {0.0f};
   State2 state2 = nothing2;
   __shared__ State2 warp_states2[THREADS / 32];
-  const float mean = state1.total / length;
+  const float mean = state1.total / size_k;
   #pragma unroll
   for (int u = 0; u < 4; ++u) {
     const uint32 item = first + u * TEAM;
@@ -246,7 +246,7 @@ layer_norm_kernel(
   state2 = combine_in_block<true>(state2, nothing2, combine2, warp_states2, TEAM / 32);
 
   // Write the row.
-  const float mean2 = state2.total / length;
+  const float mean2 = state2.total / size_k;
   const float scale = rsqrtf(mean2 + eps);
   Pack<bfloat16, 8> weight_pack[4];
   Pack<bfloat16, 8> bias_pack[4];

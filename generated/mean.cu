@@ -127,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(256)
 mean_kernel(
     const float* __restrict__ x, float* __restrict__ mean, uint8* __restrict__ block_partials,
     uint32* __restrict__ block_counters, int batch_packs, int k_size, int members, Divisor teams,
-    int splits, int tiles, int x_k_stride, float length) {
+    int splits, int tiles, int x_k_stride, float size_k) {
   constexpr int THREADS = 256;
   const uint32 block = blockIdx.x;
   const int TEAM = members;
@@ -228,7 +228,7 @@ mean_kernel(
   if (member == 0 && live) {
     #pragma unroll
     for (int v = 0; v < 4; ++v) {
-      mean[batch + v] = state[v].total / length;
+      mean[batch + v] = state[v].total / size_k;
     }
   }
 }

@@ -117,7 +117,7 @@ __device__ inline State combine_in_warp(State state, Combine combine, int member
 extern "C" __global__ void __launch_bounds__(256)
 quantized_reduce_kernel(
     const uint8* __restrict__ x, uint8* __restrict__ y, int batch_size, int k_packs,
-    int x_batch_stride, int zero_point, float length, float zero_point2) {
+    int x_batch_stride, int zero_point, float size_k, float zero_point2) {
   const uint32 block = blockIdx.x;
   constexpr int TEAM = 32;
   constexpr int TEAMS = 8;
@@ -191,7 +191,7 @@ quantized_reduce_kernel(
 
   // One member finishes.
   if (member == 0 && live) {
-    const float mean = float(state.total) / length;
+    const float mean = float(state.total) / size_k;
     y[batch] = saturate<uint8>(rintf(mean) + zero_point2);
   }
 }

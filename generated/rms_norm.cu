@@ -175,7 +175,7 @@ __device__ inline State combine_in_block(State state, State nothing, Combine com
 extern "C" __global__ void __launch_bounds__(512, 2)
 rms_norm_kernel(
     const bfloat16* __restrict__ x, const bfloat16* __restrict__ weight, bfloat16* __restrict__ y,
-    int batch_size, int k_packs, int members, int x_batch_stride, float length, float eps) {
+    int batch_size, int k_packs, int members, int x_batch_stride, float size_k, float eps) {
   constexpr int THREADS = 512;
   const uint32 block = blockIdx.x;
   const int TEAM = members;
@@ -218,7 +218,7 @@ rms_norm_kernel(
   state = combine_in_block<true>(state, nothing, combine, warp_states_, TEAM / 32);
 
   // Write the row.
-  const float mean = state.total / length;
+  const float mean = state.total / size_k;
   const float scale = rsqrtf(mean + eps);
   Pack<bfloat16, 8> weight_pack[4];
   #pragma unroll

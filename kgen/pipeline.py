@@ -9,9 +9,13 @@ import numpy as np
 from kgen.call import Call
 from kgen.emit.render import render
 from kgen.ir.nodes import Reducer, RowOp, walk
+from kgen.ir.shapes import Dim
 from kgen.lang.program import BoundSpec
-from kgen.lower.fuse import lower
+from kgen.lower.groups import lower
 from kgen.lower.nest import dense_strides
+from kgen.passes.costs import Costs
+from kgen.passes.partition import partition
+from kgen.passes.sequence import optimised
 from kgen.runtime.arrays import layout_of
 from kgen.runtime.executable import Executable, Step
 from kgen.schedule.planner import Plan, plan
@@ -98,6 +102,23 @@ class _Request:
             *(tuple(table.items()) for table in tables),
         )
 
+    @property
+    def steps(self) -> dict[str, dict[Dim, int]]:
+        """Each argument's stride along each dimension of its axes."""
+        return {
+            name: {dim: step for dim, step in zip(self.shapes.dims[name], strides, strict=True) if dim}
+            for name, strides in self.strides.items()
+        }
+
+    @property
+    def costs(self) -> Costs:
+        lengths, contiguous = self.shapes.lengths, {}
+        for name, steps in self.steps.items():
+            moving = {dim: abs(step) for dim, step in steps.items() if step and lengths[dim[0]][dim[1]] > 1}
+            if moving:
+                contiguous[name] = min(moving, key=moving.__getitem__)[0]
+        return Costs(self.shapes, self.scalars, self.target, contiguous)
+
     def __hash__(self) -> int:
         return hash(self.key)
 
@@ -107,7 +128,9 @@ class _Request:
 
 @lru_cache(maxsize=1024)
 def _plan(request: _Request) -> Plan:
-    nests = lower(request.program, request.shapes, request.scalars, request.strides)
+    costs = request.costs
+    groups = partition(optimised(request.program, costs), costs)
+    nests = lower(groups, request.shapes, request.scalars, request.steps)
     return plan(nests, request.scalars, request.misalignment, request.schedule, request.target)
 
 

@@ -28,6 +28,21 @@ class Target:
     # Positions below this are 32-bit. The margin lets a loop's counter step past its end.
     index_limit: int = 2**31 - 2**27
 
+    # In one multiprocessor's cycle: bytes of memory, instructions, and multiply-adds on tensor cores.
+    memory_rate: float = 12.5
+    lane_rate: float = 128
+    tensor_rate: float = 1600
+    # What one more kernel costs, in cycles.
+    launch_cycles: float = 6000
+    # One thread may run a reduction this long by itself, even over operands that are not cached.
+    serial_points: int = 32
+    # A reduction may be repeated for this many results, so that it shares its loop with their own.
+    repeated_points: int = 4
+    # With this many rows, a reduction across them shares the pass that goes along them.
+    crossed_rows: int = 256
+    # A value whose copies under `.at` would take more instructions than this is stored.
+    inlined_instructions: int = 2048
+
     # False sends every nest to the plain skeleton.
     tuned: bool = True
     # Below this many points the launch is the cost, so one kernel serves every layout.
@@ -108,7 +123,15 @@ class Target:
         return self.multiprocessors * self.threads_per_multiprocessor
 
 
-CPU = Target(is_cpu=True, index_limit=0, small_points=2**14, unrolled_points=16)
+CPU = Target(
+    is_cpu=True,
+    index_limit=0,
+    small_points=2**14,
+    unrolled_points=16,
+    memory_rate=0.25,
+    lane_rate=0.5,
+    tensor_rate=0.5,
+)
 
 # Each architecture's largest GPU: its multiprocessors, and the threads that each holds.
 GPUS = {

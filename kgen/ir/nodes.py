@@ -203,14 +203,6 @@ class Reduce(RowOp):
 
     ddof: Node | None = None
 
-    @property
-    def product_axes(self) -> tuple[frozenset[str], ...]:
-        """If it is a matrix product: the axes of its rows, of its columns and of its depth."""
-        if self.how not in ("sum", "mean") or self.where or not is_call(self.args[0], "multiply"):
-            return ()
-        a, b = (factor.axes - set(self.over) for factor in self.args[0].children)
-        return (a - b, b - a, frozenset(self.over)) if a - b and b - a else ()
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scan(RowOp):
@@ -286,6 +278,19 @@ def cast(node: Node, to: DType) -> Node:
 
 def is_call(node: Node, *names: str) -> bool:
     return isinstance(node, Apply) and node.function.name in names
+
+
+def is_zero(node: Node) -> bool:
+    return isinstance(node, Const) and node.value == 0
+
+
+def operands_of(root: Node, name: str) -> list[Node]:
+    """The different operands of a chain of one function, however it is bracketed."""
+    return [node for node in walk([root], lambda node: not is_call(node, name)) if not is_call(node, name)]
+
+
+def conjuncts(condition: Node) -> list[Node]:
+    return operands_of(condition, "logical_and")
 
 
 def merges_by(reducer: Reducer, index: int) -> str | None:

@@ -1,12 +1,13 @@
 """A Program: the typed graph of every output. Passes turn one into another."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 from kgen.dtypes import DType
-from kgen.ir.nodes import Node, Reduce, is_call, walk
+from kgen.ir.nodes import Node, Reduce, is_call, is_zero, rewrite, walk
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Program:
     outputs: Mapping[str, Output]
     # The spec's names for values.
     labels: Mapping[Node, str]
+    # The products that the spec rounds. A pass that takes away their other uses must not fuse them.
+    rounded: frozenset[Node]
 
     @property
     def dtypes(self) -> dict[str, DType]:
@@ -42,14 +45,35 @@ class Program:
         return frozenset((n.how, n.args, n.over, n.where) for n in self.nodes if isinstance(n, Reduce))
 
     @cached_property
+    def uses(self) -> Counter[Node]:
+        values = (output.value for output in self.outputs.values())
+        return Counter([*values, *(child for node in self.nodes for child in node.children)])
+
+    @cached_property
     def fusable(self) -> frozenset[Node]:
         """The products whose one use is an addition. No other use could see them skip their rounding."""
-        uses = Counter(child for node in self.nodes for child in node.children)
-        uses.update(output.value for output in self.outputs.values())
         added = [arg for node in self.nodes if is_call(node, "add", "subtract") for arg in node.children]
-        added += [
-            node.args[0] for node in self.nodes if isinstance(node, Reduce) and node.how in ("sum", "mean")
-        ]
-        return frozenset(
-            n for n in added if is_call(n, "multiply") and n.dtype.is_float and not n.uniform and uses[n] == 1
+        summed = [n.args[0] for n in self.nodes if isinstance(n, Reduce) and n.how in ("sum", "mean")]
+        # A term that a mask selects is still added.
+        for term in summed:
+            if is_call(term, "where") and self.uses[term] == 1 and any(map(is_zero, term.children[1:])):
+                summed += term.children[1:]
+        products = (n for n in (*added, *summed) if is_call(n, "multiply") and n.dtype.is_float)
+        return frozenset(n for n in products if not n.uniform and self.uses[n] == 1) - self.rounded
+
+    def rewritten(self, change: Callable[[Node, Node], Node]) -> Self:
+        """With each node replaced by `change(node, node with its operands already replaced)`."""
+        new = rewrite((output.value for output in self.outputs.values()), change)
+        if all(node is old for old, node in new.items()):
+            return self
+        products = (node for node in self.nodes if is_call(node, "multiply") and node not in self.fusable)
+        return replace(
+            self,
+            outputs={name: replace(out, value=new[out.value]) for name, out in self.outputs.items()},
+            labels={new[node]: label for node, label in reversed([*self.labels.items()]) if node in new},
+            rounded=frozenset(new[node] for node in products),
         )
+
+    def labelled(self, labels: Mapping[Node, str]) -> Self:
+        """With names for those of these values that have none."""
+        return replace(self, labels={**labels, **self.labels}) if labels else self

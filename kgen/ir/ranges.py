@@ -5,10 +5,11 @@ from itertools import product
 from operator import add, floordiv, lshift, mul, rshift, sub
 
 from kgen.dtypes import BOOL, DType
-from kgen.ir.nodes import Apply, Cast, Const, Node
+from kgen.ir.nodes import Apply, Cast, Const, Index, Input, Node, Size, walk
 
 Range = tuple[int, int]
 
+_LONGEST_AXIS = 2**48
 _MONOTONIC: dict[str, Callable[..., int]] = {
     "add": add,
     "subtract": sub,
@@ -79,3 +80,15 @@ def exact_range(node: Apply, args: Sequence[Range]) -> Range | None:
             span = 1 << max(high, ~low).bit_length()
             return -span if low < 0 else 0, span - 1
     return None
+
+
+def range_in_any_call(root: Node) -> Range:
+    ranges: dict[Node, Range] = {}
+    for node in walk([root], lambda node: not isinstance(node, Apply | Cast)):
+        if isinstance(node, Input):
+            ranges[node] = node.stored.limits
+        else:
+            ranges[node] = (
+                (0, _LONGEST_AXIS) if isinstance(node, Index | Size) else range_of(node, ranges.__getitem__)
+            )
+    return ranges[root]

@@ -13,6 +13,7 @@ class Builtin:
     # It needs its row in order.
     orders: bool = False
     scans: bool = False
+    arity: int = 1
 
 
 def _picking(*keywords: str, orders: bool = False, index: bool = False, scans: bool = False) -> Builtin:
@@ -39,4 +40,7 @@ BUILTINS = {
     "argsort": _picking("descending", orders=True, index=True),
     "top": _picking("into", orders=True),
     "argtop": _picking("into", orders=True, index=True),
+    # The sum of the products of two operands. Passes make it, and specs cannot call it.
+    "dot": Builtin(arity=2),
 }
+PUBLIC_REDUCTIONS = {name: builtin for name, builtin in BUILTINS.items() if name != "dot"}

@@ -24,7 +24,7 @@ from kgen.ir.nodes import (
     constant,
     walk,
 )
-from kgen.ir.reductions import BUILTINS
+from kgen.ir.reductions import PUBLIC_REDUCTIONS
 from kgen.lang.expressions import Reader
 from kgen.lang.powers import FloatForm
 from kgen.lang.reducers import type_reducer
@@ -32,7 +32,7 @@ from kgen.lang.spec import ReducerSpec
 from kgen.lang.values import Invalid, Value, derived, truth
 
 PADDING_MODES = ("edge", "reflect", "symmetric", "wrap")
-SCANNABLE = tuple(name for name, builtin in BUILTINS.items() if builtin.scans)
+SCANNABLE = tuple(name for name, builtin in PUBLIC_REDUCTIONS.items() if builtin.scans)
 _SCANS = {"cumsum": "sum", "cumprod": "prod"}
 _SCAN_KEYWORDS = ("reverse", "exclusive")
 
@@ -52,7 +52,7 @@ class ArrayReader(Reader):
     fills: list[Fill] = field(default_factory=list)
 
     def callables(self) -> list[str]:
-        return [*super().callables(), *self.reducers, *BUILTINS, *_SCANS, "scan"]
+        return [*super().callables(), *self.reducers, *PUBLIC_REDUCTIONS, *_SCANS, "scan"]
 
     def call(self, tree: ast.Call) -> Value:
         keywords = {str(keyword.arg): keyword.value for keyword in tree.keywords}
@@ -63,13 +63,13 @@ class ArrayReader(Reader):
         name = self.called_name(tree)
         if name in self.context.functions:
             return super().call(tree)
-        if name in self.reducers or name in BUILTINS:
+        if name in self.reducers or name in PUBLIC_REDUCTIONS:
             _check_form(
                 name,
                 self.reducers.get(name),
                 len(tree.args),
                 keywords,
-                BUILTINS[name].keywords if name in BUILTINS else (),
+                PUBLIC_REDUCTIONS[name].keywords if name in PUBLIC_REDUCTIONS else (),
             )
             return self._reduction(name, tree.args, keywords)
         if name == "scan" or name in _SCANS:
@@ -157,7 +157,7 @@ class ArrayReader(Reader):
             if "into" not in keywords or (into := self.axis(keywords["into"])) in {*axes, *over, BATCH}:
                 raise Invalid(f"`{name}` needs `into=`: a new axis, whose length is how many to take.")
             node = replace(Ordering(*row, (into,), descending=True), how=name.replace("top", "sort"))
-        elif not user and BUILTINS[name].orders:
+        elif not user and PUBLIC_REDUCTIONS[name].orders:
             node = Ordering(*row)
         return replace(
             self._strong(replace(result, node=node)), axes=axes | set(node.into), weak=False, floats=None

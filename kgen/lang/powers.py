@@ -9,13 +9,12 @@ from dataclasses import dataclass
 
 from kgen.dtypes import FLOAT32, FLOAT64, DType
 from kgen.ir.functions import FUNCTIONS
-from kgen.ir.nodes import Apply, Cast, Const, Index, Input, Node, Reducer, RowOp, Size, is_call, walk
-from kgen.ir.ranges import Range, exact_range, range_of, within
+from kgen.ir.nodes import Apply, Cast, Const, Node, Reducer, RowOp, is_call, walk
+from kgen.ir.ranges import Range, exact_range, within
 
 # The functions that keep both forms of their operands.
 CARRY = ("add", "subtract", "multiply", "negative", "power", "abs", "where", "minimum", "maximum")
 NEGATIVE_EXPONENT = "a power that is used as an integer cannot have a negative exponent"
-_LONGEST_AXIS = 2**48
 
 
 @dataclass(frozen=True)
@@ -31,18 +30,6 @@ class FloatForm:
 
     def as_type(self, dtype: DType) -> Node:
         return self.double if dtype is FLOAT64 else self.single
-
-
-def range_in_any_call(root: Node) -> Range:
-    ranges: dict[Node, Range] = {}
-    for node in walk([root], lambda node: not isinstance(node, Apply | Cast)):
-        if isinstance(node, Input):
-            ranges[node] = node.stored.limits
-        else:
-            ranges[node] = (
-                (0, _LONGEST_AXIS) if isinstance(node, Index | Size) else range_of(node, ranges.__getitem__)
-            )
-    return ranges[root]
 
 
 def exact_result(

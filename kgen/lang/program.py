@@ -151,6 +151,7 @@ def bind(spec: Spec, variant: Variant) -> BoundSpec:
         inputs={n: types[t.type] for n, t in spec.inputs.items() if n not in variant.omitted},
         outputs={name: outputs[name] for name in spec.outputs},
         labels=labels,
+        rounded=frozenset(),
         sizes=sizes,
         require=tuple(truth(scalar(expression)) for expression in spec.require),
         fills=tuple(fills),

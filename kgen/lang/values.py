@@ -8,8 +8,8 @@ import numpy as np
 from kgen.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, Number, from_numpy
 from kgen.ir.functions import FUNCTIONS, Rule
 from kgen.ir.nodes import FALSE, TRUE, Apply, Const, Node, apply, cast, constant
-from kgen.ir.ranges import Range
-from kgen.lang.powers import CARRY, FloatForm, exact_result, is_negative, range_in_any_call
+from kgen.ir.ranges import Range, range_in_any_call
+from kgen.lang.powers import CARRY, FloatForm, exact_result, is_negative
 
 
 class Invalid(Exception):

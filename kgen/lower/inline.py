@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from kgen.dtypes import BOOL, INT64, UINT8
+from kgen.errors import SpecError
 from kgen.ir.nodes import (
     BATCH,
     TRUE,
@@ -30,13 +31,12 @@ from kgen.ir.nodes import (
     apply,
     cast,
     constant,
-    is_call,
     rewrite,
 )
+from kgen.ir.products import count_of
 from kgen.ir.ranges import within
 from kgen.ir.scalars import Scalars
 from kgen.ir.shapes import Dim, Shapes
-from kgen.lang.program import BoundSpec
 from kgen.lower.nest import (
     Buffer,
     Field,
@@ -54,12 +54,10 @@ from kgen.lower.nest import (
 from kgen.lower.orders import key_type, ordered
 from kgen.lower.ranges import Ranges
 from kgen.lower.reductions import Reduction, finished
+from kgen.passes.partition import Group
 
 MAX_INLINED = 20_000
 _AFFINE_LIMIT = (-(2**60), 2**60)
-
-# The sets of axes that the enclosing loops range over, outermost first.
-Scopes = tuple[frozenset[str], ...]
 
 
 @dataclass(frozen=True)
@@ -81,19 +79,10 @@ def loop_name(dim: Dim) -> str:
 
 
 class Inliner:
-    """Lowers the values of one nest. `stored` gives the view of a reduction that is not inlined."""
+    """Lowers the values of one group."""
 
-    def __init__(
-        self,
-        program: BoundSpec,
-        shapes: Shapes,
-        scalars: Scalars,
-        views: Mapping[str, View],
-        stored: Callable[[RowOp, Scopes | None], View | None],
-        backwards: Collection[str] = (),
-    ) -> None:
-        self.program, self.shapes, self.scalars = program, shapes, scalars
-        self.views, self.stored, self.backwards = views, stored, backwards
+    def __init__(self, program: Group, shapes: Shapes, scalars: Scalars, views: Mapping[str, View]) -> None:
+        self.program, self.shapes, self.scalars, self.views = program, shapes, scalars, views
         self.extents = {
             loop_name((axis, i)): length
             for axis, lengths in shapes.lengths.items()
@@ -117,7 +106,7 @@ class Inliner:
                 return position(0)
             return (
                 position(self.extents[loop] - 1, [(loop, -1)])
-                if dim[0] in self.backwards
+                if dim[0] in self.program.backwards
                 else position(0, [(loop, 1)])
             )
 
@@ -131,12 +120,12 @@ class Inliner:
         loops = self.loops(axes)
         return position(0, zip(loops, dense_strides(self.extents[loop] for loop in loops), strict=True))
 
-    def lower(self, node: Node, bindings: Mapping[str, Binding], scopes: Scopes) -> Node:
-        key = (node, tuple(bindings[axis] for axis in sorted(node.axes)), scopes)
+    def lower(self, node: Node, bindings: Mapping[str, Binding]) -> Node:
+        key = (node, tuple(bindings[axis] for axis in sorted(node.axes)))
         if key in self.done:
             return self.done[key]
         if len(self.done) > MAX_INLINED:
-            raise self.program.spec.site.error(f"`.at` may expand a kernel to {MAX_INLINED:,} operations.")
+            raise SpecError(f"{self.program.name}: a kernel may have {MAX_INLINED:,} operations.")
         match node:
             case _ if node.uniform:
                 result = self._scalar(node)
@@ -145,17 +134,16 @@ class Inliner:
             case Input():
                 result = self.read(self.views[node.name], node.declared, bindings)
             case Cast():
-                result = cast(self.lower(node.value, bindings, scopes), node.to)
+                result = cast(self.lower(node.value, bindings), node.to)
             case At():
-                result = self._at(node, bindings, scopes)
+                result = self._at(node, bindings)
             case RowOp():
-                result = self._reduce(node, bindings, scopes)
+                result = self._reduce(node, bindings)
             case _:
                 assert isinstance(node, Apply)
-                name, operands = self._contracted(node)
-                args = []
-                for operand in operands:  # A comprehension would cost a stack frame for each level.
-                    args.append(self.lower(operand, bindings, scopes))  # noqa: PERF401
+                name, args = node.function.name, []
+                for operand in node.args:  # A comprehension would cost a stack frame for each level.
+                    args.append(self.lower(operand, bindings))  # noqa: PERF401
                 result = self._affine(name, args) or apply(name, node.dtype, *args)
         if node in self.program.labels:
             self.labels[result] = self.program.labels[node]
@@ -197,19 +185,6 @@ class Inliner:
             label = f"size_{'batch' if plain.axis == BATCH else plain.axis}"
         return Scalar(node.dtype, HostValue(node, label))
 
-    def _contracted(self, node: Apply) -> tuple[str, tuple[Node, ...]]:
-        if is_call(node, "add", "subtract"):
-            left, right = node.args
-
-            def signed(value: Node) -> Node:
-                return apply("negative", node.dtype, value) if is_call(node, "subtract") else value
-
-            if left in self.program.fusable:
-                return "fma", (*left.children, signed(right))
-            if right in self.program.fusable:
-                return "fma", (signed(right.children[0]), right.children[1], left)
-        return node.function.name, node.args
-
     def _as_position(self, node: Node) -> Position | None:
         if isinstance(node, Const | Scalar) and node.dtype is INT64:
             return position(self.ranges(node)[0])
@@ -238,10 +213,10 @@ class Inliner:
             flat = self._integer("add", self._integer("multiply", flat, position(length)), index)
         return flat
 
-    def _at(self, node: At, bindings: Mapping[str, Binding], scopes: Scopes) -> Node:
+    def _at(self, node: At, bindings: Mapping[str, Binding]) -> Node:
         moved, inside = dict(bindings), []
         for axis, expression in zip(node.along, node.indices, strict=True):
-            index, size = self.lower(expression, bindings, scopes), self._scalar(Size(INT64, axis))
+            index, size = self.lower(expression, bindings), self._scalar(Size(INT64, axis))
             low, high = self.ranges(index)
             checks = [apply("greater_equal", BOOL, index, constant(0))] * (low < 0)
             checks += [apply("less", BOOL, index, size)] * (high >= self.shapes.sizes[axis])
@@ -252,10 +227,10 @@ class Inliner:
             indices = self._unravelled(self._as_position(index) or index, axis)
             moved[axis] = Binding(indices, _all(checks))
             inside += checks
-        value = self.lower(node.value, moved, scopes)
+        value = self.lower(node.value, moved)
         if not isinstance(node.outside, Node):
             return value
-        return apply("where", node.dtype, _all(inside), value, self.lower(node.outside, bindings, scopes))
+        return apply("where", node.dtype, _all(inside), value, self.lower(node.outside, bindings))
 
     def _padded(self, index: Node, size: Node, mode: str) -> Node:
         integer, one = self._integer, constant(1)
@@ -284,21 +259,13 @@ class Inliner:
             for length, step in zip(lengths, dense_strides(lengths), strict=True)
         )
 
-    def _reduce(self, node: RowOp, bindings: Mapping[str, Binding], scopes: Scopes) -> Node:
-        in_place = self.identity(node.axes).items() <= bindings.items()
-        if view := self.stored(node, scopes if in_place else None):
-            return self.read(view, node.axes, bindings)
-        outer = self.shapes.spanning(node.kept)
-        scopes = (*scopes[: scopes.index(outer) + 1], outer | self.shapes.spanning(node.over))
+    def _reduce(self, node: RowOp, bindings: Mapping[str, Binding]) -> Node:
         inner = {**bindings, **self.identity(node.over)}
 
         def lowered(value: Node | None) -> Node | None:
-            return value and self.lower(value, inner, scopes)
+            return value and self.lower(value, inner)
 
-        fused = node.args[0] in self.program.fusable
-        args = tuple(
-            self.lower(arg, inner, scopes) for arg in (node.args[0].children if fused else node.args)
-        )
+        args = tuple(self.lower(arg, inner) for arg in node.args)
         loops = self.loops(node.over)
         running = self._counting(node.over) if isinstance(node, Scan) else None
         exclusive = isinstance(node, Scan) and node.exclusive
@@ -317,9 +284,7 @@ class Inliner:
                 Sorted(BOOL, args[0], where, key, node.descending, self._counting(node.over), rank),
                 empty,
             )
-        size = reduce(
-            lambda a, b: apply("multiply", INT64, a, b), [cast(Size(INT64, a), INT64) for a in node.over]
-        )
+        size = count_of(node.over)
         twin = (f"arg{node.how}", node.args, node.over, node.where)
         return Reduction(
             node=node,

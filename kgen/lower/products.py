@@ -7,7 +7,7 @@ product's rows. Only the second varies along `o`, its columns, and `r` and `c` a
 from dataclasses import dataclass, replace
 
 from kgen.dtypes import BFLOAT16, BOOL, FLOAT16, DType, convert
-from kgen.ir.nodes import Apply, Cast, Const, Node, cast, is_call, walk
+from kgen.ir.nodes import Apply, Cast, Const, Node, cast, conjuncts, is_call, walk
 from kgen.ir.ranges import within
 from kgen.lower.loops import simplify_loops
 from kgen.lower.nest import Buffer, Field, Fold, Nest, Read, Store, dense_strides, position, where_of
@@ -39,7 +39,7 @@ class Factor:
             return False
         condition, inside, outside = value.args
         is_zero = isinstance(outside, Const) and outside.value == 0
-        return inside is lead and is_zero and conjuncts(condition) == conjuncts(lead.guard)
+        return inside is lead and is_zero and {*conjuncts(condition)} == {*conjuncts(lead.guard)}
 
 
 @dataclass(frozen=True)
@@ -102,11 +102,6 @@ def _factor(nest: Nest, value: Node, other: Node) -> Factor:
 def _outermost_first(loops: tuple[str, ...], read: Read | None) -> tuple[str, ...]:
     strides = dict(where_of(read).strides) if read else {}
     return tuple(sorted(loops, key=lambda loop: (loop in strides, -abs(strides.get(loop, 0)))))
-
-
-def conjuncts(condition: Node) -> set[Node]:
-    leaves = walk([condition], lambda node: not is_call(node, "logical_and"))
-    return {node for node in leaves if not is_call(node, "logical_and")}
 
 
 def exact_halves(value: Node, ranges: Ranges) -> set[DType]:

@@ -189,7 +189,7 @@ class Reduction:
 
     node: RowOp
     loops: tuple[str, ...]
-    # The operand, or the two factors of a product that can be fused into the additions.
+    # The operand, or the two factors of a `dot`.
     args: tuple[Node, ...]
     where: Node | None
     empty: Node | None
@@ -213,12 +213,9 @@ class Reduction:
             return self._extreme(how)
         if how in ("var", "std"):
             return self._variance() if how == "var" else apply("sqrt", dtype, self._variance())
-        if how == "mean":
-            exact = self._sums_exactly(power=1)
-            total = self._sum(self.args if exact else [cast(arg, dtype) for arg in self.args])
-            count = self.real_size if self.where is None else self._sum([constant(1)])
-            return apply("divide", dtype, cast(total, dtype), cast(count, dtype))
-        return self._sum(self.args) if how == "sum" else finished(self._fold(how, self.args))
+        if how == "dot" and not dtype.is_float:
+            return finished(self._fold("sum", [apply("multiply", dtype, *self.args)]))
+        return finished(self._fold(how, self.args))
 
     def _fold(self, name: str, args: Sequence[Node], **given: Node) -> Fold:
         real = self.node.dtype if self.node.dtype.is_float else FLOAT64
@@ -234,16 +231,10 @@ class Reduction:
             isinstance(self.node, Scan) and self.node.exclusive,
         )
 
-    def _sum(self, args: Sequence[Node]) -> Node:
-        return finished(self._fold("dot" if len(args) == 2 else "sum", args))
-
-    def _sums_exactly(self, power: int) -> bool:
-        largest = max(-self.span[0], self.span[1]) + 1
-        return self.args[0].dtype is INT64 and largest**power * self.count < 2**61
-
     def _variance(self) -> Node:
         dtype, x = self.node.dtype, self.args[0]
-        exact = self._sums_exactly(power=2)
+        largest = max(-self.span[0], self.span[1]) + 1
+        exact = x.dtype is INT64 and largest**2 * self.count < 2**61
         fold = self._fold("moments", [cast(x, INT64)]) if exact else self._fold("spread", [cast(x, dtype)])
         count = self.real_size if self.where is None else cast(field(fold, "count"), dtype)
         if self.ddof is not None:

@@ -9,9 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import permutations
 
-from kgen.ir.nodes import is_call
+from kgen.ir.nodes import conjuncts, is_call
 from kgen.lower.nest import Position, Read, position, where_of
-from kgen.lower.products import conjuncts
 from kgen.lower.ranges import Ranges
 from kgen.tile.job import Job
 from kgen.tile.operands import Corners, Sliding, TensorMap

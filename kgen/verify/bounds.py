@@ -1,18 +1,19 @@
 """Derives from a Program the results that a correct kernel can give. No one sets a tolerance."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
 import numpy as np
 
-from kgen.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
+from kgen.dtypes import FLOAT32, Array, DType
 from kgen.ir.functions import FUNCTIONS
-from kgen.ir.nodes import Apply, At, Cast, Input, Node, Ordering, Reduce, Reducer, RowOp, Scan, walk
+from kgen.ir.nodes import Apply, At, Cast, Node, Ordering, Reduce, Reducer, RowOp, Scan, is_call
+from kgen.ir.products import terms_of
 from kgen.verify import intervals, row_bounds
 from kgen.verify.intervals import Interval, anything, either, point, select
 from kgen.verify.orders import contenders, order_bounds, rank_ranges
+from kgen.verify.products import indicators_in, is_as_written, regrouped_total, subnormal_slack
 from kgen.verify.reducers import fold_bounds
 from kgen.verify.reference import Arguments
 from kgen.verify.scans import scan_bounds
@@ -141,29 +142,33 @@ class _Bounder:
         elif how in ("min", "max", "all", "any"):
             found = row_bounds.extreme(x, mask, smallest=how in ("min", "all"))
         else:
-            if node.product_axes and dtype is FLOAT32:
-                slack = self.grid.rows_of(node, self._subnormal_slack(node.args[0].children))
-                x = select(slack > 0, intervals.widened(x, slack, slack), x)
-            return _ARITHMETIC[how](x, mask, dtype)
+            return (
+                self._total(node, x, mask)
+                if how in ("sum", "mean") and x.is_float
+                else _ARITHMETIC[how](x, mask, dtype)
+            )
         selects = intervals.interval(mask.low.any(-1), mask.high.any(-1))
         return found if node.empty is None else either(selects, found, self.values[node.empty])
 
-    def _subnormal_slack(self, factors: Sequence[Node]) -> Array:
-        """What tensor cores may lose for each term in which a 16-bit factor is subnormal.
+    def _total(self, node: Reduce, x: Interval, mask: Interval) -> Interval:
+        """A sum or a mean of floats as it is written, or as the compiler is free to take it."""
+        dtype, value, terms = node.dtype, node.args[0], terms_of(node)
+        for indicator in indicators_in(value):
+            hidden = self.grid.rows_of(node, self.values[indicator].low == 0)
+            x = select(hidden, intervals.union(x, point(np.array(0.0))), x)
+        if terms and dtype is FLOAT32 and is_call(value, "multiply"):
+            sizes = [self.values[factor].magnitude for factor in value.children]
+            slack = self.grid.rows_of(node, subnormal_slack(value.children, sizes))
+            x = select(slack > 0, intervals.widened(x, slack, slack), x)
+        total = row_bounds.total(x, mask, dtype)
+        if terms and not (is_as_written(node, terms) and value in self.arguments.program.fusable):
+            total = intervals.union(total, regrouped_total(self.grid, node, terms, self._known))
+        count = intervals.cast(row_bounds.count(mask), dtype)
+        return total if node.how == "sum" else intervals.call(FUNCTIONS["divide"], [total, count], dtype)
 
-        They cut 17 addends to 25 bits below the largest exponent, and do not normalise a subnormal first.
-        """
-        sizes, nominal = [self.values[factor].magnitude for factor in factors], []
-        for factor, size in zip(factors, sizes, strict=True):
-            held = {
-                n.stored if isinstance(n, Input) else n.to
-                for n in walk([factor])
-                if isinstance(n, Input | Cast)
-            }
-            normals = (half.tiniest * 2 ** (half.precision - 1) for half in held & {FLOAT16, BFLOAT16})
-            nominal.append(np.maximum(size, max(normals, default=0)))
-        true, seeming = sizes[0] * sizes[1], nominal[0] * nominal[1]
-        return np.where((true > 0) & (seeming > true), 17 * 2.0**-25 * seeming, 0)
+    def _known(self, node: Node) -> Interval:
+        """Taking a product apart can make new casts of its factors."""
+        return self.values[node] if node in self.values else self.bound(node)
 
     def allowed(self, name: str) -> Allowed:
         output = self.arguments.program.outputs[name]

@@ -11,7 +11,8 @@ import numpy as np
 from kgen.call import Call
 from kgen.dtypes import BFLOAT16, FLOAT16, INT8, DType
 from kgen.errors import CallError, SpecError
-from kgen.ir.nodes import BATCH, Reduce
+from kgen.ir.nodes import BATCH
+from kgen.ir.products import has_matrix_product
 from kgen.ir.shapes import Dim
 from kgen.lang.program import resolve_types, typical_program
 from kgen.lang.shapes import WrongLength
@@ -44,6 +45,7 @@ TOY = {
     "bins": 16,
     "prefetch_bytes": 1024,
     "product_results": 4,
+    "crossed_rows": 2,
     "product_depth": 2,
     "product_side": 4,
     "ring_stages": 2,
@@ -61,6 +63,7 @@ TOY = {
 }
 _TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (
     {"index_limit": 0},
+    {"launch_cycles": 0, "product_side": 2, "inlined_instructions": 16},
     {"max_blocks": 2, "max_cluster": 2},
     {
         "held_elements": 8,
@@ -110,9 +113,7 @@ class Drawer:
     @cached_property
     def has_product(self) -> bool:
         """Products have many kernels that only large, aligned calls reach, so they are drawn otherwise."""
-        return any(
-            isinstance(node, Reduce) and node.product_axes for node in typical_program(self.spec).nodes
-        )
+        return has_matrix_product(typical_program(self.spec).nodes)
 
     def trial(self) -> Trial:
         """A call, and what to plan it for. A toy target needs smaller arrays than a real one."""

@@ -44,7 +44,7 @@ class Arguments:
 
     @property
     def grid(self) -> Grid:
-        return Grid(self.program.spec.axes, self.shapes)
+        return Grid(self.program.axes, self.shapes)
 
     @property
     def nodes(self) -> list[Node]:
@@ -135,6 +135,8 @@ class Evaluator:
         match node.how:
             case "sum":
                 return self._sum(x, mask)
+            case "dot":
+                return self._sum(x * args[1], mask)
             case "prod":
                 return np.asarray(np.prod(x, -1, where=mask))
             case "any":

@@ -1,0 +1,99 @@
+"""The narrowest dtypes that hold a program's values exactly, in one call."""
+
+import math
+
+from kgen.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, GROUPS, DType, convert
+from kgen.ir.nodes import Apply, At, Cast, Const, Index, Input, Node, RowOp, is_call, walk
+from kgen.ir.ranges import Range, hull, range_of, within, wrapped
+from kgen.ir.scalars import Scalars
+
+_NARROW_FLOATS = (BFLOAT16, FLOAT16, FLOAT32)
+_INTEGERS = sorted(GROUPS["ints"], key=lambda dtype: dtype.size)
+# These give one of their elements, or their `empty`.
+_SELECTIONS = ("min", "max", "mode", "sort")
+
+
+class Widths:
+    def __init__(self, scalars: Scalars) -> None:
+        self.scalars = scalars
+        self._ranges: dict[Node, Range] = {}
+        self._floats: dict[Node, frozenset[DType]] = {}
+
+    def range(self, root: Node) -> Range:
+        """Of an integer or a bool."""
+        self._visit(root)
+        return self._ranges[root]
+
+    def holders(self, node: Node) -> list[DType]:
+        """The dtypes that hold it, narrowest first. The last is its own."""
+        self._visit(node)
+        if node.dtype.is_int:
+            found = [dtype for dtype in _INTEGERS if within(self._ranges[node], dtype.limits)]
+        else:
+            found = [dtype for dtype in _NARROW_FLOATS if node.dtype.is_float and dtype in self._floats[node]]
+        return [*(dtype for dtype in found if dtype.size < node.dtype.size), node.dtype]
+
+    def _visit(self, root: Node) -> None:
+        for node in walk([root], lambda node: node.uniform or node in self._ranges):
+            if node not in self._ranges:
+                self._ranges[node] = node.dtype.limits if node.dtype.is_float else self._range(node)
+                self._floats[node] = self._exact_floats(node)
+
+    def _range(self, node: Node) -> Range:
+        known, sizes = self._ranges, self.scalars.sizes
+        if node.uniform:
+            return (int(self.scalars.value(node)),) * 2
+        if choices := _choices(node):
+            return hull(*map(known.__getitem__, choices))
+        match node:
+            case Index():
+                return 0, max(sizes[node.axis] - 1, 0)
+            case Input():
+                return node.stored.limits
+            case RowOp():
+                count = math.prod(sizes[axis] for axis in node.over)
+                if node.gives_index:
+                    return hull((0, max(count - 1, 0)), known[node.empty] if node.empty else (0, 0))
+                if node.how not in ("sum", "dot"):
+                    return node.dtype.limits
+                ends = [count]
+                for arg in node.args:
+                    ends = [end * own for end in ends for own in known[arg]]
+                return wrapped((min(0, *ends), max(0, *ends)), node.dtype)
+        return range_of(node, known.__getitem__)
+
+    def _exact_floats(self, node: Node) -> frozenset[DType]:
+        if not node.dtype.is_float:
+            span = self._ranges[node]
+            return frozenset(f for f in _NARROW_FLOATS if within(span, (-(2**f.precision), 2**f.precision)))
+        match node:
+            case Const():
+                number = self.scalars.array(node, {})
+                same = (f for f in _NARROW_FLOATS if convert(convert(number, f), node.dtype) == number)
+                return frozenset(same if node.value == node.value else _NARROW_FLOATS)
+            case Input():
+                return _at_least(node.stored)
+            case Cast():
+                rounds = node.to.size == 2 or node.uniform
+                return _at_least(node.to) | (frozenset() if rounds else self._floats[node.value])
+            case _ if node.uniform:
+                return _at_least(node.dtype)
+        parts = node.children if is_call(node, "abs", "negative") else _choices(node)
+        exact = frozenset.intersection(*map(self._floats.__getitem__, parts)) if parts else frozenset()
+        return exact | _at_least(node.dtype)
+
+
+def _at_least(dtype: DType) -> frozenset[DType]:
+    return frozenset(f for f in _NARROW_FLOATS if f is dtype or f.size > dtype.size)
+
+
+def _choices(node: Node) -> list[Node]:
+    """The values of which it is always one, if there are such."""
+    if isinstance(node, At):
+        return [node.value, *([node.outside] if isinstance(node.outside, Node) else [])]
+    if isinstance(node, RowOp) and node.how in _SELECTIONS:
+        return [node.args[0], *([node.empty] if node.empty else [])]
+    if isinstance(node, Apply) and node.dtype is not BOOL:
+        chooses = is_call(node, "where") or (is_call(node, "minimum", "maximum") and node.dtype.is_float)
+        return list(node.args[-2:]) if chooses else []
+    return []

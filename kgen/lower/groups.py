@@ -1,0 +1,53 @@
+"""Turns each group of a partitioned Program into a loop nest."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from kgen.ir.nodes import Input, Ordering, Scan, cast
+from kgen.ir.scalars import Scalars
+from kgen.ir.shapes import Dim, Shapes
+from kgen.lower.inline import Inliner, View
+from kgen.lower.loops import simplify_loops
+from kgen.lower.nest import Buffer, Nest, Store, dense_strides
+from kgen.passes.partition import Group
+
+
+def lower(
+    groups: Sequence[Group], shapes: Shapes, scalars: Scalars, strides: Mapping[str, Mapping[Dim, int]]
+) -> list[Nest]:
+    """`strides` has each argument's. Temporaries are dense."""
+
+    def dense(axes: Sequence[str]) -> dict[Dim, int]:
+        dims = [(axis, i) for axis in axes for i in range(len(shapes.lengths[axis]))]
+        return dict(zip(dims, dense_strides(shapes.lengths[axis][i] for axis, i in dims), strict=True))
+
+    nests = []
+    for group in groups:
+        declared = {node.name: node.declared for node in group.nodes if isinstance(node, Input)}
+        declared |= {name: output.axes for name, output in group.outputs.items()}
+        views = {
+            name: View(Buffer(name, dtype), strides[name] if name in strides else dense(declared[name]))
+            for name, dtype in group.dtypes.items()
+        }
+        nests.append(simplify_loops(_nest(group, Inliner(group, shapes, scalars, views))))
+    return nests
+
+
+def _nest(group: Group, inliner: Inliner) -> Nest:
+    stores = []
+    for name, output in group.outputs.items():
+        view, bindings = inliner.views[name], inliner.identity(output.axes)
+        value = cast(inliner.lower(output.value, bindings), output.dtype)
+        stores.append(Store(output.dtype, view.buffer, inliner.offset(view, bindings)[0], value))
+    nest = Nest(
+        inliner.extents,
+        inliner.loops(group.parallel),
+        inliner.loops(group.row),
+        tuple(stores),
+        inliner.labels,
+    )
+    if any(isinstance(node, Scan | Ordering) for node in group.nodes) and not (nest.scans or nest.sorted):
+        # An empty row has a constant result.
+        axes = {axis for output in group.outputs.values() for axis in output.axes}
+        return replace(nest, parallel=inliner.loops(axis for axis in group.axes if axis in axes), row=())
+    return nest

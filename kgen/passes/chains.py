@@ -1,0 +1,113 @@
+"""The cheapest order in which to contract several factors, two at a time.
+
+With a[m, k], b[k, n] and v[n], `sum(a * b * v, over=(k, n))` is `dot(a, dot(b, v, over=n), over=k)`.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import combinations
+
+from kgen.dtypes import BOOL, INT64
+from kgen.ir.nodes import Cast, Node, Reduce, apply, cast, constant
+from kgen.ir.products import axes_of, is_indicator
+from kgen.ir.program import Program
+from kgen.passes.canonical import in_order
+from kgen.passes.costs import Costs
+
+# With more factors than this, trying every order takes too long, and the last few are taken one at a time.
+_MOST_SEARCHED = 6
+
+_Group = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Step:
+    """Some of the factors, multiplied together and summed as far as they can be."""
+
+    cycles: float
+    axes: frozenset[str]
+    # Whether 16 bits hold it, and whether it is only 0 or 1.
+    narrow: bool
+    indicator: bool
+    parts: tuple[_Group, ...] = ()
+
+
+def times(a: Node, b: Node) -> Node:
+    """A mask selects, which keeps a 16-bit factor in 16 bits."""
+    if is_indicator(a) and is_indicator(b):
+        return cast(apply("logical_and", BOOL, a.children[0], b.children[0]), a.dtype)
+    for mask, other in ((a, b), (b, a)):
+        if is_indicator(mask):
+            return apply("where", a.dtype, mask.children[0], other, constant(0, a.dtype))
+    return apply("multiply", a.dtype, a, b)
+
+
+def cheapest_chain(
+    program: Program, costs: Costs, factors: Sequence[Node], over: tuple[str, ...], mask: Node | None
+) -> Node:
+    """The sum of the factors' product where `mask` holds. Only the last step applies the mask."""
+    whole, dtype, size = tuple(range(len(factors))), factors[0].dtype, costs.size
+    early = costs.shapes.spanning(over) - (mask.axes if mask else frozenset())
+
+    def remaining(group: _Group) -> frozenset[str]:
+        """A group's axes, without those that are summed and that no other factor has."""
+        others = axes_of(factors[i] for i in whole if i not in group)
+        return axes_of(factors[i] for i in group) - ((early - others) if group != whole else {*over})
+
+    def joined(group: _Group, halves: tuple[_Group, _Group]) -> _Step:
+        a, b = map(best, halves)
+        points, axes = size(a.axes | b.axes), remaining(group)
+        if (a.axes | b.axes) == axes:
+            narrow = (a.indicator and b.narrow) or (b.indicator and a.narrow)
+            cycles = costs.moving(2 * points * (2 if narrow else dtype.size))
+            return _Step(a.cycles + b.cycles + cycles, axes, narrow, a.indicator and b.indicator, halves)
+        sides = min(size(a.axes - b.axes), size(b.axes - a.axes))
+        cycles = (
+            costs.multiplying(points, 2 - a.narrow - b.narrow)
+            if sides >= costs.target.product_side
+            else costs.computing(2 * points)
+        )
+        cycles += costs.storing(axes, dtype) if group != whole else 0
+        return _Step(a.cycles + b.cycles + cycles, axes, False, False, halves)
+
+    @cache
+    def best(group: _Group) -> _Step:
+        if len(group) > 1:
+            return min((joined(group, halves) for halves in _halves(group)), key=lambda step: step.cycles)
+        factor = factors[group[0]]
+        if (axes := remaining(group)) != factor.axes:
+            return _Step(0, axes, False, False)
+        return _Step(0, axes, costs.widths.holders(factor)[0].size <= 2, is_indicator(factor))
+
+    def built(group: _Group) -> Node:
+        step = best(group)
+        operands = in_order(program, map(built, step.parts)) or [factors[group[0]]]
+        summed = tuple(a for a in over if a in axes_of(operands) - step.axes)
+        where = mask if group == whole else None
+        summed = tuple(a for a in over if a in summed or (where and a in where.axes))
+        if not summed:
+            return times(*operands) if len(operands) == 2 else operands[0]
+        return _sum(costs, operands, summed, where)
+
+    return built(whole)
+
+
+def _halves(group: _Group) -> Iterator[tuple[_Group, _Group]]:
+    if len(group) > _MOST_SEARCHED:
+        yield group[:-1], group[-1:]
+        return
+    for count in range(1, len(group)):
+        for second in combinations(group[1:], count):
+            yield tuple(i for i in group if i not in second), second
+
+
+def _sum(costs: Costs, operands: Sequence[Node], over: tuple[str, ...], where: Node | None) -> Node:
+    dtype = operands[0].dtype
+    if len(operands) == 1:
+        return Reduce(dtype, "sum", tuple(operands), over, where)
+    integers = tuple(x.value for x in operands if isinstance(x, Cast) and x.value.dtype is INT64)
+    if len(integers) == 2 and dtype.is_float and all(costs.widths.holders(x)[0].size == 1 for x in integers):
+        # Bytes that only a moved factor had made floats are multiplied exactly, and faster, as they are.
+        return cast(Reduce(INT64, "dot", integers, over, where), dtype)
+    return Reduce(dtype, "dot", tuple(operands), over, where)

@@ -1,0 +1,214 @@
+"""Cuts a Program into kernels: what is stored between them, and which results share one.
+
+    y = dot(a, b, over=k) * rsqrt(dot(a, a, over=k))
+
+    kernel 1, for m, along k:     scale#1 = rsqrt(dot(a, a, over=k))
+    kernel 2, for m n, along k:   y = dot(a, b, over=k) * scale#1
+
+Each result joins the kernel that it saves most time in, and each kernel then asks for the values that it
+wants stored. Those become results in their turn, until no kernel asks for more.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from graphlib import TopologicalSorter
+
+from kgen.dtypes import DType
+from kgen.ir.nodes import Apply, At, Cast, Input, Node, RowOp, Scan, cast, rewrite, walk
+from kgen.ir.program import Output, Program
+from kgen.passes.costs import Costs
+from kgen.passes.forms import Result, forms_for
+from kgen.passes.placement import Placement
+
+
+@dataclass(frozen=True, eq=False)
+class Group(Program):
+    """What one kernel computes. Its inputs and outputs include temporaries, whose names have a space."""
+
+    parallel: tuple[str, ...]
+    row: tuple[str, ...]
+    # The axes of its scans, if they run from the end.
+    backwards: tuple[str, ...]
+
+
+def partition(program: Program, costs: Costs) -> list[Group]:
+    """In running order."""
+    cutter = _Cutter(program, costs)
+    while wanted := cutter.wanted(kernels := cutter.kernels()):
+        cutter.stored |= wanted
+    return cutter.groups(kernels)
+
+
+class _Cutter:
+    def __init__(self, program: Program, costs: Costs) -> None:
+        self.program, self.costs = program, costs
+        self.stored: dict[Node, DType] = {}
+        outputs = (Result(name, out.dtype, out.axes, out.value) for name, out in program.outputs.items())
+        self.outputs = sorted(
+            (result for result in outputs if costs.size(result.axes)),
+            key=lambda result: -len(costs.shapes.spanning(result.axes)),
+        )
+        size = sum(
+            costs.size(node.axes) * node.stored.size for node in program.nodes if isinstance(node, Input)
+        )
+        self.least = costs.moving(size + sum(costs.size(r.axes) * r.dtype.size for r in self.outputs))
+
+    def kernels(self) -> list[Placement]:
+        """With what is stored so far. A result comes after all that it reads."""
+        temporaries = [
+            Result(None, self.stored[node], self._layout(node), node)
+            for node in self.program.nodes
+            if node in self.stored and self.costs.size(node.axes)
+        ]
+        kernels: list[Placement] = []
+        for result in [*temporaries, *self.outputs]:
+            alone = self._best([result])
+            assert alone is not None
+            before = _earlier(kernels, alone)
+            joined = {
+                i: both
+                for i, kernel in enumerate(kernels)
+                if not any(kernel in _earlier(kernels, other) for other in before)
+                and (both := self._joined(kernel, alone))
+            }
+            gains = {i: kernels[i].cycles + alone.cycles - both.cycles for i, both in joined.items()}
+            if gains and gains[best := max(gains, key=gains.__getitem__)] >= 0:
+                kernels[best] = joined[best]
+            else:
+                kernels.append(alone)
+        return kernels
+
+    def _joined(self, kernel: Placement, alone: Placement) -> Placement | None:
+        shares = (kernel.own | {*kernel.rows}) & (alone.reads | {*alone.rows})
+        # Beside tiles, other work has few threads and no spare registers.
+        if (kernel.tiled or alone.tiled) and not shares:
+            return None
+        return self._best([*kernel.results, *alone.results])
+
+    def _best(self, results: Sequence[Result]) -> Placement | None:
+        costs = self.costs
+        forms = forms_for(costs, results, self._outermost(results))
+        tried = (Placement(costs, self.stored, results, form, self.least) for form in forms)
+        possible = [placement for placement in tried if placement.is_possible]
+        if len(possible) < 2:
+            return next(iter(possible), None)
+
+        def rank(placement: Placement) -> tuple[float, bool, bool, int]:
+            form = placement.form
+            along = any(
+                costs.contiguous.get(n.name) in form.row for n in placement.reads if isinstance(n, Input)
+            )
+            return round(placement.cycles), not form.lead, not along, -costs.size(form.row)
+
+        return min(possible, key=rank)
+
+    def _outermost(self, results: Sequence[Result]) -> list[RowOp]:
+        """The rows that these results take in directly, and in place."""
+        own = {result.value for result in results if result.name is None}
+
+        def is_closed(node: Node) -> bool:
+            return isinstance(node, RowOp) or (node in self.stored and node not in own)
+
+        found: dict[Node, list[RowOp]] = {}
+        for node in walk([result.value for result in results], is_closed):
+            if is_closed(node):
+                found[node] = (
+                    [node] if isinstance(node, RowOp) and (node in own or node not in self.stored) else []
+                )
+            else:
+                below = dict.fromkeys(row for child in node.children for row in found[child])
+                found[node] = [r for r in below if not (isinstance(node, At) and r.axes & {*node.along})]
+        return list(dict.fromkeys(row for result in results for row in found[result.value]))
+
+    def wanted(self, kernels: Sequence[Placement]) -> dict[Node, DType]:
+        wanted: dict[Node, DType] = {}
+        for node, dtype in (item for kernel in kernels for item in kernel.wanted.items()):
+            node = node if dtype else self._with_epilogue(node)
+            wanted[node] = dtype or self.costs.widths.holders(node)[0]
+        # Two copies of a reduction could round differently, and a value must be the same everywhere.
+        homes = Counter(row for kernel in kernels for row in kernel.rows)
+        repeated = [node for node in self.program.nodes if isinstance(node, RowOp) and homes[node] > 1]
+        return wanted or {node: self.costs.widths.holders(node)[0] for node in repeated[-1:]}
+
+    @cached_property
+    def _users(self) -> dict[Node, set[Node]]:
+        users = defaultdict[Node, set[Node]](set)
+        for node in self.program.nodes:
+            for child in node.children:
+                users[child].add(node)
+        return users
+
+    def _with_epilogue(self, row: Node) -> Node:
+        """The last pointwise value that every use of a reduction goes through, unless it is wider."""
+        order = {node: i for i, node in enumerate(self.program.nodes)}
+        written = {result.value for result in self.outputs} | self.stored.keys()
+        best, frontier = row, {row}
+        while not frontier & written:
+            frontier.remove(first := min(frontier, key=order.__getitem__))
+            frontier |= self._users[first]
+            if not all(isinstance(node, Apply | Cast) and node.axes == row.axes for node in frontier):
+                break
+            if len(frontier) == 1 and not frontier & written:
+                best = min([*frontier, best], key=lambda node: self.costs.widths.holders(node)[0].size)
+        return best
+
+    def _layout(self, node: Node) -> tuple[str, ...]:
+        """A temporary is contiguous along the axis that its largest input is."""
+        below = walk([node], lambda n: isinstance(n, RowOp) and n.how == "dot")
+        inputs = sorted((n for n in below if isinstance(n, Input)), key=lambda n: -self.costs.size(n.axes))
+        last = next((axis for n in inputs if (axis := self.costs.contiguous.get(n.name)) in node.axes), None)
+        return tuple(
+            sorted((axis for axis in self.program.axes if axis in node.axes), key=lambda a: a == last)
+        )
+
+    def groups(self, kernels: Sequence[Placement]) -> list[Group]:
+        read = {node for kernel in kernels for node in kernel.reads}
+        temporaries: dict[Node, Input] = {}
+        for node in (node for node in self.program.nodes if node in self.stored and node in read):
+            label = self.program.labels.get(node) or (node.name if isinstance(node, RowOp) else "stored")
+            dtype = self.stored[node]
+            temporaries[node] = Input(
+                dtype.computed, f"{label} {len(temporaries) + 1}", dtype, self._layout(node)
+            )
+        order = TopologicalSorter({kernel: _earlier(kernels, kernel) for kernel in kernels})
+        return [self._group(kernel, temporaries) for kernel in order.static_order()]
+
+    def _group(self, kernel: Placement, temporaries: dict[Node, Input]) -> Group:
+        program, form = self.program, kernel.form
+        reads = {node: cast(temporaries[node], node.dtype) for node in kernel.reads if node in temporaries}
+        new = rewrite([result.value for result in kernel.results], reads.get, reads.__contains__)
+        outputs = {
+            result.name or temporaries[result.value].name: Output(
+                result.dtype, result.axes, new[result.value]
+            )
+            for result in kernel.results
+            if result.name or result.value in temporaries
+        }
+        read = (node for node in walk(output.value for output in outputs.values()) if isinstance(node, Input))
+        return Group(
+            name=program.name,
+            axes=program.axes,
+            inputs={node.name: node.stored for node in read},
+            outputs=outputs,
+            labels={
+                new[node]: label
+                for node, label in program.labels.items()
+                if node in new and node not in reads
+            },
+            rounded=frozenset(),
+            parallel=tuple(axis for axis in program.axes if axis in form.parallel),
+            row=tuple(axis for axis in program.axes if axis in form.row),
+            backwards=form.lead.over if isinstance(form.lead, Scan) and form.lead.reverse else (),
+        )
+
+
+def _earlier(kernels: Iterable[Placement], last: Placement) -> list[Placement]:
+    """The kernels that must run before one."""
+    found, needed = [], set(last.reads)
+    others = [kernel for kernel in kernels if kernel is not last]
+    while more := [kernel for kernel in others if kernel.own & needed and kernel not in found]:
+        found += more
+        needed.update(*(kernel.reads for kernel in more))
+    return found

@@ -1,0 +1,34 @@
+"""The passes, in the order that they run."""
+
+from collections.abc import Callable, Iterator
+
+from kgen.ir.program import Program
+from kgen.passes.canonical import canonical
+from kgen.passes.contractions import normalise_contractions
+from kgen.passes.costs import Costs
+from kgen.passes.masks import gather_masks
+from kgen.passes.means import means_to_sums
+from kgen.passes.multiply_adds import fuse_multiply_adds
+from kgen.passes.short_axes import unroll_short_axes
+
+Pass = Callable[[Program, Costs], Program]
+
+PASSES: tuple[Pass, ...] = (
+    canonical,
+    means_to_sums,
+    gather_masks,
+    normalise_contractions,
+    unroll_short_axes,
+    canonical,
+    fuse_multiply_adds,
+)
+
+
+def after_each_pass(program: Program, costs: Costs) -> Iterator[tuple[Pass, Program]]:
+    for run in PASSES:
+        program = run(program, costs)
+        yield run, program
+
+
+def optimised(program: Program, costs: Costs) -> Program:
+    return [*after_each_pass(program, costs)][-1][1]

@@ -1,0 +1,130 @@
+"""Bounds for a sum of products whose factors the compiler may regroup, move or mask."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import numpy as np
+
+from kgen.dtypes import BFLOAT16, FLOAT16, FLOAT64, Array, DType
+from kgen.ir.nodes import Cast, Input, Node, Reduce, is_call, is_zero, walk
+from kgen.ir.products import Term, is_indicator
+from kgen.verify import intervals
+from kgen.verify.grid import Grid
+from kgen.verify.intervals import Interval, anything, interval, point, select
+
+# What tensor cores may lose for a term in which a 16-bit factor is subnormal, as a share of what the term
+# would be with the smallest normal in its place. They cut 17 addends to 25 bits below the largest exponent,
+# and do not normalise a subnormal first.
+_SUBNORMAL_LOSS = 17 * 2.0**-25
+
+
+def is_as_written(node: Reduce, terms: Sequence[Term]) -> bool:
+    """Whether it is one product of two factors, with nothing to move or to sum first."""
+    factors = node.args[0].children
+    return [*terms] == [Term(node.over, factors)] and all({*node.over} <= factor.axes for factor in factors)
+
+
+def indicators_in(term: Node) -> list[Node]:
+    """The masks that are factors of a term. Where one is 0 the term may be left out, even if it is NaN."""
+    found, pending = [], [term]
+    for node in pending:
+        if is_call(node, "multiply"):
+            pending += [factor for factor in node.children if factor not in pending]
+        elif is_call(node, "where") and any(map(is_zero, node.children[1:])):
+            pending += node.children[1:]
+        elif is_indicator(node):
+            found.append(node)
+    return found
+
+
+def subnormal_slack(factors: Sequence[Node], sizes: Sequence[Array]) -> Array:
+    """For each term, given the magnitudes of its factors."""
+    nominal = []
+    for factor, size in zip(factors, sizes, strict=True):
+        held = {
+            n.stored if isinstance(n, Input) else n.to for n in walk([factor]) if isinstance(n, Input | Cast)
+        }
+        normals = (half.tiniest * 2 ** (half.precision - 1) for half in held & {FLOAT16, BFLOAT16})
+        nominal.append(np.maximum(size, max(normals, default=0)))
+    true, seeming = reduce(np.multiply, sizes), reduce(np.multiply, nominal)
+    return np.where((true > 0) & (seeming > true), _SUBNORMAL_LOSS * seeming, 0)
+
+
+def regrouped_total(
+    grid: Grid, node: Reduce, terms: Sequence[Term], known: Callable[[Node], Interval]
+) -> Interval:
+    """The total of the terms, with each one's products and sums rounded in any order."""
+    dtype = node.dtype
+    parts = [_Total(grid, node.kept, term, known, dtype) for term in terms]
+
+    def total(name: str) -> Array:
+        return np.asarray(sum(getattr(part, name) for part in parts))
+
+    size, quantum = total("size"), reduce(np.minimum, (part.quantum for part in parts))
+    roundings = max(part.roundings for part in parts) + len(parts)
+    share = np.expm1(roundings * 2.0**-dtype.precision * (3 if dtype is FLOAT64 else 1))
+    is_exact = (size < quantum * 2.0**dtype.precision) & (total("floor") < quantum * 2.0**-dtype.precision)
+    error = total("doubt") + np.where(is_exact, 0, size * share + total("floor"))
+    low, high = total("centre") - error, total("centre") + error
+    found = intervals.cast(interval(np.where(low == 0, -0.0, low), np.where(high == 0, 0.0, high)), dtype)
+    # Past the range, an infinity may meet its opposite or a zero in one order and not in another.
+    found = select(total("reach") < dtype.limits[1] / 2, found, anything(dtype))
+    return select(total("spoilt") > 0, point(np.array(np.nan)), found)
+
+
+class _Total:
+    """One term, summed. Each factor is held as a centre and a radius."""
+
+    def __init__(
+        self, grid: Grid, kept: frozenset[str], term: Term, known: Callable[[Node], Interval], dtype: DType
+    ) -> None:
+        def summed(values: Array, where: Array) -> Array:
+            return np.asarray(grid.rows(np.where(where, values, 0), kept, term.over).sum(-1))
+
+        def product(values: Sequence[Array]) -> Array:
+            return reduce(np.multiply, values, grid.scalar(np.array(1.0)))
+
+        factors = [*map(known, term.factors), *(_reciprocal(known(divisor)) for divisor in term.divisors)]
+        masks = [*map(known, term.masks)]
+        surely, maybe = (product([getattr(mask, end) for mask in masks]) > 0 for end in ("low", "high"))
+        sizes = [np.where(factor.maybe_nan, np.inf, factor.magnitude) for factor in factors]
+        size, centre = product(sizes), product([f.low / 2 + f.high / 2 for f in factors])
+        self.centre = summed(-centre if term.negative else centre, surely)
+        self.size = summed(size, maybe)
+        unsure = reduce(np.logical_or, (f.low != f.high for f in factors)) | ~surely
+        self.doubt = summed(size - np.where(surely, np.abs(centre), 0), maybe & unsure)
+        self.doubt = self.doubt + summed(subnormal_slack([*term.factors, *term.divisors], sizes), maybe)
+        # No product of some of the factors, summed over some of the axes, is larger than this.
+        self.reach = summed(product([np.maximum(size, 1) for size in sizes]), maybe)
+        # Each rounding to a subnormal is then multiplied by the other factors.
+        self.floor = self.reach * dtype.tiniest * len(factors)
+        self.roundings = (
+            len(factors)
+            + 4
+            + sum(grid.shapes.sizes[axis] for axis in term.over)
+            + summed(size > 0, maybe).max(initial=0)
+        )
+        # Every term is a multiple of this. A quotient may round, and so may a mean.
+        divides = term.divisors or any(isinstance(f, Reduce) and f.how == "mean" for f in term.factors)
+        self.quantum = 0.0 if divides else float(np.prod([_quantum(factor) for factor in factors]))
+        is_nan = reduce(np.logical_or, (np.isnan(factor.low) for factor in factors))
+        hidden = product([known(factor).low for factor in term.factors if is_indicator(factor)]) == 0
+        self.spoilt = summed(is_nan & ~hidden, surely)
+
+
+def _reciprocal(x: Interval) -> Interval:
+    spans_zero = (x.low <= 0) & (x.high >= 0)
+    return interval(
+        np.where(spans_zero, -np.inf, 1 / x.high), np.where(spans_zero, np.inf, 1 / x.low), x.maybe_nan
+    )
+
+
+def _quantum(x: Interval) -> float:
+    """The largest power of two that divides every finite value, or 0 if some are not known exactly."""
+    if (x.low < x.high).any():
+        return 0.0
+    fractions, exponents = np.frexp(x.low[np.isfinite(x.low) & (x.low != 0)])
+    digits = np.ldexp(fractions, FLOAT64.precision).astype(np.int64)
+    return float(
+        np.ldexp((digits & -digits).astype(np.float64), exponents - FLOAT64.precision).min(initial=1)
+    )

@@ -105,15 +105,15 @@ def test_a_spec_that_would_explode_is_refused():
         formula("f39(x)", "float32[]", x="float32[]", functions=functions)
 
 
-def test_a_chain_of_windows_that_would_explode_is_refused_or_split():
+def test_a_chain_of_windows_that_would_explode_is_split():
     lines = {
         f"v{n}": f"v{n - 1}.at(i=2 * i, outside=0) + v{n - 1}.at(i=3 * i + 1, outside=1)"
         for n in range(1, 40)
     }
     op = kgen.define("chain", inputs={"v0": "int32[i]"}, outputs={"v39": "int32[i]"}, compute=lines)
     x = np.arange(50, dtype=np.int32)
-    with pytest.raises(kgen.SpecError, match="20,000"):
-        op.source(x)
+    assert len(op.source(x)) < 200_000
+    np.testing.assert_array_equal(op.emulate(x), op.reference(x))
 
 
 def test_the_work_of_compiling_grows_in_line_with_the_spec():

@@ -4,24 +4,14 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from kgen.dtypes import FLOAT32, DType
-from kgen.ir.nodes import Node, Reduce, is_call, walk
+from kgen.ir import products
 from kgen.lang.program import resolve_types, typical_program
 from kgen.lang.spec import Spec
 
 
 @lru_cache(maxsize=1024)
 def has_matrix_product(spec: Spec) -> bool:
-    """Whether it sums a product of two values that each have an axis of their own."""
-
-    def is_product(node: Node) -> bool:
-        if not (isinstance(node, Reduce) and node.how in ("sum", "mean")):
-            return False
-        parts = walk(node.args, lambda part: not is_call(part, "multiply", "divide", "negative"))
-        factors = [part for part in parts if not is_call(part, "multiply", "divide", "negative")]
-        free = {factor.axes - set(node.over) for factor in factors if factor.axes & set(node.over)}
-        return any(a - b and b - a for a in free for b in free)
-
-    return any(map(is_product, typical_program(spec).nodes))
+    return products.has_matrix_product(typical_program(spec).nodes)
 
 
 def casts(spec: Spec, given: Mapping[str, DType], low: DType) -> dict[str, DType]:

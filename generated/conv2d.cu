@@ -390,8 +390,7 @@ __device__ inline void wgmma<float16, float16, true, false>(float (&sums)[64], u
 // Template: warpgroup_product.cu.j2
 extern "C" __global__ void __launch_bounds__(384, 1)
 conv2d_kernel(
-    const float16* __restrict__ x, const float16* __restrict__ filter,
-    const float16* __restrict__ bias, float16* __restrict__ y,
+    const float16* x, const float16* filter, const float16* bias, float16* y,
     const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap filter_map,
     Divisor q_size, int rows, Divisor p_size, int o_size, Divisor c_size, int terms, Divisor s_size,
     int row_tiles, int column_tiles, int clusters, int y_batch_stride, int y_p_stride,

@@ -353,8 +353,7 @@ __device__ inline void wgmma<bfloat16, bfloat16, true, false>(float (&sums)[128]
 // Template: warpgroup_product.cu.j2
 extern "C" __global__ void __launch_bounds__(384, 1)
 matmul_kernel(
-    const bfloat16* __restrict__ a, const bfloat16* __restrict__ b,
-    const bfloat16* __restrict__ bias, bfloat16* __restrict__ c,
+    const bfloat16* a, const bfloat16* b, const bfloat16* bias, bfloat16* c,
     const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap b_map, int m_size,
     int n_size, int k_size, int row_tiles, int column_tiles, int clusters, int c_m_stride) {
   const uint32 block = blockIdx.x;

@@ -44,6 +44,7 @@ def test_the_compiler_moves_no_load_ahead_of_the_wait(loading):
     pytest.importorskip("cuda.bindings.nvrtc")
     op, _, arguments = scaled_product(loading, aligned_empty)
     source = compile_call(resolve(op.spec, arguments, {}), Target()).source
+    assert "__restrict__" not in source.partition("extern")[2]
     assert re.search(r"ACQBULK|LDG|UTMALDG", nvrtc.sass(source, 90))[0] == "ACQBULK"
 
 

@@ -26,13 +26,23 @@ from kgen.tile.packing import PACK_BYTES
 
 
 def plan_call(call: Call, target: Target) -> Plan:
+    return _plan(_request(call, target))
+
+
+def costs_and_steps(call: Call, target: Target) -> tuple[Costs, dict[str, dict[Dim, int]]]:
+    """What the passes and lowering go by, for `explain` to show their work."""
+    request = _request(call, target)
+    return request.costs, request.steps
+
+
+def _request(call: Call, target: Target) -> "_Request":
     program, shapes = call.program, call.shapes
     arrays: Mapping[str, Any] = {**call.arrays, **dict(zip(program.outputs, call.outs, strict=True))}
     # What has no layout yet will be allocated: dense and aligned.
     layouts = {name: None if name in call.constants else layout_of(array) for name, array in arrays.items()}
     strides = {n: layout.steps if layout else dense_strides(shapes.of(n)) for n, layout in layouts.items()}
     misalignment = {name: layout.address % PACK_BYTES if layout else 0 for name, layout in layouts.items()}
-    return _plan(_Request(call, strides, misalignment, target))
+    return _Request(call, strides, misalignment, target)
 
 
 def compile_call(call: Call, target: Target, portable: bool = False) -> Executable:

@@ -13,130 +13,103 @@
 
 using int64 = long long;
 
-using uint8 = unsigned char;
-
-using uint16 = unsigned short;
-
 using uint32 = unsigned int;
-
-using uint64 = unsigned long long;
 
 #ifndef INFINITY
 #define INFINITY __int_as_float(0x7f800000)
 #endif
 
-template <typename To, typename From>
-__device__ inline To bit_cast(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
-}
-
-// Element i of a run, from the word that holds it.
-template <typename T>
-__device__ inline T element_in(uint32 word, int i) {
-  if constexpr (sizeof(T) == 4) {
-    return bit_cast<T>(word);
-  } else if constexpr (sizeof(T) == 2) {
-    return bit_cast<T>(uint16(word >> i % 2 * 16));
-  } else {
-    return T(uint8(word >> i % 4 * 8));
-  }
-}
-
-// N elements in registers. They stay packed until they are used, so a load need not be waited for.
-template <typename T, int N>
-struct Pack {
-  static constexpr int WORDS = N * sizeof(T) / 4;
-  uint32 words[WORDS];
-  __device__ T operator[](int i) const {
-    if constexpr (sizeof(T) == 8) {
-      return bit_cast<T>(words[2 * i] | uint64(words[2 * i + 1]) << 32);
-    } else {
-      return element_in<T>(words[i * sizeof(T) / 4], i);
-    }
-  }
-};
-
-template <int N, int ALIGNMENT, typename T>
-__device__ inline Pack<T, N> load(const T* memory) {
-  Pack<T, N> pack;
-  uint32* const words = pack.words;
-  #pragma unroll
-  for (int i = 0; i < pack.WORDS * 4 / ALIGNMENT; ++i) {
-    if constexpr (ALIGNMENT == 16) {
-      const uint4 piece = reinterpret_cast<const uint4*>(memory)[i];
-      words[4 * i] = piece.x, words[4 * i + 1] = piece.y;
-      words[4 * i + 2] = piece.z, words[4 * i + 3] = piece.w;
-    } else if constexpr (ALIGNMENT == 8) {
-      const uint2 piece = reinterpret_cast<const uint2*>(memory)[i];
-      words[2 * i] = piece.x, words[2 * i + 1] = piece.y;
-    } else {
-      words[i] = reinterpret_cast<const uint32*>(memory)[i];
-    }
-  }
-  return pack;
-}
-
-// One thread takes 4 rows.
-// Neighbouring threads take neighbouring rows, since those are what is contiguous in memory.
-// Assumes 16-byte alignment for the packs of `points`, `centres`.
+// Each block pairs 512 rows with 256 columns at a time, and each thread keeps its own share in registers.
 // Assumes that every offset fits in 32 bits.
-// Template: reduce.cu.j2
-extern "C" __global__ void __launch_bounds__(128)
+// Template: pairs.cu.j2
+extern "C" __global__ void __launch_bounds__(128, 4)
 nearest_kernel(
     const float* __restrict__ points, const float* __restrict__ centres, int64* __restrict__ index,
-    int batch_packs, int j_size, int centres_j_stride) {
+    int batch_size, int j_size, int row_tiles, int points_batch_stride, int centres_j_stride) {
+  constexpr int THREADS = 128;
   const uint32 block = blockIdx.x;
-  constexpr int TEAM = 1;
-  constexpr int TEAMS = 128;
-  const uint32 team = threadIdx.x % 128;
-  const uint32 member = threadIdx.x / 128;
-  const uint32 tile = block;
 
-  // A team past the end repeats the last one's work, since it must reach the same barriers.
-  const bool live = tile * TEAMS + team < batch_packs;
-  const uint32 step = live ? tile * TEAMS + team : batch_packs - 1;
-  const int batch = step * 4;
-  Pack<float, 64> points_row;
-  points_row = load<64, 16>(&points[batch * 16]);
+  // The threads form a grid, in which each has some rows of its own.
+  constexpr int DOWN = 128, ACROSS = 1;
+  constexpr int OWN_ROWS = 4;
+  constexpr int ROWS = 512, COLUMNS = 256;
+  const uint32 down = threadIdx.x / ACROSS;
+  const uint32 across = threadIdx.x % ACROSS;
+  const uint32 first_row = block % row_tiles * ROWS;
+  const uint32 end_column = j_size;
+  struct alignas(16) Record {
+    float centres_column[16];
+    uint4 padding;
+  };
+  __shared__ Record records[COLUMNS];
+  float points_rows[OWN_ROWS][16];
+  #pragma unroll
+  for (int r = 0; r < OWN_ROWS; ++r) {
+    const uint32 row = min(first_row + r * DOWN + down, uint32(batch_size - 1));
+    const int batch = row;
+    #pragma unroll
+    for (int d = 0; d < 16; ++d) {
+      points_rows[r][d] = points[batch * points_batch_stride + d];
+    }
+  }
 
-  // The state of argmin.
+  // The state of argmin, for a row.
   struct State {
     float best_;
     int index;
   };
   const State nothing = {INFINITY, 0};
-  State state[4];
+  State states[OWN_ROWS];
   #pragma unroll
-  for (int r = 0; r < 4; ++r) {
-    state[r] = nothing;
+  for (int r = 0; r < OWN_ROWS; ++r) {
+    states[r] = nothing;
   }
-  for (uint32 item = member; item < j_size; item += TEAM) {
-    const int j = item;
-    Pack<float, 16> centres_pack;
-    centres_pack = load<16, 16>(&centres[j * centres_j_stride]);
+  for (uint32 first_column = 0; first_column < end_column; first_column += COLUMNS) {
+    const uint32 present_columns = min(end_column - first_column, uint32(COLUMNS));
+
+    // Stage the columns of this step.
+    __syncthreads();
     #pragma unroll
-    for (int v = 0; v < 4; ++v) {
-      float total = 0.0f;
+    for (int u = 0; u < (COLUMNS + THREADS - 1) / THREADS; ++u) {
+      const uint32 place = threadIdx.x + u * THREADS;
+      if (place >= COLUMNS) continue;
+      const uint32 column = min(first_column + place, uint32(j_size - 1));
+      const int j = column;
       #pragma unroll
       for (int d = 0; d < 16; ++d) {
-        const float t = points_row[v * 16 + d] - centres_pack[d];
-        total = fmaf(t, t, total);
+        records[place].centres_column[d] = centres[j * centres_j_stride + d];
       }
-      const float distance = total;
-      const bool better = !(distance >= state[v].best_) & !isnan(state[v].best_);
-      state[v].best_ = better ? distance : state[v].best_;
-      state[v].index = better ? j : state[v].index;
+    }
+    __syncthreads();
+
+    // Take them in.
+    #pragma unroll 4
+    for (uint32 place = across; place < present_columns; place += ACROSS) {
+      const Record& record = records[place];
+      const uint32 column = min(first_column + place, uint32(j_size - 1));
+      const int j = column;
+      #pragma unroll
+      for (int r = 0; r < OWN_ROWS; ++r) {
+        float total = 0.0f;
+        #pragma unroll
+        for (int d = 0; d < 16; ++d) {
+          const float t = points_rows[r][d] - record.centres_column[d];
+          total = fmaf(t, t, total);
+        }
+        const float distance = total;
+        const bool better = !(distance >= states[r].best_) & !isnan(states[r].best_);
+        states[r].best_ = better ? distance : states[r].best_;
+        states[r].index = better ? j : states[r].index;
+      }
     }
   }
 
-  // One member finishes.
-  if (member == 0 && live) {
-    #pragma unroll
-    for (int v = 0; v < 4; ++v) {
-      index[batch + v] = state[v].index;
-    }
+  // Finish each row.
+  #pragma unroll
+  for (int r = 0; r < OWN_ROWS; ++r) {
+    const uint32 row = first_row + r * DOWN + down;
+    if (row >= batch_size) continue;
+    const int batch = row;
+    index[batch] = states[r].index;
   }
 }

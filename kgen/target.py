@@ -106,6 +106,16 @@ class Target:
     clustered_steps: int = 16
     # With this many rows of tiles, an odd one out may have an idle partner.
     clustered_rows: int = 64
+    # Any other function of a row and a column is tiled if it has this many of each, and if that beats
+    # loading every operand for every pair, at this many instructions a word.
+    pair_side: int = 8
+    untiled_word: float = 4
+    # The most registers that a thread's pairs take, and the most terms or plain columns staged at a step.
+    pair_registers: int = 224
+    staged_terms: int = 32
+    staged_columns: int = 512
+    # What a second kernel costs that combines the parts of a reduction.
+    combining_cycles: int = 6000
 
     # These apply to the CPU, which gets plain loops: the vector lanes along and across rows, the steps of
     # a batch, and the points that are worth waking threads for.

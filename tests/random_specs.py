@@ -1,7 +1,7 @@
 """Strategies for whole specs: well-typed ones, and ones that have been damaged."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hypothesis import strategies as st
 
@@ -188,7 +188,10 @@ class Writer:
         pick, x = self.choose.pick, self.term(depth)
         if not x.axes:
             return x
-        over = self.choose.sample(sorted(x.axes), pick([1, 1, 1, 2, 3]))
+        return self.reduced(x, self.choose.sample(sorted(x.axes), pick([1, 1, 1, 2, 3])))
+
+    def reduced(self, x, over):
+        pick = self.choose.pick
         name = pick(
             [
                 "sum",
@@ -375,6 +378,40 @@ def product_specs(draw):
             for name, term in outputs.items()
         },
         "compute": {"total": total.text, "last": outputs["last"].text},
+        "functions": FUNCTION_TABLE,
+        "reducers": REDUCER_TABLE,
+    }
+
+
+@st.composite
+def pair_specs(draw):
+    """A random reduction of a function of two operands, which is stored, reduced again or ranked."""
+    choose = Choices.varied(draw)
+    types = choose.pick([["float16", "float32"], "floats", ["int8", "uint8", "int32"]])
+    kind, batch = "int" if "int8" in types else "float", ["..."] * choose.chance(0.3)
+    inputs, sides = {}, []
+    for name, side in zip(choose.sample(NAMES, 2), "ij", strict=True):
+        inputs[name] = f"T[{', '.join(batch + choose.sample([side, 'k'], 2))}]"
+        term = Term(name, kind, frozenset([*batch, side, "k"]))
+        writer = Writer(choose, [side, "k"], [term])
+        own = choose.pick([lambda _: term, writer.moved, writer.choice, writer.function])(0)  # noqa: B023
+        sides.append(own if own.axes == term.axes else term)
+    inputs["extra"] = f"T[{', '.join(axes := choose.sample('ijk', choose.pick([0, 1, 1, 2])))}]"
+    extra = Term("extra", kind, frozenset(axes))
+    pair = joined(choose.pick(["({} - {})", "({} + {})", "maximum({}, {})"]), *sides)
+    total = Writer(choose, ["i", "j", "k"], [extra, pair]).reduced(pair, ["k"])
+    named = Term("total", total.kind, total.axes)
+    writer = Writer(choose, ["i", "j"], [named] + [extra] * ("k" not in axes or choose.chance(0.3)))
+    last = joined("({} + {})", named, writer.term(choose.pick([0, 0, 1])))
+    ranked = Term(f"{choose.pick(['top', 'argtop'])}({last.text}, over=j, into=r, empty=1)", kind)
+    last = choose.pick([last, writer.reduced(last, ["j"]), replace(ranked, axes=last.axes - {"j"} | {"r"})])
+    return {
+        "types": {"T": types},
+        "inputs": inputs,
+        "params": {"count": 2, "gain": 0.75, "flag": False},
+        "sizes": {"r": 3} if "r" in last.axes else {},
+        "outputs": {"last": f"float32[{', '.join(choose.sample(sorted(last.axes), len(last.axes)))}]"},
+        "compute": {"total": total.text, "last": last.text},
         "functions": FUNCTION_TABLE,
         "reducers": REDUCER_TABLE,
     }

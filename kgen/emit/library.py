@@ -22,6 +22,7 @@ _FILES = (
     "copies",
     "tensor_cores",
     "products",
+    "pairs",
     "host_sorts",
 )
 

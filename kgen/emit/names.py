@@ -37,6 +37,10 @@ PRODUCT_LOCALS = """
     lhs_turned rhs_turned totals trusted values wanted warp warp_column warp_row
     held held_column held_matrix held_row store_strip strips_stored
 """
+PAIRS_LOCALS = """
+    c column depth end_column end_term first_column first_place first_row first_term leaders padding pairs
+    place present present_columns promising record records steps term
+"""
 
 
 @cache

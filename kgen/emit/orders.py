@@ -9,9 +9,12 @@ from kgen.ir.nodes import TRUE
 from kgen.lower.nest import Pick
 from kgen.schedule.loops import Loops
 from kgen.schedule.orders import LongSort, Select, TeamSort
+from kgen.schedule.pairs import PairTiles
 
 
-def describe_order(scope: Scope, tiling: TeamSort | Select | LongSort | Loops) -> dict[str, Any]:
+def describe_order(
+    scope: Scope, tiling: TeamSort | Select | LongSort | Loops | PairTiles, reading: Scope | None = None
+) -> dict[str, Any]:
     nest, order = scope.symbols.kernel.nest, tiling.order
     source = nest.sorted
     assert source is not None and order is not None
@@ -23,7 +26,7 @@ def describe_order(scope: Scope, tiling: TeamSort | Select | LongSort | Loops) -
         is_element = pick.what in ("value", "mode", "lower", "upper", "last")
         finishing.known[pick] = spell_element(name, key, pick.dtype) if is_element else Code(name)
         picks[pick.what] = f"const {c_type(key if is_element else pick.dtype)} {name}"
-    reading = scope.block()
+    reading = reading or scope.block()
     value, mask = reading.values([source.value, source.where or TRUE])
     finishing.stores(nest.stores)
 

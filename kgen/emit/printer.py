@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from kgen.dtypes import BOOL, INT64, DType
-from kgen.emit.names import LOOPS_LOCALS, PRODUCT_LOCALS, Names
+from kgen.emit.names import LOOPS_LOCALS, PAIRS_LOCALS, PRODUCT_LOCALS, Names
 from kgen.emit.spelling import (
     Code,
     c_type,
@@ -23,6 +23,7 @@ from kgen.ir.nodes import TRUE, Apply, Cast, Const, Node, Owner, Reducer, Slot, 
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Buffer, Field, Fold, Read, Scalar, Store
 from kgen.schedule.loops import Loops
+from kgen.schedule.pairs import PairTiles
 from kgen.schedule.products import Contract
 from kgen.tile.kernel import Kernel
 from kgen.tile.operands import Operand
@@ -30,7 +31,7 @@ from kgen.tile.walks import Address, Int
 
 # A longer expression gets a variable.
 _LONGEST = 56
-_LOCALS: dict[type, str] = {Contract: PRODUCT_LOCALS, Loops: LOOPS_LOCALS}
+_LOCALS: dict[type, str] = {Contract: PRODUCT_LOCALS, Loops: LOOPS_LOCALS, PairTiles: PAIRS_LOCALS}
 _MASK = Slot(BOOL, "arg", "is selected")
 
 # The C++ place that holds each field of a state.

@@ -15,6 +15,7 @@ from kgen.emit.loops import describe_loops
 from kgen.emit.maps import describe_map, describe_plain, describe_tile
 from kgen.emit.names import identifier
 from kgen.emit.orders import describe_order
+from kgen.emit.pairs import describe_pairs
 from kgen.emit.printer import Scope, Symbols
 from kgen.emit.products import describe_product
 from kgen.emit.reductions import describe_reduce
@@ -27,6 +28,7 @@ from kgen.runtime import cache as disk
 from kgen.schedule.loops import Loops
 from kgen.schedule.maps import Map, Plain, Tile
 from kgen.schedule.orders import LongSort, Select, TeamSort
+from kgen.schedule.pairs import PairTiles
 from kgen.schedule.products import Contract
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import TeamScan
@@ -43,6 +45,7 @@ _SKELETONS: dict[type, tuple[str, Any]] = {
     TeamSort: ("sort.cu.j2", describe_order),
     Select: ("select.cu.j2", describe_order),
     Contract: ("product.cu.j2", describe_product),
+    PairTiles: ("pairs.cu.j2", describe_pairs),
     Loops: ("loops.cpp.j2", describe_loops),
     LongSort: ("long_sort.cu.j2", describe_order),
 }

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 from kgen.ir.nodes import Node
 from kgen.lower.loops import label_of
-from kgen.lower.nest import Access, Fold, Read, where_of
+from kgen.lower.nest import Access, Read, where_of
 from kgen.lower.products import find_product
 from kgen.schedule.maps import Map, Tile
 from kgen.schedule.orders import LongSort
+from kgen.schedule.pairs import PairTiles
 from kgen.schedule.products import Contract
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import TeamScan
@@ -37,8 +38,8 @@ def hindrances(job: Job, kernel: Kernel) -> Iterator[str]:
                 yield f"`{access.buffer.name}` moves in {width}-byte pieces, because {cause}."
     if isinstance(tiling, LongSort):
         yield "A row does not fit in one block, so it may be sorted in several passes through memory."
-    serial = dict(kernel.serial)
-    for fold in (node for node in job.nest.nodes if isinstance(node, Fold) and not node.running):
+    serial, tiled = dict(kernel.serial), tiling.deep if isinstance(tiling, PairTiles) else ()
+    for fold in (fold for fold in job.folds if job.generalised[fold] not in tiled):
         if not job.nest.is_outer(fold) and not all(isinstance(serial.get(loop), int) for loop in fold.loops):
             over = ", ".join(map(label_of, fold.loops))
             yield f"The `{fold.reducer.name}` over `{over}` is a serial loop in each thread."

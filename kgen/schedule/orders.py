@@ -86,6 +86,11 @@ def plan_order(job: Job) -> Step:
     )
 
 
+def golden_hop(count: int) -> int:
+    """A step that visits all of `count` places in a circle. Those of the golden ratio spread most evenly."""
+    return next(n for n in range(max(int(count * 0.618), 1), 2 * count + 1) if math.gcd(n, count) == 1)
+
+
 class Ordering:
     def __init__(self, job: Job) -> None:
         self.job, nest, source = job, job.nest, job.nest.sorted
@@ -142,10 +147,7 @@ class Ordering:
             parts = max(
                 min(target.resident_threads // (2 * WARP) // self.rows, chunks // _CHUNKS_FOR_EACH_PART), 1
             )
-            # Steps of the golden ratio spread most evenly.
-            hop = next(
-                n for n in range(max(int(chunks * 0.618), 1), 2 * chunks + 1) if math.gcd(n, chunks) == 1
-            )
+            hop = golden_hop(chunks)
             job.values.update(zip(args, (count, chunks, hop, parts, source, end), strict=True))
             tiling = Select(self.order, unroll, not launches, parts == 1, *args)
             threads = min(_WARP_BLOCK, target.threads)

@@ -11,6 +11,7 @@ from kgen.lower.stages import merge_exponential_sums, split_first_stage
 from kgen.schedule.loops import plan_loops
 from kgen.schedule.maps import plan_map, plan_plain
 from kgen.schedule.orders import plan_order
+from kgen.schedule.pairs import best_register_tile, plan_pairs, split_unfused_pairs
 from kgen.schedule.products import plan_product, split_unfused_product, tileable_product
 from kgen.schedule.reductions import plan_rows
 from kgen.schedule.scans import plan_scan
@@ -62,6 +63,14 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
             if part.stores:
                 yield from _steps(job.with_nest(part), f"{tag}x{number}")
     elif job.target.tuned and (parts := split_unfused_product(job, tag)):
+        for part, suffix in zip(parts, "ab", strict=True):
+            yield from _steps(job.with_nest(part), tag + suffix)
+    elif tile := best_register_tile(job):
+        launches, first, rest = plan_pairs(job, tile, tag)
+        yield launches, _scratch_stored(first, job.misalignment)
+        if rest:
+            yield from _steps(job.with_nest(rest), f"{tag}+")
+    elif parts := split_unfused_pairs(job, tag):
         for part, suffix in zip(parts, "ab", strict=True):
             yield from _steps(job.with_nest(part), tag + suffix)
     elif job.target.is_cpu:

@@ -8,6 +8,7 @@ from kgen.call import Call
 from kgen.lower.nest import Read
 from kgen.schedule.loops import Loops
 from kgen.schedule.orders import LongSort, Select, TeamSort
+from kgen.schedule.pairs import PairTiles
 from kgen.schedule.planner import Plan
 from kgen.schedule.products import Contract
 from kgen.schedule.reductions import TeamReduce
@@ -31,6 +32,7 @@ PATHS = (
     "product in lanes", "product in warps", "product in warpgroups", "split floats", "split depth",
     "tiles by tensor_map", "tiles by async", "tiles by registers", "turned tiles", "turned results",
     "gathered windows", "held results",
+    "stored pairs", "reduced pairs", "ranked pairs", "deep pairs", "shallow pairs", "pairs in parts",
     "sorted rows", "lanes along rows", "lanes across rows", "threads in a row", "threads on rows",
     "turned in the cache", "combined in pairs",
     "packed loads", "packed stores", "unaligned loads", "peeled heads", "edges", "overlapping packs",
@@ -87,6 +89,10 @@ def paths(kernel: Kernel) -> Iterator[str]:
         yield "sorted rows" if tiling.order else f"lanes {'along' if tiling.along else 'across'} rows"
         yield from ["turned in the cache"] * bool(tiling.turn) + ["combined in pairs"] * bool(tiling.levels)
         yield "threads in a row" if tiling.shares_rows else "threads on rows"
+    elif isinstance(tiling, PairTiles):
+        yield f"{'ranked' if tiling.order else 'reduced' if tiling.sweeps else 'stored'} pairs"
+        yield f"{'deep' if tiling.depth else 'shallow'} pairs"
+        yield from ["pairs in parts"] * bool(tiling.share)
     elif isinstance(tiling, Contract):
         yield f"product in {tiling.engine}"
         yield from (f"tiles by {operand.loading}" for operand in tiling.operands)

@@ -1,0 +1,188 @@
+"""Plans for nests that reduce a function of a row and a column: distances, overlaps, forces and the like."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from kgen.ir.nodes import Node, walk
+from kgen.lower.loops import label_of
+from kgen.lower.nest import Fold, Nest, Read
+from kgen.lower.pairs import Loops, Pairs, find_pairs, split_states
+from kgen.lower.products import PART, find_product
+from kgen.lower.splits import split_fold
+from kgen.schedule.orders import Order, Ordering, golden_hop
+from kgen.tile.engines import asked_side
+from kgen.tile.job import Job, Launch, ceil_div
+from kgen.tile.kernel import Tiling
+from kgen.tile.packing import SECTOR_BYTES, WORD, fastest
+from kgen.tile.pairs import RegisterTile, SideValues, Work, register_tiles
+from kgen.tile.walks import WARP, Int, Walk
+
+
+@dataclass(frozen=True)
+class Side:
+    """The rows or the columns of a tile."""
+
+    free: Walk
+    # The threads along it, and the elements that each takes.
+    threads: int
+    each: int
+    values: SideValues
+    # How the block stages it: the threads along the side and along the depth, and if the latter neighbour.
+    stagers: tuple[int, int]
+    along_depth: bool
+
+
+@dataclass(frozen=True)
+class PairTiles(Tiling):
+    """Each thread takes a few rows against a few columns, and keeps their states in registers."""
+
+    sides: tuple[Side, Side]
+    batch: Walk
+    depth: Walk | None
+    carried: Loops
+    # The folds over the depth, and what is worked out for each pair after them.
+    deep: tuple[Fold, ...]
+    pair_work: tuple[Node, ...]
+    # The rows, columns and terms of a step, and how far the innermost loop is unrolled.
+    shape: tuple[int, int, int]
+    unroll: int
+    # Down and across one matrix. A block that sweeps takes all the columns, so it has no second count.
+    tiles: tuple[Int, Int | None]
+    # If blocks share the nest's row, the points of each part. The parts are the first loop of the batch.
+    share: Int | None
+    # With no depth, the alignment of a column's staged values, and whether padding follows them.
+    record: tuple[int, bool] | None
+    # If the sweep keeps the first few of an order: that order, and how far apart its steps are taken.
+    order: Order | None
+    hop: Int | None
+
+    @property
+    def sweeps(self) -> bool:
+        return self.tiles[1] is None
+
+
+def best_register_tile(job: Job) -> RegisterTile | None:
+    """None if the nest is not made of pairs, or if tiles would not pay."""
+
+    def rank(tile: RegisterTile) -> tuple[float, float]:
+        pairs = tile.work.pairs
+        asked = (asked_side(job, side) for side in (pairs.rows, pairs.columns))
+        pairing = zip(asked, tile.shape, strict=False)
+        return sum(abs(math.log2(side / own)) for side, own in pairing if side), tile.cycles
+
+    if not _reuses_loads(job):
+        return None
+    works = [Work(job.with_nest(p.nest), p) for p in find_pairs(job.nest) if _suits_tiles(job, p)]
+    tiles = (tile for work in works for tile in register_tiles(work))
+    return min((tile for tile in tiles if tile.cycles < tile.work.untiled_cycles), key=rank, default=None)
+
+
+def _reuses_loads(job: Job) -> bool:
+    """A quick test that turns nearly every other nest away."""
+    nest, target = job.nest, job.target
+    if job.is_small or target.is_cpu or not target.tuned or not (job.folds or nest.sorted):
+        return False
+    reads = (nest.points(access.axes) for access in nest.accesses if isinstance(access, Read))
+    return max(reads, default=1) * target.pair_side <= job.points
+
+
+def _suits_tiles(job: Job, pairs: Pairs) -> bool:
+    nest, target = pairs.nest, job.target
+    if min(nest.points(pairs.rows), nest.points(pairs.columns)) < target.pair_side:
+        return False
+    if nest.points(pairs.unrolled) > target.unrolled_points or 0 in nest.extents.values():
+        return False
+    if order := nest.sorted:
+        wanted = nest.points(order.rank.axes) if order.rank else math.inf
+        return order.descending and wanted <= WARP and nest.points(nest.row) > target.select_length
+    if product := find_product(nest):
+        # Tensor cores are better, unless a factor has a value for each pair and the other is narrow.
+        narrowest = min(nest.points(factor.free) for factor in product.factors)
+        return pairs.sweeps and narrowest < target.product_side
+    # A map unrolls a short depth, and is as fast as its stores.
+    return pairs.sweeps or nest.points(pairs.depth) > target.short_loop
+
+
+def split_unfused_pairs(job: Job, tag: str) -> tuple[Nest, Nest] | None:
+    """Stores a fold first if it gains from tiles, and the rest of its nest keeps it from them."""
+    return min(_splits(job, tag), key=lambda split: split[0], default=(False, None))[1]
+
+
+def _splits(job: Job, tag: str) -> Iterator[tuple[bool, tuple[Nest, Nest]]]:
+    """Outermost first, each with whether it leaves work on pairs to be done again."""
+    nest = job.nest
+    for fold in reversed(job.folds) if _reuses_loads(job) else ():
+        first, rest = split_fold(nest, fold, tag)
+        stored = sum(first.points(store.axes) * store.dtype.size for store in first.stores)
+        if stored > job.target.stored_product_bytes or not (tile := best_register_tile(job.with_nest(first))):
+            continue
+        deep = tile.work.pairs.depth
+        # Shallow values that are stored along the row anyway are cheaper to keep there, as a reduction does.
+        if deep or not (nest.is_outer(fold) and any(map(nest.along_row, nest.stores))):
+            below = {node for node in walk(fold.children) if isinstance(node, Fold)}
+            yield bool(deep) and not below.isdisjoint(walk(nest.stores, {fold}.__contains__)), (first, rest)
+
+
+def plan_pairs(job: Job, tile: RegisterTile, tag: str) -> tuple[list[Launch], Nest, Nest | None]:
+    """The launches, the nest that they run, and the nest that is left if blocks share the row."""
+    work, pairs = tile.work, tile.work.pairs
+    nest, rest = split_states(pairs.nest, tile.parts, tag) if tile.parts > 1 else (pairs.nest, None)
+    job = replace(job.with_nest(nest), counts=(tile.blocks, *work.lengths, tile.parts * tile.share))
+    if rest:
+        # What follows the folds has gone to the second nest, and its values with it.
+        pairs = replace(pairs, nest=nest)
+        work = Work(job, pairs)
+    tiling = PairTiles(
+        sides=(_side(job, tile, work, 0), _side(job, tile, work, 1)),
+        batch=job.walk(sorted(pairs.batch, key=lambda loop: loop != PART), "batches"),
+        depth=job.walk(pairs.depth, "terms") if pairs.depth else None,
+        carried=pairs.carried,
+        deep=tuple(pairs.deep),
+        pair_work=tuple(pairs.pair_work),
+        shape=tile.shape,
+        unroll=tile.unroll,
+        tiles=(
+            job.arg("row_tiles", tile.tiles[0]),
+            None if pairs.sweeps else job.arg("column_tiles", tile.tiles[1]),
+        ),
+        share=job.arg("share", tile.share) if rest else None,
+        record=None if pairs.depth else work.record,
+        order=replace(Ordering(job).order, indexed=True) if nest.sorted else None,
+        hop=job.arg("hop", golden_hop(ceil_div(work.lengths[2], tile.shape[1]))) if nest.sorted else None,
+    )
+    rows, columns = (", ".join(map(label_of, side)) for side in (pairs.rows, pairs.columns))
+    reason = (
+        f"Some operands vary along `{rows}` and others along `{columns}`, so each thread takes "
+        f"{tile.each[0]} x {tile.each[1]} pairs at a time, and the block shares its loads."
+        + f" It reduces along `{columns}` as it goes, so no pair is stored." * pairs.sweeps
+        + f" Tiles are too few to fill the GPU, so {tile.parts} blocks share each." * (tile.parts > 1)
+    )
+    launches = job.launches(
+        tiling,
+        blocks=tile.blocks,
+        threads=tile.block_threads,
+        reason=reason,
+        unrolled=pairs.unrolled,
+        resident=tile.resident,
+    )
+    return launches, nest, rest
+
+
+def _side(job: Job, tile: RegisterTile, work: Work, number: int) -> Side:
+    pairs, values = work.pairs, work.sides[number]
+    loops = (pairs.rows, pairs.columns)[number]
+    length, terms, threads = tile.shape[number], tile.shape[2], tile.block_threads
+    reads = (node for node in walk(values.staged) if isinstance(node, Read))
+    lead = max(reads, key=job.nest.footprint, default=None)
+    along_depth = bool(lead and fastest(job, lead, loops + pairs.depth) in pairs.depth)
+    # A sector of each line keeps the loads whole, and the stores on different banks.
+    abreast = max(min(SECTOR_BYTES // WORD, terms) if along_depth else 1, threads // length)
+    return Side(
+        free=job.walk(loops, ("rows", "columns")[number]),
+        threads=tile.threads[number],
+        each=tile.each[number],
+        values=values,
+        stagers=(threads // abreast, abreast),
+        along_depth=along_depth,
+    )

@@ -11,6 +11,7 @@ COMMANDS = {
     "combine": ("table", "compare_combines", []),
     "calls": ("table", "compare_calls", []),
     "sweep": ("sweep", "run", ["cases", "peers", "output"]),
+    "cliffs": ("cliffs", "run", ["cases", "only", "peers", "seconds"]),
     "mode": ("modes", "run", []),
     "products": ("products", "run", ["only", "peers"]),
     "shapes": ("products", "sweep", []),
@@ -24,8 +25,10 @@ parser = argparse.ArgumentParser(
 parser.add_argument("what", nargs="?", default="table", choices=COMMANDS)
 parser.add_argument("--only", default="", help="time the workloads whose title has this text")
 parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
-parser.add_argument("--cases", type=int, default=200, help="how many cases the sweep draws")
-parser.add_argument("--seconds", type=float, default=30, help="how long each workload is tuned")
+parser.add_argument("--cases", type=int, default=200, help="how many cases `sweep` and `cliffs` draw")
+parser.add_argument(
+    "--seconds", type=float, help="how long each workload is tuned, or `cliffs` compiles peers"
+)
 parser.add_argument("-o", "--output", type=Path, help="a folder for the sweep's figures and plot")
 options = vars(parser.parse_args())
 module, function, takes = COMMANDS[options["what"]]

@@ -52,7 +52,7 @@ class Case:
         return strides
 
 
-def _length(random, about):
+def length_near(random, about):
     length, kind = max(round(about), 2), random.choice(["round", "odd", "prime", "any"])
     if kind == "round":
         return 2 ** round(math.log2(length))
@@ -63,9 +63,9 @@ def _length(random, about):
 
 def _shape(random, rank, elements):
     cuts = sorted(random.random() for _ in range(rank - 1))
-    shape = [_length(random, elements ** (b - a)) for a, b in zip([0, *cuts], [*cuts, 1], strict=True)]
+    shape = [length_near(random, elements ** (b - a)) for a, b in zip([0, *cuts], [*cuts, 1], strict=True)]
     longest = shape.index(max(shape))
-    shape[longest] = _length(random, elements * shape[longest] / math.prod(shape))
+    shape[longest] = length_near(random, elements * shape[longest] / math.prod(shape))
     return tuple(shape)
 
 
@@ -79,7 +79,7 @@ def draw_case(seed):
         shape = _shape(random, random.randint(1, 4), elements)
         keywords = {"axis": random.choice([*range(len(shape)), *([None] * ("softmax" not in op))])}
     elif op in _ROWS:
-        width = _length(random, 2 ** random.uniform(6, 16))
+        width = length_near(random, 2 ** random.uniform(6, 16))
         shape = (round(elements / width), width)
         others = {
             "layer_norm": [(dtype, (width,))] * 2,
@@ -89,12 +89,12 @@ def draw_case(seed):
     else:
         channels = (random.choice([1, 3, 3, 4, 5, 16, 67]),) if op in _IMAGES else ()
         plane = (
-            _length(random, 2 ** random.uniform(6, 12)),
-            _length(random, 2 ** random.uniform(6, 12)),
+            length_near(random, 2 ** random.uniform(6, 12)),
+            length_near(random, 2 ** random.uniform(6, 12)),
             *channels,
         )
         while math.prod(plane) > elements:
-            plane = (_length(random, plane[0] / 4), *plane[1:])
+            plane = (length_near(random, plane[0] / 4), *plane[1:])
         shape, row_axis = (round(elements / math.prod(plane)), *plane), -1 - len(channels)
         others = {"normalize_image": [("float32", channels)] * 2, "min_max_loc": [("bool", shape)]}.get(
             op, []

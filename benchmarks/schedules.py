@@ -14,7 +14,8 @@ def run(only, seconds):
     for workload in (w for w in [*WORKLOADS, *PRODUCTS] if only in w.title):
         op, arrays = workload.load(), map(as_cupy, input_sets(workload)[0])
         found = tune(
-            Bench(op, dict(zip(op.spec.inputs, arrays, strict=False), **workload.keywords), True), seconds
+            Bench(op, dict(zip(op.spec.inputs, arrays, strict=False), **workload.keywords), True),
+            seconds or 30,
         )
         assert not found.rejected, f"{workload.title}: the results of {found.rejected} differ"
         print(

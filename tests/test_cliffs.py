@@ -1,0 +1,48 @@
+"""The random formulas of `python -m benchmarks cliffs` say the same thing as a spec and in PyTorch."""
+
+import pytest
+
+pytest.importorskip("torch")
+
+from benchmarks.cliffs import Row, report
+from benchmarks.random_formulas import draw_formula
+from kgen.runtime.arrays import numpy_as_tensor
+
+
+def tiny(seed):
+    formula = draw_formula(seed)
+    formula.lengths = {axis: min(length, 4 + length % 5) for axis, length in formula.lengths.items()}
+    return formula, formula.tensors("cpu")
+
+
+def reference(formula, tensors):
+    op = formula.op()
+    return list(map(numpy_as_tensor, op.unpack(op.reference(*tensors))))
+
+
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_the_spec_and_the_function_agree(first):
+    for formula, tensors in map(tiny, range(first, first + 50)):
+        results = reference(formula, tensors)
+        formula.check(results, tensors)
+        peers = formula.function()(*tensors)
+        assert [(x.dtype, x.shape) for x in peers] == [(x.dtype, x.shape) for x in results], formula.spec
+
+
+def test_a_wrong_result_is_caught():
+    formula, tensors = tiny(0)
+    with pytest.raises(AssertionError, match="differs from PyTorch's"):
+        formula.check([result * 1.05 for result in reference(formula, tensors)], tensors)
+
+
+def test_the_report_counts_exact_factors_apart(capsys):
+    rows = [
+        Row("fast", False, "compile", 50, 100),
+        Row("slow", False, "eager", 200, 100),
+        Row("exact", True, "compile", 300, 100),
+        Row("wrong", failure="it differs"),
+    ]
+    report(rows)
+    text = capsys.readouterr().out
+    assert text.index("3.00* | 300 | 100 | compile | exact") < text.index("2.00 | 200 | 100 | eager | slow")
+    assert "1 are over 1.5, and 1 more" in text and "Failed: wrong: it differs" in text

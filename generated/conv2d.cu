@@ -407,7 +407,8 @@ conv2d_kernel(
     SwizzledTile<float16, ROWS, DEPTH, true> lhs[STAGES];
     SwizzledTile<float16, COLUMNS, DEPTH, false> rhs[STAGES];
     SwizzledTile<float16, 16, 64, true> strips[WARPS];
-    Barrier filled[STAGES], emptied[STAGES];
+    Barrier filled[STAGES];
+    Barrier emptied[STAGES];
   };
   static_assert(sizeof(Shared) <= 214016);
   Shared& shared = dynamic_shared<Shared>();
@@ -421,8 +422,8 @@ conv2d_kernel(
     fence_for_async();
   }
   __syncthreads();
-  await_earlier_kernels();
   Ring<STAGES> ring;
+  await_earlier_kernels();
   if (warp >= WARPS) {
     // These warps load.
     give_up_registers<40>();
@@ -430,14 +431,14 @@ conv2d_kernel(
       for (uint32 tile = block; tile < tiles; tile += clusters) {
         const TilePlace corner = place_in_band<8, uint32>(tile, row_tiles, column_tiles);
         const uint32 first_row = uint32(corner.row) * ROWS;
-        const uint32 first_column = uint32(corner.column) * COLUMNS;
         const uint32 first_term = 0;
         const uint32 end_term = terms;
         const int steps = (end_term - first_term + DEPTH - 1) / DEPTH;
+        const uint32 first_column = uint32(corner.column) * COLUMNS;
         for (int step = 0; step < steps; ++step, ring.advance()) {
           Barrier& filled = shared.filled[ring.slot];
           await_phase(shared.emptied[ring.slot], ring.lap ^ 1);
-          arrive_expecting(filled, shared.lhs[0].BYTES + shared.rhs[0].BYTES);
+          arrive_expecting(filled, 49152);
           #pragma unroll
           for (int u = 0; u < 1; ++u) {
             const uint32 side = u * 256;
@@ -501,10 +502,10 @@ conv2d_kernel(
     for (uint32 tile = block; tile < tiles; tile += clusters) {
       const TilePlace corner = place_in_band<8, uint32>(tile, row_tiles, column_tiles);
       const uint32 first_row = uint32(corner.row) * ROWS;
-      const uint32 first_column = uint32(corner.column) * COLUMNS;
       const uint32 first_term = 0;
       const uint32 end_term = terms;
       const int steps = (end_term - first_term + DEPTH - 1) / DEPTH;
+      const uint32 first_column = uint32(corner.column) * COLUMNS;
       Sum sums[DOWN][ACROSS * 16] = {};
       settle(sums);
       int before = 0;

@@ -93,6 +93,14 @@ class Target:
     # and if it takes no more than these bytes.
     product_side: int = 16
     stored_product_bytes: int = 2**32
+    # Products share a kernel with each other, or with the folds of their rows, unless that is estimated
+    # to take this many times as long. Blocks that share rows may leave these bytes of states.
+    fused_product_loss: float = 1.15
+    partial_state_bytes: int = 2**24
+    # A factor's parts are stored first if this many rows or columns use each element, and if that is
+    # estimated to be this many times as fast.
+    stored_parts_reuse: int = 256
+    stored_parts_gain: float = 1.05
     # The most steps that loading warps can be ahead.
     ring_stages: int = 6
     # The copy engine gathers windows if their channels come in runs of this many bytes.

@@ -12,6 +12,7 @@ from kgen.call import resolve
 from kgen.dtypes import DTYPES
 from kgen.pipeline import plan_call
 from kgen.runtime.arrays import phantom
+from kgen.schedule.contract import Contract
 from kgen.target import Target
 from kgen.verify.check import EXAMPLES, Checker
 from kgen.verify.devices import find_device
@@ -47,7 +48,9 @@ def plan(op, *args, **keywords):
 
 
 def tiling_of(op, case):
-    return plan_call(case.call(op.spec), case.target(Target())).kernels[0].tiling
+    """That of the first product, or else of the first kernel."""
+    tilings = [kernel.tiling for kernel in plan_call(case.call(op.spec), case.target(Target())).kernels]
+    return next((tiling for tiling in tilings if isinstance(tiling, Contract)), tilings[0])
 
 
 def product(device, case, op=kgen.ops.matmul):

@@ -1,29 +1,166 @@
-"""Products that share a nest with other work."""
+"""Products that share a kernel with each other, or with the folds of their rows."""
 
+import ml_dtypes  # noqa: F401  It lets NumPy name bfloat16.
+import numpy as np
 import pytest
 
-from kgen.schedule.products import Contract
-from kgen.verify.check import Trial, replay
+import kgen
+from kgen.lang.spec import Schedule
+from kgen.schedule.contract import Contract
+from kgen.target import Target
+from kgen.tile.results import FoldRows, HoldResults
+from kgen.verify.check import Trial, View, replay
 from kgen.verify.drawing import TOY
-from tests.helpers import array, formula, plan, whole_numbers
+from tests.helpers import array, formula, plan, tiling_of, whole_numbers
 
+ENGINES = ["lanes", "warps", "warpgroups"]
 AB = {"a": "float16[m, k]", "b": "float16[n, k]"}
+DOT = "sum(a * b, over=k)"
+SPAN = {
+    "args": ["x"],
+    "empty": {"low": "inf", "high": "-inf"},
+    "lift": {"low": "x", "high": "x"},
+    "combine": {"low": "minimum(a.low, b.low)", "high": "maximum(a.high, b.high)"},
+    "finish": "high - low",
+}
+
+
+def trial(op, engine, lengths, tile=(), views=None, **toy):
+    """Whole numbers, whose products are exact in any order, and whose rows have many ties."""
+    inputs = {
+        name: np.roll(whole_numbers(tensor.type, *(lengths[axis] for axis in tensor.axes)), shift)
+        for shift, (name, tensor) in enumerate(op.spec.inputs.items())
+    }
+    schedule = Schedule(tile=tuple(zip("mn", tile, strict=False)))
+    return Trial(inputs, views=views or {}, schedule=schedule, toy=TOY | {"engines": (engine,)} | toy)
+
+
+def checked(op, case, device):
+    """Holds the call to the evaluator, and gives the tiling of its product."""
+    replay(op, case, device)
+    tiling = tiling_of(op, case)
+    assert tiling.engine == case.toy["engines"][0]
+    return tiling
 
 
 @pytest.mark.parametrize(
+    "expression", [f"sort({DOT}, over=n)", f"cumsum({DOT}, over=n)", f"{DOT} - max({DOT}, over=n)"]
+)
+def test_a_product_that_cannot_share_its_kernel_is_stored_first(device, expression):
+    op = formula(expression, "float32[m, n]", **AB)
+    first, _ = plan(op, *[array("float16", 2048, 2048)] * 2).kernels
+    assert isinstance(first.tiling, Contract)
+    checked(op, trial(op, "warps", {"m": 20, "n": 136, "k": 48}), device)
+
+
+GATED = formula(f"relu({DOT}) * sum(a * c, over=k)", "float16[m, n]", **AB, c="float16[n, k]")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    "views",
+    [
+        {},
+        {"b": View(order=(1, 0)), "c": View(order=(1, 0))},
+        {"c": View(order=(1, 0))},
+        {"c": View(offset=1)},
+    ],
+    ids=["plain", "both turned", "one turned", "one misaligned"],
+)
+def test_products_share_the_tiles_of_a_common_factor(device, engine, views):
+    tiling = checked(GATED, trial(GATED, engine, {"m": 72, "n": 136, "k": 80}, views=views), device)
+    assert (len(tiling.totals), len(tiling.operands)) == (2, 3)
+
+
+def test_two_products_are_one_instruction_and_their_results_are_held(device):
+    case = trial(GATED, "warpgroups", {"m": 136, "n": 264, "k": 72}, (128, 128), multiprocessors=1)
+    tiling = checked(GATED, case, device)
+    assert len(tiling.multiplications) == 1
+    assert isinstance(tiling.epilogue, HoldResults)
+
+
+@pytest.mark.parametrize("engine", ["warps", "warpgroups"])
+@pytest.mark.parametrize("dtypes", [("int8", "int8"), ("bfloat16", "float32")], ids=" and ".join)
+def test_products_with_nothing_in_common_share_a_split_depth(device, engine, dtypes):
+    left, right = f"{dtypes[0]}[m, k]", f"{dtypes[1]}[k, n]"
+    op = formula(f"{DOT} - 2 * sum(c * d, over=k)", "float32[m, n]", a=left, b=right, c=left, d=right)
+    tiling = checked(op, trial(op, engine, {"m": 16, "n": 16, "k": 16384}, multiprocessors=32), device)
+    assert len(tiling.totals) == 2
+    assert tiling.part_depth
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
     ("expression", "result"),
     [
-        ("sort(sum(a * b, over=k), over=n)", "float32[m, n]"),
-        ("cumsum(sum(a * b, over=k), over=n)", "float32[m, n]"),
-        ("max(sum(a * b, over=k), over=n)", "float32[m]"),
-        ("sum(a * b, over=k) - max(sum(a * b, over=k), over=n)", "float32[m, n]"),
-        ("sum(a * b, over=k) * sum(abs(a) * abs(b), over=k)", "float32[m, n]"),
+        (f"argmax({DOT}, over=n) + argmin({DOT}, over=n, where=n > m, empty=-1)", "int64[m]"),
+        (f"logsumexp({DOT} / 8, over=n) + var({DOT}, over=n) + span({DOT}, over=n)", "float32[m]"),
+    ],
+    ids=["positions", "several sweeps"],
+)
+@pytest.mark.parametrize(
+    ("rows", "columns", "states"), [(70, 24, 0), (20, 256, 0), (20, 300, 500), (20, 300, 10**6)]
+)
+def test_rows_are_folded_in_registers(device, engine, expression, result, rows, columns, states):
+    op = formula(expression, result, **AB, reducers={"span": SPAN})
+    lengths = {"m": rows, "n": columns, "k": 24}
+    case = trial(op, engine, lengths, (64, 64), multiprocessors=8, partial_state_bytes=states)
+    assert isinstance(checked(op, case, device).epilogue, FoldRows)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_row_that_fits_in_a_tile_is_folded_and_stored(device, engine, turned):
+    op = kgen.define(
+        "softmax",
+        inputs={**AB, "bias": "float32[n]"},
+        outputs={"p": "float16[m, n]", "peak": "float32[m]"},
+        compute={
+            "z": f"{DOT} / 8 + bias",
+            "peak": "max(z, over=n)",
+            "e": "exp(z - peak)",
+            "p": "e / sum(e, over=n)",
+        },
+    )
+    case = trial(op, engine, {"m": 300, "n": 40, "k": 32})
+    case = Trial(**vars(case) | {"outs": {"p": View(order=(1, 0))} if turned else {}})
+    assert checked(op, case, device).epilogue.late.turned == turned
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_long_row_is_stored_while_it_is_folded(device, engine):
+    op = kgen.define(
+        "logits",
+        inputs=AB,
+        outputs={"z": "float32[m, n]", "best": "int64[m]"},
+        compute={"z": DOT, "best": "argmax(z, over=n)"},
+    )
+    assert checked(op, trial(op, engine, {"m": 24, "n": 300, "k": 32}), device).epilogue.early
+
+
+@pytest.mark.parametrize(
+    ("expression", "result", "dtype"),
+    [
+        (f"argmax({DOT}, over=(m, n))", "int64[g]", "int8"),
+        (f"argmax({DOT}, over=(g, n))", "int64[m]", "float64"),
+        (f"max({DOT} * sum(a * abs(b), over=k), over=n)", "float32[g, m]", "float32"),
+        (f"min(sum(square(b), over=k) - 2 * {DOT}, over=n)", "float32[g, m]", "bfloat16"),
     ],
 )
-def test_a_product_is_tiled_whatever_uses_it(device, expression, result):
-    op = formula(expression, result, **AB)
-    kernels = plan(op, *[array("float16", 2048, 2048)] * 2).kernels
-    assert isinstance(kernels[0].tiling, Contract)
-    assert not any(kernel.serial for kernel in kernels)
-    inputs = {"a": whole_numbers("f2", 20, 48), "b": whole_numbers("f2", 24, 48)}
-    replay(op, Trial(inputs, toy=TOY), device)
+def test_rows_of_any_loops_and_types_are_folded(device, expression, result, dtype):
+    op = formula(expression, result, a=f"{dtype}[m, k]", b=f"{dtype}[g, n, k]")
+    case = trial(op, "warps", {"g": 3, "m": 20, "n": 50, "k": 72}, views={"b": View(order=(1, 0, 2))})
+    assert isinstance(checked(op, case, device).epilogue, FoldRows)
+
+
+def test_no_matrix_is_stored_for_the_best_match_or_a_softmax():
+    best = formula(f"max({DOT}, over=n)", "float16[m]", **AB)
+    scratch = plan(best, array("float16", 2**20, 128), array("float16", 2**20, 128)).scratch
+    assert sum(scratch.values()) <= Target.partial_state_bytes
+    softmax = formula(f"exp({DOT} - logsumexp({DOT}, over=n))", "float16[m, n]", **AB)
+    assert plan(softmax, array("float16", 2**18, 256), array("float16", 64, 256)).scratch == {}
+
+
+def test_a_deep_product_with_few_results_is_split_and_not_folded():
+    op, x = formula(f"max({DOT}, over=n)", "float32[m]", **AB), array("float16", 64, 2**20)
+    assert plan(op, x, x).kernels[0].tiling.part_depth

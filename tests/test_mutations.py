@@ -13,6 +13,7 @@ from kgen.verify.check import EXAMPLES, Checker
 from kgen.verify.views import View
 from tests.helpers import default_draws, only_in_long_runs
 from tests.named_calls import NamedCall, call
+from tests.test_reach import OWN
 
 HALF = "[&](float x) { return x != x ? x : widen_float16(round_to_float16_pair(x, 0)); }"
 
@@ -87,8 +88,12 @@ BUGS = {
     "tiles that are overwritten in use": Bug(r"await_phase\(shared.emptied\[ring.slot\], ring.lap \^ 1\);", "", call("matmul", a="bfloat16[3, 16, 72]", b="bfloat16[3, 72, 2]", target={"engines": ("warpgroups",)})),
     "earlier kernels that are not waited for": Bug(r"\n  await_earlier_kernels\(\);", "", call("matmul", a="bfloat16[2, 16]", b="bfloat16[16, 80]", target={"engines": ("warpgroups",)})),
     "a piece read before it is written": Bug(r"(\(own\);)\s+__syncwarp\(\);", r"\1", call("matmul", a="int8[1, 16, 18]", b="int8[1, 18, 5]")),
-    "floats in two parts": Bug(r"multiply_in_warp\w*\(partial, shared.lhs\[[\w.]+\]\[(1)\], shared.rhs\[[\w.]+\]\[1\][^;]*;", "", call("matmul", a="float32[272, 5]", b="float32[5, 2]", target={"engines": ("warpgroups",)})),
-    "infinities left to the tensor cores": Bug(r"__ballot_sync\(0xffffffff, !trusted\)", "false", call("matmul", a="float32[272, 5]", b="float32[5, 2]", target={"engines": ("warpgroups",)})),
+    "floats in two parts": Bug(r"multiply_in_warp\w*\(step_sums, shared.lhs\[[\w.]+\]\[(1)\], shared.rhs\[[\w.]+\]\[1\][^;]*;", "", call("matmul", a="float32[272, 5]", b="float32[5, 2]", target={"engines": ("warpgroups",)})),
+    "infinities left to the tensor cores": Bug(r"trusted \? COUNT : 0", "COUNT", call("matmul", a="float32[272, 5]", b="float32[5, 2]", target={"engines": ("warpgroups",)})),
+    "parts that are not scaled": Bug(r"0x1p(23|-46)f", "1.0f", call("matmul", a="float32[272, 5]", b="float32[5, 2]", target={"engines": ("warps",), "stored_parts_reuse": 999})),
+    "a second product's tile over the first": Bug(r"at\(\d+ \+ side", "at(side", call(OWN["gated"], a="float16[12, 16]", b="float16[80, 16]", c="float16[80, 16]", target={"engines": ("warpgroups",)})),
+    "columns past the end that are folded": Bug(r"live = sum_column == column", "live = true", call(OWN["scores"], a="float16[12, 16]", b="float16[40, 16]")),
+    "a lane left out of its row": Bug(r", combine, Own::SHARERS\)", ", combine, 2)", call(OWN["scores"], a="float16[12, 16]", b="float16[40, 16]")),
     "padding that is read": Bug(r" >= 0\)", " >= -1)", call("conv2d", x="int16[2, 16, 2, 2]", filter="int16[2, 2, 2, 5]")),
     "windows that are read one tap on": Bug(r"(copy_windows<\w+>\([^;]*)\);", r"\1 + 1);", call("conv2d", x="float16[1, 2, 18, 16]", filter="float16[2, 2, 16, 2]", target={"engines": ("warpgroups",)})),
     "a last tile that stays held": Bug(r"while \(strips_stored < STRIPS\) store_strip\(\);", "", call("matmul", a="bfloat16[2, 16]", b="bfloat16[16, 80]", target={"engines": ("warpgroups",)})),

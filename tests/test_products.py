@@ -12,8 +12,9 @@ from kgen.call import resolve
 from kgen.cli.arguments import typical_arguments
 from kgen.lang.spec import Schedule
 from kgen.pipeline import plan_call
-from kgen.schedule.products import Contract
+from kgen.schedule.contract import Contract
 from kgen.target import Target
+from kgen.tile.results import HoldResults
 from kgen.verify.check import Trial, View, replay
 from kgen.verify.devices import find_device
 from kgen.verify.drawing import TOY
@@ -112,7 +113,7 @@ def test_held_results_are_stored_during_the_next_tile(device, tile, depth):
     scale, bias = whole_numbers("i1", 2, 135), whole_numbers("f4", 264)
     case = trial(a, b, "warpgroups", tile=tile, multiprocessors=1)
     case = replace(case, inputs=case.inputs | {"scale": scale, "bias": bias})
-    assert tiling_of(op, case).held_stores
+    assert isinstance(tiling_of(op, case).epilogue, HoldResults)
     expected = (a.astype(float) @ b.astype(float)) * scale[..., None] + bias
     np.testing.assert_array_equal(product(device, case, op), expected.astype("f2"))
 
@@ -210,7 +211,8 @@ def test_a_users_spec_reaches_tensor_cores_in_one_kernel(name):
 def test_a_product_among_other_reductions_is_still_tiled(device, expression, products):
     op = formula(expression, "float32[m, n]", a="float16[m, k]", b="float16[k, n]")
     tilings = [kernel.tiling for kernel in plan(op, *[array("float16", 2048, 2048)] * 2).kernels]
-    assert [t.operands[0].stored.name for t in tilings if isinstance(t, Contract)] == ["float16"] * products
+    stored = [t.method.stored[0].name for t in tilings if isinstance(t, Contract) for _ in t.totals]
+    assert stored == ["float16"] * products
     replay(op, trial(whole_numbers("f2", 20, 48), whole_numbers("f2", 48, 24), "warps"), device)
 
 

@@ -14,6 +14,7 @@ from tests.helpers import ROOT, STOCK, default_draws, formula, only_in_long_runs
 from tests.named_calls import NamedCall, call
 
 OWN = {
+    "gated": formula("relu(sum(a * b, over=k)) * sum(a * c, over=k)", "T[m, n]", a="T[m, k]", b="T[n, k]", c="T[n, k]", types={"T": "floats"}),
     "masked_mode": formula("argmode(x, over=k, where=x != 1)", "int64[i]", x="int16[i, k]"),
     "masked_order": formula("argmode(x, over=k, where=x != 1) + median(x, over=k, where=x != 1, empty=0)", "float64[i]", x="T[i, k]", types={"T": ["int16", "float32"]}),
     "masked_top": formula("argtop(x, over=k, into=j, where=x != 1)", "int64[i, j]", x="float16[i, k]", sizes={"j": 3}),
@@ -23,6 +24,8 @@ OWN = {
     "one_point": formula("x + 1", "float32[]", x="float32[]"),
     "quantize_rows": kgen.load(ROOT / "examples/quantize_rows.toml"),
     "quantized_linear": kgen.load(ROOT / "examples/quantized_linear.toml"),
+    "scores": kgen.define("scores", inputs={"a": "float16[m, k]", "b": "float16[n, k]"}, outputs={"z": "float32[m, n]", "total": "float32[m]"}, compute={"z": "sum(a * b, over=k)", "total": "sum(z, over=n)"}),
+    "shifted_scores": formula("sum(a * b, over=k) - max(sum(a * b, over=k), over=n)", "float32[m, n]", a="float16[m, k]", b="float16[n, k]"),
     "two_channels": formula("x - max(x, over=k)", "float32[k, c]", x="float32[k, c]", sizes={"c": 2}),
     "window": formula("sum(x.at(i=i + r - 1, outside=0) * x.at(j=j + 1, outside=1), over=r)", "float32[i, j]", x="float32[i, j]", sizes={"r": 3}),
 }  # fmt: skip
@@ -72,6 +75,11 @@ CALLS = [
     call("matmul", a="bfloat16[3, 16, 72]", b="bfloat16[3, 72, 2]", schedule={"tile": {"n": 256}}),
     call("matmul", a="bfloat16[3, 2, 16]", b="bfloat16[3, 16, 16]"),
     call("matmul", a="float64[72, 16]", b="float64[16, 24]"),
+    call("matmul", a="float32[72, 20]", b="float32[20, 80]", target={"engines": ("warpgroups",)}),
+    call(OWN["gated"], a="float16[12, 16]", b="float16[80, 16]", c="float16[80, 16]", target={"engines": ("warpgroups",)}),
+    call(OWN["scores"], a="float16[12, 16]", b="float16[700, 16]", target={"engines": ("warpgroups",)}),
+    call(OWN["scores"], a="float16[12, 16]", b="float16[700, 16]", target={"engines": ("lanes",), "multiprocessors": 8}),
+    call(OWN["shifted_scores"], a="float16[12, 16]", b="float16[32, 16]", target={"engines": ("warps",)}),
     call("conv2d", x="uint8[2, 2, 2, 5]", filter="uint8[2, 2, 5, 5]", pad=(5, 5)),
     call("conv2d", x="float16[1, 2, 18, 16]", filter="float16[2, 2, 16, 2]", target={"engines": ("warpgroups",)}),
     call("conv2d", x="bfloat16[2, 5, 1, 2]", filter="bfloat16[2, 5, 2, 32]", pad=(2, 3)),

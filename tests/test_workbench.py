@@ -39,7 +39,7 @@ y = '''x
         (ops.softmax, [SQUARE], ["skeleton reduce", "67.1 MB of `x`", "67.1 MB of `y`", "1 launch"]),
         (ops.softmax, [array("float32", 4, 2**24)], ["`x` is read again"]),
         (ops.transpose, [SQUARE[:, ::2]], ["contiguous along no axis"]),
-        (ops.matmul, [SQUARE, SQUARE], ["Float32 takes six bfloat16 products"]),
+        (ops.matmul, [SQUARE, SQUARE], ["which takes 6 products"]),
         (ops.sum, [array("uint8", 2**32)], ["64-bit arithmetic"]),
         (ops.sum, [array("uint8", 9)], ["its launch is the cost"]),
     ],

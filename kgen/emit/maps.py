@@ -1,11 +1,13 @@
 """What the plain, map and tile templates are told."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from kgen.emit.parts import Lane, Part, Registers, Unrolled, bare, lane_of
 from kgen.emit.printer import Scope
 from kgen.emit.spelling import spell_element
+from kgen.ir.nodes import Node
 from kgen.schedule.maps import Map, Plain, Tile
 from kgen.tile.job import ceil_div
 from kgen.tile.packing import WORD
@@ -21,10 +23,11 @@ class Pointwise:
     body: str
 
 
-def pointwise(scope: Scope, part: Part) -> Pointwise:
+def pointwise(scope: Scope, part: Part, stores: Sequence[Node] = ()) -> Pointwise:
+    """Makes all of the kernel's stores, unless some are given."""
     inner = part.entered(scope)
     inner.used = set()
-    inner.stores(scope.symbols.kernel.stores, list(scope.symbols.serial))
+    inner.stores(stores or scope.symbols.kernel.stores, list(scope.symbols.serial))
     loops = part.lane.unrolled(scope, [part.lane.loop] if part.lane.loop else [])
     return Pointwise(part, part.loads(inner.used), loops, inner.text())
 

@@ -32,10 +32,9 @@ _SKELETON = """
 """
 LOOPS_LOCALS = "half height leaf prefetch_ahead rest steps threaded vector_exp width"
 PRODUCT_LOCALS = """
-    batch_start column corner depth end_term filled first_column first_row first_term group_row later
-    least_trusted line matrix piece present ring seen side steps sum sum_column sum_row sums term tiles
-    lhs_turned rhs_turned totals trusted values wanted warp warp_column warp_row
-    held held_column held_matrix held_row store_strip strips_stored
+    batch_start column corner depth end_column end_term filled first_column first_row first_term group_row
+    later line matrix present ring side steps sum sum_column sum_row term tiles values wanted warp warp_column
+    warp_row held held_column held_matrix held_row store_strip strips_stored
 """
 PAIRS_LOCALS = """
     c column depth end_column end_term first_column first_place first_row first_term leaders padding pairs

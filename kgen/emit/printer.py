@@ -22,9 +22,9 @@ from kgen.emit.spelling import (
 from kgen.ir.nodes import TRUE, Apply, Cast, Const, Node, Owner, Reducer, Slot, Sweep, apply, is_call, walk
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Buffer, Field, Fold, Read, Scalar, Store
+from kgen.schedule.contract import Contract
 from kgen.schedule.loops import Loops
 from kgen.schedule.pairs import PairTiles
-from kgen.schedule.products import Contract
 from kgen.tile.kernel import Kernel
 from kgen.tile.operands import Operand
 from kgen.tile.walks import Address, Int

@@ -1,27 +1,39 @@
-"""What the two product templates are told."""
+"""What the product templates are told about staging and multiplying."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kgen.dtypes import FLOAT32
-from kgen.emit.maps import pointwise
+from kgen.dtypes import FLOAT32, DType
+from kgen.emit.epilogues import Sums, describe_epilogue
 from kgen.emit.parts import Part, Registers, bare, lane_of, registers_for
 from kgen.emit.printer import Scope
-from kgen.emit.spelling import c_type, is_half, spell_element
-from kgen.schedule.products import Contract
+from kgen.emit.spelling import c_type, is_half
+from kgen.lower.parts import SCALE_EXPONENT, part_pairs
+from kgen.schedule.contract import Contract
 from kgen.tile.operands import Operand
+from kgen.tile.shared import Member, Named, numbered
 from kgen.tile.walks import Address, Int
 
 
 @dataclass(frozen=True)
 class Side:
-    """One operand. `name` is its member of the shared memory, and `noun` what its free loops are."""
+    """The rows or the columns."""
 
-    name: str
     noun: str
-    operand: Operand
     length: int
     free: Part
+
+
+@dataclass(frozen=True)
+class Staged:
+    """One operand on its way to its tile."""
+
+    operand: Operand
+    side: Side
+    # Its part of the tile, as a subscript, and where `side` is in that.
+    part: str
+    place: str
     loads: list[Registers]
     # The same again, for a step's loads while the step before is stored.
     later_loads: list[Registers]
@@ -29,6 +41,8 @@ class Side:
     setup: str
     value: str
     type: str
+    # The array in which its elements wait to be turned.
+    turned: str
     tensor_map: str
     mapped_batch: list[str]
     # If that gathers windows: where one starts in two dimensions, and how far on a tap is.
@@ -36,9 +50,19 @@ class Side:
     tap: list[str]
 
 
-def _side(scope: Scope, tiling: Contract, number: int) -> Side:
-    operand, name = tiling.operands[number], ("lhs", "rhs")[number]
-    part = Part(scope, operand.packs, lane_of(operand.packs), operand.packs.patches, True, name)
+@dataclass(frozen=True)
+class Accumulator:
+    """The sums of one multiplication, and where a step's own go if they are added up outside tensor cores."""
+
+    name: str
+    step: str
+    # The pieces across, as an expression.
+    across: str
+    tiles: tuple[str, str]
+
+
+def _staged(scope: Scope, operand: Operand, side: Side, noun: str) -> Staged:
+    part = Part(scope, operand.packs, lane_of(operand.packs), operand.packs.patches, True, noun)
     inner = replace(part.entered(scope), used=set())
     copied = next((r for r in part.registers if r.patch.access is operand.copied), None)
     if copied:
@@ -50,19 +74,19 @@ def _side(scope: Scope, tiling: Contract, number: int) -> Side:
             part.loads(inner.used),
             code.text if operand.value.dtype is held else f"{c_type(held)}({code})",
         )
-    return Side(
-        name=name,
-        noun=("row", "column")[number],
+    return Staged(
         operand=operand,
-        length=tiling.tile[number],
-        free=bare(scope, operand.free),
+        side=side,
+        part="" if operand.part is None else f"[{operand.part}]",
+        place=f"{operand.offset} + side" if operand.offset else "side",
         loads=loads,
         later_loads=[
-            registers_for(scope, r.patch, part.lane, operand.packs.unroll, f"later_{name}") for r in loads
+            registers_for(scope, r.patch, part.lane, operand.packs.unroll, f"later_{noun}") for r in loads
         ],
         setup=inner.text(),
         value=value,
         type=c_type(held),
+        turned=scope.symbols.names.of((operand, "turned"), f"{noun}_turned"),
         tensor_map=scope.symbols.tensor_map(operand) if operand.box else "",
         mapped_batch=[scope.symbols.loop(loop) for loop in operand.mapped_batch],
         window=[_affine(scope, s.place, s.step, s.start) for s in operand.sliding],
@@ -75,21 +99,69 @@ def _affine(scope: Scope, loop: str | None, stride: Int, offset: Int) -> str:
     return str(scope.address(at))
 
 
+def _declaration(member: Member) -> str:
+    def spelt(argument: DType | Named | int) -> str:
+        if isinstance(argument, DType):
+            return c_type(argument)
+        return argument.name if isinstance(argument, Named) else str(argument).lower()
+
+    arguments = f"<{', '.join(map(spelt, member.arguments))}>" if member.arguments else ""
+    return f"{member.kind}{arguments} {member.name}{''.join(f'[{spelt(n)}]' for n in member.counts)}"
+
+
+def _multiplier(tiling: Contract) -> str:
+    names = {"lanes": "multiply_in_lanes", "warps": "multiply_in_warp", "warpgroups": "multiply_in_warpgroup"}
+    is_doubles = tiling.engine == "warps" and not tiling.method.swizzled
+    return "multiply_doubles_in_warp" if is_doubles else names[tiling.engine]
+
+
+def wgmma_forms(tiling: Contract) -> Iterator[dict[str, Any]]:
+    operands = {operand.tile: operand for operand in tiling.operands}
+    for multiplication in tiling.multiplications:
+        lhs, rhs = (operands[tile] for tile in multiplication.tiles)
+        columns = tiling.tile[1] * len(multiplication.totals)
+        yield {"lhs": lhs, "rhs": rhs, "columns": columns, "total": tiling.method.sums}
+
+
 def describe_product(scope: Scope, tiling: Contract) -> dict[str, Any]:
-    results, finishing, slowly = tiling.results, scope.block(), scope.block()
-    held = tiling.held_stores
-    element = f"totals[{'v' if results.vector > 1 else 0}]"
-    finishing.known[tiling.total] = spell_element(element, tiling.sums, tiling.total.dtype)
-    factors = slowly.values([operand.value for operand in tiling.operands])
+    method, names = tiling.method, scope.symbols.names
+    sides = [
+        Side(noun, length, bare(scope, walk))
+        for noun, length, walk in zip(("row", "column"), tiling.tile, tiling.sides, strict=False)
+    ]
+    staged: list[Staged] = []
+    for operand in tiling.operands:
+        before = sum(other.side is sides[operand.side] for other in staged)
+        staged.append(
+            _staged(scope, operand, sides[operand.side], numbered(("lhs", "rhs")[operand.side], before))
+        )
+    accumulators, sums = [], []
+    for number, multiplication in enumerate(tiling.multiplications):
+        name, count = names.of(("sums", number), "sums"), len(multiplication.totals)
+        step = names.of(("step sums", number), "step_sums") if method.adds_outside else name
+        accumulators.append(
+            Accumulator(name, step, f"{count} * " * (count > 1) + "ACROSS", multiplication.tiles)
+        )
+        sums += [Sums(total, name, i * tiling.pieces[1]) for i, total in enumerate(multiplication.totals)]
+    redone = []
+    for own in sums if method.scale_exponent else ():
+        slowly = scope.block()
+        redone.append({"sums": own, "factors": slowly.values(own.total.factors), "setup": slowly.text()})
     return {
-        "sides": [_side(scope, tiling, number) for number in range(2)],
+        "members": [_declaration(member) for member in tiling.shared],
+        "sides": sides,
+        "mapped": [s for s in staged if s.operand.loading == "tensor_map"],
+        "copied": [s for s in staged if s.operand.loading == "async"],
+        "through_registers": [s for s in staged if s.operand.loading == "registers"],
         "batch": bare(scope, tiling.batch),
         "terms": bare(scope, tiling.depth),
-        "work": pointwise(
-            finishing,
-            Part(scope, results, lane_of(results), results.patches, not held, "pair" if held else "pack"),
-        ),
-        "held": held and Part(scope, held, lane_of(held), held.patches, False, "pack").stores[0],
-        "factors": factors,
-        "factors_setup": slowly.text(),
+        "multiplier": _multiplier(tiling),
+        "accumulators": accumulators,
+        "part_pairs": [
+            [f"[{part}]" * (count > 1) for part, count in zip(pair, method.parts, strict=True)]
+            for pair in part_pairs(method.parts)
+        ],
+        "part_exponent": SCALE_EXPONENT,
+        "redone": redone,
+        **describe_epilogue(scope, tiling, sums),
     }

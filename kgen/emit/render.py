@@ -17,7 +17,7 @@ from kgen.emit.names import identifier
 from kgen.emit.orders import describe_order
 from kgen.emit.pairs import describe_pairs
 from kgen.emit.printer import Scope, Symbols
-from kgen.emit.products import describe_product
+from kgen.emit.products import describe_product, wgmma_forms
 from kgen.emit.reductions import describe_reduce
 from kgen.emit.scans import describe_scan
 from kgen.emit.spelling import c_type
@@ -25,11 +25,11 @@ from kgen.emit.tidy import tidy
 from kgen.lang.program import BoundSpec
 from kgen.resources import TEMPLATES
 from kgen.runtime import cache as disk
+from kgen.schedule.contract import Contract
 from kgen.schedule.loops import Loops
 from kgen.schedule.maps import Map, Plain, Tile
 from kgen.schedule.orders import LongSort, Select, TeamSort
 from kgen.schedule.pairs import PairTiles
-from kgen.schedule.products import Contract
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import TeamScan
 from kgen.tile.kernel import BINS, CELLS, COUNTERS, KEYS, PARTIALS, TALLIES, Kernel
@@ -93,9 +93,10 @@ def render(program: BoundSpec, kernels: tuple[Kernel, ...], portable: bool = Fal
     entries = tuple(stem + str(i + 1) * (len(kernels) > 1) for i in range(len(kernels)))
     bodies = [_render_kernel(kernel, entry, portable) for kernel, entry in zip(kernels, entries, strict=True)]
     wgmma = (
-        environment().get_template("wgmma.cu.j2").render(tiling=k.tiling)
-        for k in kernels
-        if _by_warpgroups(k)
+        environment().get_template("wgmma.cu.j2").render(instruction)
+        for kernel in kernels
+        if isinstance(kernel.tiling, Contract) and _by_warpgroups(kernel)
+        for instruction in wgmma_forms(kernel.tiling)
     )
     instructions = [text.strip() for text in dict.fromkeys(wgmma)]
     fallback = ["multiply_without_wgmma"] if portable and instructions else []

@@ -14,9 +14,8 @@ from kgen.dtypes import BOOL
 from kgen.ir.nodes import Node, walk
 from kgen.lower.loops import simplify_loops
 from kgen.lower.nest import Buffer, Fold, Nest, Position, Read, Store, where_of
-from kgen.lower.products import PART
 from kgen.lower.reductions import field
-from kgen.lower.splits import dense_position
+from kgen.lower.splits import PART, dense_position
 
 Loops = tuple[str, ...]
 

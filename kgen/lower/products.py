@@ -1,31 +1,31 @@
-"""Finds the matrix product in a nest.
+"""Finds the matrix products in a nest.
 
 In `sum(x.at(h=p + r) * filter, over=(r, c))`, only the first factor varies along `p`, so those are the
 product's rows. Only the second varies along `o`, its columns, and `r` and `c` are its depth.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kgen.dtypes import BFLOAT16, BOOL, FLOAT16, DType, convert
-from kgen.ir.nodes import Apply, Cast, Const, Node, cast, conjuncts, is_call, walk
-from kgen.ir.ranges import within
-from kgen.lower.loops import simplify_loops
-from kgen.lower.nest import Buffer, Field, Fold, Nest, Read, Store, dense_strides, position, where_of
-from kgen.lower.ranges import Ranges
-from kgen.lower.reductions import builtin, finished
-
-# The loop over the parts of a depth that is shared out. No axis can have this name.
-PART = "depth-part#0"
+from kgen.ir.nodes import Apply, Const, Node, conjuncts, is_call, walk
+from kgen.lower.nest import Field, Fold, Nest, Read, where_of
+from kgen.lower.parts import Parted
 
 
 @dataclass(frozen=True)
 class Factor:
+    # What is loaded. If the factor's parts are stored, this is the first of them.
     value: Node
     # The loops that the other factor does not vary along, outermost first.
     free: tuple[str, ...]
     # Its largest read, and the loop along which that is contiguous.
     lead: Read | None
     contiguous: str | None
+    parted: Parted | None = None
+
+    @property
+    def whole(self) -> Node:
+        return self.parted.value if self.parted else self.value
 
     @property
     def is_copy(self) -> bool:
@@ -44,21 +44,49 @@ class Factor:
 
 @dataclass(frozen=True)
 class Product:
-    total: Field
-    # The one along the rows, and the one along the columns.
-    factors: tuple[Factor, Factor]
+    """One product, or several with the same rows, columns and depth."""
+
+    totals: tuple[Field, ...]
+    # For each total, the factor along the rows and the one along the columns.
+    pairs: tuple[tuple[Factor, Factor], ...]
     batch: tuple[str, ...]
     depth: tuple[str, ...]
+    # The nest's outer folds run along the columns. Otherwise the products are its outer folds.
+    reduced: bool
+
+    @property
+    def sides(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The loops of the rows and of the columns."""
+        return self.pairs[0][0].free, self.pairs[0][1].free
+
+    @property
+    def loops(self) -> tuple[str, ...]:
+        return (*self.batch, *self.sides[0], *self.sides[1], *self.depth)
+
+    def factors(self, side: int) -> tuple[Factor, ...]:
+        return tuple(dict.fromkeys(pair[side] for pair in self.pairs))
 
     def transposed(self) -> "Product":
-        return replace(self, factors=self.factors[::-1])
+        return replace(self, pairs=tuple((b, a) for a, b in self.pairs))
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """What products must have in common to share a kernel."""
+
+    rows: frozenset[str]
+    columns: frozenset[str]
+    depth: frozenset[str]
+    is_float: bool
+    size: int
 
 
 def find_product(nest: Nest) -> Product | None:
-    """The nest's product, if that is its one outer fold and all else is an epilogue."""
-    if [len(stage) for stage in nest.stages] != [1] or any(map(nest.along_row, nest.stores)):
+    """The products that all else in the nest is an epilogue of."""
+    if nest.scans or nest.sorted or not nest.stages:
         return None
-    return product_of(nest, nest.stages[0][0])
+    is_last = len(nest.stages) == 1 and not any(map(nest.along_row, nest.stores))
+    return (product_of(nest, nest.stages[0]) if is_last else None) or _reduced_product(nest)
 
 
 def factors_of(fold: Fold) -> tuple[Node, ...]:
@@ -72,67 +100,89 @@ def factors_of(fold: Fold) -> tuple[Node, ...]:
     return fold.args if len(fold.args) == 2 else ()
 
 
-def product_of(nest: Nest, fold: Fold) -> Product | None:
-    """An outer fold as a product, if each of two factors varies along loops of its own."""
-    if not (values := factors_of(fold)):
+def product_of(nest: Nest, folds: Sequence[Fold]) -> Product | None:
+    """Outer folds as products of one shape, in which each factor varies along loops of its own."""
+    for shape, found in _by_shape(folds).items():
+        if len(found) == len(folds):
+            return _product(nest, shape, found, reduced=False)
+    return None
+
+
+def _reduced_product(nest: Nest) -> Product | None:
+    """Inner folds as products whose columns the outer folds run along."""
+    loops, row = {*nest.parallel, *nest.row}, set(nest.row)
+    inner = [
+        node
+        for node in nest.nodes
+        if isinstance(node, Fold) and node.axes <= loops and loops.isdisjoint(node.loops)
+        if not nest.levels[node]
+    ]
+    shapes = {
+        replace(shape, columns=shape.columns & row): found
+        for shape, found in _by_shape(inner).items()
+        if row <= shape.columns or (shape.columns & row and not needs_whole_rows(nest))
+    }
+    if not shapes:
         return None
-    a, b = (_factor(nest, own, other) for own, other in (values, values[::-1]))
-    if not (a.free and b.free):
-        return None
-    deepest = min((a, b), key=lambda factor: factor.contiguous not in nest.row)
+    shape = max(shapes, key=lambda s: (nest.points(s.rows | s.columns | s.depth), nest.points(s.columns)))
+    return _product(nest, shape, shapes[shape], reduced=True)
+
+
+def needs_whole_rows(nest: Nest) -> bool:
+    """Whether anything along the row waits for a fold of that row."""
+    return len(nest.stages) > 1 or any(nest.levels[store] for store in filter(nest.along_row, nest.stores))
+
+
+def _by_shape(folds: Sequence[Fold]) -> dict[_Shape, dict[Fold, tuple[Node, Node]]]:
+    """Each product comes twice, with either factor along the rows."""
+    groups: dict[_Shape, dict[Fold, tuple[Node, Node]]] = {}
+    for fold in folds:
+        for a, b in _either_way(factors_of(fold)):
+            depth = frozenset(fold.loops)
+            rows, columns = a.axes - b.axes - depth, b.axes - a.axes - depth
+            if rows and columns:
+                shape = _Shape(rows, columns, depth, a.dtype.is_float, a.dtype.size)
+                groups.setdefault(shape, {})[fold] = a, b
+    return groups
+
+
+def _either_way(values: Sequence[Node]) -> Iterator[tuple[Node, Node]]:
+    if values:
+        yield values[0], values[1]
+        yield values[1], values[0]
+
+
+def _product(nest: Nest, shape: _Shape, found: dict[Fold, tuple[Node, Node]], reduced: bool) -> Product:
+    loops, depth = nest.parallel + nest.row * reduced, next(iter(found)).loops
+    sides = [tuple(loop for loop in loops if loop in own) for own in (shape.rows, shape.columns)]
+    pairs = [
+        (_factor(nest, a, sides[0], depth), _factor(nest, b, sides[1], depth)) for a, b in found.values()
+    ]
+    # The first product's factors say in which order all of them number their loops.
+    rows, columns = (_outermost_first(factor.free, factor.lead) for factor in pairs[0])
+    deepest = min(pairs[0], key=lambda factor: factor.contiguous not in depth)
+    fields = {node.fold: node for node in nest.nodes if isinstance(node, Field)}
     return Product(
-        total=next(node for node in nest.nodes if isinstance(node, Field) and node.fold is fold),
-        factors=(a, b),
-        batch=tuple(loop for loop in nest.parallel if loop not in a.free + b.free),
-        depth=_outermost_first(nest.row, deepest.lead),
+        totals=tuple(fields[fold] for fold in found),
+        pairs=tuple((replace(a, free=rows), replace(b, free=columns)) for a, b in pairs),
+        batch=tuple(loop for loop in loops if loop not in rows + columns),
+        depth=_outermost_first(depth, deepest.lead),
+        reduced=reduced,
     )
 
 
-def _factor(nest: Nest, value: Node, other: Node) -> Factor:
+def _factor(nest: Nest, value: Node, free: tuple[str, ...], depth: tuple[str, ...]) -> Factor:
+    if isinstance(value, Parted):
+        return replace(_factor(nest, value.parts[0], free, depth), parted=value)
     reads = (node for node in walk([value]) if isinstance(node, Read))
     lead = max(reads, key=nest.footprint, default=None)
-    free = tuple(loop for loop in nest.parallel if loop in value.axes - other.axes)
     units = (loop for loop, stride in (where_of(lead).strides if lead else ()) if abs(stride) == 1)
     contiguous = max(
-        (loop for loop in units if loop in free + nest.row), key=nest.extents.__getitem__, default=None
+        (loop for loop in units if loop in free + depth), key=nest.extents.__getitem__, default=None
     )
-    return Factor(value, _outermost_first(free, lead), lead, contiguous)
+    return Factor(value, free, lead, contiguous)
 
 
 def _outermost_first(loops: tuple[str, ...], read: Read | None) -> tuple[str, ...]:
     strides = dict(where_of(read).strides) if read else {}
     return tuple(sorted(loops, key=lambda loop: (loop in strides, -abs(strides.get(loop, 0)))))
-
-
-def exact_halves(value: Node, ranges: Ranges) -> set[DType]:
-    """The 16-bit float types that are known to hold a float32 value exactly."""
-    halves = {FLOAT16, BFLOAT16}
-    match value:
-        case Read():
-            return halves & {value.buffer.dtype}
-        case Const():
-            number = ranges.scalars.array(value, {})
-            return {half for half in halves if convert(convert(number, half), value.dtype) == number}
-        case Cast() if value.to in halves:
-            return {value.to}
-        case Cast() if not value.value.dtype.is_float:
-            return {h for h in halves if within(ranges(value.value), (-(2**h.precision), 2**h.precision))}
-        case Apply() if is_call(value, "where", "minimum", "maximum", "abs", "negative"):
-            return halves.intersection(
-                *(exact_halves(arg, ranges) for arg in value.args if arg.dtype is not BOOL)
-            )
-    return set()
-
-
-def split_depth(nest: Nest, product: Product, parts: int, partial: Buffer) -> tuple[Nest, Nest]:
-    """A nest that stores the sum over each part of the depth, and one that adds those and finishes."""
-    extents, total = {**nest.extents, PART: parts}, product.total
-    loops = (PART, *product.batch, *product.factors[0].free, *product.factors[1].free)
-    at = position(0, zip(loops, dense_strides(extents[loop] for loop in loops), strict=True))
-    store = Store(partial.dtype, partial, at, cast(total, partial.dtype))
-    added = finished(Fold(BOOL, builtin("sum", (total.dtype,)), (PART,), (Read(total.dtype, partial, at),)))
-    rest = nest.rewritten(lambda old, node: added if old is total else node, lambda node: node is total)
-    return (
-        replace(nest, extents=extents, parallel=(PART, *nest.parallel), stores=(store,)),
-        simplify_loops(replace(rest, extents=extents, row=(PART,))),
-    )

@@ -1,4 +1,4 @@
-"""Takes a fold out of a nest, so that a nest of its own stores it first.
+"""Splits a nest in two, of which the first stores a fold or the states of its parts.
 
 for m:  y[m] = max over n of (sum over k of a[m, k] * b[n, k])
 
@@ -8,9 +8,15 @@ for m:     y[m] = max over n of sums[m, n]
 
 from dataclasses import replace
 
-from kgen.ir.nodes import Node
+from kgen.dtypes import BOOL, DType
+from kgen.ir.nodes import Node, cast
 from kgen.lower.loops import simplify_loops
 from kgen.lower.nest import Buffer, Field, Fold, Nest, Position, Read, Store, dense_strides, position
+from kgen.lower.products import Product
+from kgen.lower.reductions import builtin, field, finished
+
+# The loops over the parts of a product's depth, and of a row of its results. No axis can have these names.
+PART, ROW_PART = "depth-part#0", "row-part#0"
 
 
 def dense_position(nest: Nest, loops: tuple[str, ...]) -> Position:
@@ -47,3 +53,44 @@ def split_fold(nest: Nest, fold: Fold, tag: str) -> tuple[Nest, Nest]:
         along = any(map(rest.along_row, rest.stores))
         rest = replace(rest, parallel=nest.parallel + nest.row * along, row=())
     return simplify_loops(first), simplify_loops(rest)
+
+
+def split_depth(nest: Nest, product: Product, parts: int, sums: DType, tag: str) -> tuple[Nest, Nest]:
+    """A nest that stores the sums over each part of the depth, and one that adds those and finishes."""
+    nest = replace(nest, extents={**nest.extents, PART: parts})
+    at = dense_position(nest, (PART, *product.batch, *product.sides[0], *product.sides[1]))
+    stores, added = [], dict[Node, Node]()
+    for number, total in enumerate(product.totals):
+        buffer = Buffer(f"partial sums {tag}" + "+" * number, sums)
+        stores.append(Store(sums, buffer, at, cast(total, sums)))
+        adder = builtin("sum", (total.dtype,))
+        added[total] = finished(Fold(BOOL, adder, (PART,), (Read(total.dtype, buffer, at),)))
+    return (
+        replace(nest, parallel=(PART, *nest.parallel), stores=tuple(stores)),
+        simplify_loops(replace(nest.rewritten(added.get, added.__contains__), row=(PART,))),
+    )
+
+
+def split_row(nest: Nest, loops: tuple[str, ...], parts: int, tag: str) -> tuple[Nest, Nest]:
+    """A nest that stores its one stage's states over each part of these loops, and one that merges those.
+
+    The first also makes the stores along the row, and the second takes the row's other loops.
+    """
+    nest = replace(nest, extents={**nest.extents, ROW_PART: parts})
+    merged_loops = (ROW_PART,) * (parts > 1) + tuple(loop for loop in nest.row if loop not in loops)
+    at = dense_position(nest, merged_loops + nest.parallel)
+    stores, merged = list(filter(nest.along_row, nest.stores)), dict[Node, Node]()
+    for number, fold in enumerate(nest.stages[0]):
+        reducer, reads = fold.reducer, []
+        for slot in reducer.fields:
+            buffer = Buffer(f"partial {slot.name} {tag}" + "+" * number, slot.dtype)
+            stores.append(Store(slot.dtype, buffer, at, field(replace(fold, loops=loops), slot.name)))
+            reads.append(Read(slot.dtype, buffer, at))
+        states = tuple(replace(slot, owner="arg") for slot in reducer.fields)
+        merger = replace(reducer, args=states, lift=states, sweeps=(), ordered=False)
+        merged[fold] = Fold(BOOL, merger, merged_loops, tuple(reads))
+    rest = replace(nest, row=merged_loops, stores=tuple(s for s in nest.stores if s not in stores))
+    return (
+        replace(nest, parallel=merged_loops + nest.parallel, row=loops, stores=tuple(stores)),
+        simplify_loops(rest.rewritten(merged.get, merged.__contains__)),
+    )

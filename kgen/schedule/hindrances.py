@@ -3,18 +3,20 @@
 import math
 from collections.abc import Iterator
 
-from kgen.ir.nodes import Node
+from kgen.dtypes import BFLOAT16, FLOAT16
+from kgen.ir.nodes import Node, walk
 from kgen.lower.loops import label_of
-from kgen.lower.nest import Access, Read, where_of
+from kgen.lower.nest import Access, Fold, Read, Store, where_of
 from kgen.lower.products import find_product
+from kgen.schedule.contract import Contract
 from kgen.schedule.maps import Map, Tile
 from kgen.schedule.orders import LongSort
 from kgen.schedule.pairs import PairTiles
-from kgen.schedule.products import Contract
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import TeamScan
 from kgen.tile.job import Job
 from kgen.tile.kernel import Kernel
+from kgen.tile.methods import methods
 from kgen.tile.packing import PACK_BYTES, WORD
 from kgen.tile.walks import Patch, parts_of
 
@@ -27,7 +29,7 @@ def hindrances(job: Job, kernel: Kernel) -> Iterator[str]:
     if isinstance(tiling, Contract):
         yield from _of_product(job, tiling)
     elif find_product(job.nest):
-        yield "The product's matrices are too small or too shallow for tiles, so it runs as a reduction."
+        yield "The product misses tensor cores: it is too small or shallow for tiles, so it is a reduction."
     if isinstance(tiling, Map | Tile | TeamReduce | TeamScan):
         patches = reversed([part for part in parts_of(tiling) if isinstance(part, Patch) and part.run])
         packed: dict[Node, Patch] = {patch.access: patch for patch in patches}
@@ -39,6 +41,10 @@ def hindrances(job: Job, kernel: Kernel) -> Iterator[str]:
     if isinstance(tiling, LongSort):
         yield "A row does not fit in one block, so it may be sorted in several passes through memory."
     serial, tiled = dict(kernel.serial), tiling.deep if isinstance(tiling, PairTiles) else ()
+    if isinstance(tiling, Contract):
+        tiled = tuple(
+            node for total in tiling.totals for node in total.value.children if isinstance(node, Fold)
+        )
     for fold in (fold for fold in job.folds if job.generalised[fold] not in tiled):
         if not job.nest.is_outer(fold) and not all(isinstance(serial.get(loop), int) for loop in fold.loops):
             over = ", ".join(map(label_of, fold.loops))
@@ -48,11 +54,20 @@ def hindrances(job: Job, kernel: Kernel) -> Iterator[str]:
 
 
 def _of_product(job: Job, tiling: Contract) -> Iterator[str]:
-    if tiling.parts > 1:
-        yield "Float32 takes six bfloat16 products. Factors of one 16-bit float type would take one."
+    method = tiling.method
+    if method.products > 1:
+        yield _of_parts(tiling)
     elif tiling.engine == "lanes":
-        yield "Tensor cores did not pay here, or cannot take these factors."
-    for operand in tiling.operands if tiling.parts == 1 and tiling.swizzled else ():
+        yield f"The product misses tensor cores. {_why_lanes(job, tiling)}"
+    for store in job.nest.accesses:
+        is_matrix = isinstance(store, Store) and store.axes >= {
+            *tiling.sides[0].loops,
+            *tiling.sides[1].loops,
+        }
+        if is_matrix and store.buffer.name not in job.misalignment and not tiling.part_depth:
+            yield "The product is stored and read again, because what uses it could not run on its tiles."
+    whole = [o for o in tiling.operands if method.swizzled and method.parts[o.side] == 1]
+    for operand in whole:
         read = next(
             (
                 access
@@ -68,6 +83,42 @@ def _of_product(job: Job, tiling: Contract) -> Iterator[str]:
         elif tiling.engine == "warpgroups" and not operand.box:
             cause = _layout_cause(job, read) or "it is neither a plain matrix nor windows that it can gather"
             yield f"The copy engine cannot load `{read.buffer.name}`, because {cause}."
+
+
+def _of_parts(tiling: Contract) -> str:
+    """What the parts cost, and the cast that would do without them."""
+    method, total = tiling.method, tiling.totals[0]
+    wide = [factor for factor, parts in zip(total.factors, method.parts, strict=True) if parts > 1]
+    names = " and ".join(map(_factor_name, wide))
+    narrow = {read.buffer.dtype for read in walk(total.factors) if isinstance(read, Read)}
+    half = FLOAT16 if FLOAT16 in narrow and method.parts[0] > 1 < method.parts[1] else BFLOAT16
+    saved = 1 - 1 / method.products
+    return (
+        f"To stay exact, {names} {'is' if len(wide) == 1 else 'are'} split into bfloat16 parts, which takes "
+        f"{method.products} products on tensor cores. With both factors in {half}, by their dtypes or by a "
+        f"cast such as `{half}(...)`, it would take one, and save about {saved:.0%} of the time."
+    )
+
+
+def _factor_name(factor: Node) -> str:
+    if isinstance(factor, Read):
+        return f"`{factor.buffer.name}`"
+    reads = dict.fromkeys(f"`{node.buffer.name}`" for node in walk([factor]) if isinstance(node, Read))
+    return f"the factor made from {', '.join(reads) or 'indices'}"
+
+
+def _why_lanes(job: Job, tiling: Contract) -> str:
+    if job.target.engines == ("lanes",):
+        return "They are used from sm_80 on."
+    product = find_product(job.nest)
+    if product is None or any(method.engine != "lanes" for method in methods(job, product)):
+        return "Its matrices are so small or so thin that ordinary arithmetic is estimated to be faster."
+    if not tiling.method.sums.is_float:
+        return "They take integers only if each factor is known to fit int8 or uint8, as it is after a cast."
+    return (
+        f"This GPU's are too slow for {tiling.method.sums}. They would take factors that are both float16 "
+        "or both bfloat16, by their dtypes or by a cast."
+    )
 
 
 def _layout_cause(job: Job, access: Access) -> str | None:

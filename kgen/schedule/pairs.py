@@ -8,9 +8,10 @@ from kgen.ir.nodes import Node, walk
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Fold, Nest, Read
 from kgen.lower.pairs import Loops, Pairs, find_pairs, split_states
-from kgen.lower.products import PART, find_product
-from kgen.lower.splits import split_fold
+from kgen.lower.products import find_product
+from kgen.lower.splits import PART, split_fold
 from kgen.schedule.orders import Order, Ordering, golden_hop
+from kgen.schedule.products import tileable_product
 from kgen.tile.engines import asked_side
 from kgen.tile.job import Job, Launch, ceil_div
 from kgen.tile.kernel import Tiling
@@ -96,9 +97,12 @@ def _suits_tiles(job: Job, pairs: Pairs) -> bool:
     if order := nest.sorted:
         wanted = nest.points(order.rank.axes) if order.rank else math.inf
         return order.descending and wanted <= WARP and nest.points(nest.row) > target.select_length
-    if product := find_product(nest):
+    product = find_product(nest)
+    if product and product.reduced:
+        return pairs.sweeps and not tileable_product(job)
+    if product:
         # Tensor cores are better, unless a factor has a value for each pair and the other is narrow.
-        narrowest = min(nest.points(factor.free) for factor in product.factors)
+        narrowest = min(map(nest.points, product.sides))
         return pairs.sweeps and narrowest < target.product_side
     # A map unrolls a short depth, and is as fast as its stores.
     return pairs.sweeps or nest.points(pairs.depth) > target.short_loop

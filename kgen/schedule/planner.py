@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from kgen.ir.scalars import Scalars
 from kgen.lang.spec import Schedule
 from kgen.lower.crossing import split_cross_folds
-from kgen.lower.nest import Nest, Store
+from kgen.lower.nest import Nest, Store, where_of
 from kgen.lower.stages import merge_exponential_sums, split_first_stage
 from kgen.schedule.loops import plan_loops
 from kgen.schedule.maps import plan_map, plan_plain
 from kgen.schedule.orders import plan_order
 from kgen.schedule.pairs import best_register_tile, plan_pairs, split_unfused_pairs
-from kgen.schedule.products import plan_product, split_unfused_product, tileable_product
+from kgen.schedule.products import plan_products, split_unfused_product
 from kgen.schedule.reductions import plan_rows
 from kgen.schedule.scans import plan_scan
 from kgen.target import Target
@@ -81,11 +81,12 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
         yield with_stored(plan_scan(job))
     elif not job.target.tuned or (nest.row and not nest.stages):
         yield plan_plain(job, "The plain skeleton runs any nest."), stored
-    elif product := tileable_product(job):
-        launches, first, rest = plan_product(job, product, tag)
-        yield launches, _scratch_stored(first, job.misalignment)
-        if rest:
-            yield from _steps(job.with_nest(rest), f"{tag}+")
+    elif work := plan_products(job, tag):
+        for number, item in enumerate(work):
+            if isinstance(item, Nest):
+                yield from _steps(job.with_nest(item), f"{tag}p{number}")
+            else:
+                yield item, _scratch_stored(item[0].job.nest, job.misalignment)
     elif not nest.row or row_is_short(job):
         yield plan_map(job), stored
     else:
@@ -102,7 +103,7 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
 
 def _scratch_stored(nest: Nest, arguments: Collection[str]) -> dict[str, int]:
     return {
-        store.buffer.name: nest.points(store.at.axes) * store.buffer.dtype.size
+        store.buffer.name: (where_of(store).range(nest.extents)[1] + 1) * store.buffer.dtype.size
         for store in nest.stores
         if isinstance(store, Store) and store.buffer.name not in arguments
     }

@@ -1,237 +1,184 @@
-"""Plans for nests that are a matrix product and an epilogue."""
+"""Decides how a nest's matrix products run: which share a kernel, what is stored first, and the tiling."""
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from kgen.dtypes import DType
+from kgen.dtypes import BFLOAT16
 from kgen.ir.nodes import Node, walk
-from kgen.lower.loops import label_of
-from kgen.lower.nest import Buffer, Fold, Nest
-from kgen.lower.products import PART, Product, factors_of, find_product, product_of, split_depth
-from kgen.lower.splits import split_fold, storing_fold
-from kgen.target import Engine
-from kgen.tile.costs import cycles
-from kgen.tile.engines import Option, asked_side, largest_store, options
-from kgen.tile.factors import Source
-from kgen.tile.job import Job, Launch, ceil_div, power_below
-from kgen.tile.kernel import Needs, Tiling
-from kgen.tile.operands import Operand, Sliding, TensorMap
-from kgen.tile.packing import LINE_BYTES, SECTOR_BYTES, WORD
-from kgen.tile.results import plan_results
-from kgen.tile.walks import Int, Walk
+from kgen.lower.nest import Fold, Nest
+from kgen.lower.parts import store_parts
+from kgen.lower.products import Product, factors_of, find_product, product_of
+from kgen.lower.splits import split_depth, split_fold, split_row, storing_fold
+from kgen.schedule.contract import contract_launches
+from kgen.tile.costs import cycles, least_cycles, with_passes
+from kgen.tile.engines import Option, asked_side, options
+from kgen.tile.job import Job, Launch
+from kgen.tile.methods import methods
 
 # Results that are stored along the rows cross shared memory one by one, and cannot be held.
 _TURNED_COST = 1.1
-_ENGINES = {"lanes": "Each lane's own arithmetic", "warps": "mma.sync", "warpgroups": "wgmma"}
-_LOADINGS = {"tensor_map": "the copy engine", "async": "asynchronous copies", "registers": "registers"}
+
+# What runs in turn in a nest's place: nests that are yet to be planned, and the launches of a product.
+Work = list[Nest | list[Launch]]
 
 
 @dataclass(frozen=True)
-class Contract(Tiling):
-    """A block multiplies tiles of two operands in shared memory, and runs the epilogue on its sums."""
+class _Choice:
+    cycles: float
+    option: Option
+    # The nests that store its factors' parts.
+    before: tuple[Nest, ...] = ()
 
-    engine: Engine
-    sums: DType
-    # The bfloat16 parts that each float32 is split into, or 1.
-    parts: int
-    swizzled: bool
-    total: Node
-    operands: tuple[Operand, Operand]
-    batch: Walk
-    depth: Walk
-    # If the depth is split, the terms of each part. The parts are the first loop of the batch.
-    part_depth: Int | None
-    # Rows, columns and depth.
-    tile: tuple[int, int, int]
-    # The warps that multiply, down and across, and the threads that load.
-    warps: tuple[int, int]
-    loaders: int
-    # What each of those two kinds of thread keeps, if they differ.
-    registers: tuple[int, int] | None
-    stages: int
-    shared_bytes: int
-    cluster: int
-    # Tiles are taken down bands of this many rows.
-    band: int
-    # Down and across one matrix, counting a cluster's tiles as one.
-    tiles: tuple[Int, Int]
-    # With warpgroups, this many clusters stay resident and take tile after tile.
-    clusters: Int | None
-    # Results are stored along the rows, and not along the columns.
-    turned: bool
-    results: Walk
-    # If results wait in registers while the next tile is multiplied, the packs that they are stored in.
-    held_stores: Walk | None
-    # Those results are too many to stay in the cache, so they should not push the operands out of it.
-    streams: bool
-
-    def needs(self) -> Needs:
-        mapped = tuple(operand for operand in self.operands if operand.box)
-        return Needs(self.shared_bytes, self.cluster, self.engine == "warpgroups", mapped)
+    @cached_property
+    def rank(self) -> tuple[bool, float, float, bool]:
+        """The target's engines come first, and then the tiles that are nearest to the schedule's."""
+        option, job = self.option, self.option.job
+        asked = zip((asked_side(job, side) for side in option.product.sides), option.tile, strict=True)
+        distance = sum(abs(math.log2(side / own)) for side, own in asked if side)
+        # Times tie where launches are the cost, and those of mma.sync are the simplest.
+        engine = option.method.engine
+        return engine not in job.target.engines, distance, self.cycles, engine != "warps"
 
 
 def tileable_product(job: Job) -> Product | None:
-    """The nest's product, unless it is so small or so thin that tiles would be mostly empty."""
+    """The products that one kernel can make in tiles, with the rest of the nest as its epilogue."""
     product = find_product(job.nest)
-    return product if product and _fills_tiles(job, product) else None
-
-
-def _fills_tiles(job: Job, product: Product) -> bool:
-    nest, target = job.nest, job.target
-    results = math.prod(nest.points(factor.free) for factor in product.factors)
-    return (
-        not job.is_small
-        and nest.points(product.depth) >= target.product_depth
-        and results >= target.product_results
-    )
+    is_taken = product and _fills_tiles(job, product) and (_is_single(product) or not job.target.is_cpu)
+    return product if is_taken else None
 
 
 def split_unfused_product(job: Job, tag: str) -> tuple[Nest, Nest] | None:
-    """Stores a product first if it gains from tiles, and the rest of its nest keeps it from them."""
+    fold = _stored_first(job, tileable_product(job), tag)
+    return split_fold(job.nest, fold, tag) if fold else None
+
+
+def plan_products(job: Job, tag: str) -> Work | None:
+    """None if the nest has no product that gains from tiles."""
+    if not (product := tileable_product(job)):
+        return None
+    choice = _choose(job, product, tag)
+    apart = None if _is_single(product) else _cycles_apart(job, product, tag)
+    if apart and (choice is None or choice.cycles > job.target.fused_product_loss * apart):
+        return [*split_fold(job.nest, _folds(product)[0], tag)]
+    return _work(choice, tag) if choice else None
+
+
+def _is_single(product: Product) -> bool:
+    return len(product.totals) == 1 and not product.reduced
+
+
+def _folds(product: Product) -> list[Fold]:
+    return [total.fold for total in product.totals if isinstance(total.fold, Fold)]
+
+
+def _fills_tiles(job: Job, product: Product) -> bool:
+    """False if it is so small or so thin that tiles would be mostly empty."""
     nest, target = job.nest, job.target
-    own = find_product(nest)
-    for fold in job.folds:
-        if not factors_of(fold) or (own and fold is own.total.fold):
-            continue
-        alone = job.with_nest(storing_fold(nest, fold, tag))
-        # Folds that the nest shares among threads would be worked out again in a factor, so they go first.
-        below = [node for node in walk(fold.args) if isinstance(node, Fold) and nest.is_outer(node)]
-        product = product_of(alone.nest, fold)
-        if not (product and _fills_tiles(alone, product)):
-            continue
-        depth, sides = nest.points(fold.loops), [nest.points(factor.free) for factor in product.factors]
-        pays = min(depth, *sides) >= target.product_side or depth > target.unrolled_points
-        if pays and nest.points(fold.axes) * product.total.dtype.size <= target.stored_product_bytes:
-            return split_fold(nest, below[0] if below else fold, tag)
+    depth, sides = nest.points(product.depth), [nest.points(side) for side in product.sides]
+    # A small product among other work is better unrolled into the threads that do that.
+    large = min(depth, *sides) >= target.product_side or depth > target.unrolled_points
+    return (
+        not job.is_small
+        and depth >= target.product_depth
+        and math.prod(sides) >= target.product_results
+        and (large or not product.reduced)
+    )
+
+
+def _alone(job: Job, fold: Fold, tag: str) -> tuple[Job, Product] | None:
+    """The fold as a product that a nest of its own stores, if it fills tiles and is not too large."""
+    if not factors_of(fold):
+        return None
+    alone = job.with_nest(storing_fold(job.nest, fold, tag))
+    product = product_of(alone.nest, [fold])
+    if product is None or not _fills_tiles(alone, replace(product, reduced=True)):
+        return None
+    size = job.nest.points(fold.axes) * product.totals[0].dtype.size
+    return (alone, product) if size <= job.target.stored_product_bytes else None
+
+
+def _stored_first(job: Job, own: Product | None, tag: str) -> Fold | None:
+    """A product that the rest of the nest keeps from tiles, or a long fold that would hold up an epilogue."""
+    nest = job.nest
+    for fold in (fold for fold in job.folds if not (own and fold in _folds(own))):
+        below: list[Node] = [node for node in walk(fold.children) if isinstance(node, Fold)]
+        if _alone(job, fold, tag):
+            # An outer fold would be worked out again for each element of a factor, so it goes first.
+            return next((f for f in below if isinstance(f, Fold) and nest.is_outer(f)), fold)
+        is_long = nest.points(fold.loops) > job.target.unrolled_points
+        if own and own.reduced and is_long and not (below or nest.is_outer(fold)):
+            return fold
     return None
 
 
-def best_option(job: Job, product: Product) -> Option:
-    def rank(option: Option) -> tuple[bool, float, float]:
-        asked = (asked_side(job, factor.free) for factor in option.product.factors)
-        distance = sum(
-            abs(math.log2(side / own)) for side, own in zip(asked, option.tile, strict=True) if side
-        )
-        return (
-            option.method.engine not in job.target.engines,
-            distance,
-            cycles(option) * (_TURNED_COST if option.turned else 1),
-        )
-
-    return min(options(job, product), key=rank)
+def _cycles_apart(job: Job, product: Product, tag: str) -> float | None:
+    """With each product stored by a kernel of its own, and read by the last. None if they cannot be."""
+    time, sizes = 0.0, []
+    for fold in _folds(product):
+        alone = _alone(job, fold, tag)
+        if not (alone and (choice := _choose(*alone, tag))):
+            return None
+        time += choice.cycles
+        sizes.append(job.nest.points(fold.axes) * product.totals[0].dtype.size)
+    return with_passes(job, time, sizes[not product.reduced :])
 
 
-def plan_product(job: Job, product: Product, tag: str) -> tuple[list[Launch], Nest, Nest | None]:
-    """The launches, the nest that they run, and the nest that is left if they split the depth."""
-    option, rest = best_option(job, product), None
-    nest = job.nest
+def _choose(job: Job, product: Product, tag: str) -> _Choice | None:
+    best = _best_option(job, product)
+    stored = best and _with_stored_parts(best.option, tag)
+    if best and stored and stored.cycles * job.target.stored_parts_gain < best.cycles:
+        return stored
+    return best
+
+
+def _best_option(job: Job, product: Product) -> _Choice | None:
+    best = None
+    for method in methods(job, product):
+        if best and best.rank < (False, 0, least_cycles(job, product, method)):
+            continue
+        for option in options(job, product, method):
+            choice = _Choice(cycles(option) * (_TURNED_COST if option.outlet.turned else 1), option)
+            best = best if best and best.rank <= choice.rank else choice
+    return best
+
+
+def _with_stored_parts(option: Option, tag: str) -> _Choice | None:
+    """Splits each factor once, in a kernel of its own, and not in every tile that loads it."""
+    job, product, nest = option.job, option.product, option.job.nest
+    before, sizes, parted = list[Nest](), list[int](), dict[Node, Node]()
+    for source in option.sources:
+        factor, others = source.factor, product.sides[1 - source.side]
+        size = nest.points(factor.value.axes) * source.parts * BFLOAT16.size
+        reused = nest.points(others) >= job.target.stored_parts_reuse
+        if source.is_split and reused and size <= job.target.stored_product_bytes:
+            outer, line = (factor.free, product.depth)[:: 1 if source.along_depth else -1]
+            name = f"{('row', 'column')[source.side]} part{{}} {tag}" + "+" * len(before)
+            storing, parted[factor.value] = store_parts(
+                nest, factor.value, product.batch + outer, line, source.parts, name
+            )
+            before.append(storing)
+            sizes.append(sum(map(storing.footprint, storing.accesses)))
+    if not before:
+        return None
+
+    def with_parts(old: Node, node: Node) -> Node:
+        if isinstance(old, Fold) and old in _folds(product):
+            return replace(old, args=tuple(parted.get(arg, arg) for arg in old.args))
+        return node
+
+    job = job.with_nest(nest.rewritten(with_parts))
+    found = find_product(job.nest)
+    best = _best_option(job, found) if found else None
+    return _Choice(with_passes(job, best.cycles, sizes), best.option, tuple(before)) if best else None
+
+
+def _work(choice: _Choice, tag: str) -> Work:
+    option = choice.option
+    job, product = option.job, option.product
+    nests: tuple[Nest, ...] = (job.nest,)
     if option.splits > 1:
-        nest, rest = split_depth(
-            nest, option.product, option.splits, Buffer(f"partial sums {tag}", option.method.sums)
-        )
-    counts = (option.tiles, *option.lengths[1:], option.steps * option.depth * option.splits)
-    return _launches(replace(job.with_nest(nest), counts=counts), option), nest, rest
-
-
-def _launches(job: Job, option: Option) -> list[Launch]:
-    product, method, target = option.product, option.method, job.target
-    sources = [replace(source, job=job) for source in option.sources]
-    operands = [_operand(job, option, source, side) for side, source in enumerate(sources)]
-    turned = option.turned and option.splits == 1
-    results, held_stores = plan_results(job, option, turned)
-    row_tiles, column_tiles = map(ceil_div, option.lengths[1:3], option.tile)
-    tiling = Contract(
-        engine=method.engine,
-        sums=method.sums,
-        parts=method.parts,
-        swizzled=method.swizzled,
-        total=product.total,
-        operands=(operands[0], operands[1]),
-        batch=job.walk((PART,) * (option.splits > 1) + product.batch, "batches"),
-        depth=job.walk(product.depth, "terms"),
-        part_depth=job.arg("part_depth", option.steps * option.depth) if option.splits > 1 else None,
-        tile=(*option.tile, option.depth),
-        warps=option.warps,
-        loaders=option.loaders,
-        registers=option.register_shares,
-        stages=option.stages,
-        shared_bytes=option.shared_bytes,
-        cluster=option.cluster,
-        band=option.band,
-        tiles=(
-            job.arg("row_tiles", ceil_div(row_tiles, option.cluster)),
-            job.arg("column_tiles", column_tiles),
-        ),
-        clusters=job.arg("clusters", option.blocks // option.cluster) if option.by_warpgroups else None,
-        turned=turned,
-        results=results,
-        held_stores=held_stores,
-        streams=bool(held_stores) and job.nest.footprint(largest_store(job)) > target.cached_bytes,
-    )
-    ways = " and ".join(dict.fromkeys(_LOADINGS[operand.loading] for operand in operands))
-    sides = " x ".join(map(str, tiling.tile))
-    reason = (
-        f"{_ENGINES[method.engine]} multiplies {sides} tiles of {method.stored[0]}"
-        f"{' parts' * (method.parts > 1)}, loaded through {ways}."
-        + " Of the tilings that fit, this has the least estimated time."
-        + f" {option.splits} blocks share the depth of each tile." * (option.splits > 1)
-    )
-    resident = min(option.resident, 2)
-    launches = job.launches(
-        tiling, blocks=option.blocks, threads=option.threads, reason=reason, resident=resident
-    )
-    pairs = zip(sources, operands, strict=True)
-    maps = tuple(_boxed(source, operand) for source, operand in pairs if operand.box)
-    return [replace(launch, maps=maps) for launch in launches]
-
-
-def _boxed(source: Source, operand: Operand) -> TensorMap:
-    assert source.tensor_map and operand.box
-    return replace(source.tensor_map, box=operand.box)
-
-
-def _operand(job: Job, option: Option, source: Source, side: int) -> Operand:
-    packing, size = source.packing, source.stored.size
-    length, lines = (option.tile[side], option.depth)[:: -1 if source.along_depth else 1]
-    packing = replace(packing, vector=min(packing.vector, length))
-    turns = source.depth_major != source.along_depth
-    # Bytes that are turned go in words, from four lines at once.
-    together = max(WORD // size, 1) if turns else 1
-    # Neighbouring threads stay within one panel of a tile whose side is no power of two.
-    abreast = math.gcd(length, power_below(length)) // packing.vector
-    if turns:
-        # A sector of each line keeps the loads whole, and the stores on different banks.
-        abreast = min(abreast, max(SECTOR_BYTES // (packing.vector * size), 1))
-    steps = ceil_div(length // packing.vector * lines // together, option.loaders)
-    box = None
-    if source.loading == "tensor_map":
-        shared_by = option.cluster if side == 1 and source.along_depth else 1
-        box = min(length, LINE_BYTES // size), lines // shared_by
-    return Operand(
-        value=source.factor.value,
-        copied=source.factor.lead if source.is_copy else None,
-        stored=source.stored,
-        free=job.walk(source.factor.free, ("rows", "columns")[side]),
-        loading=source.loading,
-        along_depth=source.along_depth,
-        depth_major=source.depth_major,
-        packs=(packing if box is None else replace(packing, accesses=())).lane_walk(steps * together),
-        overlaps=packing.overlap,
-        abreast=abreast,
-        together=together,
-        box=box,
-        mapped_batch=source.mapped_batch,
-        sliding=tuple(_sliding(job, s.sliding) for s in source.windows.slides) if source.windows else (),
-    )
-
-
-def _sliding(job: Job, sliding: Sliding[int]) -> Sliding[Int]:
-    loop = sliding.place or sliding.tap
-    label = label_of(loop) if loop else "window"
-    return Sliding(
-        sliding.place,
-        sliding.tap,
-        job.number(f"{label}_step", sliding.step),
-        job.number(f"{label}_dilation", sliding.dilation),
-        job.number(f"{label}_start", sliding.start),
-    )
+        nests = split_depth(job.nest, product, option.splits, option.method.sums, tag)
+    elif option.leaves_states:
+        nests = split_row(job.nest, product.sides[1], option.column_runs, tag)
+    return [*choice.before, contract_launches(job.with_nest(nests[0]), option), *nests[1:]]

@@ -1,12 +1,15 @@
 """About how long a tiling of a product takes, which is all that choosing one needs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kgen.dtypes import FLOAT32, FLOAT64, INT32
-from kgen.tile.engines import PART_PRODUCTS, Option
+from kgen.lower.products import Product
+from kgen.tile.engines import Option
 from kgen.tile.factors import Source
-from kgen.tile.job import ceil_div
+from kgen.tile.job import Job, ceil_div
+from kgen.tile.methods import Method
 from kgen.tile.packing import PACK_BYTES, WORD
 from kgen.tile.walks import WARP
 
@@ -33,6 +36,9 @@ class Costs:
     narrow: float = 0.18
     turn: float = 0.026
     split: float = 0.016
+    # For each instruction of a factor's inexact functions, and for each sum that a stage folds.
+    instruction: float = 0.012
+    fold: float = 0.012
     # A step takes at least this long, or this if its loads are waited for.
     step: float = 140
     latency: float = 570
@@ -47,23 +53,34 @@ class Costs:
     overlap: float = 0.72
 
 
+def _peak_rate(method: Method, costs: Costs) -> float:
+    if method.engine == "lanes":
+        return costs.lane_rate / {FLOAT32: 1, FLOAT64: 2, INT32: 2}.get(method.sums, 7)
+    in_warps = costs.warp_rate if method.swizzled else 4 * costs.double_rate
+    rate = costs.warpgroup_rate if method.engine == "warpgroups" else in_warps
+    return rate * 2 / method.stored[0].size / method.products
+
+
 def _multiply_rate(option: Option, costs: Costs) -> float:
     method, sums = option.method, math.prod(option.tile) / option.multipliers
-    if method.engine == "lanes":
-        rate = costs.lane_rate / {FLOAT32: 1, FLOAT64: 2, INT32: 2}.get(method.sums, 7)
-        return rate / (1 + costs.lane_sums / sums)
     if option.by_warpgroups:
-        rate = costs.warpgroup_rate / (1 + costs.warpgroup_sums / (option.tile[1] / 2))
+        reading = costs.warpgroup_sums / (option.width / 2)
     else:
-        rate = (costs.warp_rate if method.swizzled else 4 * costs.double_rate) / (1 + costs.warp_sums / sums)
-    return rate * 2 / method.stored[0].size / (PART_PRODUCTS if method.parts > 1 else 1)
+        reading = (costs.lane_sums if method.engine == "lanes" else costs.warp_sums) / sums
+    return _peak_rate(method, costs) / (1 + reading) / len(option.product.totals)
 
 
-def _loading(option: Option, source: Source, costs: Costs) -> float:
+def least_cycles(job: Job, product: Product, method: Method, costs: Costs = Costs()) -> float:
+    """No tiling of this method is estimated to take fewer."""
+    work = job.nest.points(product.loops) * len(product.totals)
+    return work / _peak_rate(method, costs) / job.target.multiprocessors
+
+
+def _loading(source: Source, costs: Costs) -> float:
     """For one element."""
     packing = source.packing
     if source.loading != "registers":
-        return costs.copy / packing.vector * (source.loading == "async")
+        return costs.copy / packing.vector * (source.loading == "async") * source.parts
     narrow = sum(
         p.length * p.access.buffer.dtype.size / max(p.alignment, WORD) - 1 for p in packing.patches if p.run
     )
@@ -71,7 +88,8 @@ def _loading(option: Option, source: Source, costs: Costs) -> float:
     return (
         (costs.pack + costs.narrow * narrow) / packing.vector
         + turning
-        + costs.split * (option.method.parts > 1)
+        + costs.split * source.is_split
+        + costs.instruction * source.work
     )
 
 
@@ -79,25 +97,36 @@ def cycles(option: Option, costs: Costs = Costs()) -> float:
     def together(*times: float) -> float:
         return max(times) + costs.overlap * min(times)
 
-    job, results = option.job, math.prod(option.tile)
-    sides = zip(option.sources, option.tile, strict=True)
-    step = option.depth * together(
-        results / _multiply_rate(option, costs), sum(_loading(option, s, costs) * side for s, side in sides)
-    )
-    vector = math.gcd(option.lengths[1 if option.turned else 2], PACK_BYTES // 2)
-    finish = results * (costs.result + costs.result_pack / vector)
+    job, outlet, results = option.job, option.outlet, math.prod(option.tile)
+    loading = sum(_loading(source, costs) * option.tile[source.side] for source in option.sources)
+    step = option.depth * together(results / _multiply_rate(option, costs), loading)
+    vector = math.gcd(option.lengths[1 if outlet.turned else 2], PACK_BYTES // 2)
+    storing = costs.result * len(option.product.totals) + costs.result_pack / vector
+    # Each of a lane's rows is one chain of operations, and few chains leave it waiting.
+    folding = costs.fold * len(outlet.state_bytes) * (1 + option.multipliers / option.tile[0])
+    finish = results * (storing * bool(outlet.stores) + folding)
     # A block by itself has too few warps to keep the multiprocessor busy, and waits for its loads.
     idle = max(8 * WARP / option.threads, 1) ** 0.5
     waits = any(source.loading == "registers" for source in option.sources) and not option.by_warpgroups
     slowest_step = step * idle + (costs.latency if waits else costs.step)
     alone = option.steps * slowest_step + finish * max(8 * WARP / option.multipliers, 1) ** 0.5 + costs.tile
     each = ceil_div(option.tiles, job.target.multiprocessors)
-    busy = max(each * (option.steps * step + finish), ceil_div(each, option.resident) * alone)
-    bandwidth = costs.memory_rate * job.target.multiprocessors
-    time = together(busy, sum(map(job.nest.footprint, job.major)) / bandwidth)
-    partials = math.prod(option.lengths[:3]) * option.splits * option.method.sums.size
-    return (
-        max(time + costs.second_kernel + partials / bandwidth, costs.two_launches)
-        if option.splits > 1
-        else time
-    )
+    busy = option.run * max(each * (option.steps * step + finish), ceil_div(each, option.resident) * alone)
+    time = together(busy, _moving(job, sum(map(job.nest.footprint, job.major)), costs))
+    if option.splits > 1:
+        partials = option.lengths[2] * option.splits * option.method.sums.size * len(option.product.totals)
+    elif option.leaves_states:
+        partials = option.column_runs * sum(outlet.state_bytes)
+    else:
+        return time
+    return with_passes(job, time, [math.prod(option.lengths[:2]) * partials], costs)
+
+
+def _moving(job: Job, size: int, costs: Costs) -> float:
+    return size / (costs.memory_rate * job.target.multiprocessors)
+
+
+def with_passes(job: Job, time: float, sizes: Sequence[int], costs: Costs = Costs()) -> float:
+    """A kernel's time, and that of further ones that each move this many bytes."""
+    total = time + sum(costs.second_kernel + _moving(job, size, costs) for size in sizes)
+    return max(total, costs.two_launches * (1 + len(sizes)) / 2)

@@ -1,12 +1,12 @@
 """How a factor of a product gets from memory into its tile."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.dtypes import DType
-from kgen.ir.nodes import walk
+from kgen.ir.nodes import Apply, Node, walk
 from kgen.lower.nest import Access, Read, dense_strides, where_of
 from kgen.lower.products import Factor, Product
 from kgen.tile.job import Job, power_below
@@ -20,11 +20,11 @@ _MOST_MAPPED_LENGTH = 2**31 - 2**10
 
 
 def widest_packing(
-    job: Job, lane: str, accesses: Sequence[Access], lead: Access | None, most: int
+    job: Job, product: Product, lane: str, accesses: Sequence[Access], lead: Access | None, most: int
 ) -> Packing:
     """Packs that divide the lane evenly, and move `lead` with one instruction where any can."""
     nest = job.nest
-    scalar = Packing(job, nest.parallel + nest.row, lane, (), tuple(accesses))
+    scalar = Packing(job, product.loops, lane, (), tuple(accesses))
     if lead is None:
         return scalar
     size = lead.buffer.dtype.size
@@ -36,6 +36,11 @@ def widest_packing(
     return packing if patch.alignment < WORD else replace(packing, vector=patch.alignment // size)
 
 
+def work_of(nodes: Iterable[Node]) -> int:
+    """About how many more instructions the inexact functions among these take than plain arithmetic."""
+    return sum(4 * node.function.ulps for node in nodes if isinstance(node, Apply))
+
+
 @dataclass(frozen=True)
 class Source:
     """A factor, as one engine would keep it."""
@@ -43,12 +48,31 @@ class Source:
     job: Job
     product: Product
     factor: Factor
+    # 0 along the rows, and 1 along the columns.
+    side: int
     stored: DType
-    in_parts: bool
+    parts: int
     # Whether the tile's lines must run along the depth. None if they can follow memory.
     depth_major_only: bool | None
     # Whether the copy engine may be used.
     maps: bool
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the threads that load it split it into parts."""
+        return self.parts > 1 and not self.factor.parted
+
+    @property
+    def loads(self) -> list["Source"]:
+        """Itself, or each of its stored parts."""
+        parted = self.factor.parted
+        if not parted:
+            return [self]
+        return [replace(self, factor=replace(self.factor, value=part, lead=part)) for part in parted.parts]
+
+    @cached_property
+    def work(self) -> int:
+        return work_of(walk([self.factor.value]))
 
     @property
     def along_depth(self) -> bool:
@@ -67,7 +91,7 @@ class Source:
             self.product.depth if self.along_depth else factor.free,
             PACK_BYTES // self.stored.size,
         )
-        even = widest_packing(self.job, loops[-1], reads, factor.lead, most)
+        even = widest_packing(self.job, self.product, loops[-1], reads, factor.lead, most)
         if factor.lead is None or factor.contiguous != loops[-1] or factor.lead.guard:
             return even
         # Rather than take a word at a time, take whole packs however they lie, the last one overlapping.
@@ -85,7 +109,7 @@ class Source:
             lead is not None
             and self.factor.is_copy
             and lead.buffer.dtype is self.stored
-            and not self.in_parts
+            and not self.is_split
         )
 
     @cached_property

@@ -172,7 +172,7 @@ class Job:
         nodes = walk(stores)
         rules = [rule for node in nodes if isinstance(node, Fold) for rule in node.reducer.rules]
         # A tensor map brings its own strides and bounds.
-        mapped = {operand.value for operand in tiling.needs().mapped}
+        mapped = set(tiling.needs().unaddressed)
         computed = walk([*stores, *rules], mapped.__contains__)
         addresses = [node for node in computed if isinstance(node, Address)]
         used = {part for part in parts_of((tiling, *own.values())) if isinstance(part, Arg)}

@@ -27,6 +27,8 @@ class Needs:
     starts_early: bool = False
     # The operands whose tensor maps are parameters, after the buffers.
     mapped: tuple[Operand, ...] = ()
+    # The values that only the copy engine reads.
+    unaddressed: tuple[Node, ...] = ()
     # What it divides by, beside the radices of its walks.
     divisors: tuple[Int, ...] = ()
 

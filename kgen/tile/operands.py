@@ -34,6 +34,14 @@ class Operand:
     # The read that it is, if its bits need only be copied.
     copied: Access | None
     stored: DType
+    # 0 along the rows, and 1 along the columns.
+    side: int
+    # Its tile in shared memory, and the rows or columns of other factors that come before it there.
+    tile: str
+    offset: int
+    # Which of the tile's parts it is, or whether it is split into all of them on its way.
+    part: int | None
+    is_split: bool
     # Numbers its rows or columns.
     free: Walk
     loading: Loading
@@ -46,11 +54,18 @@ class Operand:
     # The packs of one line that neighbouring threads take, and the lines that each takes together.
     abreast: int
     together: int
-    # For a tensor map: its box, and the loops of its last dimensions.
+    # For a tensor map: its box, the blocks that share each copy, and the loops of its last dimensions.
     box: tuple[int, int] | None
+    sharers: int
     mapped_batch: tuple[str, ...]
     # The two middle dimensions, if the map gathers windows.
     sliding: tuple[Sliding[Int], ...]
+
+    @property
+    def box_side(self) -> int:
+        """The rows or columns that a box spans."""
+        assert self.box
+        return self.box[self.along_depth]
 
 
 @dataclass(frozen=True)

@@ -1,50 +1,138 @@
-"""How a product's sums go through the epilogue and out to memory."""
+"""The epilogues: how a product's sums get from registers to memory."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from kgen.dtypes import INT32
-from kgen.ir.nodes import walk
-from kgen.lower.nest import Access, Read, Store
-from kgen.tile.engines import Option, largest_store
-from kgen.tile.factors import widest_packing
+from kgen.ir.nodes import Node, walk
+from kgen.lower.nest import Access, Field, Fold, Position, Read, Store
+from kgen.lower.splits import ROW_PART
+from kgen.tile.engines import Option
+from kgen.tile.factors import widest_packing, work_of
 from kgen.tile.job import Job, power_below
 from kgen.tile.operands import PIECE
+from kgen.tile.outlet import Outlet
 from kgen.tile.packing import PACK_BYTES, Packing
+from kgen.tile.shared import Member, Named, swizzled_tiles
 from kgen.tile.walks import WARP, Walk
 
-# An epilogue with more operations than this is written once, in a loop over the pieces.
+# An epilogue with more operations than this for each sum is written once, in a loop over the pieces.
 _LIGHT_EPILOGUE = 24
 _EPILOGUE_REGISTERS = 32
 
 
-def plan_results(job: Job, option: Option, turned: bool) -> tuple[Walk, Walk | None]:
-    """A lane's packs in as many pieces as it loads the epilogue's operands for at once.
+@dataclass(frozen=True)
+class StoreResults:
+    """Each piece of the sums crosses shared memory, so that lanes finish and store whole packs."""
 
-    Results that can wait in registers are made in pairs instead, and the second walk stores them.
-    """
-    total = option.product.total
-    nodes = walk(job.nest.stores, lambda node: node is total)
+    stores: tuple[Node, ...]
+    # A lane's packs, in as many pieces as it loads the epilogue's operands for at once.
+    packs: Walk
+    # Packs run down the columns, and not along the rows.
+    turned: bool
+    shared: tuple[Member, ...]
+
+    @property
+    def line(self) -> int:
+        """The sums of a piece that lie along the packs."""
+        return PIECE[0 if self.turned else 1]
+
+    @property
+    def packs_in_piece(self) -> int:
+        return math.prod(PIECE) // WARP // self.packs.vector
+
+    @property
+    def batch(self) -> int:
+        return self.packs.unroll // self.packs_in_piece
+
+
+@dataclass(frozen=True)
+class HoldResults:
+    """Lanes finish their sums in pairs, and store them in packs while the next tile is multiplied."""
+
+    pairs: Walk
+    packs: Walk
+    # The results are too many to stay in the cache, so they should not push the operands out of it.
+    streams: bool
+    shared: tuple[Member, ...]
+
+
+@dataclass(frozen=True)
+class FoldRows:
+    """Lanes fold their own sums into a state for each row, and then those that share a row merge them."""
+
+    # The loop over the parts of a row, if blocks share it.
+    part: str | None
+    # The last tile reaches past the columns.
+    ragged: bool
+    # Columns come in the order of the positions that an `argmax` or an `argmin` counts.
+    in_order: bool
+    # The stores along the row, if they need none of its states, and if they do.
+    early: StoreResults | None
+    late: StoreResults | None
+    shared: tuple[Member, ...]
+
+
+Epilogue = StoreResults | HoldResults | FoldRows
+
+
+def plan_epilogue(job: Job, option: Option) -> Epilogue:
+    """`job` has the nest that the kernel runs, which stores partial results if the option leaves any."""
+    outlet = Outlet(job, option.product)
+    if not option.product.reduced:
+        return _plan_stores(option, outlet, may_hold=True)
+    stores = _plan_stores(option, outlet, may_hold=False) if outlet.stores else None
+    assert not isinstance(stores, HoldResults)
+    columns = option.product.sides[1]
+    ordered = (fold for stage in job.nest.stages for fold in stage if fold.reducer.ordered)
+    return FoldRows(
+        part=ROW_PART if option.column_runs > 1 else None,
+        ragged=option.lengths[2] % option.tile[1] > 0,
+        in_order=all(_ascends(fold, columns) for fold in ordered),
+        early=None if outlet.needs_whole_rows else stores,
+        late=stores if outlet.needs_whole_rows else None,
+        shared=stores.shared if stores else (),
+    )
+
+
+def _ascends(fold: Fold, loops: tuple[str, ...]) -> bool:
+    at = fold.args[-1]
+    strides = [at.stride(loop) if isinstance(at, Position) else 0 for loop in loops]
+    return strides == sorted(strides, reverse=True) and strides[-1] > 0
+
+
+def _plan_stores(option: Option, outlet: Outlet, may_hold: bool) -> StoreResults | HoldResults:
+    job, product, store = outlet.job, option.product, outlet.largest_store
+    warps, turned = math.prod(option.warps), outlet.turned
+    nodes = walk(
+        outlet.stores, lambda n: n in product.totals or (isinstance(n, Field) and job.nest.is_outer(n.fold))
+    )
     accesses: list[Access] = [node for node in nodes if isinstance(node, Read | Store)]
-    lane = option.product.factors[0 if turned else 1].free[-1]
-    packing = widest_packing(job, lane, accesses, largest_store(job), PACK_BYTES)
+    lane = product.sides[0 if turned else 1][-1]
+    packing = widest_packing(job, product, lane, accesses, store, PACK_BYTES)
+    is_light = (
+        len(nodes) + work_of(nodes) <= _LIGHT_EPILOGUE * len(product.totals)
+        and packing.vector > 1
+        and job.index is INT32
+        and not option.method.adds_outside
+    )
+    if may_hold and is_light and not turned and _can_hold(option, packing):
+        return HoldResults(
+            pairs=widest_packing(job, product, lane, accesses, store, 2).lane_walk(1),
+            packs=replace(packing, accesses=(store,)).lane_walk(1),
+            streams=job.nest.footprint(store) > job.target.cached_bytes,
+            shared=(swizzled_tiles("strips", store.dtype, 16, 64, True, Named("WARPS", warps)),),
+        )
     steps = math.prod(PIECE) // WARP // packing.vector
     # What stays the same down a column is loaded once for all of a piece's steps.
-    others = set(option.product.factors[1 if turned else 0].free)
+    others = set(product.sides[1 if turned else 0])
     registers = sum(
         packing.registers([p]) * (steps if p.access.axes & others else 1) for p in packing.loads()
     )
-    pieces = math.prod(option.tile) // math.prod(PIECE) // math.prod(option.warps)
-    work = sum(1 + 4 * getattr(getattr(node, "function", None), "ulps", 0) for node in nodes)
-    is_light = (
-        work <= _LIGHT_EPILOGUE and packing.vector > 1 and job.index is INT32 and option.method.parts == 1
-    )
-    if is_light and not turned and _can_hold(option, packing):
-        store = largest_store(job)
-        pairs = widest_packing(job, lane, accesses, store, 2)
-        return pairs.lane_walk(1), replace(packing, accesses=(store,)).lane_walk(1)
+    pieces = math.prod(option.tile) // math.prod(PIECE) // warps
     batch = min(pieces, power_below(_EPILOGUE_REGISTERS // max(registers, 1))) if is_light else 1
-    return packing.lane_walk(steps * batch), None
+    members = outlet.members(option.method.sums, option.tile[0], warps)
+    return StoreResults(outlet.stores, packing.lane_walk(steps * batch), turned, tuple(members))
 
 
 def _can_hold(option: Option, packing: Packing) -> bool:
@@ -56,7 +144,7 @@ def _can_hold(option: Option, packing: Packing) -> bool:
     """
     target, ascending = option.job.target, ((packing.lane, 1),)
     stores = [patch for patch in packing.patches if isinstance(patch.access, Store)]
-    sides = [{*option.product.batch, *factor.free} for factor in option.product.factors]
+    sides = [{*option.product.batch, *side} for side in option.product.sides]
     return (
         option.is_mapped
         and math.prod(option.tile) >= target.held_results

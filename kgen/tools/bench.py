@@ -12,6 +12,7 @@ from kgen.call import Call
 from kgen.dtypes import FLOAT32, FLOAT64, from_numpy
 from kgen.ir.nodes import At, Input
 from kgen.lower.nest import Read
+from kgen.lower.parts import MOST_PARTS, part_pairs
 from kgen.pipeline import compile_call, plan_call
 from kgen.running import check_fit_on_gpu, target_of
 from kgen.runtime import gpu, nvrtc
@@ -19,9 +20,8 @@ from kgen.runtime.arrays import is_phantom
 from kgen.runtime.exchange import is_array
 from kgen.runtime.executable import Executable
 from kgen.runtime.libraries import load_cupy
-from kgen.schedule.products import Contract
+from kgen.schedule.contract import Contract
 from kgen.target import Target
-from kgen.tile.engines import PART_PRODUCTS
 from kgen.tile.job import Launch, ceil_div
 from kgen.tools.clock import Calls, median_microseconds
 from kgen.tools.explain import traffic
@@ -182,8 +182,9 @@ def copy_speed(on_gpu: bool) -> float:
 
 
 def _flops(launch: Launch) -> int:
-    nest = launch.job.nest
-    return 2 * nest.points({*nest.stages[0][0].axes, *nest.row})
+    tiling = launch.kernel.tiling
+    assert isinstance(tiling, Contract)
+    return sum(2 * launch.job.nest.points(a.axes | b.axes) for a, b in (t.factors for t in tiling.totals))
 
 
 def _peak(launch: Launch, target: Target) -> float:
@@ -191,8 +192,8 @@ def _peak(launch: Launch, target: Target) -> float:
     tiling, (lanes, halves, doubles) = launch.kernel.tiling, _PEAKS[target.arch]
     assert isinstance(tiling, Contract)
     stored = tiling.operands[0].stored
-    each = {FLOAT64: doubles, FLOAT32: halves / PART_PRODUCTS}.get(
-        stored, 2 * halves / stored.size if tiling.swizzled else lanes / 2
+    each = {FLOAT64: doubles, FLOAT32: halves / len(part_pairs((MOST_PARTS, MOST_PARTS)))}.get(
+        stored, 2 * halves / stored.size if tiling.method.swizzled else lanes / 2
     )
     megahertz = load_cupy().cuda.Device().attributes["ClockRate"] / 1e3
-    return float(each / (PART_PRODUCTS if tiling.parts > 1 else 1) * target.multiprocessors * megahertz)
+    return float(each / tiling.method.products * target.multiprocessors * megahertz)

@@ -20,8 +20,8 @@ from kgen.lang.spec import Schedule
 from kgen.lower.loops import axes_of
 from kgen.pipeline import compile_call, plan_call
 from kgen.runtime.executable import Executable
+from kgen.schedule.contract import Contract
 from kgen.schedule.maps import Tile
-from kgen.schedule.products import Contract
 from kgen.schedule.reductions import TeamReduce
 from kgen.target import Target
 from kgen.tools.bench import Bench
@@ -52,7 +52,7 @@ def candidates(call: Call, target: Target) -> Iterator[Keys]:
     choices: dict[str, Sequence[Any]] = {"threads": [128, 512, 256, 64, 1024], "vector": [4, 8, 2, 1, 16]}
     for tiling in (kernel.tiling for kernel in plan_call(replace(call, schedule=Schedule()), target).kernels):
         if isinstance(tiling, Contract):
-            loops = [*(operand.free.loops[-1] for operand in tiling.operands), tiling.depth.loops[-1]]
+            loops = [*(side.loops[-1] for side in tiling.sides), tiling.depth.loops[-1]]
             sides = [*product([128, 64, 256, 32, 16], repeat=2)]
             tiles = [*sides, *((*side, depth) for depth in (32, 16) for side in sides)]
             choices = {"tile": [_by_axis(loops, tile) for tile in tiles], "threads": [32, 64, 128, 256]}

@@ -6,15 +6,16 @@ from itertools import combinations
 
 from kgen.call import Call
 from kgen.lower.nest import Read
+from kgen.schedule.contract import Contract
 from kgen.schedule.loops import Loops
 from kgen.schedule.orders import LongSort, Select, TeamSort
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.planner import Plan
-from kgen.schedule.products import Contract
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import TeamScan
 from kgen.tile.kernel import Kernel
 from kgen.tile.packing import WORD
+from kgen.tile.results import FoldRows, HoldResults, StoreResults
 from kgen.tile.walks import WARP, Patch, Walk, parts_of
 from kgen.verify.trial import Trial
 from kgen.verify.views import View
@@ -31,7 +32,8 @@ PATHS = (
     "select", "select in parts", "merge sort", "counting",
     "product in lanes", "product in warps", "product in warpgroups", "split floats", "split depth",
     "tiles by tensor_map", "tiles by async", "tiles by registers", "turned tiles", "turned results",
-    "gathered windows", "held results",
+    "gathered windows", "held results", "stored parts", "several products", "joined tiles", "folded rows",
+    "runs of tiles",
     "stored pairs", "reduced pairs", "ranked pairs", "deep pairs", "shallow pairs", "pairs in parts",
     "sorted rows", "lanes along rows", "lanes across rows", "threads in a row", "threads on rows",
     "turned in the cache", "combined in pairs",
@@ -96,15 +98,22 @@ def paths(kernel: Kernel) -> Iterator[str]:
     elif isinstance(tiling, Contract):
         yield f"product in {tiling.engine}"
         yield from (f"tiles by {operand.loading}" for operand in tiling.operands)
+        epilogue = tiling.epilogue
+        stores = (epilogue.early or epilogue.late) if isinstance(epilogue, FoldRows) else epilogue
         forms = {
-            "split floats": tiling.parts > 1,
+            "split floats": any(operand.is_split for operand in tiling.operands),
+            "stored parts": any(operand.part is not None for operand in tiling.operands),
             "split depth": tiling.part_depth,
             "cluster": tiling.cluster > 1,
             "turned tiles": any(operand.depth_major != operand.along_depth for operand in tiling.operands),
             "overlapping packs": any(operand.overlaps for operand in tiling.operands),
-            "turned results": tiling.turned,
+            "turned results": isinstance(stores, StoreResults) and stores.turned,
             "gathered windows": any(operand.sliding for operand in tiling.operands),
-            "held results": tiling.held_stores,
+            "held results": isinstance(epilogue, HoldResults),
+            "several products": len(tiling.totals) > 1,
+            "joined tiles": any(operand.offset for operand in tiling.operands),
+            "folded rows": isinstance(epilogue, FoldRows),
+            "runs of tiles": tiling.run_columns,
         }
         yield from (form for form, present in forms.items() if present)
     else:

@@ -123,28 +123,56 @@ __device__ inline void multiply_in_warpgroup(Sum (&sums)[DOWN][SUMS], A& a, B& b
   }
 }
 
-//: Magnitudes
-// The smallest magnitude that is not zero and the largest that is finite, among some floats.
-struct Magnitudes {
-  static constexpr uint32 EXPONENT = 1 << 24;
-  // Their bits without the sign, shifted so that zero and what is not finite wrap out of the way.
-  uint32 least = ~0u, most = 0;
-  __device__ void include(float x) { *this = (*this)(*this, {2 * __float_as_uint(x) - 1, 2 * __float_as_uint(x) + EXPONENT}); }
-  __device__ Magnitudes operator()(Magnitudes a, Magnitudes b) const { return {min(a.least, b.least), max(a.most, b.most)}; }
-  // Below this, a sum of products of their bfloat16 parts may not be what float32 gives: a product
-  // may have overflowed, or parts that count may have underflowed.
-  __device__ float least_trusted() const {
-    if (most >= (128 + 52) * EXPONENT) return INFINITY;
-    return least < (127 - 40) * EXPONENT ? __uint_as_float(max(most / EXPONENT, 128u) - 90 << 23) : 0;
+//: Fragment
+// Where a lane's sums lie among its warp's. They come in runs along a row: four from the lanes' own
+// arithmetic, and two from tensor cores. Going down, the warp's pieces are APART rows apart.
+template <int RUN, int APART = 16>
+struct Fragment {
+  // A lane's rows and columns of each piece, and the neighbouring lanes that have the same rows.
+  static constexpr int ROWS = RUN, COLUMNS = 16 / RUN, SHARERS = 2 * RUN;
+  __device__ static uint32 row(int r) {
+    const uint32 team = threadIdx.x % 32 / SHARERS;
+    return r / ROWS * APART + (RUN == 4 ? team * 4 + r % ROWS : team + r % ROWS * 8);
+  }
+  __device__ static uint32 column(int u) { return (u / RUN * SHARERS + threadIdx.x % SHARERS) * RUN + u % RUN; }
+  template <typename Sum, int DOWN, int SUMS>
+  __device__ static Sum& at(Sum (&sums)[DOWN][SUMS], int r, int u) {
+    return sums[r / ROWS][(u / RUN * ROWS + r % ROWS) * RUN + u % RUN];
   }
 };
 
-//: store_parts
-// Splits floats into three bfloat16 parts that add up to them exactly, largest first.
-template <typename Tile, int N>
-__device__ inline void store_parts(Tile (&parts)[3], uint32 side, uint32 depth, float (&values)[N], Magnitudes& seen) {
+//: finish_parts
+// Takes the parts' scale out of the sums in a lane's columns FIRST to END. One that is not finite may have
+// overflowed by that scale or met an infinity's parts, and a tiny one may have terms that float32 would
+// round otherwise. `exactly(r, u)` gives those.
+template <typename Own, int FIRST, int END, int DOWN, int SUMS, typename Exactly>
+__device__ inline void finish_parts(float (&sums)[DOWN][SUMS], float scale, Exactly exactly) {
+  constexpr int COLUMNS = END - FIRST, COUNT = DOWN * Own::ROWS * COLUMNS;
+  const auto at = [&](int i) -> float& { return Own::at(sums, i / COLUMNS, FIRST + i % COLUMNS); };
+  const auto is_trusted = [](float sum) { return (sum == 0) | ((fabsf(sum) >= 0x1p-90f) & (fabsf(sum) < INFINITY)); };
+  bool trusted = true;
   #pragma unroll
-  for (const float value : values) seen.include(value);
+  for (int i = 0; i < COUNT; ++i) trusted &= is_trusted(at(i) *= scale);
+  #pragma unroll 1
+  for (int wanted = trusted ? COUNT : 0; wanted < COUNT; ++wanted) {
+    // Registers cannot be indexed, so each is tried.
+    float sum = 0;
+    #pragma unroll
+    for (int i = 0; i < COUNT; ++i) sum = i == wanted ? at(i) : sum;
+    if (is_trusted(sum)) continue;
+    sum = exactly(wanted / COLUMNS, wanted % COLUMNS);
+    #pragma unroll
+    for (int i = 0; i < COUNT; ++i) at(i) = i == wanted ? sum : at(i);
+  }
+  __syncwarp();
+}
+
+//: store_parts
+// Splits floats into bfloat16 parts that add up to them exactly, largest first. The scale keeps each normal.
+template <typename Tile, int PARTS, int N>
+__device__ inline void store_parts(Tile (&parts)[PARTS], uint32 side, uint32 depth, float (&values)[N], float scale) {
+  #pragma unroll
+  for (float& value : values) value *= scale;
   #pragma unroll
   for (Tile& part : parts) {
     store_shared(part.at(side, depth), values);
@@ -186,14 +214,15 @@ __device__ inline void add_sums(float (&sums)[DOWN][SUMS], const float (&more)[D
 }
 
 //: pick_piece
-// Piece `start + offset` of a lane's sums. Registers cannot be indexed, so each start is tried.
-template <int BATCH, typename Sum, int DOWN, int SUMS>
+// Piece `start + offset` of one product, whose ACROSS pieces are those from FIRST on in a lane's sums.
+// Registers cannot be indexed, so each start is tried.
+template <int BATCH, int FIRST, int ACROSS, typename Sum, int DOWN, int SUMS>
 __device__ inline void pick_piece(Sum (&own)[16], const Sum (&sums)[DOWN][SUMS], int start, int offset) {
   #pragma unroll
-  for (int piece = offset; piece < DOWN * SUMS / 16; piece += BATCH) {
+  for (int piece = offset; piece < DOWN * ACROSS; piece += BATCH) {
     if (piece != offset && piece != start + offset) continue;
     #pragma unroll
-    for (int i = 0; i < 16; ++i) own[i] = sums[piece * 16 / SUMS][piece * 16 % SUMS + i];
+    for (int i = 0; i < 16; ++i) own[i] = sums[piece / ACROSS][(FIRST + piece % ACROSS) * 16 + i];
   }
 }
 
@@ -204,14 +233,11 @@ struct Piece {
   alignas(16) Sum sums[512 / WIDTH][WIDTH];
   // Groups of four change places from line to line, so that no two lanes want one memory bank.
   __device__ Sum* at(uint32 line, uint32 across) { return &sums[line][(across ^ line * 8 ^ line % 2 * 4) % WIDTH]; }
-  // A lane's sums come in runs along a row: four from the lanes' own arithmetic, two from tensor cores.
   template <int RUN>
   __device__ void put(const Sum* own) {
-    const uint32 lane = threadIdx.x % 32;
     #pragma unroll
     for (int i = 0; i < 16; i += RUN) {
-      const uint32 row = RUN == 4 ? lane / 8 * 4 + i / 4 : lane / 4 + i % 4 * 4;
-      const uint32 column = RUN == 4 ? lane % 8 * 4 : i / 4 * 8 + lane % 4 * 2;
+      const uint32 row = Fragment<RUN>::row(i / RUN % RUN), column = Fragment<RUN>::column(i / RUN / RUN * RUN);
       Sum run[RUN];
       #pragma unroll
       for (int j = 0; j < RUN; ++j) (WIDTH == 32 ? run[j] : *at(column + j, row)) = own[i + j];

@@ -1,0 +1,102 @@
+"""Float32 factors as sums of bfloat16 parts, which tensor cores can multiply.
+
+A factor is scaled up first, so that the last bit of the smallest float32 is a normal bfloat16 and every part
+is exact. What that overflows shows as a sum that is not finite, and kernels work those out again.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from kgen.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType, convert
+from kgen.ir.nodes import Apply, Cast, Const, Node, apply, cast, constant, is_call, walk
+from kgen.ir.ranges import within
+from kgen.lower.loops import simplify_loops
+from kgen.lower.nest import Buffer, Nest, Read, Store, dense_strides, position
+from kgen.lower.ranges import Ranges
+
+# A factor in parts is scaled by this power of two.
+SCALE_EXPONENT = 23
+MOST_PARTS = 3
+# Stored lines start at multiples of this many elements, a line of the cache, or shorter ones at a pack.
+_LINE, _PACK = 64, 8
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Parted(Node):
+    """`value`, whose parts an earlier nest has stored, largest first."""
+
+    value: Node
+    parts: tuple[Read, ...]
+
+
+def exact_halves(value: Node, ranges: Ranges) -> set[DType]:
+    """The 16-bit float types that are known to hold a float32 value exactly."""
+    halves = {FLOAT16, BFLOAT16}
+    match value:
+        case Read():
+            return halves & {value.buffer.dtype}
+        case Const():
+            number = ranges.scalars.array(value, {})
+            return {half for half in halves if convert(convert(number, half), value.dtype) == number}
+        case Cast() if value.to in halves:
+            return {value.to}
+        case Cast() if not value.value.dtype.is_float:
+            return {h for h in halves if within(ranges(value.value), (-(2**h.precision), 2**h.precision))}
+        case Apply() if is_call(value, "where", "minimum", "maximum", "abs", "negative"):
+            return halves.intersection(
+                *(exact_halves(arg, ranges) for arg in value.args if arg.dtype is not BOOL)
+            )
+    return set()
+
+
+def parts_needed(value: Node, ranges: Ranges) -> int:
+    """The bfloat16 parts that hold a float32 value exactly. One part is the value itself, unscaled."""
+    if BFLOAT16 in exact_halves(value, ranges):
+        return 1
+    return max(math.ceil(_significant_bits(value, ranges) / BFLOAT16.precision), 2)
+
+
+def _significant_bits(value: Node, ranges: Ranges) -> int:
+    """A product has no more than its factors have together, so that of two bfloat16 values has 16."""
+    bits: dict[Node, int] = {}
+    for node in walk([value], lambda node: not is_call(node, "multiply", "where")):
+        if is_call(node, "multiply"):
+            bits[node] = min(sum(bits[factor] for factor in node.children), FLOAT32.precision)
+        elif is_call(node, "where"):
+            bits[node] = max(bits[choice] for choice in node.children[1:])
+        elif node.dtype is FLOAT32:
+            bits[node] = min(dtype.precision for dtype in (FLOAT32, *exact_halves(node, ranges)))
+        else:
+            bits[node] = 0  # A condition.
+    return bits[value]
+
+
+def part_pairs(parts: Sequence[int]) -> list[tuple[int, int]]:
+    """The pairs of parts whose products reach into a float32's precision.
+
+    The smallest come first, so that the largest are rounded once.
+    """
+    pairs = [(a, b) for a in range(parts[0]) for b in range(parts[1]) if a + b < MOST_PARTS]
+    return sorted(pairs, key=lambda pair: (-sum(pair), -max(pair), -pair[0]))
+
+
+def store_parts(
+    nest: Nest, value: Node, outer: Sequence[str], line: Sequence[str], count: int, name: str
+) -> tuple[Nest, Parted]:
+    """A nest that stores a factor's parts, contiguous along the loops of `line`, and what reads them."""
+    outer, line = ([loop for loop in loops if loop in value.axes] for loops in (outer, line))
+    length = nest.points(line)
+    pitch = length + -length % (_LINE if length > _LINE else _PACK)
+    strides = [
+        *(pitch * stride for stride in dense_strides(nest.extents[loop] for loop in outer)),
+        *dense_strides(nest.extents[loop] for loop in line),
+    ]
+    at = position(0, zip((*outer, *line), strides, strict=True))
+    rest, stores = apply("multiply", FLOAT32, value, constant(2.0**SCALE_EXPONENT, FLOAT32)), []
+    for number in range(count):
+        part = cast(rest, BFLOAT16)
+        stores.append(Store(BFLOAT16, Buffer(name.format(number + 1), BFLOAT16), at, part))
+        rest = apply("subtract", FLOAT32, rest, part)
+    storing = simplify_loops(replace(nest, parallel=(*outer, *line), row=(), stores=tuple(stores)))
+    return storing, Parted(FLOAT32, value, tuple(Read(FLOAT32, store.buffer, at) for store in stores))

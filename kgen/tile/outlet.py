@@ -1,0 +1,62 @@
+"""What a nest does with its products' sums, whatever the tiling."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from kgen.dtypes import DType
+from kgen.ir.nodes import Node
+from kgen.lower.nest import Store
+from kgen.lower.products import Product, needs_whole_rows
+from kgen.tile.job import Job
+from kgen.tile.operands import PIECE
+from kgen.tile.packing import WORD, fastest
+from kgen.tile.shared import Member, Named, numbered
+
+
+@dataclass(frozen=True)
+class Outlet:
+    job: Job
+    product: Product
+
+    @cached_property
+    def stores(self) -> tuple[Node, ...]:
+        """Those of single sums, and not of folded rows."""
+        nest = self.job.nest
+        return tuple(filter(nest.along_row, nest.stores)) if self.product.reduced else nest.stores
+
+    @cached_property
+    def largest_store(self) -> Store:
+        return max((store for store in self.stores if isinstance(store, Store)), key=self.job.nest.footprint)
+
+    @cached_property
+    def turned(self) -> bool:
+        """Whether results are stored along the rows."""
+        product = self.product
+        return bool(self.stores) and fastest(self.job, self.largest_store, product.loops) in product.sides[0]
+
+    @cached_property
+    def needs_whole_rows(self) -> bool:
+        return self.product.reduced and needs_whole_rows(self.job.nest)
+
+    @cached_property
+    def state_bytes(self) -> list[int]:
+        """The most that a row's state takes, for each stage."""
+        stages = self.job.nest.stages if self.product.reduced else ()
+        sizes = (sum(max(s.dtype.size, WORD) for f in stage for s in f.reducer.fields) for stage in stages)
+        return [size + -size % 8 for size in sizes]
+
+    def members(self, sums: DType, rows: int, warps: int) -> list[Member]:
+        """Sums cross shared memory on their way to the lanes that store them, and so do rows' states."""
+        if not self.stores:
+            return []
+        form, size = (sums, PIECE[0 if self.turned else 1]), math.prod(PIECE) * sums.size
+        members = [
+            Member(numbered("pieces", i), "Piece", form, (Named("WARPS", warps),), size)
+            for i in range(len(self.product.totals))
+        ]
+        states = [
+            Member(numbered("states", i), numbered("State", i), (), (Named("ROWS", rows),), size)
+            for i, size in enumerate(self.state_bytes)
+        ]
+        return members + states * self.needs_whole_rows

@@ -10,7 +10,7 @@ import pytest
 import kgen
 from kgen.call import resolve
 from kgen.dtypes import DTYPES
-from kgen.pipeline import plan_call
+from kgen.planning import plan_call
 from kgen.runtime.arrays import phantom
 from kgen.schedule.contract import Contract
 from kgen.target import Target

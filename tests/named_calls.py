@@ -8,7 +8,8 @@ import numpy as np
 import kgen
 from kgen.dtypes import DTYPES
 from kgen.lang.spec import Schedule
-from kgen.pipeline import compile_call, plan_call
+from kgen.pipeline import compile_call
+from kgen.planning import plan_call
 from kgen.running import prepared
 from kgen.target import CPU, Target
 from kgen.verify.check import Checker

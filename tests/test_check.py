@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 
 import kgen
-from kgen.pipeline import plan_call
+from kgen.planning import plan_call
 from kgen.target import Target
 from kgen.verify.check import Checker, Trial, check_sequences, judge_of, replay
 from kgen.verify.devices import Device, find_device

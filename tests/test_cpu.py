@@ -5,7 +5,7 @@ import pytest
 
 import kgen
 from kgen import ops
-from kgen.pipeline import plan_call
+from kgen.planning import plan_call
 from kgen.target import CPU
 from tests.helpers import LINEAR, assert_equal, formula, whole_numbers
 

@@ -8,7 +8,7 @@ import pytest
 
 import kgen
 from kgen.lang.spec import Schedule
-from kgen.pipeline import plan_call
+from kgen.planning import plan_call
 from kgen.schedule.pairs import PairTiles
 from kgen.target import Target
 from kgen.verify.check import Checker, Trial, View, replay

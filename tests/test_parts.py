@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from kgen.call import resolve
-from kgen.pipeline import plan_call
+from kgen.planning import plan_call
 from kgen.schedule.contract import Contract
 from kgen.schedule.hindrances import hindrances
 from kgen.target import Target

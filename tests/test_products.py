@@ -11,7 +11,7 @@ from kgen import ops
 from kgen.call import resolve
 from kgen.cli.arguments import typical_arguments
 from kgen.lang.spec import Schedule
-from kgen.pipeline import plan_call
+from kgen.planning import plan_call
 from kgen.schedule.contract import Contract
 from kgen.target import Target
 from kgen.tile.results import HoldResults

@@ -14,7 +14,7 @@ from kgen.ir.validity import violations
 from kgen.passes.costs import Costs
 from kgen.passes.partition import partition
 from kgen.passes.sequence import PASSES, optimised
-from kgen.pipeline import plan_call
+from kgen.planning import plan_call
 from kgen.target import Target
 from kgen.verify.choices import Choices
 from kgen.verify.drawing import Drawer

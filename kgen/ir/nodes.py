@@ -27,8 +27,7 @@ _interning = threading.Lock()
 class _Interned(type):
     def __call__(cls: type[_N], *args: Any, **keywords: Any) -> _N:
         node = type.__call__(cls, *args, **keywords)
-        # repr tells the two zeros apart, and makes NaN equal to itself.
-        fields = [repr(v) if isinstance(v, float) else v for v in vars(node).values()]
+        fields = node.identity()
         node.derive()
         with _interning:
             found: _N = _interned.setdefault((cls, *fields), node)
@@ -49,6 +48,11 @@ class Node(metaclass=_Interned):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.dtype}{sorted(self.axes)}>"
+
+    def identity(self) -> list[Any]:
+        """What tells it from other nodes of its class."""
+        # repr tells the two zeros apart, and makes NaN equal to itself.
+        return [repr(v) if isinstance(v, float) else v for v in vars(self).values()]
 
     def derive(self) -> None:
         groups = (v if isinstance(v, tuple) else (v,) for v in vars(self).values())

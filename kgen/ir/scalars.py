@@ -20,6 +20,10 @@ class Scalars:
         number: Number = self.array(node, {}).item()
         return number
 
+    def integer(self, node: Node) -> int:
+        """Of an integer or a bool."""
+        return int(self.value(node))
+
     def array(self, root: Node, indices: Mapping[str, Array]) -> Array:
         values: dict[Node, Array] = {}
         for node in walk([root]):

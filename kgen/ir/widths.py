@@ -42,7 +42,7 @@ class Widths:
     def _range(self, node: Node) -> Range:
         known, sizes = self._ranges, self.scalars.sizes
         if node.uniform:
-            return (int(self.scalars.value(node)),) * 2
+            return (self.scalars.integer(node),) * 2
         if choices := _choices(node):
             return hull(*map(known.__getitem__, choices))
         match node:

@@ -4,6 +4,7 @@ Each axis is bound to an index for each of its dimensions. `.at` rebinds axes, s
 `x.at(i=2 * i + 1)` becomes one read whose position is affine in the loop `i`.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -295,7 +296,7 @@ class Inliner:
             running=running,
             ddof=lowered(node.ddof) if isinstance(node, Reduce) else None,
             position=self._flat(node.over, inner),
-            count=int(self.scalars.value(size)),
+            count=math.prod(self.shapes.sizes[axis] for axis in node.over),
             size=self._count(size),
             real_size=self._count(cast(size, node.dtype)),
             span=_covering(self.ranges(args[0]), args[0]),

@@ -9,9 +9,10 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from kgen.dtypes import INT64, DType
+from kgen.formulas import alike
 from kgen.ir.nodes import Node, Reducer, rewrite, walk
 from kgen.ir.ranges import Range
 
@@ -31,6 +32,9 @@ class Position(Node):
 
     def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
         return frozenset(loop for loop, _ in self.strides)
+
+    def identity(self) -> list[Any]:
+        return [self.dtype, alike(self.offset), *((loop, alike(stride)) for loop, stride in self.strides)]
 
     def stride(self, loop: str) -> int:
         return dict(self.strides).get(loop, 0)

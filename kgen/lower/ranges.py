@@ -10,6 +10,7 @@ from kgen.ir.scalars import Scalars
 from kgen.lower.nest import Field, Fold, Pick, Position, Read, Scalar, Sorted
 
 _ROUNDS = 4
+_EXACT = 64
 
 
 class Ranges:
@@ -38,7 +39,7 @@ class Ranges:
             case Pick(source=Sorted() as source) if node.what != "found":
                 return source.key.limits
             case Scalar():
-                return (int(self.scalars.value(node.source.node)),) * 2
+                return (self.scalars.integer(node.source.node),) * 2
             case Field(fold=Fold() as fold):
                 count = math.prod(self.extents[loop] for loop in fold.loops)
                 return self.inside(fold, count)(Slot(node.dtype, "state", node.name))
@@ -51,7 +52,15 @@ class Ranges:
             *zip(fold.reducer.args, map(self, fold.args), strict=True),
             *((s, self(s)) for s in scalars),
         )
-        return _within_rules(fold.reducer, leaves, count)
+        rounded = tuple((node, (-_round_up(-low), _round_up(high + 1) - 1)) for node, (low, high) in leaves)
+        return _within_rules(fold.reducer, rounded, _round_up(count))
+
+
+def _round_up(number: int) -> int:
+    """To a power of two, unless it is small, so that calls of about the same lengths share their work."""
+    if abs(number) <= _EXACT:
+        return number
+    return 1 << (number - 1).bit_length() if number > 0 else -(1 << (-number).bit_length() - 1)
 
 
 @lru_cache(maxsize=4096)

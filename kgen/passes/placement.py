@@ -7,7 +7,7 @@ would take longer than a kernel of its own.
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from kgen.dtypes import DType
@@ -33,7 +33,7 @@ class _Use:
     # The axes that an `.at` has moved, which `.at`s those were, and how often the last is worked out.
     moved: Axes = frozenset()
     path: int = 0
-    reads: float = 0
+    reads: float = field(default=0, compare=False)
     # The side of the tile that it is an operand of, if any.
     tile: int = 0
     in_lead: bool = False

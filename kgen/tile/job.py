@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from kgen.dtypes import INT32, INT64, DType
+from kgen.formulas import alike
 from kgen.ir.nodes import Node, walk
 from kgen.ir.scalars import Scalars
 from kgen.lang.spec import Schedule
@@ -65,7 +66,7 @@ class Job:
     generalised: Mapping[Node, Node] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._args = {(arg.label, value): arg for arg, value in self.values.items()}
+        self._args = {(arg.label, alike(value)): arg for arg, value in self.values.items()}
         self._labels = Counter(arg.label for arg in self.values)
 
     def with_nest(self, nest: Nest) -> "Job":
@@ -113,9 +114,9 @@ class Job:
 
     def arg(self, label: str, value: int) -> Arg:
         """The argument with this label and value. Planners may change its value between launches."""
-        found = self._args.get((label, value))
+        found = self._args.get((label, alike(value)))
         if found is None or self.values[found] != value:
-            found = self._args[label, value] = Arg(label, self._labels[label])
+            found = self._args[label, alike(value)] = Arg(label, self._labels[label])
             self._labels[label] += 1
             self.values[found] = value
         return found
@@ -207,7 +208,7 @@ class Job:
                 reason,
                 self,
             )
-            for first in range(0, blocks, most)
+            for first in (part * most for part in range(ceil_div(blocks, most)))
         ]
 
     def _generalised(self, tiling: Tiling) -> dict[Node, Node]:

@@ -13,7 +13,8 @@ from kgen.dtypes import FLOAT32, FLOAT64, from_numpy
 from kgen.ir.nodes import At, Input
 from kgen.lower.nest import Read
 from kgen.lower.parts import MOST_PARTS, part_pairs
-from kgen.pipeline import compile_call, plan_call
+from kgen.pipeline import compile_call
+from kgen.planning import plan_call
 from kgen.running import check_fit_on_gpu, target_of
 from kgen.runtime import gpu, nvrtc
 from kgen.runtime.arrays import is_phantom

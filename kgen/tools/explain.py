@@ -11,7 +11,7 @@ from kgen.call import Call
 from kgen.emit.render import render, template_of
 from kgen.errors import Error
 from kgen.lower.nest import Read, Store
-from kgen.pipeline import plan_call
+from kgen.planning import plan_call
 from kgen.runtime import nvrtc
 from kgen.schedule.hindrances import hindrances
 from kgen.target import Target

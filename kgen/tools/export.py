@@ -11,7 +11,8 @@ from kgen.emit.names import Names, identifier
 from kgen.emit.render import environment
 from kgen.emit.spelling import c_type, is_half, spell_constant
 from kgen.ir.nodes import constant
-from kgen.pipeline import compile_call, plan_call
+from kgen.pipeline import compile_call
+from kgen.planning import plan_call
 from kgen.runtime.executable import Step
 from kgen.runtime.libraries import packed
 from kgen.runtime.nvrtc import arch_name

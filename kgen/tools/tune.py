@@ -18,7 +18,8 @@ from kgen.ir.nodes import BATCH
 from kgen.lang.parse import parse_schedule
 from kgen.lang.spec import Schedule
 from kgen.lower.loops import axes_of
-from kgen.pipeline import compile_call, plan_call
+from kgen.pipeline import compile_call
+from kgen.planning import plan_call
 from kgen.runtime.executable import Executable
 from kgen.schedule.contract import Contract
 from kgen.schedule.maps import Tile

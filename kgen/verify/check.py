@@ -24,7 +24,8 @@ from kgen.call import resolve
 from kgen.dtypes import Array, from_numpy
 from kgen.errors import CallError, Error, KernelFault, Mismatch, SpecError
 from kgen.lang.spec import Schedule, Spec
-from kgen.pipeline import compile_call, plan_call
+from kgen.pipeline import compile_call
+from kgen.planning import plan_call
 from kgen.running import prepared
 from kgen.verify.choices import Choices
 from kgen.verify.coverage import Features, features, most_varied

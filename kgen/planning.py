@@ -1,0 +1,104 @@
+"""What a plan depends on, and the way from that through the passes, lowering and the schedule."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+from kgen.call import Call
+from kgen.ir.nodes import Node, Reducer, RowOp, walk
+from kgen.ir.program import Program
+from kgen.ir.scalars import Scalars
+from kgen.ir.shapes import Dim, Shapes
+from kgen.lang.spec import Schedule
+from kgen.lower.groups import lower
+from kgen.lower.nest import dense_strides
+from kgen.passes.costs import Costs
+from kgen.passes.partition import partition
+from kgen.passes.sequence import optimised
+from kgen.runtime.arrays import layout_of
+from kgen.schedule.planner import Plan, plan
+from kgen.target import Target
+from kgen.tile.packing import PACK_BYTES
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """A call without its arrays. It equals any other that gets the same plan, whatever their float params."""
+
+    program: Program
+    shapes: Shapes
+    scalars: Scalars
+    schedule: Schedule
+    target: Target
+    # Of the arguments that exist already. The others will be allocated dense.
+    given_strides: Mapping[str, tuple[int, ...]]
+    # Each argument's address, modulo 16.
+    misalignment: Mapping[str, int]
+
+    @classmethod
+    def of(cls, call: Call, target: Target) -> "Request":
+        arrays: Mapping[str, Any] = {**call.arrays, **dict(zip(call.program.outputs, call.outs, strict=True))}
+        layouts = {name: None if name in call.constants else layout_of(x) for name, x in arrays.items()}
+        strides = {name: layout.steps for name, layout in layouts.items() if layout}
+        misalignment = {
+            name: layout.address % PACK_BYTES if layout else 0 for name, layout in layouts.items()
+        }
+        return cls(call.program, call.shapes, call.scalars, call.schedule, target, strides, misalignment)
+
+    @cached_property
+    def strides(self) -> dict[str, dict[Dim, int]]:
+        """Each argument's, along each dimension of its axes."""
+        shapes, strides = self.shapes, {}
+        for name in self.misalignment:
+            steps = self.given_strides.get(name) or dense_strides(shapes.of(name))
+            strides[name] = {dim: step for dim, step in zip(shapes.dims[name], steps, strict=True) if dim}
+        return strides
+
+    @cached_property
+    def costs(self) -> Costs:
+        lengths, contiguous = self.shapes.lengths, {}
+        for name, strides in self.strides.items():
+            moving = {dim: abs(step) for dim, step in strides.items() if step and lengths[dim[0]][dim[1]] > 1}
+            if moving:
+                contiguous[name] = min(moving, key=moving.__getitem__)[0]
+        return Costs(self.shapes, self.scalars, self.target, contiguous)
+
+    @cached_property
+    def family(self) -> tuple[object, ...]:
+        """All that the plan depends on, but for lengths, strides and integer params."""
+        ranks = tuple(map(len, self.shapes.lengths.values()))
+        tables = tuple(self.shapes.dims.items()), tuple(self.given_strides), tuple(self.misalignment.items())
+        return self.program, self.schedule, self.target, ranks, *tables
+
+    @cached_property
+    def _key(self) -> tuple[object, ...]:
+        integers = map(self.scalars.value, _host_integers(self.program))
+        return self.family, *self.shapes.lengths.values(), *self.given_strides.values(), *integers
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Request) and self._key == other._key
+
+    def plan(self) -> Plan:
+        groups = partition(optimised(self.program, self.costs), self.costs)
+        nests = lower(groups, self.shapes, self.scalars, self.strides)
+        return plan(nests, self.scalars, self.misalignment, self.schedule, self.target)
+
+
+planned = lru_cache(maxsize=1024)(Request.plan)
+
+
+def plan_call(call: Call, target: Target) -> Plan:
+    return planned(Request.of(call, target))
+
+
+@lru_cache(maxsize=1024)
+def _host_integers(program: Program) -> list[Node]:
+    """The integers that the host works out, whose values lowering relies on."""
+    reducers = (node.how for node in program.nodes if isinstance(node, RowOp))
+    rules = [rule for reducer in reducers if isinstance(reducer, Reducer) for rule in reducer.rules]
+    nodes = walk([*(output.value for output in program.outputs.values()), *rules], lambda node: node.uniform)
+    return [node for node in nodes if node.uniform and not node.dtype.is_float]

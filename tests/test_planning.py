@@ -75,3 +75,14 @@ def test_the_three_ways_to_combine(call, combine, marker, launches):
     assert marker in op.source(x)
     assert len(plan(op, x).launches) == launches
     assert call(op, x) == 2.0**-130
+
+
+def test_sibling_reductions_in_one_thread_share_a_loop(call):
+    inner = "sum(x * w, over=d) / max(abs(x) + z, over=d)"
+    op = formula(
+        f"max({inner}, over=j)", "float32[i]", x="float32[i, d]", w="float32[j, d]", z="float32[j, d]"
+    )
+    x, w, z = (np.random.default_rng(n).integers(1, 5, (n, 7)).astype("f4") for n in (3, 5, 5))
+    body = op.source(x, w, z).partition("extern")[2]
+    assert body.count("for (int d = 0") == body.count("fmaf(") > 0
+    np.testing.assert_array_equal(call(op, x, w, z), ((x @ w.T) / (x[:, None] + z).max(2)).max(1))

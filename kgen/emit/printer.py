@@ -114,6 +114,21 @@ def schedule(roots: Iterable[Node], stop: Callable[[Node], bool]) -> list[Node]:
     return list(done)
 
 
+def _with_siblings_together(order: Sequence[Node]) -> list[Node | list[Fold]]:
+    """Folds over the same loops that do not wait for each other become one step, after their operands."""
+    levels: dict[Node, int] = {}
+    siblings: dict[tuple[int, tuple[str, ...]], list[Fold]] = {}
+    for node in order:
+        levels[node] = max((levels.get(operand, 0) for operand in operands(node)), default=0)
+        if isinstance(node, Fold):
+            levels[node] += 1
+            siblings.setdefault((levels[node], node.loops), []).append(node)
+    if any(len(folds) > 1 for folds in siblings.values()):
+        order = sorted(order, key=lambda node: (levels[node], not isinstance(node, Fold)))
+    groups = {folds[0]: folds for folds in siblings.values()}
+    return [groups[n] if isinstance(n, Fold) else n for n in order if n in groups or not isinstance(n, Fold)]
+
+
 @dataclass
 class Scope:
     """A block of statements, and what is known inside it."""
@@ -178,10 +193,11 @@ class Scope:
             self.used.add(node)
             return self.known.get(node) or inline.get(node) or self._spell(node, code_of)
 
-        for node in order:
-            if isinstance(node, Fold):
-                self._fold(node)
+        for step in _with_siblings_together(order):
+            if isinstance(step, list):
+                self._folds(step)
                 continue
+            node = step
             code = self._spell(node, code_of)
             label = self.labels.get(node) or self.symbols.labels.get(node)
             named = label is not None and label not in self.symbols.outputs
@@ -246,17 +262,27 @@ class Scope:
             inner.stores(deeper, [other for other in loops if other != loop])
             self.loops([loop], inner.text())
 
-    def _fold(self, fold: Fold) -> None:
-        reducer = fold.reducer
-        state = self.states[fold] = self.start(reducer)
-        for sweep in reducer.sweeps or [None]:
+    def _folds(self, folds: Sequence[Fold]) -> None:
+        """Serial folds over the same loops, which they share."""
+        loops, states = folds[0].loops, [self.start(fold.reducer) for fold in folds]
+        self.states.update(zip(folds, states, strict=True))
+        for i in range(max(len(fold.reducer.sweeps) or 1 for fold in folds)):
+            now = [
+                (fold, sweep, state)
+                for fold, state in zip(folds, states, strict=True)
+                for sweep in (fold.reducer.sweeps or (None,))[i : i + 1]
+            ]
             inner = self.block()
-            inner.take_in(fold, reducer, sweep, state)
-            self.loops(fold.loops, inner.text())
-            if not fold.loops:
+            if len(now) > 1:
+                inner.values([child for fold, _, _ in now for child in fold.children], keep=True)
+            for fold, sweep, state in now:
+                inner.take_in(fold, fold.reducer, sweep, state)
+            self.loops(loops, inner.text())
+            if not loops:
                 self.variables |= inner.variables  # With no loop, there are no braces around them.
-            if sweep and sweep.then:
-                self.update(reducer, sweep.then, state, {})
+            for fold, sweep, state in now:
+                if sweep and sweep.then:
+                    self.update(fold.reducer, sweep.then, state, {})
 
     def start(self, reducer: Reducer) -> State:
         """Declares an empty state as local variables."""

@@ -49,11 +49,12 @@ def in_order(program: Program, nodes: Iterable[Node]) -> list[Node]:
 
 
 def _fingerprint(root: Node) -> tuple[str, int]:
-    """The first input that a value reads, and a number that is the same for it in every process."""
+    """The first of a value's largest inputs, and a number that is the same for it in every process."""
     for node in walk([root], _fingerprints.__contains__):
         if node not in _fingerprints:
             below = [_fingerprints[child] for child in node.children]
-            first = node.name if isinstance(node, Input) else next((name for name, _ in below if name), "")
+            names = (_fingerprints[child][0] for child in sorted(node.children, key=lambda n: -len(n.axes)))
+            first = node.name if isinstance(node, Input) else next(filter(None, names), "")
             fields = [getattr(node, name) for name in node.__match_args__]
             own = [field.name if isinstance(field, Reducer) else field for field in fields]
             _fingerprints[node] = first, zlib.crc32(repr((own, below)).encode())

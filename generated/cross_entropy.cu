@@ -224,7 +224,7 @@ cross_entropy_kernel(
       #pragma unroll
       for (int v = 0; v < 8; ++v) {
         const float base = isinf(peak) ? 0.0f : peak;
-        total += expf(to_float(logits_pack[u][v]) - base);
+        total += exp2f((to_float(logits_pack[u][v]) - base) * 1.442695f);
       }
     }
     const float rescale = state.peak == peak ? 1.0f : expf(-fabsf(state.peak - peak));
@@ -263,7 +263,7 @@ cross_entropy_kernel(
       #pragma unroll
       for (int v = 0; v < 8; ++v) {
         const float base = isinf(peak) ? 0.0f : peak;
-        total += expf(to_float(logits_pack[u][v]) - base);
+        total += exp2f((to_float(logits_pack[u][v]) - base) * 1.442695f);
       }
     }
     const float rescale = state.peak == peak ? 1.0f : expf(-fabsf(state.peak - peak));
@@ -295,7 +295,7 @@ cross_entropy_kernel(
   if (member == 0) {
     const bool holds = (label_row >= 0LL) & (label_row < int64(size_k));
     const float logits_value =
-        (holds ? to_float(logits[batch * logits_batch_stride + label_row]) : 0);
+        (holds ? to_float(logits[batch * logits_batch_stride + int(label_row)]) : 0);
     const float shifted = logits_value - state.peak;
     loss[batch] = to_bfloat16(logf(isfinite(state.peak) ? state.total : NAN) - (holds ? shifted :
         NAN));

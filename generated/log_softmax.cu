@@ -270,7 +270,7 @@ log_softmax_kernel(
     #pragma unroll
     for (int v = 0; v < 8; ++v) {
       const float base = isinf(state.peak) ? 0.0f : state.peak;
-      state.total += expf(to_float(x_pack[u][v]) - base);
+      state.total += exp2f((to_float(x_pack[u][v]) - base) * 1.442695f);
     }
   }
 

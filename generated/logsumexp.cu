@@ -198,7 +198,7 @@ logsumexp_kernel(
       #pragma unroll
       for (int v = 0; v < 4; ++v) {
         const float base = isinf(peak) ? 0.0f : peak;
-        total += expf(x_pack[u][v] - base);
+        total += exp2f((x_pack[u][v] - base) * 1.442695f);
       }
     }
     const float rescale = state.peak == peak ? 1.0f : expf(-fabsf(state.peak - peak));
@@ -236,7 +236,7 @@ logsumexp_kernel(
       #pragma unroll
       for (int v = 0; v < 4; ++v) {
         const float base = isinf(peak) ? 0.0f : peak;
-        total += expf(x_pack[u][v] - base);
+        total += exp2f((x_pack[u][v] - base) * 1.442695f);
       }
     }
     const float rescale = state.peak == peak ? 1.0f : expf(-fabsf(state.peak - peak));

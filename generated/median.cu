@@ -57,8 +57,13 @@ struct Ordering {
   static __device__ Bits key(T x, bool merge_zeros) {
     const Bits bits = bit_cast<Bits>(x);
     if constexpr (INFINITE) {
-      const Bits ordered = bits > SIGN - !merge_zeros ? ~bits : bits | SIGN;
-      return (Bits(bits & ~SIGN) > INFINITE ? ALL : ordered) ^ FLIP;
+      // A negative float has all its bits flipped, and another only its sign. Whole words do that best.
+      using Word = decltype(bits + 0u);
+      constexpr int BELOW = 8 * (sizeof(Word) - sizeof(T));
+      constexpr Word TOP = Word(SIGN) << BELOW;
+      const Word word = Word(bits) << BELOW, negative = Word(0) - word / TOP;
+      const Word ordered = (word ^ (negative | TOP)) + (merge_zeros && word == TOP);
+      return ((word & ~TOP) > Word(INFINITE) << BELOW ? ~Word(0) : ordered) >> BELOW ^ FLIP;
     } else {
       return bits ^ (T(-1) < T(0) ? SIGN : 0) ^ FLIP;
     }
@@ -96,6 +101,12 @@ __device__ inline void order_pair(Key& a, Key& b) {
   b = b < a ? a : b;
   a = low;
 }
+// A 64-bit maximum would make a comparison of its own.
+__device__ inline void order_pair(uint64& a, uint64& b) {
+  const uint64 low = b < a ? b : a;
+  b ^= a ^ low;
+  a = low;
+}
 
 // Batcher's odd-even merge sort, for up to 32 keys.
 template <typename Key, int EACH>
@@ -107,6 +118,18 @@ __device__ inline void sort_thread(Key (&keys)[EACH]) {
     for (int i = 0; i < EACH; ++i) {
       if (apart == 0 || size >= EACH || i + apart >= EACH || i / (2 * size) != (i + apart) / (2 * size)) continue;
       if (((i & apart) == 0) == (apart == size)) order_pair(keys[i], keys[min(i + apart, EACH - 1)]);
+    }
+  }
+}
+
+// Sorts up to 32 keys, given that they rise and then fall.
+template <typename Key, int EACH>
+__device__ inline void merge_thread(Key (&keys)[EACH]) {
+  #pragma unroll
+  for (int apart = 16; apart > 0; apart /= 2) {
+    #pragma unroll
+    for (int e = 0; e < EACH; ++e) {
+      if (!(e & apart) && e + apart < EACH) order_pair(keys[e], keys[min(e + apart, EACH - 1)]);
     }
   }
 }
@@ -138,13 +161,7 @@ template <int MEMBERS, typename Key, int EACH, typename Shared>
 __device__ inline void merge_team(Key (&keys)[EACH], Shared& shared, int size) {
   #pragma unroll 1
   for (int apart = size / 2; apart > 0; apart /= 2) exchange_keys<MEMBERS, false>(keys, shared, apart);
-  #pragma unroll
-  for (int apart = 16; apart > 0; apart /= 2) {
-    #pragma unroll
-    for (int e = 0; e < EACH; ++e) {
-      if (!(e & apart) && e + apart < EACH) order_pair(keys[e], keys[min(e + apart, EACH - 1)]);
-    }
-  }
+  merge_thread(keys);
 }
 
 // A bitonic sort across neighbouring threads. Only a team larger than a warp uses `shared`.

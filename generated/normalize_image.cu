@@ -27,10 +27,13 @@ __device__ inline To bit_cast(From from) {
   return to;
 }
 
-// a / b. The GPU's division takes a slow path for a zero dividend, and data is often full of zeros.
-__device__ inline float divide(float a, float b) {
-  const float quotient = (a == 0 ? 0x1p-30f : a) / b;
-  return a == 0 ? a * quotient : quotient;
+// 1 / b, a few ulps too large and never too small.
+__device__ inline double wide_reciprocal(float b) { return 1 / double(b) * (1 + 0x1p-52); }
+
+// a / b, correctly rounded. The product is under 8 ulps of a double too large, and a quotient of
+// floats is either a tie or over 16 from one. So clearing three bits restores ties, and makes none.
+__device__ inline float divide_by(float a, double reciprocal) {
+  return float(bit_cast<double>(bit_cast<uint64>(a * reciprocal) & ~7ULL));
 }
 
 // x / divisor, correctly rounded: kgen has tried every integer that x can be here.
@@ -156,7 +159,7 @@ normalize_image_kernel(
     #pragma unroll
     for (int c = 0; c < 3; ++c) {
       const float t = divide_small(float(image_pack[v * 3 + c]), 255.0f, 0.003921569f);
-      tensor_pack[c][v] = divide(t - mean_pack[c], std_pack[c]);
+      tensor_pack[c][v] = divide_by(t - mean_pack[c], wide_reciprocal(std_pack[c]));
     }
   }
   #pragma unroll

@@ -121,7 +121,7 @@ __device__ inline void store(T* memory, const Value (&values)[N]) {
 // Template: tile.cu.j2
 extern "C" __global__ void __launch_bounds__(256)
 transpose_kernel(
-    const float* __restrict__ x, float* __restrict__ y, Divisor i_tiles, int i_size, int j_size,
+    const float* __restrict__ x, float* __restrict__ y, Divisor i_tiles, int j_size, int i_size,
     int y_j_stride, int x_i_stride) {
   constexpr int THREADS = 256;
   const uint32 block = blockIdx.x;

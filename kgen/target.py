@@ -22,6 +22,8 @@ class Target:
     engines: tuple[Engine, ...] = ("lanes", "warps", "warpgroups")
     # Tensor cores take float64, and are so far ahead of the lanes that splitting a float32 pays.
     fast_tensor_cores: bool = True
+    # Lanes work in float64 at half the rate of float32, and not at a small fraction of it.
+    fast_float64: bool = True
     most_threads: int = 1024
     max_blocks: int = 2**31 - 1
     max_cluster: int = 8
@@ -84,8 +86,12 @@ class Target:
     # A row longer than this gives its first few by selection, and not by sorting.
     select_length: int = 256
     select_unroll: int = 16
+    # Up to this length, and with enough rows, a few threads keep the first few in their registers instead.
+    top_length: int = 8192
     bins: int = 4096
     tile_elements: int = 64 * 64
+    # The shared memory of a tile whose rows are not aligned.
+    skewed_tile_bytes: int = 36 * 1024
     # A product is tiled if each of its matrices has this many results, and each sum this many terms.
     product_results: int = 128
     product_depth: int = 8
@@ -181,5 +187,6 @@ def target_for(arch: int, multiprocessors: int, threads_per_multiprocessor: int)
         block_shared_bytes=kilobytes * 1024,
         engines=Target.engines[: 1 + (arch >= 80) + (arch == 90)],
         fast_tensor_cores=data_centre,
+        fast_float64=arch in (80, 90, 100),
         max_cluster=cluster,
     )

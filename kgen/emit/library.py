@@ -20,6 +20,7 @@ _FILES = (
     "keys",
     "sorts",
     "copies",
+    "chunks",
     "tensor_cores",
     "products",
     "pairs",

@@ -1,16 +1,13 @@
-"""What the plain, map and tile templates are told."""
+"""What the plain and map templates are told."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from kgen.emit.parts import Lane, Part, Registers, Unrolled, bare, lane_of
+from kgen.emit.parts import Part, Registers, Unrolled, bare, lane_of
 from kgen.emit.printer import Scope
-from kgen.emit.spelling import spell_element
 from kgen.ir.nodes import Node
-from kgen.schedule.maps import Map, Plain, Tile
-from kgen.tile.job import ceil_div
-from kgen.tile.packing import WORD
+from kgen.schedule.maps import Map, Plain
 
 
 @dataclass(frozen=True)
@@ -44,21 +41,3 @@ def describe_map(scope: Scope, tiling: Map) -> dict[str, Any]:
         ),
         "edges": edges and pointwise(scope, Part(scope, edges, lane_of(edges), edges.patches, False, "edge")),
     }
-
-
-def describe_tile(scope: Scope, tiling: Tile) -> dict[str, Any]:
-    *_, cross, lane = tiling.tiles.loops
-    area, threads = tiling.shape[0] * tiling.shape[1], scope.symbols.kernel.threads
-    walks = [replace(tiling.tiles, vector=v, unroll=ceil_div(area // v, threads)) for v in tiling.vectors]
-    staging = Part(scope, walks[1], Lane(cross, walks[1].vector), tiling.staged, True, "pack")
-    inner, tiles = scope.block(), []
-    for registers in staging.registers:
-        read = registers.patch.access
-        name = scope.symbols.names.of((read, "tile"), f"{read.buffer.name}_tile")
-        element = f"{name}[down][across{' + v' * (walks[0].vector > 1)}]"
-        inner.known[read] = spell_element(element, read.buffer.dtype, read.dtype)
-        tiles.append(
-            {"name": name, "registers": registers, "padding": max(WORD // read.buffer.dtype.size, 1)}
-        )
-    part = Part(scope, walks[0], Lane(lane, walks[0].vector), tiling.patches, False, "pack")
-    return {"lane": lane, "cross": cross, "staging": staging, "tiles": tiles, "work": pointwise(inner, part)}

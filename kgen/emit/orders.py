@@ -1,20 +1,45 @@
-"""What the three ordering templates are told."""
+"""What the ordering templates are told."""
 
 from typing import Any
 
-from kgen.emit.parts import bare
+from kgen.emit.parts import Part, bare, lane_of
 from kgen.emit.printer import Scope
 from kgen.emit.spelling import Code, c_type, is_half, spell_element
 from kgen.ir.nodes import TRUE
 from kgen.lower.nest import Pick
 from kgen.schedule.loops import Loops
-from kgen.schedule.orders import LongSort, Select, TeamSort
+from kgen.schedule.orders import LongSort, Select, TeamSort, TeamTop
 from kgen.schedule.pairs import PairTiles
 
 
+def describe_top(scope: Scope, tiling: TeamTop) -> dict[str, Any]:
+    packs = Part(scope, tiling.packs, lane_of(tiling.packs), tiling.packs.patches, True, "pack")
+    reading = packs.entered(scope)
+    described = describe_order(scope, tiling, reading)
+    return described | {
+        "packs": packs,
+        "loads": packs.loads(reading.used),
+        "in_pack": packs.lane.unrolled(scope, tiling.packs.loops[-1:]),
+    }
+
+
+def describe_long_sort(scope: Scope, tiling: LongSort) -> dict[str, Any]:
+    described, phase = describe_order(scope, tiling), tiling.phase
+    uses_tally = (
+        phase in ("clear", "longest", "first")
+        or tiling.bins > 0
+        or (described["counts_selected"] and phase != "merge")
+        or (described["wants_mode"] and phase == "finish")
+    )
+    return described | {"uses_tally": uses_tally}
+
+
 def describe_order(
-    scope: Scope, tiling: TeamSort | Select | LongSort | Loops | PairTiles, reading: Scope | None = None
+    scope: Scope,
+    tiling: TeamSort | TeamTop | Select | LongSort | Loops | PairTiles,
+    reading: Scope | None = None,
 ) -> dict[str, Any]:
+    """`reading` is the block in which an element is worked out."""
     nest, order = scope.symbols.kernel.nest, tiling.order
     source = nest.sorted
     assert source is not None and order is not None
@@ -29,17 +54,23 @@ def describe_order(
     reading = reading or scope.block()
     value, mask = reading.values([source.value, source.where or TRUE])
     finishing.stores(nest.stores)
-
+    wants_mode = bool(picks.keys() & {"mode", "argmode"})
+    kind = "NarrowKeys" if order.narrow else "IndexedKeys" if order.indexed else "PlainKeys"
+    options = [source.descending] if order.indexed else [source.descending, wants_mode]
     return {
+        "keys": f"{kind}<{', '.join([c_type(key), *(str(option).lower() for option in options)])}>",
         "order": order,
         "source": source,
         "rows": bare(scope, order.results),
         "elements": bare(scope, order.elements),
         "ranks": order.ranks and bare(scope, order.ranks),
         "operand_setup": reading.text(),
-        "operand": f"to_{key.name}({value})" if is_half(key) else value.text,
+        "operand": value.half or f"to_{key.name}({value})" if is_half(key) else value.text,
         "mask": mask.text if source.where else None,
         "picks": picks,
-        "wants_mode": bool(picks.keys() & {"mode", "argmode"}),
+        "wants_mode": wants_mode,
+        # A whole row's median or mode needs to know how many elements its mask left.
+        "counts_selected": bool(source.where and not order.ranks),
+        "comparable": "to_float(%s)" if is_half(key) else "%s",
         "epilogue": finishing.text(),
     }

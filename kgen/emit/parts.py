@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 from kgen.dtypes import FLOAT32
 from kgen.emit.printer import Scope
-from kgen.emit.spelling import SUM, Code, c_type, is_half, spell_element, spell_gathered, spell_sum
-from kgen.ir.nodes import Node
-from kgen.lower.nest import Read
+from kgen.emit.spelling import PRODUCT, SUM, Code, c_type, is_half, spell_element, spell_gathered, spell_sum
+from kgen.ir.nodes import Node, is_call
+from kgen.lower.nest import Access, Read, Store
+from kgen.tile.packing import WORD
 from kgen.tile.walks import Patch, Walk
 
 # An unrolled loop's variable and extent.
@@ -74,8 +75,31 @@ class Registers:
         )
 
     @property
+    def type(self) -> str:
+        """Of one loaded run."""
+        kind = "UnalignedPack" if self.patch.alignment < WORD else "Pack"
+        return f"{kind}<{self.stored}, {self.patch.length}>" if self.patch.run else self.stored
+
+    @property
+    def fetched(self) -> str:
+        """The expression that loads one run."""
+        patch = self.patch
+        if not patch.run:
+            return self.memory
+        if patch.alignment < WORD:
+            return f"load_unaligned<{patch.length}>(&{self.memory})"
+        return f"load<{patch.length}, {patch.alignment}>(&{self.memory})"
+
+    @property
     def is_read(self) -> bool:
         return isinstance(self.patch.access, Read)
+
+
+def element_type(access: Access) -> str:
+    """What a store's pack collects. 16-bit floats are rounded as they are stored, two at a time."""
+    if isinstance(access, Store) and is_call(access.value, "stored_quotient"):
+        return "Quotient"
+    return c_type(FLOAT32 if is_half(access.buffer.dtype) else access.buffer.dtype)
 
 
 def registers_for(scope: Scope, patch: Patch, lane: Lane, unroll: int | None, noun: str) -> Registers:
@@ -85,9 +109,10 @@ def registers_for(scope: Scope, patch: Patch, lane: Lane, unroll: int | None, no
     repeats = lane.unrolled(scope, patch.repeats)
     levels = [("u", unroll)] * bool(unroll and is_read) + repeats
     run = name + "".join(f"[{variable}]" for variable, _ in levels)
-    inside = spell_sum(
-        [*((Code(lane.variable(scope, loop)), s) for loop, s in reversed(patch.run)), (None, -patch.start)]
-    )
+    steps = {loop: Code(lane.variable(scope, loop)) for loop, _ in patch.run}
+    if lane.loop and patch.hold > 1:
+        steps[lane.loop] = Code(f"v / {patch.hold}", PRODUCT)
+    inside = spell_sum([*((steps[loop], s) for loop, s in reversed(patch.run)), (None, -patch.start)])
     here = lane.entered(scope) if lane.loop in patch.repeats else scope.block()
     here.known, here.used = ChainMap(), set()  # It must not rely on what a later loop defines.
     irregular = [*filter(None, (access.guard, access.gather))] if isinstance(access, Read) else []
@@ -100,7 +125,7 @@ def registers_for(scope: Scope, patch: Patch, lane: Lane, unroll: int | None, no
         patch=patch,
         name=name,
         stored=c_type(dtype),
-        element_type=c_type(FLOAT32 if is_half(dtype) else dtype),
+        element_type=element_type(access),
         dimensions="".join(f"[{extent}]" for _, extent in levels),
         repeats=repeats,
         run=run,

@@ -12,9 +12,9 @@ import jinja2
 from kgen.dtypes import INT32, UINT32, UINT64
 from kgen.emit.library import primitives_for
 from kgen.emit.loops import describe_loops
-from kgen.emit.maps import describe_map, describe_plain, describe_tile
+from kgen.emit.maps import describe_map, describe_plain
 from kgen.emit.names import identifier
-from kgen.emit.orders import describe_order
+from kgen.emit.orders import describe_long_sort, describe_order, describe_top
 from kgen.emit.pairs import describe_pairs
 from kgen.emit.printer import Scope, Symbols
 from kgen.emit.products import describe_product, wgmma_forms
@@ -22,16 +22,18 @@ from kgen.emit.reductions import describe_reduce
 from kgen.emit.scans import describe_scan
 from kgen.emit.spelling import c_type
 from kgen.emit.tidy import tidy
+from kgen.emit.transposes import describe_skewed_tile, describe_tile
 from kgen.lang.program import BoundSpec
 from kgen.resources import TEMPLATES
 from kgen.runtime import cache as disk
 from kgen.schedule.contract import Contract
 from kgen.schedule.loops import Loops
-from kgen.schedule.maps import Map, Plain, Tile
-from kgen.schedule.orders import LongSort, Select, TeamSort
+from kgen.schedule.maps import Map, Plain
+from kgen.schedule.orders import LongSort, Select, TeamSort, TeamTop
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import TeamScan
+from kgen.schedule.transposes import SkewedTile, Tile
 from kgen.tile.kernel import BINS, CELLS, COUNTERS, KEYS, PARTIALS, TALLIES, Kernel
 from kgen.tile.packing import PACK_BYTES
 from kgen.tile.walks import Patch, parts_of
@@ -40,14 +42,16 @@ _SKELETONS: dict[type, tuple[str, Any]] = {
     Plain: ("plain.cu.j2", describe_plain),
     Map: ("map.cu.j2", describe_map),
     Tile: ("tile.cu.j2", describe_tile),
+    SkewedTile: ("skewed_tile.cu.j2", describe_skewed_tile),
     TeamReduce: ("reduce.cu.j2", describe_reduce),
     TeamScan: ("scan.cu.j2", describe_scan),
     TeamSort: ("sort.cu.j2", describe_order),
+    TeamTop: ("top.cu.j2", describe_top),
     Select: ("select.cu.j2", describe_order),
     Contract: ("product.cu.j2", describe_product),
     PairTiles: ("pairs.cu.j2", describe_pairs),
     Loops: ("loops.cpp.j2", describe_loops),
-    LongSort: ("long_sort.cu.j2", describe_order),
+    LongSort: ("long_sort.cu.j2", describe_long_sort),
 }
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kgen.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
+from kgen.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
 from kgen.ir.nodes import Apply, Cast, Const
 
 ATOM, UNARY, PRODUCT, SUM, CHOICE = 20, 14, 13, 12, 2
@@ -26,6 +26,8 @@ class Code:
     text: str
     precedence: int = ATOM
     small: bool = False
+    # For a 16-bit float that was just widened, the value before that.
+    half: str = ""
 
     def __str__(self) -> str:
         return self.text
@@ -47,7 +49,7 @@ def spell_constant(node: Const) -> Code:
     if dtype is BOOL:
         return Code("true" if value else "false")
     if dtype.is_int:
-        suffix = {INT64: "LL", UINT64: "ULL"}.get(dtype, "")
+        suffix = {UINT32: "u", INT64: "LL", UINT64: "ULL"}.get(dtype, "")
         # C++ reads -2147483648 as the negation of a wider number.
         text = f"({value + 1}{suffix} - 1)" if value and value == dtype.limits[0] else f"{value}{suffix}"
     elif math.isfinite(value):
@@ -61,7 +63,7 @@ def spell_constant(node: Const) -> Code:
 def spell_element(text: str, stored: DType, dtype: DType) -> Code:
     """A value of a storage type, in the type that it is computed in."""
     if is_half(stored):
-        return Code(f"to_float({text})")
+        return Code(f"to_float({text})", half=text)
     if stored is dtype or dtype is INT32:
         return Code(text, small=stored is not dtype)
     return Code(f"{c_type(dtype)}({text})")

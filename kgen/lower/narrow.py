@@ -9,20 +9,33 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import lru_cache
 
-import numpy as np
-
-from kgen.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from kgen.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, DType
 from kgen.ir.functions import FUNCTIONS
-from kgen.ir.nodes import Apply, Cast, Const, Node, Reducer, Slot, Sweep, constant, merges_by, rewrite
+from kgen.ir.nodes import (
+    Apply,
+    Cast,
+    Const,
+    Node,
+    Reducer,
+    Slot,
+    Sweep,
+    constant,
+    is_call,
+    merges_by,
+    rewrite,
+)
 from kgen.ir.ranges import Range, exact_range, within
 from kgen.ir.scalars import Scalars
+from kgen.lower.divisions import Divisions, Gpu
 from kgen.lower.nest import MAX_BATCH, Field, Fold, Nest, Pick, Position, Read, Scalar, Store
 from kgen.lower.ranges import Ranges, updates
 
 
-def narrow(nest: Nest, scalars: Scalars, place: Callable[[Position], Node]) -> dict[Node, Node]:
+def narrow(
+    nest: Nest, scalars: Scalars, place: Callable[[Position], Node], gpu: Gpu | None = None
+) -> dict[Node, Node]:
     """Maps each node to its narrow form. `place` gives that of a position, in int32 or int64."""
-    return rewrite(nest.stores, _Narrower(Ranges(nest.extents, scalars), place).change)
+    return rewrite(nest.stores, _Narrower(Ranges(nest.extents, scalars), place, gpu).change)
 
 
 def _fitting(*spans: Range) -> DType:
@@ -42,12 +55,48 @@ def _call(name: str, dtype: DType, args: Iterable[Node]) -> Node:
 
 
 class _Narrower:
-    def __init__(self, ranges: Ranges, place: Callable[[Position], Node]) -> None:
-        self.ranges, self.place = ranges, place
+    def __init__(self, ranges: Ranges, place: Callable[[Position], Node], gpu: Gpu | None = None) -> None:
+        self.ranges, self.place, self.on_gpu = ranges, place, gpu is not None
+        self.divisions = Divisions(ranges, gpu)
+        self.narrowed: dict[Node, Node] = {}
         # Sums that are known to stay in range, though their operands' ranges would not show it.
         self.bounded: set[Node] = set()
 
     def change(self, old: Node, node: Node) -> Node:
+        if isinstance(old, Read) and isinstance(node, Read) and old.gather:
+            node = replace(node, gather=self._gather(old, old.gather))
+        self.narrowed[old] = self._narrow(old, node)
+        return self.narrowed[old]
+
+    def _gather(self, read: Read, gather: Node) -> Node:
+        """An offset is 32-bit if it fits wherever its guard lets it be read."""
+        narrow, span, at = self.narrowed[gather], self.ranges.where(read.guard)(gather), self.ranges(read.at)
+        if self.narrowed[read.at].dtype is not INT32:
+            return narrow
+        if _fitting(span, (span[0] + at[0], span[1] + at[1])) is INT64:
+            return _as(narrow, INT64)
+        return _as(
+            self._wrapping(gather)
+            if is_call(gather, "add", "multiply") and narrow.dtype is INT64
+            else narrow,
+            INT32,
+        )
+
+    def _wrapping(self, node: Node) -> Node:
+        """The low 32 bits of a sum of products. Unsigned, since outside its guard it may overflow."""
+        if (
+            isinstance(node, Apply)
+            and is_call(node, "add", "multiply")
+            and self.narrowed[node].dtype is INT64
+        ):
+            return _call(node.function.name, UINT32, map(self._wrapping, node.args))
+        narrow = self.narrowed[node]
+        if isinstance(narrow, Const):
+            return constant(int(narrow.value) % 2**32, UINT32)
+        widened = isinstance(narrow, Cast) and narrow.to is INT64 and narrow.value.dtype is INT32
+        return _as(narrow.children[0] if widened else narrow, UINT32)
+
+    def _narrow(self, old: Node, node: Node) -> Node:
         match node:
             case Position():
                 return self.place(node)
@@ -62,7 +111,7 @@ class _Narrower:
                 assert isinstance(old, Fold)
                 count = math.prod(self.ranges.extents[loop] for loop in old.loops)
                 reducer, batch = (
-                    _narrow_reducer(old.reducer, self.ranges.inside(old, n))
+                    _narrow_reducer(old.reducer, self.ranges.inside(old, n), self.on_gpu)
                     for n in (count, min(count, MAX_BATCH))
                 )
                 args = tuple(_as(arg, slot.dtype) for arg, slot in zip(node.args, reducer.args, strict=True))
@@ -70,7 +119,9 @@ class _Narrower:
             case Store(value=Cast(to=to) as value) if (
                 to is node.buffer.dtype and to.size == 2 and to.is_float
             ):
-                return replace(node, value=value.value)  # Storing a 16-bit float rounds it.
+                return replace(
+                    node, value=self.divisions.for_16_bits(value.value)
+                )  # Storing a 16-bit float rounds it.
         return node
 
     def _cast(self, old: Node, node: Cast) -> Node:
@@ -90,7 +141,7 @@ class _Narrower:
     def _apply(self, old: Apply, node: Apply) -> Node:
         name = node.function.name
         if name == "divide":
-            return self._divide_small(old, node) or _divide(node)
+            return self.divisions.cheapest(old, node)
         operands = [arg for arg in old.args if arg.dtype is INT64]
         if not operands:
             return node
@@ -112,42 +163,18 @@ class _Narrower:
         typed = (arg if arg.dtype is BOOL else _as(arg, dtype) for arg in args)
         return _call(name, BOOL if old.dtype is BOOL else dtype, typed)
 
-    def _divide_small(self, old: Apply, node: Apply) -> Node | None:
-        """A small integer over a constant takes three multiplications, if every case comes out exact."""
-        dividend, divisor = old.args
-        if not (isinstance(dividend, Cast) and isinstance(divisor, Const) and dividend.to is FLOAT32):
-            return None
-        low, high = self.ranges(dividend.value)
-        if dividend.value.dtype.is_float or high - low > 2**16 or not within((low, high), (-(2**24), 2**24)):
-            return None
 
-        def rounded(values: np.ndarray) -> np.ndarray:
-            return values.astype(np.float32).astype(np.float64)
-
-        with np.errstate(all="ignore"):
-            x, d = np.arange(low, high + 1, dtype=np.float64), np.array(divisor.value)
-            reciprocal = rounded(1 / d)
-            guess = rounded(x * reciprocal)
-            corrected = guess + rounded(x - guess * d) * reciprocal
-            # float64 has rounded that sum once already, so both of its neighbours must agree.
-            nearby = (np.nextafter(corrected, side) for side in (-np.inf, np.inf))
-            exact = d > 0 and all(np.array_equal(rounded(q), rounded(x / d)) for q in nearby)
-        return (
-            _call("divide_small", FLOAT32, [*node.args, constant(float(reciprocal), FLOAT32)])
-            if exact
-            else None
-        )
-
-
-def _divide(node: Apply) -> Node:
-    """Only a division of each element is worth guarding against zeros, and not one of a total."""
-    dividend = node.args[0].value if isinstance(node.args[0], Cast) else node.args[0]
-    each = node.dtype is FLOAT32 and dividend.axes and not isinstance(dividend, Field)
-    return _call("divide_data", FLOAT32, node.args) if each else node
+def _in_base_two(step: Node) -> Node:
+    """`total + exp(x - peak)`, at half the cost. Only terms that are far below the peak lose bits."""
+    term = step.children[1] if is_call(step, "add") and step.dtype is FLOAT32 else step
+    if term is step or not (is_call(term, "exp") and is_call(term.children[0], "subtract")):
+        return step
+    exponent = _call("multiply", FLOAT32, [term.children[0], constant(math.log2(math.e), FLOAT32)])
+    return _call("add", FLOAT32, [step.children[0], _call("exp2", FLOAT32, [exponent])])
 
 
 @lru_cache(maxsize=4096)
-def _narrow_reducer(reducer: Reducer, ranges: Ranges) -> Reducer:
+def _narrow_reducer(reducer: Reducer, ranges: Ranges, on_gpu: bool) -> Reducer:
     inside = _Narrower(ranges, lambda position: position)
     for i, slot in enumerate(reducer.fields):
         summed = merges_by(reducer, i) == "add" and inside.ranges(slot) != slot.dtype.limits
@@ -160,6 +187,9 @@ def _narrow_reducer(reducer: Reducer, ranges: Ranges) -> Reducer:
     def rule(old: tuple[Node, ...]) -> tuple[Node, ...]:
         return tuple(_as(new[node], new[slot].dtype) for node, slot in zip(old, reducer.fields, strict=False))
 
+    def step(sweep: Sweep) -> tuple[Node, ...]:
+        return tuple(map(_in_base_two, rule(sweep.step))) if on_gpu else rule(sweep.step)
+
     return replace(
         reducer,
         args=slots(reducer.args),
@@ -168,6 +198,6 @@ def _narrow_reducer(reducer: Reducer, ranges: Ranges) -> Reducer:
         lift=rule(reducer.lift),
         combine=rule(reducer.combine),
         finish=new[reducer.finish],
-        sweeps=tuple(Sweep(rule(sweep.step), rule(sweep.then)) for sweep in reducer.sweeps),
+        sweeps=tuple(Sweep(step(sweep), rule(sweep.then)) for sweep in reducer.sweeps),
         labels=tuple((new[node], label) for node, label in reducer.labels if node in new),
     )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from functools import lru_cache
 
-from kgen.ir.nodes import Node, Reducer, Slot, merges_by, walk
+from kgen.ir.nodes import Node, Reducer, Slot, is_call, merges_by, walk
 from kgen.ir.ranges import Range, hull, range_of, wrapped
 from kgen.ir.scalars import Scalars
 from kgen.lower.nest import Field, Fold, Pick, Position, Read, Scalar, Sorted
@@ -25,6 +25,20 @@ class Ranges:
                 if node not in self.known:
                     self.known[node] = self._range(node)
         return self.known[root]
+
+    def where(self, guard: Node | None) -> "Ranges":
+        """The ranges at the points where a guard holds, by its tests of `index >= low` and `index < end`."""
+        inside, tests = Ranges(self.extents, self.scalars), [guard] if guard else []
+        while tests:
+            test = tests.pop()
+            if is_call(test, "logical_and"):
+                tests += test.children
+            elif is_call(test, "less", "greater_equal") and test.children[0].dtype.is_int:
+                index, bound = test.children
+                (low, high), (least, most) = inside.known.get(index) or self(index), self(bound)
+                low, high = (low, min(high, most - 1)) if is_call(test, "less") else (max(low, least), high)
+                inside.known[index] = low, max(low, high)
+        return inside if guard else self
 
     def _range(self, node: Node) -> Range:
         if node.dtype.is_float:

@@ -9,11 +9,12 @@ from kgen.lower.loops import label_of
 from kgen.lower.nest import Access, Fold, Read, Store, where_of
 from kgen.lower.products import find_product
 from kgen.schedule.contract import Contract
-from kgen.schedule.maps import Map, Tile
+from kgen.schedule.maps import Map
 from kgen.schedule.orders import LongSort
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import TeamScan
+from kgen.schedule.transposes import Tile
 from kgen.tile.job import Job
 from kgen.tile.kernel import Kernel
 from kgen.tile.methods import methods

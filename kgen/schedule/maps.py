@@ -1,18 +1,16 @@
-"""Plans for nests in which each thread works alone: the plain, map and tile skeletons."""
+"""Plans for nests in which each thread works alone: the plain and map skeletons."""
 
-import math
 from dataclasses import dataclass, replace
 
-from kgen.lower.loops import axes_of, label_of
-from kgen.lower.nest import Read, Store, where_of
+from kgen.lower.loops import label_of
+from kgen.lower.nest import Store
+from kgen.schedule.transposes import is_aligned, plan_skewed_tile, plan_transpose
 from kgen.tile.job import Job, Launch, ceil_div, in_position_order, power_below, serialised
 from kgen.tile.kernel import Tiling
-from kgen.tile.packing import WORD, Packing, best_packing, fastest, short_loops, unrolled_inner_loops
-from kgen.tile.walks import Int, Patch, Walk
+from kgen.tile.packing import Packing, best_packing, fastest, short_loops, unrolled_inner_loops
+from kgen.tile.walks import Int, Walk
 
 _MOST_UNROLL = 8
-# The shortest side of a tile, and its widest vector.
-_TILE_STEP = 8
 
 
 @dataclass(frozen=True)
@@ -29,19 +27,6 @@ class Map(Tiling):
     # The packs and the edge points in one row of the lane.
     row_packs: Int = 0
     row_edges: Int = 0
-
-
-@dataclass(frozen=True)
-class Tile(Tiling):
-    """A map whose operands run along different loops. Reads cross over in shared memory."""
-
-    tiles: Walk
-    # Along the loop that stores follow, and along the one that staged reads follow.
-    shape: tuple[int, int]
-    extents: tuple[Int, Int]
-    vectors: tuple[int, int]
-    staged: tuple[Patch, ...]
-    patches: tuple[Patch, ...]
 
 
 def plan_plain(job: Job, reason: str) -> list[Launch]:
@@ -62,16 +47,13 @@ def plan_map(job: Job) -> list[Launch]:
     if len(short) == len(nest.parallel) or nest.points([*short, *inner]) > job.target.unrolled_points:
         short = []
     packing = _packing(job, [], inner)
-    if (
-        packing.lane
-        and not short
-        and not job.folds
-        and not row
-        and (launches := _plan_tile(job, packing.lane))
-    ):
+    store_lane = None if job.folds or row else packing.lane
+    if store_lane and not short and (launches := plan_transpose(job, store_lane)):
         return launches
     if short and (across_short := _packing(job, short, inner)).cost / nest.points(short) < packing.cost:
         packing = across_short
+    if store_lane and short and not is_aligned(packing) and (launches := plan_skewed_tile(job, store_lane)):
+        return launches
     lane, loops = packing.lane, packing.walked
     loaded = packing.bytes(patch for patch in packing.loads([lane or ""]) if patch.access in job.major)
     room = job.target.pack_registers // max(packing.registers(packing.loads()), 1)
@@ -108,60 +90,3 @@ def _packing(job: Job, short: list[str], inner: list[str]) -> Packing:
 
 def _lane_steps(walk: Walk) -> Int:
     return walk.radices[-1] if walk.radices else walk.count
-
-
-def _plan_tile(job: Job, lane: str) -> list[Launch]:
-    """Nothing, unless a major read is contiguous along another loop than the stores are."""
-    nest = job.nest
-
-    def crossing(read: Read) -> str | None:
-        plain = read.gather is None and read.guard is None and lane in read.axes
-        loop = fastest(job, read, nest.parallel)
-        at = where_of(read)
-        return loop if plain and loop and abs(at.stride(lane)) > 2 * abs(at.stride(loop)) else None
-
-    reads = [access for access in job.major if isinstance(access, Read)]
-    cross = next(filter(None, map(crossing, reads)), None)
-    if job.is_small or not cross:
-        return []
-    staged = tuple(read for read in reads if crossing(read) == cross)
-    loops = (*(loop for loop in nest.parallel if loop not in (lane, cross)), cross, lane)
-    others = tuple(access for access in nest.accesses if access not in staged)
-    shape = _tile_shape(job, lane, cross, [read.buffer.dtype.size for read in staged])
-    if not shape:
-        return []
-    along, across = (
-        best_packing(Packing(job, loops, loop, (), accesses), ragged=None, most=math.gcd(side, _TILE_STEP))
-        for loop, accesses, side in ((lane, others, shape[0]), (cross, staged, shape[1]))
-    )
-    counts = [ceil_div(nest.extents[loop], side) for loop, side in zip((lane, cross), shape, strict=True)]
-    radices = [job.arg(f"{label_of(loop)}_tiles", n) for loop, n in zip((lane, cross), counts, strict=True)]
-    tiles = Walk(loops, (*map(job.extent, loops[:-2]), radices[1], radices[0])[1:], 0)
-    extents = (job.extent(lane), job.extent(cross))
-    tiling = Tile(tiles, shape, extents, (along.vector, across.vector), across.patches, along.patches)
-    reason = (
-        f"Reads run along `{label_of(cross)}` and stores along `{label_of(lane)}`, "
-        f"so {shape[0]} x {shape[1]} tiles are turned in shared memory."
-    )
-    blocks = nest.points(loops[:-2]) * counts[0] * counts[1]
-    return job.launches(tiling, blocks=blocks, threads=job.threads, reason=reason)
-
-
-def _tile_shape(job: Job, lane: str, cross: str, sizes: list[int]) -> tuple[int, int] | None:
-    """As square as the extents allow, with rows of at least a cache line, and no larger than fits."""
-    extents, asked = [job.nest.extents[lane], job.nest.extents[cross]], dict(job.schedule.tile)
-    area = job.target.tile_elements * (WORD if max(sizes) == 1 else 1)
-    while area >= _TILE_STEP**2:
-        square = 1 << (area.bit_length() - 1) // 2
-        # Half as much again takes an extent that would leave a second tile nearly empty.
-        sides = (square // 4, square // 2, square, square * 3 // 2)
-        side = max(next((side for side in sides if min(extents) <= side), square), _TILE_STEP)
-        shape = [side, max(power_below(area // side), square)][:: 1 if extents[0] < extents[1] else -1]
-        shape = shape if side != square else [square, area // square]
-        for i, loop in enumerate((lane, cross)):
-            given = [asked[axis] for axis in axes_of(loop) if axis in asked]
-            shape[i] = min(power_below(given[-1]), area // _TILE_STEP) if given else shape[i]
-        if sum(shape[1] * (shape[0] * size + max(size, WORD)) for size in sizes) <= job.target.shared_bytes:
-            return shape[0], shape[1]
-        area //= 2
-    return None

@@ -5,16 +5,19 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from kgen.dtypes import UINT8, UINT32
-from kgen.lower.nest import Buffer, Pick
+from kgen.ir.nodes import walk
+from kgen.lower.nest import Buffer, Pick, Read
 from kgen.tile.job import Job, Launch, Step, ceil_div, in_position_order, power_above, power_below
 from kgen.tile.kernel import BINS, KEYS, TALLIES, Tiling
-from kgen.tile.packing import WORD
+from kgen.tile.packing import PACK_BYTES, WORD, Packing, best_packing, fastest
 from kgen.tile.walks import WARP, Int, Walk
 
 # A row of at most this many is sorted by a network made for its exact length.
 _EXACT_LENGTH = 9
 _FEWEST_EACH = 8
 _WARP_BLOCK = 128
+# Indices below this fit in a word beside a 16-bit key and the sign of zero.
+_NARROW_LENGTH = 2**15
 _TALLY_BYTES = 32
 # Counting pays once a row is this many times as long as its bins. A block counts this many tiles.
 _FILLS_BINS = 4
@@ -31,6 +34,8 @@ class Order:
     ranks: Walk | None
     # Each key carries its element's index.
     indexed: bool
+    # A key and its index fit in one word.
+    narrow: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,20 @@ class TeamSort(Tiling):
     order: Order
     members: int
     each: int
+
+    @property
+    def is_block(self) -> bool:
+        return self.members > WARP
+
+
+@dataclass(frozen=True)
+class TeamTop(Tiling):
+    """Each of a few threads keeps the best `kept` keys of its share of a row, and then they merge those."""
+
+    order: Order
+    members: int
+    kept: int
+    packs: Walk
 
 
 @dataclass(frozen=True)
@@ -75,10 +94,16 @@ class LongSort(Tiling):
     # A row whose keys span no more than this is counted, and not sorted. 0 if none is.
     bins: int
 
+    @property
+    def skips_counted_rows(self) -> bool:
+        return self.bins > 0 and self.phase in ("runs", "merge")
+
 
 def plan_order(job: Job) -> Step:
     planner = Ordering(in_position_order(job))
     length, target = planner.length, job.target
+    if planner.suits_team_top:
+        return planner.team_top()
     if planner.order.ranks and planner.wanted <= WARP and length > target.select_length:
         return planner.select()
     return (
@@ -101,17 +126,57 @@ class Ordering:
         self.rows, self.length, self.wanted = (
             nest.points(loops or ()) for loops in (nest.parallel, self.loops, ranks)
         )
+        indexed = bool(self.picks & {"index", "found"})
         self.order = Order(
             results=job.walk(nest.parallel, "rows"),
             elements=job.walk(self.loops, "elements"),
             ranks=None if ranks is None else job.walk(ranks, "ranks"),
-            indexed=bool(self.picks & {"index", "found"}),
+            indexed=indexed,
+            narrow=indexed and source.key.size <= 2 and self.length < _NARROW_LENGTH,
         )
 
     @property
     def key_bytes(self) -> int:
         """In registers."""
-        return max(self.source.key.size, WORD) * (1 + self.order.indexed)
+        return WORD if self.order.narrow else max(self.source.key.size, WORD) * (1 + self.order.indexed)
+
+    @property
+    def suits_team_top(self) -> bool:
+        """Whether a small share of the row is wanted, which fits in a thread, and rows are many."""
+        target, kept = self.job.target, power_above(self.wanted)
+        # Selection skips most of a long row, which pays sooner where keys take two words.
+        longest = 2 * target.select_length if self.key_bytes > WORD else target.top_length
+        fills_gpu = self.rows * WARP >= target.resident_threads // 4
+        return (
+            self.order.ranks is not None
+            and not self.job.is_small
+            and kept <= WARP
+            and kept * self.key_bytes <= 2 * target.sort_bytes
+            and max(2 * kept, _EXACT_LENGTH) < self.length <= (longest if fills_gpu else target.select_length)
+        )
+
+    def team_top(self) -> Step:
+        job, nest, kept = self.job, self.job.nest, power_above(self.wanted)
+        batch = max(kept, min(_FEWEST_EACH, job.target.sort_bytes // self.key_bytes))
+        reads = [node for node in walk([self.source]) if isinstance(node, Read) and nest.along_row(node)]
+        lead = next((read for read in job.major if read in reads), None)
+        scalar = Packing(job, (*nest.parallel, *self.loops), self.loops[-1], (), tuple(reads))
+        packing = best_packing(scalar, ragged=None, most=batch)
+        # More members load whole sectors and fill the GPU, but each costs a merge.
+        for_loads = 1
+        if lead and fastest(job, lead, scalar.walked) in self.loops:
+            size = lead.buffer.dtype.size
+            by_length = min(power_below(self.length * size // (WARP * self.key_bytes)), _FEWEST_EACH)
+            for_loads = max(min(PACK_BYTES // self.key_bytes, 2 * size), by_length)
+        wanted = max(for_loads, power_above(ceil_div(job.target.resident_threads // 2, self.rows)))
+        members = min(wanted, power_below(self.length // max(2 * batch, 3 * kept)), WARP)
+        packs, _ = packing.walks(self.loops, batch // packing.vector)
+        threads = min(_WARP_BLOCK, job.target.threads)
+        reason = f"{members} threads share each row, and each keeps its best {kept} keys in registers."
+        blocks = ceil_div(self.rows * members, threads)
+        return job.launches(
+            TeamTop(self.order, members, kept, packs), blocks=blocks, threads=threads, reason=reason
+        ), {}
 
     def team_sort(self) -> Step:
         job, order, length = self.job, self.order, self.length
@@ -136,7 +201,7 @@ class Ordering:
 
     def select(self) -> Step:
         job, target = self.job, self.job.target
-        self.order = replace(self.order, indexed=True)
+        self.order = replace(self.order, indexed=True, narrow=False)
         unroll = target.select_unroll * 8 // max(self.key_bytes, 8)
         names = ("count", "chunks", "hop", "parts", "source", "sink")
         args = [job.arg(name, 0) for name in names]
@@ -164,6 +229,7 @@ class Ordering:
 
     def long_sort(self) -> Step:
         job, target, key = self.job, self.job.target, self.source.key
+        self.order = replace(self.order, narrow=False)
         threads = target.threads
         each = power_below(target.merge_bytes // self.key_bytes // threads)
         tiles = ceil_div(self.length, threads * each)

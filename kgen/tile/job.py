@@ -11,9 +11,11 @@ from kgen.formulas import alike
 from kgen.ir.nodes import Node, walk
 from kgen.ir.scalars import Scalars
 from kgen.lang.spec import Schedule
+from kgen.lower.divisions import Gpu
 from kgen.lower.loops import label_of
 from kgen.lower.narrow import narrow
 from kgen.lower.nest import Access, Buffer, Fold, Nest, Position, Read, Scalar, Store, where_of
+from kgen.lower.ranges import Ranges
 from kgen.target import Target
 from kgen.tile.kernel import Kernel, Tiling
 from kgen.tile.operands import TensorMap
@@ -75,6 +77,10 @@ class Job:
     @property
     def threads(self) -> int:
         return self.schedule.threads or self.target.threads
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        return Ranges(self.nest.extents, self.scalars)
 
     @cached_property
     def folds(self) -> list[Fold]:
@@ -163,7 +169,7 @@ class Job:
     ) -> list[Launch]:
         """Narrows the nest, leaves its numbers to the launch, and cuts the grid to the limit."""
         nest = self.nest
-        new = self.generalised = self._generalised(tiling)
+        new = self.generalised = self._generalised(tiling, unrolled)
         tiling = _with_nodes(tiling, new)
         inner = [loop for fold in self.folds if not nest.is_outer(fold) for loop in fold.loops]
         own: dict[str, Int] = {loop: nest.extents[loop] for loop in unrolled}
@@ -211,7 +217,7 @@ class Job:
             for first in (part * most for part in range(ceil_div(blocks, most)))
         ]
 
-    def _generalised(self, tiling: Tiling) -> dict[Node, Node]:
+    def _generalised(self, tiling: Tiling, unrolled: Iterable[str]) -> dict[Node, Node]:
         nest = self.nest
         owners = {access.at: access.buffer.name.split()[0] for access in reversed(nest.accesses)}
         in_runs = {
@@ -240,7 +246,11 @@ class Job:
             )
             return Address(self.index, number("offset", at.offset), strides)
 
-        return narrow(nest, self.scalars, address)
+        packed = {p.loops[-1] for p in parts_of(tiling) if isinstance(p, Walk) and p.vector > 1}
+        own = {*packed, *unrolled, *(nest.extents.keys() - nest.parallel)}
+        return narrow(
+            nest, self.scalars, address, None if self.target.is_cpu else Gpu(own, self.target.fast_float64)
+        )
 
 
 def _with_nodes(value: Any, new: Mapping[Node, Node]) -> Any:

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from kgen.ir.nodes import Node, is_call, walk
+from kgen.ir.nodes import Node, walk
+from kgen.lower.indices import Packs, Progression
 from kgen.lower.loops import label_of
-from kgen.lower.nest import Access, Fold, Position, Read, Sorted, Store, where_of
+from kgen.lower.nest import Access, Fold, Read, Sorted, Store, where_of
 from kgen.tile.job import Job, ceil_div
 from kgen.tile.walks import WARP, Patch, Peel, Walk
 
@@ -42,15 +43,6 @@ def fastest(job: Job, access: Access, loops: Iterable[str]) -> str | None:
 
 def _gather(access: Access) -> Node | None:
     return access.gather if isinstance(access, Read) else None
-
-
-def _divisor(index: Node) -> int:
-    """A number that the index is always a multiple of."""
-    if isinstance(index, Position):
-        return math.gcd(index.offset, *dict(index.strides).values())
-    if is_call(index, "add"):
-        return math.gcd(*map(_divisor, index.children))
-    return math.prod(map(_divisor, index.children)) if is_call(index, "multiply") else 1
 
 
 def short_loops(job: Job, loops: Sequence[str], unrolled: Sequence[str] = ()) -> list[str]:
@@ -114,7 +106,12 @@ class Packing:
     @cached_property
     def patches(self) -> tuple[Patch, ...]:
         found = (self._patch(access) for access in self.accesses if self._can_patch(access))
-        return tuple(patch for patch in found if patch.run or _gather(patch.access) is None)
+        return tuple(patch for patch in found if not _gather(patch.access) or self._saves_loads(patch))
+
+    def _saves_loads(self, patch: Patch) -> bool:
+        """Whether a gather moves runs, or one element for all the points of a pack."""
+        once = self.vector > 1 and self.lane in patch.access.axes and self.lane not in patch.repeats
+        return bool(patch.run) or once
 
     def loads(self, only: Iterable[str] | None = None) -> list[Patch]:
         """The patches that are read, or those of them that vary along one of `only`."""
@@ -139,33 +136,54 @@ class Packing:
         ready = not any(isinstance(node, late) for node in walk(access.children))
         return ready and access.axes <= {*self.walked, *self.unrolled}
 
+    def _along_lane(self, access: Access) -> Progression | None:
+        """How an access moves within a pack, if it moves evenly and its guard stays the same."""
+        affine = Progression(where_of(access).stride(self.lane or ""), modulus=0)
+        if not isinstance(access, Read) or not (access.guard or access.gather):
+            return affine
+        aligned = 1 if self.peel else math.gcd(self.vector, self.length * self.overlap)
+        packs = Packs(self.job.ranges, self.lane, self.vector, aligned)
+        if access.guard and self.lane in access.guard.axes and not packs.progression(access.guard):
+            return None
+        gathered = packs.progression(access.gather) if access.gather else Progression(modulus=0)
+        return gathered and affine.plus(gathered)
+
     def _patch(self, access: Access) -> Patch:
         at, size = where_of(access), access.buffer.dtype.size
         varying = access.axes if isinstance(access, Read) else at.axes
-        own = [self.lane] if self.lane and self.vector > 1 else []
-        loops = [loop for loop in (*own, *self.unrolled) if loop in varying]
         irregular = (access.guard, access.gather) if isinstance(access, Read) else ()
         broken = {loop for node in filter(None, irregular) for loop in node.axes}
-        run, start, length = [], 0, 1
-        for loop in sorted(set(loops) & at.axes - broken, key=lambda loop: (abs(at.stride(loop)), loop)):
-            reach = at.stride(loop) * (self.points([loop]) - 1)
-            if abs(at.stride(loop)) <= length:
-                run.append((loop, at.stride(loop)))
+        loops = [loop for loop in self.unrolled if loop in varying]
+        # The stride and the number of steps of each loop that could be part of a run.
+        moves = {loop: (at.stride(loop), self.points([loop])) for loop in loops if loop not in broken}
+        along = None
+        if self.lane and self.vector > 1 and self.lane in varying:
+            along = self._along_lane(access)
+            if not along or along.step:
+                loops.insert(0, self.lane)
+            if along and along.step:
+                moves[self.lane] = along.step, self.vector // along.hold
+        run, start, length = {}, 0, 1
+        for loop, (stride, steps) in sorted(moves.items(), key=lambda move: (abs(move[1][0]), move[0])):
+            if abs(stride) <= length:
+                run[loop], reach = stride, stride * (steps - 1)
                 start, length = start + min(reach, 0), length + abs(reach)
-        alignment = math.gcd(self._alignment(access, dict(run), start), length * size)
+        along = along if self.lane in run else None
+        alignment = math.gcd(self._alignment(access, run, start, along), length * size)
         shifted = alignment < WORD and isinstance(access, Read) and length * size >= 2 * WORD
         if length == 1 or length * size % WORD or (alignment < WORD and not shifted):
             return Patch(access, (), 0, 1, size, tuple(loops))
-        repeats = tuple(loop for loop in loops if loop not in dict(run))
+        repeats = tuple(loop for loop in loops if loop not in run)
+        alignment = size if shifted else max(alignment, size)
         return Patch(
-            access, tuple(run), start, length, max(alignment, size) if not shifted else size, repeats
+            access, tuple(run.items()), start, length, alignment, repeats, along.hold if along else 1
         )
 
     def _first_byte(self, access: Access, start: int) -> int:
         offset = (where_of(access).offset + start) * access.buffer.dtype.size
         return self.job.misalignment.get(access.buffer.name, 0) + offset
 
-    def _alignment(self, access: Access, run: dict[str, int], start: int) -> int:
+    def _alignment(self, access: Access, run: dict[str, int], start: int, along: Progression | None) -> int:
         """The alignment of every run. A peeled head is linear in the loops, modulo its period."""
         at, size = where_of(access), access.buffer.dtype.size
         step = at.stride(self.lane or "") * size
@@ -173,7 +191,10 @@ class Packing:
         moves = {loop: at.stride(loop) * size for loop in (*self.walked, *self.unrolled) if loop not in run}
         others = [step * self.vector, step * (self.length - self.vector) * self.overlap]
         if gather := _gather(access):
-            others.append(_divisor(gather) * size)
+            gathered = along or Packs(self.job.ranges).progression(gather)
+            assert gathered
+            first += gathered.rest * size
+            others.append(gathered.modulus * size)
         if self.vector == 1 or self.lane in run:
             moves.pop(self.lane or "", None)
         if peel := self.peel:

@@ -46,6 +46,8 @@ class Patch:
     alignment: int
     # The loops that take one run each.
     repeats: tuple[str, ...]
+    # The points of the lane that share each element, as in `k // 2`.
+    hold: int = 1
 
 
 @dataclass(frozen=True)

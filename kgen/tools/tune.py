@@ -22,8 +22,8 @@ from kgen.pipeline import compile_call
 from kgen.planning import plan_call
 from kgen.runtime.executable import Executable
 from kgen.schedule.contract import Contract
-from kgen.schedule.maps import Tile
 from kgen.schedule.reductions import TeamReduce
+from kgen.schedule.transposes import SkewedTile, Tile
 from kgen.target import Target
 from kgen.tools.bench import Bench
 
@@ -58,7 +58,7 @@ def candidates(call: Call, target: Target) -> Iterator[Keys]:
             tiles = [*sides, *((*side, depth) for depth in (32, 16) for side in sides)]
             choices = {"tile": [_by_axis(loops, tile) for tile in tiles], "threads": [32, 64, 128, 256]}
             break
-        if isinstance(tiling, Tile):
+        if isinstance(tiling, Tile | SkewedTile):
             choices["tile"] = [
                 _by_axis(tiling.tiles.loops[-2:], tile) for tile in product([64, 32, 128, 16], repeat=2)
             ]

@@ -8,11 +8,12 @@ from kgen.call import Call
 from kgen.lower.nest import Read
 from kgen.schedule.contract import Contract
 from kgen.schedule.loops import Loops
-from kgen.schedule.orders import LongSort, Select, TeamSort
+from kgen.schedule.orders import LongSort, Select, TeamSort, TeamTop
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.planner import Plan
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import TeamScan
+from kgen.schedule.transposes import SkewedTile
 from kgen.tile.kernel import Kernel
 from kgen.tile.packing import WORD
 from kgen.tile.results import FoldRows, HoldResults, StoreResults
@@ -29,6 +30,7 @@ PATHS = (
     "thread along rows", "warp along rows", "block along rows", "thread across rows", "block across rows",
     "held rows", "streamed rows", "cluster", "last_block", "two_pass", "atomic",
     "thread scan", "warp scan", "block scan", "chained scan", "thread sort", "warp sort", "block sort",
+    "skewed tile", "joined tile", "top in registers",
     "select", "select in parts", "merge sort", "counting",
     "product in lanes", "product in warps", "product in warpgroups", "split floats", "split depth",
     "tiles by tensor_map", "tiles by async", "tiles by registers", "turned tiles", "turned results",
@@ -83,6 +85,10 @@ def paths(kernel: Kernel) -> Iterator[str]:
         yield (
             f"{team} sort" if isinstance(tiling, TeamSort) else f"{'chained' if tiling.tiles else team} scan"
         )
+    elif isinstance(tiling, TeamTop):
+        yield "top in registers"
+    elif isinstance(tiling, SkewedTile):
+        yield "joined tile" if tiling.joined else "skewed tile"
     elif isinstance(tiling, Select):
         yield "select" if tiling.is_last else "select in parts"
     elif isinstance(tiling, LongSort):

@@ -42,6 +42,8 @@ TOY = {
     "sort_bytes": 32,
     "select_length": 40,
     "select_unroll": 2,
+    "top_length": 64,
+    "skewed_tile_bytes": 4096,
     "bins": 16,
     "prefetch_bytes": 1024,
     "product_results": 4,

@@ -33,7 +33,20 @@ __device__ inline T silu(T x) { return unfused_product(x, sigmoid(x)); }
 
 //: softplus
 template <typename T>
-__device__ inline T softplus(T x) { return (x > 0 ? x : 0) + log1p(exp(-fabs(x))); }
+__device__ inline T softplus(T x) {
+  const T small = exp(-fabs(x)), above = x > 0 ? x : 0;
+  if constexpr (sizeof(T) == 8) {
+    return above + log1p(small);
+  } else {
+    // Between 0 and 1, log1p needs no range reduction. This minimax polynomial is within 1.6 ulps.
+    constexpr float TERMS[] = {-0.030065764f, 0.07920449f, -0.13753799f, 0.19153653f,
+                               -0.24857163f, 0.33321324f, -0.49999648f};
+    float series = 0.0053648166f;
+    #pragma unroll
+    for (int i = 0; i < 7; ++i) series = fmaf(series, small, TERMS[i]);
+    return above + fmaf(series * small, small, small);
+  }
+}
 
 //: gelu
 template <typename T>

@@ -22,8 +22,13 @@ struct Ordering {
   static __device__ Bits key(T x, bool merge_zeros) {
     const Bits bits = bit_cast<Bits>(x);
     if constexpr (INFINITE) {
-      const Bits ordered = bits > SIGN - !merge_zeros ? ~bits : bits | SIGN;
-      return (Bits(bits & ~SIGN) > INFINITE ? ALL : ordered) ^ FLIP;
+      // A negative float has all its bits flipped, and another only its sign. Whole words do that best.
+      using Word = decltype(bits + 0u);
+      constexpr int BELOW = 8 * (sizeof(Word) - sizeof(T));
+      constexpr Word TOP = Word(SIGN) << BELOW;
+      const Word word = Word(bits) << BELOW, negative = Word(0) - word / TOP;
+      const Word ordered = (word ^ (negative | TOP)) + (merge_zeros && word == TOP);
+      return ((word & ~TOP) > Word(INFINITE) << BELOW ? ~Word(0) : ordered) >> BELOW ^ FLIP;
     } else {
       return bits ^ (T(-1) < T(0) ? SIGN : 0) ^ FLIP;
     }
@@ -47,6 +52,20 @@ struct PlainKeys {
   static __device__ Key last() { return Order::ALL; }
   static __device__ Key encode(T x, uint32) { return Order::key(x, MERGE_ZEROS); }
   static __device__ T value(Key key) { return Order::value(key); }
+};
+
+//: NarrowKeys
+// A key of 8 or 16 bits, an index of 15, and a last bit that tells the two zeros apart.
+template <typename T, bool DESCENDING>
+struct NarrowKeys {
+  using Order = Ordering<T, DESCENDING>;
+  using Key = uint32;
+  static __device__ Key last() { return ~0u; }
+  static __device__ Key encode(T x, uint32 index) {
+    return uint32(Order::key(x, true)) << 16 | index << 1 | Order::is_negative_zero(x);
+  }
+  static __device__ T value(Key key) { return Order::value(key >> 16, key & 1); }
+  static __device__ int index(Key key) { return key >> 1 & 0x7fff; }
 };
 
 //: IndexedKeys WideKey

@@ -121,6 +121,35 @@ __device__ inline void store(T* memory, const Value (&values)[N]) {
   }
 }
 
+//: Quotient
+// a / b on its way to a 16-bit float, with the two floats that 1 / b lies between.
+struct Quotient {
+  float a, b, reciprocal, other;
+  Quotient() = default;
+  __device__ Quotient(float a, float b = 1, float reciprocal = 1, float other = 1)
+      : a(a), b(b), reciprocal(reciprocal), other(other) {}
+  __device__ operator float() const { return divide(a, b); }
+};
+// Rounding keeps order. So if `a` times either reciprocal rounds to the same 16 bits, a / b does too.
+template <int ALIGNMENT, typename T, int N>
+__device__ inline void store(T* memory, const Quotient (&quotients)[N]) {
+  uint32 pairs[N / 2], doubt = 0;
+  #pragma unroll
+  for (int i = 0; i < N / 2; ++i) {
+    const Quotient low = quotients[2 * i], high = quotients[2 * i + 1];
+    pairs[i] = T::pair(low.a * low.reciprocal, high.a * high.reciprocal);
+    doubt |= pairs[i] ^ T::pair(low.a * low.other, high.a * high.other);
+  }
+  if (doubt) {
+    #pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      const Quotient low = quotients[2 * i], high = quotients[2 * i + 1];
+      pairs[i] = T::pair(divide_rarely(low.a, low.b), divide_rarely(high.a, high.b));
+    }
+  }
+  store<ALIGNMENT>(reinterpret_cast<uint32*>(memory), pairs);
+}
+
 //: points_to_alignment
 // How many points to skip until `memory` is aligned. A point is UNIT bytes times an odd number,
 // whose inverse modulo PERIOD is INVERSE.

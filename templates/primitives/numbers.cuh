@@ -152,6 +152,27 @@ __device__ inline float divide(float a, float b) {
   return a == 0 ? a * quotient : quotient;
 }
 
+//: divide_rarely
+__device__ __noinline__ inline float divide_rarely(float a, float b) { return a / b; }
+
+//: wide_reciprocal
+// 1 / b, a few ulps too large and never too small.
+__device__ inline double wide_reciprocal(float b) { return 1 / double(b) * (1 + 0x1p-52); }
+
+//: divide_by
+// a / b, correctly rounded. The product is under 8 ulps of a double too large, and a quotient of
+// floats is either a tie or over 16 from one. So clearing three bits restores ties, and makes none.
+__device__ inline float divide_by(float a, double reciprocal) {
+  return float(bit_cast<double>(bit_cast<uint64>(a * reciprocal) & ~7ULL));
+}
+
+//: other_reciprocal
+// The float on the other side of the exact 1 / b from the nearest one.
+__device__ inline float other_reciprocal(float b, float nearest) {
+  const float error = fmaf(-b, nearest, 1);
+  return __uint_as_float(__float_as_uint(nearest) + (error > 0) - (error < 0));
+}
+
 //: divide_small
 // x / divisor, correctly rounded: kgen has tried every integer that x can be here.
 __device__ inline float divide_small(float x, float divisor, float reciprocal) {

@@ -33,6 +33,12 @@ __device__ inline void order_pair(Key& a, Key& b) {
   b = b < a ? a : b;
   a = low;
 }
+// A 64-bit maximum would make a comparison of its own.
+__device__ inline void order_pair(uint64& a, uint64& b) {
+  const uint64 low = b < a ? b : a;
+  b ^= a ^ low;
+  a = low;
+}
 
 //: sort_thread
 // Batcher's odd-even merge sort, for up to 32 keys.
@@ -47,6 +53,65 @@ __device__ inline void sort_thread(Key (&keys)[EACH]) {
       if (((i & apart) == 0) == (apart == size)) order_pair(keys[i], keys[min(i + apart, EACH - 1)]);
     }
   }
+}
+
+//: merge_thread
+// Sorts up to 32 keys, given that they rise and then fall.
+template <typename Key, int EACH>
+__device__ inline void merge_thread(Key (&keys)[EACH]) {
+  #pragma unroll
+  for (int apart = 16; apart > 0; apart /= 2) {
+    #pragma unroll
+    for (int e = 0; e < EACH; ++e) {
+      if (!(e & apart) && e + apart < EACH) order_pair(keys[e], keys[min(e + apart, EACH - 1)]);
+    }
+  }
+}
+
+//: keep_least
+// Of two sorted lists, leaves the least KEPT keys in the first, in order.
+template <typename Key, int KEPT>
+__device__ inline void keep_least(Key (&best)[KEPT], const Key (&other)[KEPT]) {
+  #pragma unroll
+  for (int e = 0; e < KEPT; ++e) best[e] = other[KEPT - 1 - e] < best[e] ? other[KEPT - 1 - e] : best[e];
+  merge_thread(best);
+}
+
+//: take_in_keys
+// Adds a batch of keys in any order to a sorted list of the least so far.
+template <typename Key, int KEPT, int EACH>
+__device__ inline void take_in_keys(Key (&best)[KEPT], const Key (&keys)[EACH]) {
+  #pragma unroll
+  for (int first = 0; first < EACH; first += KEPT) {
+    Key group[KEPT];
+    #pragma unroll
+    for (int e = 0; e < KEPT; ++e) group[e] = keys[first + e];
+    sort_thread(group);
+    keep_least(best, group);
+  }
+}
+
+//: keep_least_in_team
+// Gives every member the least of all the members' lists.
+template <int MEMBERS, typename Key, int KEPT>
+__device__ inline void keep_least_in_team(Key (&best)[KEPT]) {
+  #pragma unroll 1
+  for (int apart = 1; apart < MEMBERS; apart *= 2) {
+    Key other[KEPT];
+    #pragma unroll
+    for (int e = 0; e < KEPT; ++e) other[e] = shuffle(best[e], threadIdx.x % 32 ^ apart);
+    keep_least(best, other);
+  }
+}
+
+//: key_for_member
+// keys[first + member], by selections, since an index that varies would move the keys to memory.
+template <int MEMBERS, typename Key, int KEPT>
+__device__ inline Key key_for_member(const Key (&keys)[KEPT], int first, int member) {
+  Key key = keys[first];
+  #pragma unroll
+  for (int m = 1; m < MEMBERS && m < KEPT; ++m) key = member == m ? keys[first + m] : key;
+  return key;
 }
 
 //: exchange_keys
@@ -78,13 +143,7 @@ template <int MEMBERS, typename Key, int EACH, typename Shared>
 __device__ inline void merge_team(Key (&keys)[EACH], Shared& shared, int size) {
   #pragma unroll 1
   for (int apart = size / 2; apart > 0; apart /= 2) exchange_keys<MEMBERS, false>(keys, shared, apart);
-  #pragma unroll
-  for (int apart = 16; apart > 0; apart /= 2) {
-    #pragma unroll
-    for (int e = 0; e < EACH; ++e) {
-      if (!(e & apart) && e + apart < EACH) order_pair(keys[e], keys[min(e + apart, EACH - 1)]);
-    }
-  }
+  merge_thread(keys);
 }
 
 //: sort_team

@@ -43,7 +43,7 @@ class Target:
     # With this many rows, a reduction across them shares the pass that goes along them.
     crossed_rows: int = 256
     # A value whose copies under `.at` would take more instructions than this is stored.
-    inlined_instructions: int = 1024
+    inlined_instructions: int = 512
 
     # False sends every nest to the plain skeleton.
     tuned: bool = True

@@ -101,12 +101,8 @@ def test_means(before, expected):
         ("sum(where(keep, x, 0), over=k)", "sum(x, over=k, where=keep)"),
         ("sum(where(keep, 0, x), over=k)", "sum(x, over=k, where=not keep)"),
         ("sum(keep * x, over=k, where=x > 0)", "sum(x, over=k, where=x > 0.0 and keep)"),
-        ("max(where(keep, x, -inf), over=k)", "max(x, over=k, where=keep, empty=-inf)"),
-        ("max(where(keep, x, 0), over=k)", "max(where(keep, x, 0.0), over=k)"),
-        (
-            "max(where(keep, x, -inf), over=k, where=x > 0, empty=1)",
-            "max(where(keep, x, -inf), over=k, where=x > 0.0, empty=1.0)",
-        ),
+        ("max(x, over=k, where=keep, empty=-inf)", "max(where(keep, x, -inf), over=k)"),
+        ("max(x, over=k, where=keep, empty=0)", "max(x, over=k, where=keep, empty=0.0)"),
     ],
 )
 def test_masks(before, expected):
@@ -150,7 +146,7 @@ def test_a_chain_is_contracted_in_its_cheapest_order(before):
 
 
 def test_a_product_that_is_needed_anyway_is_not_taken_apart():
-    call = request("t[m, n] = sum(a * b, over=k); y[m, o] = sum(t * e, over=n)", o=64)
+    call = request("t[m, n] = sum(a * b, over=k) * u; y[m, o] = sum(t * e, over=n)", o=64)
     assert text_of(normalise_contractions(call.program, call.costs)).count("dot(") == 2
 
 
@@ -194,6 +190,10 @@ PARTITIONS = {
             "m n / k: stored#1: bfloat16[m, n] = bfloat16(maximum(dot(a, b, over=k), 0.0))",
             "m o / n: y[m, o] = dot(stored#1, e, over=n)",
         ],
+    ),
+    "an output is read in place of a temporary": (
+        "y[m, n] = relu(sum(a * b, over=k)); r[] = sum(y, over=(m, n))",
+        ["m n / k: y[m, n] = maximum(dot(a, b, over=k), 0.0)", " / m n: r[] = sum(y, over=(m, n))"],
     ),
     "rows and columns share a pass": (
         "r[m] = sum(x, over=k); y[k] = max(x, over=m)",

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import reduce
 
 from kgen.dtypes import BOOL, DType
-from kgen.ir.nodes import Node, Reduce, apply, cast, constant
+from kgen.ir.nodes import Node, Reduce, apply, cast, constant, walk
 from kgen.ir.products import Term, axes_of, count_of, is_indicator, terms_of
 from kgen.ir.program import Program
 from kgen.passes.canonical import in_order
@@ -23,12 +23,17 @@ def normalise_contractions(program: Program, costs: Costs) -> Program:
 
     def change(old: Node, node: Node) -> Node:
         terms = terms_of(old) if isinstance(old, Reduce) and old.how == "sum" else []
-        if any(program.uses[inner] > 1 for term in terms for inner in term.absorbed):
+        if (absorbed := {inner for term in terms for inner in term.absorbed}) and absorbed & needed_beside(
+            old
+        ):
             terms = terms_of(old, absorbs=False)
         if terms and all(costs.size(term.over) for term in terms):
             node = _total(program, costs, [_mapped(term, latest) for term in terms], old.dtype)
         new[old] = node
         return node
+
+    def needed_beside(total: Node) -> set[Node]:
+        return {*walk((output.value for output in program.outputs.values()), lambda node: node is total)}
 
     def latest(node: Node) -> Node:
         return new.get(node) or node.with_children(latest)

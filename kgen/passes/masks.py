@@ -1,7 +1,7 @@
-"""Moves a mask that is spelt as a value into the reduction's own `where=`.
+"""Gives a reduction's mask one form: `where=`, or for an extreme a value that needs no `empty=`.
 
-    sum(where(keep, x, 0), over=k) + sum(keep * y, over=k) + max(where(keep, z, -inf), over=k)
-    sum(x, over=k, where=keep) + sum(y, over=k, where=keep) + max(z, over=k, where=keep, empty=-inf)
+    sum(where(keep, x, 0), over=k) + sum(keep * y, over=k) + max(z, over=k, where=keep, empty=-inf)
+    sum(x, over=k, where=keep) + sum(y, over=k, where=keep) + max(where(keep, z, -inf), over=k)
 
 A matrix product keeps a mask that is one of its factors, since tensor cores can multiply that.
 """
@@ -15,7 +15,8 @@ from kgen.ir.products import is_indicator, terms_of
 from kgen.ir.program import Program
 from kgen.passes.costs import Costs
 
-_IDENTITIES = {"sum": 0, "prod": 1, "max": -math.inf, "min": math.inf, "logsumexp": -math.inf}
+_IDENTITIES = {"sum": 0, "prod": 1, "logsumexp": -math.inf}
+_EXTREMES = {"max": -math.inf, "min": math.inf}
 
 
 def gather_masks(program: Program, costs: Costs) -> Program:
@@ -29,25 +30,27 @@ def gather_masks(program: Program, costs: Costs) -> Program:
 
 def _with_mask_moved(node: Reduce) -> Reduce | None:
     value = node.args[0]
-    if not isinstance(node.how, str) or node.how not in _IDENTITIES:
+    if node.how in _EXTREMES and node.where and node.empty and _is(node.empty, _EXTREMES[node.name]):
+        filled = apply("where", node.dtype, node.where, value, node.empty)
+        return replace(node, args=(filled,), where=None, empty=None)
+    if node.how not in _IDENTITIES:
         return None
 
-    def masked(keep: Node, kept: Node, empty: Node | None = None) -> Reduce:
+    def masked(keep: Node, kept: Node) -> Reduce:
         where = apply("logical_and", BOOL, node.where, keep) if node.where else keep
-        return replace(node, args=(kept,), where=where, empty=empty)
+        return replace(node, args=(kept,), where=where)
 
     if is_call(value, "where"):
         keep, yes, no = value.children
         for mask, kept, fill in ((keep, yes, no), (apply("logical_not", BOOL, keep), no, yes)):
-            if not (isinstance(fill, Const) and fill.value == _IDENTITIES[node.how]):
-                continue
-            if node.how not in ("min", "max"):
+            if _is(fill, _IDENTITIES[node.name]):
                 return masked(mask, kept)
-            # With another `empty`, selecting nothing differs from selecting only the identity.
-            if node.where is None or node.empty is fill:
-                return masked(mask, kept, fill)
     if node.how == "sum" and is_call(value, "multiply") and not terms_of(node):
         for indicator, kept in (value.children, value.children[::-1]):
             if is_indicator(indicator):
                 return masked(indicator.children[0], kept)
     return None
+
+
+def _is(node: Node, number: float) -> bool:
+    return isinstance(node, Const) and node.value == number

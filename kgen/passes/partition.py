@@ -130,7 +130,9 @@ class _Cutter:
         # Two copies of a reduction could round differently, and a value must be the same everywhere.
         homes = Counter(row for kernel in kernels for row in kernel.rows)
         repeated = [node for node in self.program.nodes if isinstance(node, RowOp) and homes[node] > 1]
-        return wanted or {node: self.costs.widths.holders(node)[0] for node in repeated[-1:]}
+        return wanted or {
+            node: self.costs.widths.holders(node)[0] for node in map(self._with_epilogue, repeated[-1:])
+        }
 
     @cached_property
     def _users(self) -> dict[Node, set[Node]]:
@@ -150,7 +152,7 @@ class _Cutter:
             frontier |= self._users[first]
             if not all(isinstance(node, Apply | Cast) and node.axes == row.axes for node in frontier):
                 break
-            if len(frontier) == 1 and not frontier & written:
+            if len(frontier) == 1 and not frontier & self.stored.keys():
                 best = min([*frontier, best], key=lambda node: self.costs.widths.holders(node)[0].size)
         return best
 
@@ -168,10 +170,16 @@ class _Cutter:
         temporaries: dict[Node, Input] = {}
         for node in (node for node in self.program.nodes if node in self.stored and node in read):
             label = self.program.labels.get(node) or (node.name if isinstance(node, RowOp) else "stored")
-            dtype = self.stored[node]
-            temporaries[node] = Input(
-                dtype.computed, f"{label} {len(temporaries) + 1}", dtype, self._layout(node)
-            )
+            name, dtype, axes = f"{label} {len(temporaries) + 1}", self.stored[node], self._layout(node)
+            # An output that holds the same values serves as well.
+            for result in (r for kernel in kernels if node in kernel.own for r in kernel.results):
+                if result.name and (result.value, result.dtype, frozenset(result.axes)) == (
+                    node,
+                    dtype,
+                    node.axes,
+                ):
+                    name, axes = result.name, result.axes
+            temporaries[node] = Input(dtype.computed, name, dtype, axes)
         order = TopologicalSorter({kernel: _earlier(kernels, kernel) for kernel in kernels})
         return [self._group(kernel, temporaries) for kernel in order.static_order()]
 
@@ -183,7 +191,8 @@ class _Cutter:
             result.name or temporaries[result.value].name: Output(
                 result.dtype, result.axes, new[result.value]
             )
-            for result in kernel.results
+            # An output comes last, so that it replaces a temporary that it serves as.
+            for result in sorted(kernel.results, key=lambda result: result.name is not None)
             if result.name or result.value in temporaries
         }
         read = (node for node in walk(output.value for output in outputs.values()) if isinstance(node, Input))

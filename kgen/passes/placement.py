@@ -54,7 +54,7 @@ class Placement:
         self.tiled: set[RowOp] = set()
         # Inputs and temporaries.
         self.reads: set[Node] = set()
-        # What is not stored yet and should be. With no dtype, it is needed outside of its own loops.
+        # What should be stored. With no dtype, what follows from it may be stored in its place.
         self.wanted: dict[Node, DType | None] = {}
         self._shared: list[Reduce] = []
         self._crossed = False
@@ -102,7 +102,8 @@ class Placement:
                 self.rows.append(node)
                 return True
             in_place = all(not use.moved and self.spanning(node.kept) in use.scopes for use in uses)
-            self.wanted[node] = self.costs.widths.holders(node)[0] if in_place else None
+            is_final = in_place and not (isinstance(node, Reduce) and is_tiled(self.costs, node))
+            self.wanted[node] = self.costs.widths.holders(node)[0] if is_final else None
         elif self._is_worth_storing(node, uses):
             self.wanted[node] = self.costs.widths.holders(node)[0]
         return node not in self.wanted
@@ -159,7 +160,7 @@ class Placement:
             return form.follows_lead(costs, node) and not any(use.in_lead for use in uses)
         if any(use.crossing for use in uses):
             crosses = (kept, over) == (form.row, form.parallel) and all(use.crossing for use in uses)
-            crosses = crosses and not is_tiled(costs, node)
+            crosses = crosses and not (is_tiled(costs, node) or is_plain_product(node))
             self._crossed |= crosses
             return crosses
         if form.row and over == form.row and kept <= form.parallel and not form.lead:
@@ -169,11 +170,13 @@ class Placement:
         # A scan or an ordering has no stages, and works nothing out once for a row.
         if form.lead and (over & {*form.row, *form.lead.into} or any(kept != u.scopes[-1] for u in uses)):
             return False
+        if form.crosses and kept != form.parallel | form.row:
+            return False
         in_own_loops = all(kept in use.scopes for use in uses)
         if in_own_loops and is_tiled(costs, node):
             return self._tiles_inside(node, uses)
         # Copies of a loop in one thread have the same bits, so it may be repeated.
-        repeats = not form.crosses and all(over.isdisjoint(use.scopes[-1]) for use in uses)
+        repeats = all(over.isdisjoint(use.scopes[-1]) for use in uses)
         return (in_own_loops or repeats) and self._suits_one_thread(node, uses)
 
     def _shares(self, node: Reduce, uses: set[_Use]) -> bool:
@@ -196,12 +199,11 @@ class Placement:
         form, costs = self.form, self.costs
         is_row = self.spanning(node.kept) == form.parallel | form.row and bool(form.row)
         tiles = is_row and not form.crosses and not any(use.tile for use in uses) and not form.scans
-        if not tiles and self._fits_in_memory(node):
-            return False
-        self.tiled.add(node)
-        if costs.size(form.row) > _TILE_ROW and not all(use.in_row or use.in_lead for use in uses):
-            self._work += costs.storing(node.axes, node.dtype)
-        return True
+        # A tile cannot keep a long row until it is reduced, and then write what follows from that.
+        is_written = not all(use.in_row or use.in_lead for use in uses)
+        tiles = tiles and not (is_written and costs.size(form.row) > _TILE_ROW) and node not in self.own
+        self.tiled.update([node] * (tiles or not self._fits_in_memory(node)))
+        return node in self.tiled
 
     def _fits_in_memory(self, node: Node) -> bool:
         return self.costs.size(node.axes) * node.dtype.size <= self.costs.target.stored_product_bytes

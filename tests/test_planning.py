@@ -86,3 +86,11 @@ def test_sibling_reductions_in_one_thread_share_a_loop(call):
     body = op.source(x, w, z).partition("extern")[2]
     assert body.count("for (int d = 0") == body.count("fmaf(") > 0
     np.testing.assert_array_equal(call(op, x, w, z), ((x @ w.T) / (x[:, None] + z).max(2)).max(1))
+
+
+def test_a_stored_factor_suits_the_copy_engine_whatever_its_length():
+    op = formula(
+        "sum(bfloat16(silu(a)) * b, over=k)", "float32[m, n]", a="bfloat16[m, k]", b="bfloat16[k, n]"
+    )
+    _, product = plan(op, array("bfloat16", 4096, 1069), array("bfloat16", 1069, 4096)).kernels
+    assert len(product.needs.mapped) == 2

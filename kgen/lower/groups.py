@@ -3,30 +3,40 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from kgen.dtypes import DType
 from kgen.ir.nodes import Input, Ordering, Scan, cast
 from kgen.ir.scalars import Scalars
 from kgen.ir.shapes import Dim, Shapes
 from kgen.lower.inline import Inliner, View
 from kgen.lower.loops import simplify_loops
-from kgen.lower.nest import Buffer, Nest, Store, dense_strides
+from kgen.lower.nest import Buffer, Nest, Store, dense_strides, pitch
 from kgen.passes.partition import Group
+
+_SHORTEST_PADDED = 32
 
 
 def lower(
     groups: Sequence[Group], shapes: Shapes, scalars: Scalars, strides: Mapping[str, Mapping[Dim, int]]
 ) -> list[Nest]:
-    """`strides` has each argument's. Temporaries are dense."""
+    """`strides` has each argument's."""
 
-    def dense(axes: Sequence[str]) -> dict[Dim, int]:
+    def laid_out(axes: Sequence[str], dtype: DType, is_aligned: bool) -> dict[Dim, int]:
         dims = [(axis, i) for axis in axes for i in range(len(shapes.lengths[axis]))]
-        return dict(zip(dims, dense_strides(shapes.lengths[axis][i] for axis, i in dims), strict=True))
+        lengths = [shapes.lengths[axis][i] for axis, i in dims]
+        # Padding very short lines would multiply their bytes.
+        if is_aligned and lengths[-1] >= _SHORTEST_PADDED:
+            lengths[-1] = pitch(lengths[-1], dtype)
+        return dict(zip(dims, dense_strides(lengths), strict=True))
 
     nests = []
     for group in groups:
         declared = {node.name: node.declared for node in group.nodes if isinstance(node, Input)}
         declared |= {name: output.axes for name, output in group.outputs.items()}
         views = {
-            name: View(Buffer(name, dtype), strides[name] if name in strides else dense(declared[name]))
+            name: View(
+                Buffer(name, dtype),
+                strides[name] if name in strides else laid_out(declared[name], dtype, name in group.aligned),
+            )
             for name, dtype in group.dtypes.items()
         }
         nests.append(simplify_loops(_nest(group, Inliner(group, shapes, scalars, views))))

@@ -16,6 +16,8 @@ from kgen.formulas import alike
 from kgen.ir.nodes import Node, Reducer, rewrite, walk
 from kgen.ir.ranges import Range
 
+_LINE_BYTES, _PACK_BYTES = 128, 16
+
 
 @dataclass(frozen=True)
 class Buffer:
@@ -65,6 +67,13 @@ def weighted_sum(terms: Iterable[tuple[Position, int]]) -> Position:
 def dense_strides(lengths: Iterable[int]) -> tuple[int, ...]:
     lengths = list(lengths)
     return tuple(math.prod(lengths[i + 1 :]) for i in range(len(lengths)))
+
+
+def pitch(length: int, dtype: DType) -> int:
+    """Of a stored factor's lines, which start at a line of the cache, or if they are short at a pack."""
+    return length + -length % (
+        (_LINE_BYTES if length * dtype.size > _LINE_BYTES else _PACK_BYTES) // dtype.size
+    )
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from kgen.ir.nodes import Apply, At, Cast, Input, Node, RowOp, Scan, cast, rewri
 from kgen.ir.program import Output, Program
 from kgen.passes.costs import Costs
 from kgen.passes.forms import Result, forms_for
-from kgen.passes.placement import Placement
+from kgen.passes.placement import Placement, is_plain_product
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +31,8 @@ class Group(Program):
     row: tuple[str, ...]
     # The axes of its scans, if they run from the end.
     backwards: tuple[str, ...]
+    # The temporaries that are factors of products. The copy engine needs each of their lines aligned.
+    aligned: frozenset[str]
 
 
 def partition(program: Program, costs: Costs) -> list[Group]:
@@ -181,9 +183,11 @@ class _Cutter:
                     name, axes = result.name, result.axes
             temporaries[node] = Input(dtype.computed, name, dtype, axes)
         order = TopologicalSorter({kernel: _earlier(kernels, kernel) for kernel in kernels})
-        return [self._group(kernel, temporaries) for kernel in order.static_order()]
+        products = (row for kernel in kernels for row in kernel.tiled if is_plain_product(row))
+        aligned = frozenset(temporaries[x].name for row in products for x in row.args if x in temporaries)
+        return [self._group(kernel, temporaries, aligned) for kernel in order.static_order()]
 
-    def _group(self, kernel: Placement, temporaries: dict[Node, Input]) -> Group:
+    def _group(self, kernel: Placement, temporaries: dict[Node, Input], aligned: frozenset[str]) -> Group:
         program, form = self.program, kernel.form
         reads = {node: cast(temporaries[node], node.dtype) for node in kernel.reads if node in temporaries}
         new = rewrite([result.value for result in kernel.results], reads.get, reads.__contains__)
@@ -207,6 +211,7 @@ class _Cutter:
                 if node in new and node not in reads
             },
             rounded=frozenset(),
+            aligned=aligned,
             parallel=tuple(axis for axis in program.axes if axis in form.parallel),
             row=tuple(axis for axis in program.axes if axis in form.row),
             backwards=form.lead.over if isinstance(form.lead, Scan) and form.lead.reverse else (),

@@ -4,20 +4,12 @@ import numpy as np
 
 from kgen.call import Call
 from kgen.emit.render import render
-from kgen.ir.shapes import Dim
-from kgen.passes.costs import Costs
 from kgen.planning import Request
 from kgen.replays import launches_of
 from kgen.runtime.executable import Executable, Step
 from kgen.target import Target
 from kgen.tile.job import ceil_div
 from kgen.tile.kernel import CELLS, COUNTERS
-
-
-def costs_and_steps(call: Call, target: Target) -> tuple[Costs, dict[str, dict[Dim, int]]]:
-    """What the passes and lowering go by, for `explain` to show their work."""
-    request = Request.of(call, target)
-    return request.costs, request.strides
 
 
 def compile_call(call: Call, target: Target, portable: bool = False) -> Executable:

@@ -1,13 +1,27 @@
 """How an op shows itself: in `help`, in a notebook, and to an editor."""
 
+import html
 from collections.abc import Iterable
+from typing import Any
 
 from kgen.call import signature
 from kgen.lang.spec import Spec
 
 
-class CudaSource(str):
-    """Text that a notebook highlights."""
+class Text(str):
+    """IPython and notebooks show it as `print` would, and not in quotes."""
+
+    __slots__ = ()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(self)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(self)}</pre>"
+
+
+class CudaSource(Text):
+    """A notebook highlights it."""
 
     __slots__ = ()
 

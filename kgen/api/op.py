@@ -10,8 +10,9 @@ from typing import Any
 
 from kgen.api.autocast import has_matrix_product
 from kgen.api.caller import Caller, Veto, host_memory
-from kgen.api.documentation import CudaSource, docstring
-from kgen.call import Call, signature
+from kgen.api.documentation import CudaSource, Text, docstring
+from kgen.api.meta import without_meta_tensors
+from kgen.call import Call, bound_arguments, signature
 from kgen.dtypes import FLOAT32
 from kgen.errors import CallError, SpecError
 from kgen.lang.parse import listed, parse_keys, parse_text
@@ -65,16 +66,26 @@ class Op(Caller):
         return interception_test(FLOAT32 in call.program.inputs.values() and has_matrix_product(self.spec))
 
     def source(self, /, *args: Any, **keywords: Any) -> CudaSource:
-        """The CUDA that this call would run. For arrays on the CPU, what an H100 would."""
-        call = prepared(self.resolve(*args, **keywords))
-        return CudaSource(compile_call(call, target_of(call)).source)
+        """The CUDA that this call would run. For arrays on the CPU and meta tensors, what an H100 would."""
+        return CudaSource(compile_call(*self._described(args, keywords)).source)
 
-    def explain(self, /, *args: Any, **keywords: Any) -> str:
+    def explain(self, /, *args: Any, **keywords: Any) -> Text:
         """That CUDA's plan in words, as `kgen explain` prints it."""
         from kgen.tools.explain import explain
 
-        call = prepared(self.resolve(*args, **keywords))
-        return explain(call, target_of(call))
+        return Text(explain(*self._described(args, keywords)))
+
+    def explain_passes(self, /, *args: Any, **keywords: Any) -> Text:
+        """The program after each of the compiler's passes, as `kgen explain --passes` prints it."""
+        from kgen.tools.passes import explain_passes
+
+        return Text(explain_passes(*self._described(args, keywords)))
+
+    def _described(self, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> tuple[Call, Target]:
+        """A call that is planned and never run, so its tensors need no memory."""
+        arguments = without_meta_tensors(self.spec, bound_arguments(self.spec, args, keywords))
+        call = prepared(self.resolve(**arguments))
+        return call, target_of(call)
 
     def reference(self, /, *args: Any, **keywords: Any) -> Any:
         """NumPy's answer, worked out from the spec in float64 and rounded once."""

@@ -92,18 +92,24 @@ def explain(
     spec: SpecName,
     args: Words = None,
     arch: Arch = None,
+    passes: Annotated[
+        bool, typer.Option("--passes", help="Print the program after each pass, and its loops, instead.")
+    ] = False,
     ptx: Annotated[bool, typer.Option("--ptx", help="Print the PTX instead.")] = False,
     sass: Annotated[bool, typer.Option("--sass", help="Print the machine code instead.")] = False,
 ) -> None:
     """Show a call's kernels, why they are tiled so, and what holds them back."""
     from kgen.tools import explain as explaining
+    from kgen.tools.passes import explain_passes
 
     op, arguments = described_call(spec, args)
     call, target = prepared(op.resolve(**arguments)), target_named(arch)
+    if passes:
+        console().print(explain_passes(call, target))
     for wanted, lowered, language in ((ptx, nvrtc.ptx, "ptx"), (sass, nvrtc.sass, "gas")):
         if wanted:
             print_code(lowered(compile_call(call, target).source, target.arch), language)
-    if not (ptx or sass):
+    if not (passes or ptx or sass):
         console().print(explaining.explain(call, target))
 
 

@@ -1,7 +1,7 @@
 """A Program as text, much as a spec spells it, with each conversion and each shared value written out."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from kgen.dtypes import FLOAT32
 from kgen.ir.nodes import (
@@ -32,10 +32,10 @@ _INFIX = {
     "multiply": ("*", 10), "divide": ("/", 10), "floor_divide": ("//", 10), "remainder": ("%", 10),
 }  # fmt: skip
 _PREFIX = {"logical_not": ("not ", 3), "negative": ("-", 11), "invert": ("~", 11)}
-_ATOM = 12
+ATOM, PRODUCT, SUM = 12, _INFIX["multiply"][1], _INFIX["add"][1]
 
 # An expression, and how tightly its outermost operator binds.
-_Text = tuple[str, int]
+Text = tuple[str, int]
 
 
 def show(program: Program) -> str:
@@ -43,9 +43,9 @@ def show(program: Program) -> str:
     outputs = program.outputs
     values = [output.value for output in outputs.values()]
     labels = {node: label for node, label in program.labels.items() if label not in outputs}
-    lines, texts = _lines(values, labels, [*outputs, *program.inputs, *program.axes])
+    lines, texts = Printer().lines(values, labels, [*outputs, *program.inputs, *program.axes])
     lines += [
-        f"{_one_word(name)}: {output.dtype}[{', '.join(output.axes)}] = {text}"
+        f"{one_word(name)}: {output.dtype}[{', '.join(output.axes)}] = {text}"
         for (name, output), text in zip(outputs.items(), texts, strict=True)
     ]
     return "\n".join(lines)
@@ -53,89 +53,100 @@ def show(program: Program) -> str:
 
 def show_value(node: Node) -> str:
     """On one line, without the spec's names for its parts."""
-    lines, texts = _lines([node], {}, ())
+    lines, texts = Printer().lines([node], {}, ())
     return "; ".join([*lines, *texts])
 
 
-def _lines(
-    roots: list[Node], labels: Mapping[Node, str], taken: Iterable[str]
-) -> tuple[list[str], list[str]]:
-    nodes, names = walk(roots), set(taken)
-    uses = Counter([*roots, *(child for node in nodes for child in node.children)])
-    texts: dict[Node, _Text] = {}
-    lines: list[str] = []
-    for node in nodes:
-        texts[node] = _spell(node, texts)
-        is_plain = not node.children or (isinstance(node, Cast) and not node.value.children)
-        if not is_plain and (node in labels or uses[node] > 1):
-            name = labels.get(node, "")
-            name = name if name and name not in names else f"{name}%{len(lines) + 1}"
-            lines.append(f"{name} = {texts[node][0]}")
-            names.add(name)
-            texts[node] = name, _ATOM
-    return lines, [texts[root][0] for root in roots]
+class Printer:
+    """A later stage, which has nodes of its own, extends `spell`."""
 
+    def __init__(self) -> None:
+        self.texts: dict[Node, Text] = {}
 
-def _spell(node: Node, texts: Mapping[Node, _Text]) -> _Text:
-    def inside(operand: Node, binding: int) -> str:
-        text, own = texts[operand]
+    def lines(
+        self, roots: Sequence[Node], labels: Mapping[Node, str], taken: Iterable[str]
+    ) -> tuple[list[str], list[str]]:
+        """The lines that name values, and the text of each root."""
+        nodes, names = walk(roots), set(taken)
+        uses = Counter([*roots, *(child for node in nodes for child in node.children)])
+        lines: list[str] = []
+        for node in nodes:
+            self.texts[node] = self.spell(node)
+            is_plain = self.is_leaf(node.value if isinstance(node, Cast) else node)
+            if not is_plain and (node in labels or uses[node] > 1):
+                name = labels.get(node, "")
+                name = name if name and name not in names else f"{name}%{len(lines) + 1}"
+                lines.append(f"{name} = {self.inside(node)}")
+                names.add(name)
+                self.texts[node] = name, ATOM
+        return lines, [self.inside(root) for root in roots]
+
+    def is_leaf(self, node: Node) -> bool:
+        """Whether it is short enough to be written out at every use."""
+        return not node.children
+
+    def inside(self, operand: Node, binding: int = 0) -> str:
+        text, own = self.texts[operand]
         return text if own >= binding else f"({text})"
 
-    def call(name: str, args: Iterable[Node], keywords: Mapping[str, object]) -> _Text:
-        given = [texts[arg][0] for arg in args]
+    def call(self, name: str, args: Iterable[Node], keywords: Mapping[str, object]) -> Text:
+        given = [self.inside(arg) for arg in args]
         given += [
-            f"{key}={texts[value][0] if isinstance(value, Node) else value}"
+            f"{key}={self.inside(value) if isinstance(value, Node) else value}"
             for key, value in keywords.items()
             if value
         ]
-        return f"{name}({', '.join(given)})", _ATOM
+        return f"{name}({', '.join(given)})", ATOM
 
-    match node:
-        case Const():
-            text = str(FLOAT32.numpy.type(node.value) if node.dtype is FLOAT32 else node.value)
-            return text, _PREFIX["negative"][1] if text.startswith("-") else _ATOM
-        case Param():
-            return node.name + ("" if node.item is None else f"[{node.item}]"), _ATOM
-        case Size():
-            return f"size({node.axis})", _ATOM
-        case Index():
-            return node.axis, _ATOM
-        case Input():
-            return _one_word(node.name), _ATOM
-        case Cast():
-            return call(node.to.name, [node.value], {})
-        case At():
-            outside = repr(node.outside) if isinstance(node.outside, str) else node.outside
-            indices = dict(zip(node.along, node.indices, strict=True))
-            return call(f"{inside(node.value, _ATOM)}.at", [], {**indices, "outside": outside})
-        case RowOp():
-            name = f"scan_{node.name}" if isinstance(node, Scan) else node.name
-            return call(name, node.args, _keywords(node))
-    assert isinstance(node, Apply)
-    name = node.function.name
-    if name in _INFIX:
-        (symbol, binding), (left, right) = _INFIX[name], node.args
-        # Python would chain two comparisons.
-        return f"{inside(left, binding + (binding == 4))} {symbol} {inside(right, binding + 1)}", binding
-    if name in _PREFIX:
-        symbol, binding = _PREFIX[name]
-        return symbol + inside(node.args[0], binding + 1), binding
-    return call(name, node.args, {})
+    def spell(self, node: Node) -> Text:
+        match node:
+            case Const():
+                text = str(FLOAT32.numpy.type(node.value) if node.dtype is FLOAT32 else node.value)
+                return text, _PREFIX["negative"][1] if text.startswith("-") else ATOM
+            case Param():
+                return node.name + ("" if node.item is None else f"[{node.item}]"), ATOM
+            case Size():
+                return f"size({node.axis})", ATOM
+            case Index():
+                return node.axis, ATOM
+            case Input():
+                return one_word(node.name), ATOM
+            case Cast():
+                return self.call(node.to.name, [node.value], {})
+            case At():
+                outside = repr(node.outside) if isinstance(node.outside, str) else node.outside
+                indices = dict(zip(node.along, node.indices, strict=True))
+                return self.call(f"{self.inside(node.value, ATOM)}.at", [], {**indices, "outside": outside})
+            case RowOp():
+                name = f"scan_{node.name}" if isinstance(node, Scan) else node.name
+                return self.call(name, node.args, _keywords(node))
+        assert isinstance(node, Apply)
+        name = node.function.name
+        if name in _INFIX:
+            (symbol, binding), (left, right) = _INFIX[name], node.args
+            # Python would chain two comparisons.
+            sides = self.inside(left, binding + (binding == 4)), self.inside(right, binding + 1)
+            return f" {symbol} ".join(sides), binding
+        if name in _PREFIX:
+            symbol, binding = _PREFIX[name]
+            return symbol + self.inside(node.args[0], binding + 1), binding
+        return self.call(name, node.args, {})
 
 
-def _one_word(name: str) -> str:
+def one_word(name: str) -> str:
     """A temporary's name has a space, which keeps it apart from the spec's own."""
     return name.replace(" ", "#")
 
 
-def _keywords(node: RowOp) -> dict[str, object]:
-    def axes(names: tuple[str, ...]) -> str:
-        return f"({', '.join(names)})" if len(names) > 1 else "".join(names)
+def tupled(names: Sequence[str]) -> str:
+    return f"({', '.join(names)})" if len(names) > 1 else "".join(names)
 
-    keywords: dict[str, object] = {"over": axes(node.over), "where": node.where, "empty": node.empty}
+
+def _keywords(node: RowOp) -> dict[str, object]:
+    keywords: dict[str, object] = {"over": tupled(node.over), "where": node.where, "empty": node.empty}
     if isinstance(node, Ordering):
         return keywords | {
-            "into": node.ranks != node.over and axes(node.ranks),
+            "into": node.ranks != node.over and tupled(node.ranks),
             "descending": node.descending,
         }
     if isinstance(node, Scan):

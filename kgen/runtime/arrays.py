@@ -81,10 +81,11 @@ def phantom(
     shape: tuple[int, ...],
     strides: tuple[int, ...] | None = None,
     address: int = _NOWHERE,
+    writable: bool = False,
 ) -> Array:
     """A NumPy array with no memory behind it. It stands for a layout, and must never be read."""
     interface = {
-        "data": (address, True),
+        "data": (address, not writable),
         "shape": shape,
         "strides": strides,
         "typestr": f"V{dtype.itemsize}",

@@ -97,6 +97,11 @@ class Contract(Tiling):
         """The largest first, so that alignment leaves no holes."""
         return sorted(self.ring + self.epilogue.shared, key=lambda member: -math.gcd(member.bytes_each, 1024))
 
+    def tile_sides(self) -> list[tuple[tuple[str, ...], int]]:
+        # The copy engine loads the columns once for all the rows of a cluster.
+        rows, columns = self.sides
+        return [(rows.loops, self.tile[0] * self.cluster), (columns.loops, self.tile[1])]
+
     def needs(self) -> Needs:
         mapped = tuple(operand for operand in self.operands if operand.box)
         # Sums of parts may be done again from the factors themselves.

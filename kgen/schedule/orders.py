@@ -8,7 +8,7 @@ from kgen.dtypes import UINT8, UINT32
 from kgen.ir.nodes import walk
 from kgen.lower.nest import Buffer, Pick, Read
 from kgen.tile.job import Job, Launch, Step, ceil_div, in_position_order, power_above, power_below
-from kgen.tile.kernel import BINS, KEYS, TALLIES, Tiling
+from kgen.tile.kernel import BINS, KEYS, TALLIES, Moves, Tiling
 from kgen.tile.packing import PACK_BYTES, WORD, Packing, best_packing, fastest
 from kgen.tile.walks import WARP, Int, Walk
 
@@ -97,6 +97,16 @@ class LongSort(Tiling):
     @property
     def skips_counted_rows(self) -> bool:
         return self.bins > 0 and self.phase in ("runs", "merge")
+
+    def moves(self) -> Moves:
+        phase = self.phase
+        reads_keys = phase in ("merge", "longest") or (phase == "finish" and self.order.ranks is not None)
+        workspace = {
+            KEYS: (reads_keys / 2, (phase in ("runs", "merge")) / 2),
+            BINS: (phase in ("count", "longest"), phase in ("clear", "count")),
+        }
+        skips = phase == "first" or self.skips_counted_rows
+        return Moves(phase in ("count", "runs", "first"), phase == "finish", workspace, skips)
 
 
 def plan_order(job: Job) -> Step:

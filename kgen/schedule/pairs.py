@@ -62,6 +62,11 @@ class PairTiles(Tiling):
     def sweeps(self) -> bool:
         return self.tiles[1] is None
 
+    def tile_sides(self) -> list[tuple[tuple[str, ...], int]]:
+        # With no depth, the rows stay in registers for the whole sweep.
+        reloaded = self.sides if self.depth or not self.sweeps else self.sides[:1]
+        return [(side.free.loops, length) for side, length in zip(reloaded, self.shape, strict=False)]
+
 
 def best_register_tile(job: Job) -> RegisterTile | None:
     """None if the nest is not made of pairs, or if tiles would not pay."""

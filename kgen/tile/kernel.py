@@ -3,6 +3,7 @@
 It holds no lengths but the very short ones. A Launch holds the rest, so a new shape rarely compiles anything.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -33,11 +34,31 @@ class Needs:
     divisors: tuple[Int, ...] = ()
 
 
+@dataclass(frozen=True)
+class Moves:
+    """One kernel's part in the traffic of a nest that takes several."""
+
+    takes_rows: bool
+    stores: bool
+    # The most of each workspace that it reads, and that it writes, as shares of the whole.
+    workspace: Mapping[str, tuple[float, float]]
+    # Some data lets it skip rows, or stop early.
+    skips: bool = False
+
+
 class Tiling:
     """How one kind of kernel shares a nest among threads. Each kind is a frozen dataclass."""
 
     def needs(self) -> Needs:
         return Needs()
+
+    def tile_sides(self) -> Sequence[tuple[tuple[str, ...], int]]:
+        """If operands are loaded again for each tile of results: each side's loops, and its length."""
+        return ()
+
+    def moves(self) -> Moves | None:
+        """Only needed where a nest's kernels do more than hand each other their workspace."""
+        return None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from kgen.api.op import Op
 from kgen.call import Call
 from kgen.dtypes import FLOAT32, FLOAT64, from_numpy
 from kgen.ir.nodes import At, Input
-from kgen.lower.nest import Read
 from kgen.lower.parts import MOST_PARTS, part_pairs
 from kgen.pipeline import compile_call
 from kgen.planning import plan_call
@@ -25,7 +24,7 @@ from kgen.schedule.contract import Contract
 from kgen.target import Target
 from kgen.tile.job import Launch, ceil_div
 from kgen.tools.clock import Calls, median_microseconds
-from kgen.tools.explain import traffic
+from kgen.tools.traffic import Meter
 from kgen.verify.values import draw_values
 
 _ROUND_SECONDS = 0.004
@@ -122,13 +121,10 @@ class Bench:
         self.op(**arguments)
 
     def measure(self) -> Measurement:
-        op, call = self.op, self.call
+        call = self.call
         whole = _microseconds([partial(self._call, arguments) for arguments in self.sets], self.on_gpu)
-        launches = plan_call(call, self.target).launches
-        reads = [traffic(launch.job, Read) for launch in launches]
-        most = {name: max((sizes[name] for sizes in reads), default=0) for name in call.arrays}
-        size = sum(min(most[name], array.nbytes) for name, array in call.arrays.items())
-        size += sum(result.nbytes for result in op.unpack(op(**self.sets[0])))
+        plan = plan_call(call, self.target)
+        launches, size = plan.launches, Meter(call, plan).needed().size
         products = {
             id(launch.job): launch for launch in launches if isinstance(launch.kernel.tiling, Contract)
         }

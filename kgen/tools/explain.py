@@ -2,20 +2,29 @@
 
 import re
 import textwrap
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 from kgen.call import Call
 from kgen.emit.render import render, template_of
 from kgen.errors import Error
-from kgen.lower.nest import Read, Store
+from kgen.ir.printer import one_word
+from kgen.lower.nest import Store
 from kgen.planning import plan_call
 from kgen.runtime import nvrtc
 from kgen.schedule.hindrances import hindrances
 from kgen.target import Target
-from kgen.tile.job import Job, Launch
+from kgen.tile.job import Launch
+from kgen.tile.kernel import Kernel
+from kgen.tile.packing import SECTOR_BYTES
+from kgen.tools.temporaries import why_stored
+from kgen.tools.traffic import NOTHING, Meter, Moved, Traffic
+
+# A note is for this many times the bytes that are needed, and this share of a kernel's traffic.
+_NOTED_RATIO, _NOTED_SHARE = 1.5, 1 / 16
+# A workspace that is less of it, such as a few counters, is not listed.
+_SHOWN_SHARE = 1 / 1000
 
 
 @dataclass(frozen=True)
@@ -39,18 +48,9 @@ def resources(source: str, arch: int) -> dict[str, Resources]:
 
 
 def size_text(size: float) -> str:
+    size = float(f"{size:.3g}")
     unit = next((unit for unit in range(4, 0, -1) if size >= 1000**unit), 0)
     return f"{size / 1000**unit:.3g} {['B', 'kB', 'MB', 'GB', 'TB'][unit]}"
-
-
-def traffic(job: Job, kind: type[Read | Store]) -> Counter[str]:
-    """About how many different bytes of each buffer are read, or are stored."""
-    sizes = Counter[str]()
-    for access in job.nest.accesses:
-        if isinstance(access, kind):
-            name = access.buffer.name
-            sizes[name] = max(sizes[name], job.nest.footprint(access))
-    return sizes
 
 
 def explain(call: Call, target: Target) -> str:
@@ -65,34 +65,35 @@ def explain(call: Call, target: Target) -> str:
         ", ".join(f"{name}: {program.dtypes[name]}{list(call.shapes.of(name))}" for name in names)
         for names in (program.inputs, program.outputs)
     )
-    lines = [f"{program.spec.name}({inputs}) -> {outputs}"]
-    scratch = sum(plan.scratch.values())
-    lines.append(
+    meter, scratch = Meter(call, plan), sum(plan.scratch.values())
+    kernels = list(meter.kernels())
+    total = sum((traffic.total for traffic in kernels), NOTHING)
+    is_small = all(launch.job.is_small for launch in plan.launches)
+    lines = [
+        f"{program.spec.name}({inputs}) -> {outputs}",
         f"Planned for sm_{target.arch} with {target.multiprocessors} multiprocessors: "
         f"{_counted(len(plan.launches), 'launch', 'launches')}, "
-        f"{size_text(scratch) if scratch else 'no'} scratch."
-    )
-    read_before: set[str] = set()
-    for _, group in groupby(plan.launches, lambda launch: id(launch.job)):
-        launches = list(group)
-        reads = traffic(launches[0].job, Read)
-        again = [
-            name
-            for name in reads
-            if name in read_before and name in program.inputs and 16 * reads[name] >= max(reads.values())
+        f"{size_text(scratch) if scratch else 'no'} scratch.",
+        f"It moves {_amount(total)}, for {_amount(meter.needed())} of arguments and results.",
+    ]
+    for i, traffic in enumerate(kernels):
+        job, kernel = traffic.launches[0].job, traffic.launches[0].kernel
+        notes = [*_rereads(traffic, kernels[:i], call), *_waste(traffic)]
+        # A small kernel that finishes a large call is no reason for the call to be slow.
+        if (not i or kernels[i - 1].launches[0].job is not job) and (is_small or not job.is_small):
+            notes += hindrances(job, kernel)
+        facts = [
+            *_of_launches(traffic.launches, used.get(entries[kernel])),
+            *_of_traffic(traffic),
+            *(("stores", why) for why in _temporaries(traffic, kernels[i + 1 :], entries, call)),
+            *(("slower", note) for note in dict.fromkeys(notes)),
         ]
-        for i, (kernel, own) in enumerate(groupby(launches, lambda launch: launch.kernel)):
-            entry = entries[kernel]
-            lines += ["", entry, *_labelled(_facts(list(own), used.get(entry), again, is_first=i == 0))]
-        read_before |= reads.keys()
+        lines += ["", entries[kernel], *_labelled(facts)]
     return "\n".join([*lines, *(["", f"Registers and spills are not shown: {missing}"] if missing else [])])
 
 
-def _facts(
-    launches: Sequence[Launch], used: Resources | None, again: Sequence[str], is_first: bool
-) -> Iterator[tuple[str, str]]:
-    launch = launches[0]
-    job, kernel = launch.job, launch.kernel
+def _of_launches(launches: Sequence[Launch], used: Resources | None) -> Iterator[tuple[str, str]]:
+    launch, kernel = launches[0], launches[0].kernel
     yield "skeleton", template_of(kernel).partition(".")[0].replace("_", " ")
     yield "tiling", launch.reason
     grid = f"{_counted(launch.blocks, 'block', 'blocks')} of {launch.threads} threads"
@@ -109,16 +110,68 @@ def _facts(
             "uses",
             f"{used.registers} registers, {size_text(shared) if shared else 'no'} shared memory, {spills}",
         )
-    if is_first:
-        for label, kind in (("reads", Read), ("writes", Store)):
-            if sizes := traffic(job, kind):
-                yield label, ", ".join(f"{size_text(size)} of `{name}`" for name, size in sizes.items())
-        notes = [
-            f"`{name}` is read again: a row is too long to hold, or its uses could not share a kernel."
-            for name in again
+
+
+def _of_traffic(traffic: Traffic) -> Iterator[tuple[str, str]]:
+    nest = traffic.launches[0].job.nest
+    named = {access.buffer.name for access in nest.accesses}
+    for label, table in (("reads", traffic.reads), ("writes", traffic.writes)):
+        amounts = [
+            f"{_amount(moved)} of {_quoted(name) if name in named else name}"
+            for name, moved in table.items()
+            if name in named or moved.size >= _SHOWN_SHARE * traffic.total.size
         ]
-        for note in dict.fromkeys([*notes, *hindrances(job, kernel)]):
-            yield "slower", note
+        if amounts:
+            yield label, ", ".join(amounts)
+    if again := [
+        f"{size_text(size)} of {_quoted(name)}"
+        for name, size in traffic.loads.items()
+        if size
+        >= max(_NOTED_RATIO * traffic.reads.get(name, NOTHING).used, _NOTED_SHARE * traffic.total.size)
+    ]:
+        yield "cached", f"Tiles share those reads through the cache, and load {', '.join(again)} in all."
+
+
+def _rereads(traffic: Traffic, earlier: Sequence[Traffic], call: Call) -> Iterator[str]:
+    most = max((moved.size for moved in traffic.reads.values()), default=0)
+    for name, moved in traffic.reads.items():
+        again = name in call.arrays and any(name in other.reads for other in earlier)
+        if again and moved.size >= _NOTED_SHARE * most:
+            yield f"`{name}` is read again: a row is too long to hold, or its uses could not share a kernel."
+
+
+def _waste(traffic: Traffic) -> Iterator[str]:
+    if traffic.launches[0].job.is_small:
+        return
+    for name, moved in (*traffic.reads.items(), *traffic.writes.items()):
+        if moved.size >= max(_NOTED_RATIO * moved.used, _NOTED_SHARE * traffic.total.size):
+            yield (
+                f"Only {size_text(moved.used)} of what {'may move' if moved.is_bound else 'moves'} of "
+                f"{_quoted(name)} is used, because memory moves in sectors of {SECTOR_BYTES} bytes."
+            )
+
+
+def _temporaries(
+    traffic: Traffic, later: Sequence[Traffic], entries: Mapping[Kernel, str], call: Call
+) -> Iterator[str]:
+    """A sentence for each, or for several that have one reason."""
+    nest, reasons = traffic.launches[0].job.nest, defaultdict[str, list[str]](list)
+    for store in nest.accesses:
+        name = store.buffer.name
+        if isinstance(store, Store) and name in traffic.writes and name not in call.program.outputs:
+            launches = (other.launches[0] for other in later if name in other.reads)
+            readers = {entries[launch.kernel]: launch.job.nest for launch in launches}
+            if readers:
+                reasons[f"in {store.buffer.dtype}, because {why_stored(nest, store, readers)}"].append(name)
+    return (f"{', '.join(map(_quoted, names))} {reason}" for reason, names in reasons.items())
+
+
+def _amount(moved: Moved) -> str:
+    return "at most " * moved.is_bound + size_text(moved.size)
+
+
+def _quoted(name: str) -> str:
+    return f"`{one_word(name)}`"
 
 
 def _labelled(facts: Iterable[tuple[str, str]]) -> list[str]:

@@ -17,6 +17,17 @@
 
 namespace kgen {
 
+// If `records` is set, each access to an array is noted there, so that tests can measure a kernel's traffic.
+struct Trace {
+  struct Record {
+    int64_t launch, region, address, size, write;
+  }* records;
+  int64_t capacity, count;
+};
+extern "C" {
+Trace kgen_trace;
+}
+
 namespace {
 
 // Accesses.
@@ -57,6 +68,9 @@ void access(const void* pointer, int size, bool write, void* code) {
   for (int r = 0; r < run.region_count; ++r) {
     const Region& region = run.regions[r];
     if (!region.contains(address, size) || (write && region.role == Region::INPUT)) continue;
+    if (kgen_trace.records && kgen_trace.count++ < kgen_trace.capacity) {
+      kgen_trace.records[kgen_trace.count - 1] = {run.now.launch, r, int64_t(address), size, write};
+    }
     if (run.fiber->is_early) fail("access while earlier kernels may still be running", code, r, address, write);
     if (region.role == Region::INPUT || region.role == Region::ZEROED) return;
     Stamp* const stamps = &run.writes[r][(address - region.begin) / region.item_size];
@@ -220,7 +234,7 @@ void kgen_copy_box(void* shared, const void* description, void* barrier, const i
     if (blocks == 1 && &block != run.block) continue;
     const uint32_t start = static_cast<char*>(shared) - run.block->dynamic_begin();
     array.each_chunk(start, corner, [&](uint32_t offset, const char* source, int present) {
-      if (present) access(source, present, false, code);
+      if (present && &block == run.block) access(source, present, false, code);
       std::memcpy(std::memset(dynamic_chunk(block, offset, true, code), 0, 16), source, present);
     });
     count_at(phase_barrier(block, barrier, code), 0, -array.bytes());

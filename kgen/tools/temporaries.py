@@ -1,0 +1,52 @@
+"""Why a value passes through memory, told from the nest that stores it and those that read it."""
+
+from collections.abc import Iterable, Mapping
+
+from kgen.ir.nodes import Node, walk
+from kgen.lower.loops import axes_of, label_of
+from kgen.lower.nest import Fold, Nest, Read, Sorted, Store
+from kgen.lower.splits import PART, ROW_PART
+from kgen.tools.traffic import accesses_of
+
+
+def why_stored(nest: Nest, store: Store, readers: Mapping[str, Nest]) -> str:
+    """`readers` has the nest of each kernel that reads it, by the kernel's name."""
+    rows = _outermost_rows([store.value])
+    what = _described(rows[-1]) if rows else "it"
+    *others, last = readers
+    names = f"{', '.join(others)} and {last}" if others else last
+    if parts := [loop for loop in store.at.axes if loop in (PART, ROW_PART)]:
+        return f"{nest.points(parts):,} blocks share {what}, and {names} combines their partial results."
+    if others:
+        return f"{names} each use {what}, and it is worked out once for all of them."
+    reader = readers[last]
+    reads = [read for read in accesses_of(reader.stores) if read.buffer.name == store.buffer.name]
+    if not rows:
+        return f"{names} uses each element several times, and working it out each time would cost more."
+    if len(reads) > 1 or any(isinstance(read, Read) and (read.gather or read.guard) for read in reads):
+        return f"{names} reads {what} at other indices, so all of it must be finished first."
+    users = [row for row in reader.nodes if isinstance(row, Fold | Sorted) and reads[0] in walk([row])]
+    walked = {axis for loop in reader.extents for axis in axes_of(loop)}
+    if not walked.isdisjoint(axis for loop in _loops(rows[-1]) for axis in axes_of(loop)):
+        return f"{names} needs {what} finished before it makes a second pass along that axis."
+    if users:
+        return (
+            f"{_described(users[0])} in {names} needs {what}, and the two share out their work differently."
+        )
+    return f"{names} uses {what} in loops of another shape, where it would be slower or be repeated."
+
+
+def _outermost_rows(roots: Iterable[Node]) -> list[Fold | Sorted]:
+    nodes = walk(roots, lambda node: isinstance(node, Fold | Sorted))
+    return [node for node in nodes if isinstance(node, Fold | Sorted)]
+
+
+def _loops(row: Fold | Sorted) -> Iterable[str]:
+    return row.loops if isinstance(row, Fold) else sorted(row.position.axes)
+
+
+def _described(row: Fold | Sorted) -> str:
+    loops = ", ".join(label_of(loop) for loop in _loops(row) if loop not in (PART, ROW_PART))
+    if isinstance(row, Sorted):
+        return f"the order along `{loops}`"
+    return f"the {'running ' * bool(row.running)}`{row.reducer.name}`" + f" over `{loops}`" * bool(loops)

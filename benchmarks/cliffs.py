@@ -96,7 +96,7 @@ def _work(parent, cases, deadline, checking):
         parent.send(replace(row, ours=ours, theirs=theirs))
     torch.cuda.empty_cache()
     parent.send(None)
-    parent.recv()
+    parent.poll(None)  # Leaving the GPU now would disturb the next worker's times.
 
 
 def _measured(seeds, deadline):

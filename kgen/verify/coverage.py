@@ -35,7 +35,7 @@ PATHS = (
     "product in lanes", "product in warps", "product in warpgroups", "split floats", "split depth",
     "tiles by tensor_map", "tiles by async", "tiles by registers", "turned tiles", "turned results",
     "gathered windows", "held results", "stored parts", "several products", "joined tiles", "folded rows",
-    "runs of tiles",
+    "runs of tiles", "held batches", "folded whole tiles",
     "stored pairs", "reduced pairs", "ranked pairs", "deep pairs", "shallow pairs", "pairs in parts",
     "sorted rows", "lanes along rows", "lanes across rows", "threads in a row", "threads on rows",
     "turned in the cache", "combined in pairs",
@@ -118,7 +118,9 @@ def paths(kernel: Kernel) -> Iterator[str]:
             "held results": isinstance(epilogue, HoldResults),
             "several products": len(tiling.totals) > 1,
             "joined tiles": any(operand.offset for operand in tiling.operands),
+            "held batches": isinstance(epilogue, HoldResults) and tiling.batch.loops,
             "folded rows": isinstance(epilogue, FoldRows),
+            "folded whole tiles": isinstance(epilogue, FoldRows) and not epilogue.ragged,
             "runs of tiles": tiling.run_columns,
         }
         yield from (form for form, present in forms.items() if present)

@@ -85,6 +85,8 @@ CALLS = [
     call(OWN["gated"], a="float16[12, 16]", b="float16[80, 16]", c="float16[80, 16]", target={"engines": ("warpgroups",)}),
     call(OWN["scores"], a="float16[12, 16]", b="float16[700, 16]", target={"engines": ("warpgroups",)}),
     call(OWN["scores"], a="float16[12, 16]", b="float16[700, 16]", target={"engines": ("lanes",), "multiprocessors": 8}),
+    call(OWN["scores"], a="float16[33, 33]", b="float16[80, 33]", schedule={"tile": {"k": 16, "n": 32}}, target={"small_points": 0}, real=True),
+    call(OWN["scores"], a="float16[12, 18]", b="float16[136, 18]", schedule={"vector": 1, "tile": {"m": 256, "k": 256}}, target={"engines": ("lanes",)}),
     call(OWN["shifted_scores"], a="float16[12, 16]", b="float16[32, 16]", target={"engines": ("warps",)}),
     call("conv2d", x="uint8[2, 2, 2, 5]", filter="uint8[2, 2, 5, 5]", pad=(5, 5)),
     call("conv2d", x="float16[1, 2, 18, 16]", filter="float16[2, 2, 16, 2]", target={"engines": ("warpgroups",)}),

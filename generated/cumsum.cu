@@ -118,14 +118,14 @@ __device__ inline State shuffle(State state, int lane) {
   return state;
 }
 
-// The combination of every lane up to this one.
-template <typename State, typename Combine>
+// The combination of every lane up to this one, in each group of LANES.
+template <int LANES, typename State, typename Combine>
 __device__ inline State scan_in_warp(State state, Combine combine) {
   const int lane = threadIdx.x % 32;
   #pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
+  for (int distance = 1; distance < LANES; distance *= 2) {
     const State earlier = shuffle(state, (lane - distance) & 31);
-    if (lane >= distance) state = combine(earlier, state);
+    if (lane % LANES >= distance) state = combine(earlier, state);
   }
   return state;
 }
@@ -134,7 +134,7 @@ __device__ inline State scan_in_warp(State state, Combine combine) {
 template <typename State, typename Combine>
 __device__ inline State advance_in_warp(State& carry, State own, Combine combine) {
   const int lane = threadIdx.x % 32;
-  const State through = combine(carry, scan_in_warp(own, combine));
+  const State through = combine(carry, scan_in_warp<32>(own, combine));
   const State earlier = shuffle(through, (lane - 1) & 31);
   const State before = lane > 0 ? earlier : carry;
   carry = shuffle(through, 31);
@@ -178,35 +178,38 @@ __device__ inline State await_state(const volatile uint64* cells) {
   return state;
 }
 
-// For one warp: the totals of the row's earlier tiles. They form a tree with 32 branches at each
-// level, whose last branch publishes the sum. So the order of additions is the same on every run,
+// For a group of LANES: the totals of the row's earlier tiles. They form a tree with a branch for each
+// lane, whose last branch publishes the sum. So the order of additions is the same on every run,
 // and no chain of waiting is longer than the tree is high.
-template <typename State, typename Combine>
+template <int LANES, typename State, typename Combine>
 __device__ inline State tiles_before(State total, State nothing, Combine combine, uint64* cells,
-                                     uint32 place, uint32 count) {
+                                     uint32 place, uint32 count, bool closes = true) {
   constexpr int WORDS = sizeof(State) / 4;
-  const uint32 lane = threadIdx.x;
+  const uint32 lane = threadIdx.x % LANES;
   State before = nothing;
-  for (bool closes = true; count > 1; cells += count * WORDS, count = (count + 31) / 32, place /= 32) {
+  for (; count > 1; cells += count * WORDS, count = (count + LANES - 1) / LANES, place /= LANES) {
     if (closes && lane == 0) publish_state(cells + place * WORDS, total);
-    const uint32 elders = place % 32;
+    const uint32 elders = place % LANES;
     State earlier = lane < elders ? await_state<State>(cells + (place - elders + lane) * WORDS) : nothing;
-    earlier = shuffle(scan_in_warp(earlier, combine), 31);
+    earlier = shuffle(scan_in_warp<LANES>(earlier, combine), threadIdx.x % 32 | (LANES - 1));
     before = combine(earlier, before);
     total = combine(earlier, total);
-    closes &= elders == 31;
+    closes &= elders == LANES - 1;
   }
   return before;
 }
 
+// For one thread: whether every other tile has finished with the cells.
+__device__ inline bool is_last_to_finish(uint32* counter, uint32 tiles) {
+  __threadfence();
+  const bool is_last = atomicInc(counter, tiles - 1) == tiles - 1;
+  if (is_last) __threadfence();
+  return is_last;
+}
+
 // For one warp: the last tile to have finished with a row's cells leaves them as zeros.
 __device__ inline void clear_if_last(uint64* cells, uint32 count, uint32* counter, uint32 tiles) {
-  uint32 arrivals = 0;
-  if (threadIdx.x == 0) {
-    __threadfence();
-    arrivals = atomicInc(counter, tiles - 1) + 1;
-  }
-  if (shuffle(arrivals, 0) < tiles) return;
+  if (!shuffle(uint32(threadIdx.x == 0 && is_last_to_finish(counter, tiles)), 0)) return;
   __threadfence();
   for (uint32 i = threadIdx.x; i < count; i += 32) cells[i] = 0;
 }
@@ -298,7 +301,7 @@ cumsum_kernel(
   __shared__ State partial;
   uint64* const states = atomic_cells + uint64(step) * row_cells;
   if (threadIdx.x < 32) {
-    const State earlier = tiles_before(carry, nothing, combine, states, tile, tiles);
+    const State earlier = tiles_before<32>(carry, nothing, combine, states, tile, tiles);
     if (threadIdx.x == 0) partial = earlier;
   }
   __syncthreads();

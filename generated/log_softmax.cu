@@ -147,6 +147,11 @@ __device__ inline void store(T* memory, const Value (&values)[N]) {
   }
 }
 
+#ifdef __CUDACC__
+// Brings a line into the L2 cache, without waiting for it.
+__device__ inline void prefetch(const void* memory) { asm volatile("prefetch.global.L2 [%0];" ::"l"(memory)); }
+#endif
+
 // Another lane's state.
 template <typename State>
 __device__ inline State shuffle(State state, int lane) {
@@ -221,10 +226,12 @@ __device__ inline State combine_in_cluster(const State* own, Combine combine) {
 extern "C" __global__ void __launch_bounds__(512, 2) __cluster_dims__(4, 1, 1)
 log_softmax_kernel(
     const bfloat16* __restrict__ x, bfloat16* __restrict__ y, int batch_size, int k_packs,
-    int members, int x_batch_stride) {
+    int members, int tiles_ahead, int x_batch_stride) {
   constexpr int THREADS = 512;
   const uint32 block = blockIdx.x;
   const int TEAM = members;
+  constexpr int TEAMS = 1;
+  const uint32 team = 0;
   const uint32 member = threadIdx.x;
   const uint32 tile = block / 4;
   const uint32 split = block % 4;
@@ -253,6 +260,18 @@ log_softmax_kernel(
     if (item >= k_packs) continue;
     const int k = item * 8;
     x_pack[u] = load<8, 16>(&x[batch * x_batch_stride + k]);
+  }
+
+  // Start a later tile on its way to the L2 cache, so that memory stays busy while this block waits.
+  if (const uint32 other = (tile + tiles_ahead) * TEAMS + team; other < batch_size) {
+    const int batch = other;
+    #pragma unroll
+    for (int u = 0; u < 8; ++u) {
+      const uint32 item = first + u * (4 * TEAM);
+      if (item >= k_packs) continue;
+      const int k = item * 8;
+      prefetch(&x[batch * x_batch_stride + k]);
+    }
   }
   #pragma unroll
   for (int u = 0; u < 8; ++u) {

@@ -69,6 +69,12 @@ class Target:
     held_threads: int = 512
     # The most that a held row and what only its stores read may fill together.
     batched_registers: int = 48
+    # How far ahead a block that waits for others prefetches. Much more falls out of the cache before its use.
+    tile_prefetch_bytes: int = 4 * 2**20
+    # What a held row and its cross states usually fill, and the most that they may.
+    crossing_registers: tuple[int, int] = (56, 96)
+    # The stored copies of cross states may take this share of the bytes that are read.
+    crossing_share: float = 1 / 4
     # A reduction with few results is split until it has this many blocks for each that can run.
     waves: float = 1
     # One whose last wave would be mostly empty is split into this many instead.
@@ -77,7 +83,7 @@ class Target:
     scratch_share: float = 1 / 128
     # The bytes of states that a thread of a scan holds, and the rows that are enough for a thread each.
     scan_bytes: int = 128
-    serial_scans: int = 8192
+    serial_scans: int = 28_000
     prefetch_bytes: int = 8 * 2**20
     # The bytes of keys that a thread sorts, and that a block does.
     sort_bytes: int = 128

@@ -15,6 +15,7 @@ _FILES = (
     "numbers",
     "functions",
     "memory",
+    "straddles",
     "teams",
     "scans",
     "keys",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kgen.emit.parts import Part, Registers, Unrolled, bare, lane_of
+from kgen.emit.parts import Part, Registers, Unrolled, bare, lane_of, loading_past_end
 from kgen.emit.printer import Scope
 from kgen.ir.nodes import Node
 from kgen.schedule.maps import Map, Plain
@@ -18,6 +18,10 @@ class Pointwise:
     loads: list[Registers]
     loops: list[Unrolled]
     body: str
+
+    @property
+    def loading_past_end(self) -> str:
+        return loading_past_end(self.loads)
 
 
 def pointwise(scope: Scope, part: Part, stores: Sequence[Node] = ()) -> Pointwise:

@@ -31,6 +31,7 @@ _SKELETON = """
     start states step tally target_key team through ticket tile u unsorted v warp_states
 """
 LOOPS_LOCALS = "half height leaf prefetch_ahead rest steps threaded vector_exp width"
+COLUMN_SCAN_LOCALS = "exists is_last next row_states strip strip_cells"
 PRODUCT_LOCALS = """
     batch_start column corner depth end_column end_term filled first_column first_row first_term group_row
     later line matrix present ring side steps sum sum_column sum_row term tiles values wanted warp warp_column

@@ -1,5 +1,6 @@
 """What templates are told about a walk: its packs in registers, and the statements that use them."""
 
+import math
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -169,6 +170,23 @@ class Part:
 
     def loads(self, used: set[Node]) -> list[Registers]:
         return [r for r in self.registers if r.is_read and r.patch.access in used]
+
+
+def points(loops: Sequence[Unrolled]) -> int:
+    return math.prod(extent for _, extent in loops)
+
+
+def subscript(loops: Sequence[Unrolled]) -> str:
+    """Numbers the points of some unrolled loops."""
+    return f"[{spell_sum((Code(name), points(loops[i + 1 :])) for i, (name, _) in enumerate(loops))}]"
+
+
+def loading_past_end(loads: Sequence[Registers]) -> str:
+    """What a batch of loads does at a step past the end: "skip" it, or "repeat" the last step.
+
+    Loads with no branch around them overlap with each other. One plain instruction is predicated anyway.
+    """
+    return "skip" if len(loads) == 1 and loads[0].is_one_instruction else "repeat"
 
 
 def bare(scope: Scope, walk: Walk) -> Part:

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from kgen.dtypes import BOOL, INT64, DType
-from kgen.emit.names import LOOPS_LOCALS, PAIRS_LOCALS, PRODUCT_LOCALS, Names
+from kgen.emit.names import COLUMN_SCAN_LOCALS, LOOPS_LOCALS, PAIRS_LOCALS, PRODUCT_LOCALS, Names
 from kgen.emit.spelling import (
     Code,
     c_type,
@@ -25,13 +25,19 @@ from kgen.lower.nest import Buffer, Field, Fold, Read, Scalar, Store
 from kgen.schedule.contract import Contract
 from kgen.schedule.loops import Loops
 from kgen.schedule.pairs import PairTiles
+from kgen.schedule.scans import ColumnScan
 from kgen.tile.kernel import Kernel
 from kgen.tile.operands import Operand
 from kgen.tile.walks import Address, Int
 
 # A longer expression gets a variable.
 _LONGEST = 56
-_LOCALS: dict[type, str] = {Contract: PRODUCT_LOCALS, Loops: LOOPS_LOCALS, PairTiles: PAIRS_LOCALS}
+_LOCALS: dict[type, str] = {
+    Contract: PRODUCT_LOCALS,
+    Loops: LOOPS_LOCALS,
+    PairTiles: PAIRS_LOCALS,
+    ColumnScan: COLUMN_SCAN_LOCALS,
+}
 _MASK = Slot(BOOL, "arg", "is selected")
 
 # The C++ place that holds each field of a state.
@@ -184,7 +190,7 @@ class Scope:
 
     def values(self, roots: Sequence[Node], keep: bool = False) -> list[Code]:
         """Prints what the roots need. With `keep`, the roots get variables too."""
-        order = schedule(roots, self._is_known)
+        order = schedule(roots, self.is_known)
         uses = Counter([*roots, *(operand for node in order for operand in operands(node))])
         kept = {*(roots if keep else ()), *(o for n in order if isinstance(n, Fold) for o in operands(n))}
         inline: dict[Node, Code] = {}
@@ -207,7 +213,7 @@ class Scope:
             inline[node] = code
         return [code_of(root) for root in roots]
 
-    def _is_known(self, node: Node) -> bool:
+    def is_known(self, node: Node) -> bool:
         fold = node.fold if isinstance(node, Field) else node
         return node in self.known or fold in self.states or isinstance(node, Const | Scalar | Address)
 

@@ -1,18 +1,28 @@
 """What the reduce template is told: for each stage, its state and how a batch of loads enters it."""
 
-import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kgen.emit.parts import Part, Registers, Unrolled, lane_of
+from kgen.emit.parts import Part, Registers, Unrolled, lane_of, loading_past_end, points, subscript
 from kgen.emit.printer import Scope, State, invariants, operands, schedule
-from kgen.emit.spelling import Code, c_type, spell_sum
-from kgen.emit.states import StateType, state_type
+from kgen.emit.spelling import Code, c_type
+from kgen.emit.states import States, StateType, state_type
+from kgen.emit.teams import numbering_of
 from kgen.ir.nodes import Apply, Const, Node, Reducer, Sweep, is_call, merges_by
 from kgen.lower.nest import MAX_BATCH, Field, Fold, Read, Scalar
-from kgen.schedule.reductions import TeamReduce
+from kgen.schedule.reductions import Crossing, TeamReduce
+from kgen.tile.combining import InWarp
+from kgen.tile.packing import WORD
 from kgen.tile.walks import Address, Walk
+
+# What the last pass over a row does, by whether it stores the row and whether it has cross folds.
+_LAST_PASSES = {
+    (True, False): "Write the row",
+    (False, True): "Fold the row into the states across rows",
+    (True, True): "Write the row, and fold it into the states across rows",
+}
 
 
 @dataclass(frozen=True)
@@ -41,22 +51,61 @@ class Batch:
     """One part's loads entering the states of a stage, or feeding the stores along the row."""
 
     part: Part
-    # The unrolled loops within a pack.
+    # The unrolled loops over a thread's results, and those along the row within a pack.
+    result_loops: list[Unrolled]
     loops: list[Unrolled]
-    is_last: bool
+    # How far apart its steps are, and the macro of the loop around it if the row is not held.
+    apart: str
+    loop: str | None
     loads: list[Registers] = field(default_factory=list)
+    # Loads that wait until their own step, for want of registers.
+    late_loads: list[Registers] = field(default_factory=list)
+    straddling: list[Registers] = field(default_factory=list)
+    # The loops over results, if they run inside each step. They then share its test for the row's end.
+    inner_result_loops: list[Unrolled] = field(default_factory=list)
     declarations: list[str] = field(default_factory=list)
     start: str = ""
     # For each sweep, the statements for an element and those that follow the last.
     sweeps: list[tuple[str, str]] = field(default_factory=list)
     merge: str = ""
 
+    @property
+    def past_end(self) -> str | None:
+        return None if self.loop in ("whole_batches", "straddling_batches") else "skip"
+
+    @property
+    def loading_past_end(self) -> str | None:
+        return self.past_end and loading_past_end(self.loads)
+
 
 @dataclass(frozen=True)
 class Stage:
-    type: StateType
+    title: str
+    states: States
     hoisted: Hoisted
     batches: list[Batch]
+
+
+@dataclass(frozen=True)
+class CrossStates:
+    """The array with a state for each point of one part's batch, and the shared memory that combines it."""
+
+    struct: str
+    name: str
+    shared: str
+    unroll: int
+    points: int
+
+
+@dataclass(frozen=True)
+class Crossed:
+    type: StateType
+    states: list[CrossStates]
+    # Which copy of the states a thread stores, if it stores any, and the stores.
+    part: str
+    stores_if: str
+    batches: list[Batch]
+    reuses_memory: bool
 
 
 @dataclass
@@ -65,9 +114,10 @@ class _Progress:
 
     part: Part
     ordered: bool
-    is_last: bool = False
+    loop: str | None
     loaded: set[Node] = field(default_factory=set)
     kept: dict[Node, Code] = field(default_factory=dict)
+    crossed: dict[Fold, State] = field(default_factory=dict)
 
 
 class _Describer:
@@ -76,38 +126,45 @@ class _Describer:
         nest = self.nest
         self.lane = lane_of(tiling.results if tiling.across else tiling.packs)
         self.result_loops = self._unrolled(scope, nest.parallel)
-        extents = [extent for _, extent in self.result_loops]
-        self.results = math.prod(extents)
-        terms = ((Code(name), math.prod(extents[i + 1 :])) for i, (name, _) in enumerate(self.result_loops))
-        self.subscript = f"[{spell_sum(terms)}]" if self.result_loops else ""
+        self.results = points(self.result_loops)
+        self.subscript = subscript(self.result_loops) if self.result_loops else ""
+        self.numbering = numbering_of(scope.symbols, tiling)
 
         fixed = [patch for patch in tiling.packs.patches if not nest.along_row(patch.access)]
         self.row_part = Part(scope, tiling.results, self.lane, fixed, False, "row")
         self.scope = scope
         scope.known.update(self.row_part.known)
         self.progress = self._parts()
-        self.row_stores = [store for store in nest.stores if nest.along_row(store)]
+        self.row_stores = nest.row_stores
+        # What the last pass over the row works out.
+        self.last = [
+            *(store.children[1] for store in self.row_stores),
+            *(c for fold in nest.cross_folds for c in fold.children),
+        ]
 
     def _parts(self) -> list[_Progress]:
         """A pass over the row. One that streams ends with a batch that may not be full."""
         tiling, packs = self.tiling, self.tiling.packs
-        parts = [self._progress(packs, tiling.held or packs.unroll > 1, "pack")]
-        if not tiling.held and packs.unroll > 1:
-            last = self._progress(
-                replace(packs, unroll=1) if tiling.across else packs, not tiling.across, "pack"
-            )
-            parts.append(replace(last, is_last=True))
+        loops: list[tuple[Walk, str | None]]
+        if tiling.held:
+            loops = [(packs, None)]
+        elif packs.unroll == 1:
+            loops = [(packs, "single_steps")]
+        else:
+            last = (replace(packs, unroll=1), "last_steps") if tiling.across else (packs, "last_batch")
+            loops = [(packs, "straddling_batches" if tiling.straddles else "whole_batches"), last]
         if tiling.edges:
-            parts.append(self._progress(tiling.edges, tiling.held, "edge"))
-        return parts
+            loops.append((tiling.edges, None if tiling.held else "single_steps"))
+        return [self._progress(walk, loop) for walk, loop in loops]
 
     def _unrolled(self, scope: Scope, loops: Sequence[str]) -> list[Unrolled]:
         return self.lane.unrolled(scope, sorted(loops, key=lambda loop: loop != self.lane.loop))
 
-    def _progress(self, walk: Walk, looped: bool, noun: str) -> _Progress:
+    def _progress(self, walk: Walk, loop: str | None) -> _Progress:
+        looped, noun = loop not in ("single_steps", "last_steps"), "edge" if walk.skip else "pack"
         lane = self.lane if self.tiling.across else lane_of(walk)
         patches = [patch for patch in walk.patches if self.nest.along_row(patch.access)]
-        return _Progress(Part(self.scope, walk, lane, patches, looped, noun), ordered=walk.skip is None)
+        return _Progress(Part(self.scope, walk, lane, patches, looped, noun), walk.skip is None, loop)
 
     def _per_result(self) -> Scope:
         return self.lane.entered(self.scope) if self.tiling.across else self.scope.block()
@@ -136,13 +193,19 @@ class _Describer:
         later = [
             child for stage in self.nest.stages[number + 1 :] for fold in stage for child in fold.children
         ]
-        batches = [self._batch(progress, places, [*later, *self.row_stores]) for progress in self.progress]
+        batches = [self._batch(progress, places, [*later, *self.last]) for progress in self.progress]
         scope.states.update(places.items())
-        return Stage(state, hoisted, batches)
+        steps, length = self.tiling.combining[number], self.results if self.result_loops else None
+        title = f"Stage {suffix}: {state.title}" if suffix else f"The state of {state.title}"
+        return Stage(title, States(state, scope.symbols.names, steps, length), hoisted, batches)
 
     def _begin(self, progress: _Progress) -> Batch:
         loops = sorted(self.nest.row, key=lambda loop: loop != progress.part.lane.loop)
-        return Batch(progress.part, progress.part.lane.unrolled(self.scope, loops), progress.is_last)
+        blocks = self.numbering.blocks * self.tiling.held
+        within = progress.part.lane.unrolled(self.scope, loops)
+        return Batch(
+            progress.part, self.result_loops, within, f"({blocks}TEAM)" if blocks else "TEAM", progress.loop
+        )
 
     def _element(self, progress: _Progress, around: Scope) -> Scope:
         inner = progress.part.entered(around)
@@ -151,6 +214,9 @@ class _Describer:
 
     def _finish(self, batch: Batch, progress: _Progress, used: set[Node]) -> Batch:
         batch.loads = progress.part.loads(used - progress.loaded)
+        if batch.loop == "straddling_batches":
+            batch.straddling = [r for r in batch.loads if r.patch.run and r.patch.alignment < WORD]
+            batch.loads = [registers for registers in batch.loads if registers not in batch.straddling]
         progress.loaded |= used
         self.scope.used |= used
         return batch
@@ -158,16 +224,20 @@ class _Describer:
     def _batch(self, progress: _Progress, places: dict[Fold, State], later: Sequence[Node]) -> Batch:
         batch, around = self._begin(progress), self.scope.block()
         around.used = set()
-        points = progress.part.walk.unroll * math.prod(extent for _, extent in batch.loops)
+        elements = progress.part.walk.unroll * points(batch.loops)
         fresh = self.tiling.held and progress is self.progress[0]
         ways: list[tuple[Fold, Reducer, Sequence[Sweep | None], State]] = []
         for fold, state in places.items():
             reducer = fold.reducer
             sweeps: Sequence[Sweep | None] = reducer.sweeps
-            narrow = fold.batch if fold.batch and points <= MAX_BATCH else reducer
-            if not sweeps or (reducer.ordered and not progress.ordered) or (len(sweeps) > 1 and points == 1):
+            narrow = fold.batch if fold.batch and elements <= MAX_BATCH else reducer
+            if (
+                not sweeps
+                or (reducer.ordered and not progress.ordered)
+                or (len(sweeps) > 1 and elements == 1)
+            ):
                 ways.append((fold, reducer, [None], state))
-            elif len(sweeps) > 1 or (points > 1 and merges_by(reducer, 0) == "add"):
+            elif len(sweeps) > 1 or (elements > 1 and merges_by(reducer, 0) == "add"):
                 # A batch's own sum is narrower than the whole, and rounds less.
                 apart = not fresh or narrow.fields != reducer.fields
                 ways.append((fold, narrow, narrow.sweeps, around.start(narrow) if apart else state))
@@ -199,6 +269,8 @@ class _Describer:
                 }
                 around.merge(fold.reducer, places[fold], widened)
         batch.merge = around.text()
+        if self.tiling.held and not (batch.start or batch.merge):
+            batch.result_loops, batch.inner_result_loops = [], batch.result_loops
         if self.tiling.held:
             self.scope.variables |= around.variables  # A held row has no loop around its batches.
         return self._finish(batch, progress, around.used)
@@ -231,32 +303,97 @@ class _Describer:
     def storing(self, progress: _Progress) -> Batch:
         batch, inner = self._begin(progress), self._element(progress, self.scope)
         inner.used = set()
+        self._share_with_cross_folds(inner)
         inner.stores(self.row_stores)
+        for fold, state in progress.crossed.items():
+            reducer = fold.reducer
+            sweep = reducer.sweeps[0] if len(reducer.sweeps) == 1 and not reducer.ordered else None
+            inner.take_in(fold, reducer, sweep, state)
         batch.sweeps.append((inner.text(), ""))
         return self._finish(batch, progress, inner.used)
 
+    def _share_with_cross_folds(self, inner: Scope) -> None:
+        """Gives a variable to each value that more than one store or cross fold needs."""
+        users = [
+            [store.children[1] for store in self.row_stores],
+            *(f.children for f in self.nest.cross_folds),
+        ]
+        needs = Counter(node for roots in users for node in schedule(roots, inner.is_known))
+        inner.values(
+            [node for node, times in needs.items() if times > 1 and not isinstance(node, Fold)], keep=True
+        )
+
+    def crossed(self, crossing: Crossing) -> Crossed:
+        """The cross states, which come before any tile and are stored after the last."""
+        scope, tiling, folds = self.scope, self.tiling, self.nest.cross_folds
+        state, arrays, batches = state_type(scope, folds, "Cross"), [], []
+        for progress, walk in zip(self.progress, crossing.walks, strict=True):
+            noun, batch = progress.part.noun, self._begin(self._progress(walk, None))
+            name, shared = (scope.symbols.names.of((n, noun), f"{n}_{noun}") for n in ("cross", "shared"))
+            arrays.append(CrossStates(f"State{state.suffix}", name, shared, walk.unroll, points(batch.loops)))
+            progress.crossed = {f: state.places(f, f"{name}[u]{subscript(batch.loops)}") for f in folds}
+            inner = batch.part.entered(scope)
+            inner.states.update(progress.crossed.items())
+            inner.stores(self.nest.cross_stores)
+            batches.append(replace(batch, result_loops=[], sweeps=[(inner.text(), "")]))
+        part = "start" if crossing.by_block or tiling.teams == 1 else "start * TEAMS + team"
+        stores_if = "team == 0" if crossing.by_block else "member < TEAM" * self.numbering.has_spare_threads
+        in_memory = any(not isinstance(step, InWarp) for steps in tiling.combining for step in steps)
+        return Crossed(state, arrays, part, stores_if, batches, in_memory and tiling.needs().cluster == 1)
+
+    def _summary(self) -> str:
+        tiling = self.tiling
+        members = self.scope.symbols.number(tiling.members)
+        shown = members if isinstance(members, int) else f"`{members}`"
+        return (
+            ("One thread" if members == 1 else f"A team of {shown} threads")
+            + " in each of several blocks" * bool(tiling.split)
+            + (f" takes {self.results} rows" if self.result_loops else " takes a row")
+            + " at a time" * bool(tiling.crossing)
+            + ", held in registers" * tiling.held
+            + "."
+        )
+
     def describe(self) -> dict[str, Any]:
-        stages = [self.stage(number) for number in range(len(self.nest.stages))]
-        hoisted = self.hoist(store.children[1] for store in self.row_stores)
-        storing = [self.storing(progress) for progress in self.progress if self.row_stores]
-        # What comes from memory is asked for at once. What all rows share waits in the cache.
-        for i, first in enumerate(stages[0].batches):
-            for batch in [*(stage.batches[i] for stage in stages[1:]), *storing[i : i + 1]]:
-                streamed = [r for r in batch.loads if r.patch.access.axes >= set(self.nest.parallel)]
-                first.loads += streamed
-                batch.loads = [registers for registers in batch.loads if registers not in streamed]
+        nest, tiling = self.nest, self.tiling
+        how = tiling.split and tiling.split.how
+        crossed = tiling.crossing and self.crossed(tiling.crossing)
+        stages = [self.stage(number) for number in range(len(nest.stages))]
+        hoisted = self.hoist(self.last)
+        storing = [self.storing(progress) for progress in self.progress if self.last]
+        passes = [*(stage.batches for stage in stages), *[storing] * bool(storing)]
+        self._place_loads(passes)
+        plain = [r for r in passes[0][0].loads if self._is_streamed(r) and not (r.guard or r.setup)]
         epilogue = self._per_result()
-        epilogue.stores([store for store in self.nest.stores if store not in self.row_stores])
+        epilogue.stores(nest.result_stores)
         return {
-            "results": self.results,
+            "summary": self._summary(),
+            "numbering": self.numbering,
             "result_loops": self.result_loops,
             "row_loads": self.row_part.loads(self.scope.used),
             "row_part": self.row_part,
-            "stages": stages,
+            "prefetched": plain if tiling.ahead else [],
+            "first_batch": passes[0][0],
+            "stages": [replace(stage, batches=[]) for stage in stages] if how == "second_pass" else stages,
             "hoisted": hoisted,
             "storing": storing,
-            "epilogue": epilogue.text(),
+            "storing_title": _LAST_PASSES.get((bool(self.row_stores), bool(crossed))),
+            "epilogue": "" if how == "first_pass" else epilogue.text(),
+            "crossing": crossed,
         }
+
+    def _place_loads(self, passes: Sequence[Sequence[Batch]]) -> None:
+        """What comes from memory is asked for in the first pass. What all rows share waits in the cache."""
+        for first, *later in zip(*passes, strict=True):
+            for batch in later:
+                streamed = [r for r in batch.loads if self._is_streamed(r)]
+                first.loads += streamed
+                batch.loads = [registers for registers in batch.loads if registers not in streamed]
+            if self.tiling.crowded and self.last and later:
+                later[-1].loads, later[-1].late_loads = [], later[-1].loads
+
+    def _is_streamed(self, registers: Registers) -> bool:
+        return registers.patch.access.axes >= set(self.nest.parallel)
 
 
 def _repeated(roots: Sequence[Node]) -> list[Node]:

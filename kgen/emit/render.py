@@ -19,7 +19,7 @@ from kgen.emit.pairs import describe_pairs
 from kgen.emit.printer import Scope, Symbols
 from kgen.emit.products import describe_product, wgmma_forms
 from kgen.emit.reductions import describe_reduce
-from kgen.emit.scans import describe_scan
+from kgen.emit.scans import describe_column_scan, describe_scan
 from kgen.emit.spelling import c_type
 from kgen.emit.tidy import tidy
 from kgen.emit.transposes import describe_skewed_tile, describe_tile
@@ -32,7 +32,7 @@ from kgen.schedule.maps import Map, Plain
 from kgen.schedule.orders import LongSort, Select, TeamSort, TeamTop
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.reductions import TeamReduce
-from kgen.schedule.scans import TeamScan
+from kgen.schedule.scans import ColumnScan, TeamScan
 from kgen.schedule.transposes import SkewedTile, Tile
 from kgen.tile.kernel import BINS, CELLS, COUNTERS, KEYS, PARTIALS, TALLIES, Kernel
 from kgen.tile.packing import PACK_BYTES
@@ -45,6 +45,7 @@ _SKELETONS: dict[type, tuple[str, Any]] = {
     SkewedTile: ("skewed_tile.cu.j2", describe_skewed_tile),
     TeamReduce: ("reduce.cu.j2", describe_reduce),
     TeamScan: ("scan.cu.j2", describe_scan),
+    ColumnScan: ("column_scan.cu.j2", describe_column_scan),
     TeamSort: ("sort.cu.j2", describe_order),
     TeamTop: ("top.cu.j2", describe_top),
     Select: ("select.cu.j2", describe_order),

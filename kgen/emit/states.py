@@ -9,6 +9,7 @@ from kgen.emit.printer import Scope, State
 from kgen.emit.spelling import Code, c_type
 from kgen.ir.nodes import Node, Owner, merges_by
 from kgen.lower.nest import Fold
+from kgen.tile.combining import ATOMIC_CELLS, Combine
 
 _SIDES: tuple[tuple[Owner, str], ...] = (("a", "lhs"), ("b", "rhs"))
 
@@ -20,7 +21,8 @@ class StateField:
     size: int
     empty: str
     combined: str
-    merges_by: str | None
+    # The primitive that merges it atomically, if there is one.
+    cell: str | None
 
 
 @dataclass(frozen=True)
@@ -45,9 +47,60 @@ class StateType:
         return {field: f"{struct}.{member}" for field, member in self.members[fold].items()}
 
 
+@dataclass(frozen=True)
+class States:
+    """A thread's states for one stage, and the steps that combine them with other threads'."""
+
+    type: StateType
+    names: Names
+    steps: Sequence[Combine]
+    # How many results the thread has, if it keeps them in an array.
+    length: int | None = None
+
+    @property
+    def struct(self) -> str:
+        return f"State{self.type.suffix}"
+
+    @property
+    def count(self) -> int:
+        return self.length or 1
+
+    @property
+    def loops(self) -> list[tuple[str, int]]:
+        return [("r", self.length)] if self.length else []
+
+    @property
+    def dimensions(self) -> str:
+        return f"[{self.length}]" if self.length else ""
+
+    @property
+    def at(self) -> str:
+        return "[r]" if self.length else ""
+
+    @property
+    def own(self) -> str:
+        return self.type.state + self.at
+
+    @property
+    def pointer(self) -> str:
+        return self.type.state if self.length else f"&{self.type.state}"
+
+    @property
+    def combines(self) -> bool:
+        return any(step.combines for step in self.steps)
+
+    @property
+    def memories(self) -> list[str]:
+        return list(dict.fromkeys(step.memory for step in self.steps if step.memory))
+
+    def name(self, noun: str) -> str:
+        return self.names.of((noun, self.type.suffix), noun + self.type.suffix)
+
+
 def state_type(scope: Scope, folds: Sequence[Fold], suffix: str = "") -> StateType:
     state, empty, combine = (
-        scope.symbols.names.of((n, suffix), n + suffix) for n in ("state", "nothing", "combine")
+        scope.symbols.names.of((n, suffix), n + "_" * suffix.isalpha() + suffix)
+        for n in ("state", "nothing", "combine")
     )
     taken, combining = Names(), scope.block()
     fields, members = [], {}
@@ -70,7 +123,13 @@ def state_type(scope: Scope, folds: Sequence[Fold], suffix: str = "") -> StateTy
             dtype = INT32 if slot.dtype is BOOL else slot.dtype  # States move as whole words.
             texts = nothing[i].text, combined[i].text
             fields.append(
-                StateField(names[slot.name], c_type(dtype), dtype.size, *texts, merges_by(reducer, i))
+                StateField(
+                    names[slot.name],
+                    c_type(dtype),
+                    dtype.size,
+                    *texts,
+                    ATOMIC_CELLS.get(merges_by(reducer, i) or ""),
+                )
             )
     fields.sort(key=lambda field: -field.size)
     title = ", ".join(dict.fromkeys(fold.reducer.name for fold in folds))

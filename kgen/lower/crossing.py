@@ -1,21 +1,34 @@
-"""Gives the folds that run across a nest's rows a nest of their own."""
+"""Rewrites for a nest that works in two directions: along its rows, and across them."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count
 
-from kgen.ir.nodes import Node, walk
+from kgen.dtypes import BOOL
+from kgen.ir.nodes import Node, Slot, walk
 from kgen.lower.loops import simplify_loops
-from kgen.lower.nest import Buffer, Fold, Nest, Read, Store, dense_strides, position
+from kgen.lower.nest import Buffer, Fold, Nest, Read, Store
+from kgen.lower.reductions import field
+from kgen.lower.splits import dense_position
 
 
 def split_cross_folds(nest: Nest, tag: str) -> tuple[Nest, Nest]:
-    """The nest without its cross folds, and then its transpose, in which they are the outer folds.
+    """The nest without its cross folds, and then its transpose, in which they are the outer folds."""
+    needed = [child for fold in nest.cross_folds for child in fold.children]
+    first, rest = _split_off(nest, nest.cross_stores, needed, tag)
+    return first, simplify_loops(transposed(rest))
 
-    The first stores whatever the second needs from the folds of each row. It may have no stores at all.
-    """
-    inside = set(walk(child for fold in nest.cross_folds for child in fold.children))
-    stores = [store for store in nest.stores if store not in nest.cross_stores]
-    strides = dense_strides(nest.extents[loop] for loop in nest.parallel)
-    at = position(0, zip(nest.parallel, strides, strict=True))
+
+def split_row_stores(nest: Nest, tag: str) -> tuple[Nest, Nest]:
+    """The nest without its stores along the row, and then a map that makes those."""
+    first, rest = _split_off(nest, nest.row_stores, nest.row_stores, tag)
+    return first, simplify_loops(replace(rest, parallel=nest.parallel + nest.row, row=()))
+
+
+def _split_off(nest: Nest, late: tuple[Node, ...], needed: Sequence[Node], tag: str) -> tuple[Nest, Nest]:
+    """The first nest stores what `needed` takes from the folds of each row. It may have no stores at all."""
+    inside, stores = set(walk(needed)), [store for store in nest.stores if store not in late]
+    at = dense_position(nest, nest.parallel)
 
     def is_found(node: Node) -> bool:
         of_row = nest.levels[node] > 0 and node.axes <= set(nest.parallel)
@@ -28,8 +41,50 @@ def split_cross_folds(nest: Nest, tag: str) -> tuple[Nest, Nest]:
         stores.append(Store(old.dtype, buffer, at, old))
         return Read(old.dtype, buffer, at)
 
-    across = replace(nest, stores=nest.cross_stores).rewritten(read_back, is_found)
-    along = replace(nest, stores=tuple(stores))
-    if not along.stages:
-        along = replace(along, parallel=nest.parallel + nest.row, row=())
-    return simplify_loops(along), simplify_loops(replace(across, parallel=nest.row, row=nest.parallel))
+    rest = replace(nest, stores=late).rewritten(read_back, is_found)
+    first = replace(nest, stores=tuple(stores))
+    if not (first.stages or first.cross_folds):
+        first = replace(first, parallel=nest.parallel + nest.row, row=())
+    return simplify_loops(first), rest
+
+
+def transposed(nest: Nest) -> Nest:
+    """The nest with its outer folds as cross folds, and its cross folds as outer ones."""
+    return replace(nest, parallel=nest.row, row=nest.parallel)
+
+
+def is_separable(nest: Nest) -> bool:
+    """Whether nothing along a row waits for that row's folds, so that it can be taken in pieces."""
+    waiting = [*nest.cross_folds, *nest.row_stores]
+    return len(nest.stages) <= 1 and not any(nest.levels[node] for node in waiting)
+
+
+@dataclass(frozen=True)
+class StoredStates:
+    # Stores a copy of each state for every point of `loop`, which its kernel must define.
+    first: Nest
+    loop: str
+    # Combines the copies, and makes the stores that needed those folds.
+    rest: Nest
+
+
+def store_states(nest: Nest, folds: Sequence[Fold], copies: int, tag: str) -> StoredStates:
+    """Leaves it to a second nest to finish some folds, which are all outer folds or all cross folds."""
+    crosses = nest.is_cross(folds[0])
+    kept, late = (nest.row, nest.cross_stores) if crosses else (nest.parallel, nest.result_stores)
+    loop = next(name for number in count() if (name := f"part#{number}") not in nest.extents)
+    nest = replace(nest, extents={**nest.extents, loop: copies})
+    at = dense_position(nest, (loop, *kept))
+    stores = [store for store in nest.stores if store not in late]
+    merged: dict[Node, Node] = {}
+    for fold in folds:
+        reducer, reads = fold.reducer, []
+        for slot in reducer.fields:
+            buffer = Buffer(f"partial_{slot.name} {tag}.{len(stores)}", slot.dtype)
+            stores.append(Store(slot.dtype, buffer, at, field(fold, slot.name)))
+            reads.append(Read(slot.dtype, buffer, at))
+        args = tuple(Slot(slot.dtype, "arg", slot.name) for slot in reducer.fields)
+        merging = replace(reducer, args=args, lift=args, sweeps=(), ordered=False)
+        merged[fold] = Fold(BOOL, merging, (loop,), tuple(reads))
+    rest = replace(nest, parallel=kept, row=(loop,), stores=late).rewritten(merged.get, merged.__contains__)
+    return StoredStates(replace(nest, stores=tuple(stores)), loop, simplify_loops(rest))

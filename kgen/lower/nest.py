@@ -210,8 +210,19 @@ class Nest:
 
     @cached_property
     def cross_stores(self) -> tuple[Node, ...]:
-        """The stores that wait for every row. They vary along no parallel loop."""
-        return tuple(store for store in self.stores if any(map(self.is_cross, walk([store]))))
+        """Beside cross folds, the stores that vary along no parallel loop. They follow the last row."""
+        stores = self.stores if self.cross_folds else ()
+        return tuple(store for store in stores if store.children[0].axes.isdisjoint(self.parallel))
+
+    @cached_property
+    def row_stores(self) -> tuple[Node, ...]:
+        """The stores at every point of every row."""
+        return tuple(s for s in self.stores if self.along_row(s) and s not in self.cross_stores)
+
+    @cached_property
+    def result_stores(self) -> tuple[Node, ...]:
+        """The stores that are made once for each row."""
+        return tuple(s for s in self.stores if not self.along_row(s) and s not in self.cross_stores)
 
     @cached_property
     def scans(self) -> list[Fold]:
@@ -238,6 +249,9 @@ class Nest:
             and set(node.loops) == set(self.parallel)
             and node.axes <= set(self.row)
         )
+
+    def is_inner(self, fold: Fold) -> bool:
+        return not (fold.running or self.is_outer(fold) or self.is_cross(fold))
 
     def along_row(self, node: Node) -> bool:
         return not node.axes.isdisjoint(self.row)

@@ -13,7 +13,7 @@ from kgen.schedule.maps import Map
 from kgen.schedule.orders import LongSort
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.reductions import TeamReduce
-from kgen.schedule.scans import TeamScan
+from kgen.schedule.scans import ColumnScan, TeamScan
 from kgen.schedule.transposes import Tile
 from kgen.tile.job import Job
 from kgen.tile.kernel import Kernel
@@ -31,7 +31,7 @@ def hindrances(job: Job, kernel: Kernel) -> Iterator[str]:
         yield from _of_product(job, tiling)
     elif find_product(job.nest):
         yield "The product misses tensor cores: it is too small or shallow for tiles, so it is a reduction."
-    if isinstance(tiling, Map | Tile | TeamReduce | TeamScan):
+    if isinstance(tiling, Map | Tile | TeamReduce | TeamScan | ColumnScan):
         patches = reversed([part for part in parts_of(tiling) if isinstance(part, Patch) and part.run])
         packed: dict[Node, Patch] = {patch.access: patch for patch in patches}
         for access in (access for access in job.major if access.buffer.name in job.misalignment):
@@ -47,7 +47,7 @@ def hindrances(job: Job, kernel: Kernel) -> Iterator[str]:
             node for total in tiling.totals for node in total.value.children if isinstance(node, Fold)
         )
     for fold in (fold for fold in job.folds if job.generalised[fold] not in tiled):
-        if not job.nest.is_outer(fold) and not all(isinstance(serial.get(loop), int) for loop in fold.loops):
+        if job.nest.is_inner(fold) and not all(isinstance(serial.get(loop), int) for loop in fold.loops):
             over = ", ".join(map(label_of, fold.loops))
             yield f"The `{fold.reducer.name}` over `{over}` is a serial loop in each thread."
     if kernel.index.size == 8:

@@ -1,13 +1,14 @@
 """Nests to a Plan."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from kgen.ir.scalars import Scalars
 from kgen.lang.spec import Schedule
-from kgen.lower.crossing import split_cross_folds
+from kgen.lower.crossing import is_separable, split_cross_folds, split_row_stores, transposed
 from kgen.lower.nest import Nest, Store, where_of
 from kgen.lower.stages import merge_exponential_sums, split_first_stage
+from kgen.schedule.crossings import plan_crossing
 from kgen.schedule.loops import plan_loops
 from kgen.schedule.maps import plan_map, plan_plain
 from kgen.schedule.orders import plan_order
@@ -18,7 +19,7 @@ from kgen.schedule.scans import plan_scan
 from kgen.target import Target
 from kgen.tile.job import Job, Launch, Step
 from kgen.tile.kernel import Kernel
-from kgen.tile.rows import row_is_short
+from kgen.tile.rows import row_is_short, stores_turn_rows
 from kgen.tile.walks import WARP
 
 
@@ -59,9 +60,7 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
         return step[0], {**step[1], **stored}
 
     if nest.cross_folds:
-        for number, part in enumerate(split_cross_folds(nest, tag)):
-            if part.stores:
-                yield from _steps(job.with_nest(part), f"{tag}x{number}")
+        yield from _steps_across(job, tag)
     elif job.target.tuned and (parts := split_unfused_product(job, tag)):
         for part, suffix in zip(parts, "ab", strict=True):
             yield from _steps(job.with_nest(part), tag + suffix)
@@ -90,15 +89,41 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
     elif not nest.row or row_is_short(job):
         yield plan_map(job), stored
     else:
-        # Two stages are cheaper where the exponentials are kept for the stores, or the row is short.
-        most_members = job.target.held_threads if any(map(nest.along_row, nest.stores)) else WARP
-        online = merge_exponential_sums(nest)
-        if found := (online is not nest and plan_rows(job, most_members)) or plan_rows(job.with_nest(online)):
-            yield with_stored(found)
-        else:
-            for part in split_first_stage(online, tag):
-                if part.stores:
-                    yield from _steps(job.with_nest(part), f"{tag}+")
+        yield from _steps_along(job, tag)
+
+
+def _steps_along(job: Job, tag: str) -> Iterable[Step]:
+    """For a nest whose rows are shared by teams of threads."""
+    nest, online = job.nest, merge_exponential_sums(job.nest)
+    if stores_turn_rows(job):
+        return _steps_of_parts(job, split_row_stores(online, tag), tag)
+    # Two stages are cheaper where the exponentials are kept for the stores, or the row is short.
+    most_members = job.target.held_threads if nest.row_stores else WARP
+    if found := (online is not nest and plan_rows(job, most_members)) or plan_rows(job.with_nest(online)):
+        return [(found[0], {**found[1], **_scratch_stored(nest, job.misalignment)})]
+    # A row that is too long to hold may be stored while its fold runs across the transposed nest.
+    crossed = _one_pass_across(job.with_nest(transposed(online)), tag) if is_separable(online) else []
+    return crossed or _steps_of_parts(job, split_first_stage(online, tag), tag)
+
+
+def _steps_across(job: Job, tag: str) -> Iterable[Step]:
+    """For a nest with cross folds."""
+    if stores_turn_rows(job):
+        return _steps_of_parts(job, split_row_stores(job.nest, tag), tag)
+    return _one_pass_across(job, tag) or _steps_of_parts(job, split_cross_folds(job.nest, tag), tag)
+
+
+def _one_pass_across(job: Job, tag: str) -> list[Step]:
+    if not (crossed := plan_crossing(job, tag)):
+        return []
+    first = crossed.launches, _scratch_stored(crossed.first, job.misalignment)
+    return [first, *_steps_of_parts(job, crossed.rest, tag)]
+
+
+def _steps_of_parts(job: Job, parts: Sequence[Nest], tag: str) -> Iterator[Step]:
+    for number, part in enumerate(parts):
+        if part.stores:
+            yield from _steps(job.with_nest(part), f"{tag}x{number}")
 
 
 def _scratch_stored(nest: Nest, arguments: Collection[str]) -> dict[str, int]:

@@ -171,7 +171,7 @@ class Job:
         nest = self.nest
         new = self.generalised = self._generalised(tiling, unrolled)
         tiling = _with_nodes(tiling, new)
-        inner = [loop for fold in self.folds if not nest.is_outer(fold) for loop in fold.loops]
+        inner = [loop for fold in self.folds if nest.is_inner(fold) for loop in fold.loops]
         own: dict[str, Int] = {loop: nest.extents[loop] for loop in unrolled}
         own |= {loop: self.extent(loop) for loop in (*serial, *inner) if loop not in own}
         order = [*nest.parallel, *nest.row, *inner]

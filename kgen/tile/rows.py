@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from kgen.ir.nodes import Node
+from kgen.lower.comparisons import clamp_compared
 from kgen.lower.narrow import narrow
-from kgen.lower.nest import Fold, Position, Read, Store
+from kgen.lower.nest import Access, Fold, Position, Read, Store, where_of
 from kgen.tile.job import Job, ceil_div, in_position_order
 from kgen.tile.packing import (
     PACK_BYTES,
+    SECTOR_BYTES,
     WORD,
     Packing,
     Ragged,
@@ -24,6 +26,9 @@ from kgen.tile.walks import Patch
 _STATE_BYTES = 128
 # Combining states larger than this costs a block as much as several batches of loads do.
 _LIGHT_STATE_BYTES = 32
+# The pieces that `load_straddling` loads, and the most that its overlapping packs may repeat of a short lane.
+STRADDLED_BYTES = 8
+_MOST_OVERLAP = 1.25
 
 
 def row_is_short(job: Job) -> bool:
@@ -38,9 +43,26 @@ def row_is_short(job: Job) -> bool:
     )
 
 
+def stores_turn_rows(job: Job) -> bool:
+    """Whether the rows are read in one direction and stored in the other, which takes a map's tiles."""
+    nest, loops = job.nest, job.nest.parallel + job.nest.row
+    stores = [access for access in job.major if access in nest.row_stores]
+    if job.is_small or job.target.is_cpu or not stores or not (stored := fastest(job, stores[0], loops)):
+        return False
+
+    def is_turned(read: Access) -> bool:
+        lane, at, size = fastest(job, read, loops), where_of(read), read.buffer.dtype.size
+        if not lane or (lane in nest.row) == (stored in nest.row) or abs(at.stride(lane)) != 1:
+            return False
+        shortest = min(nest.extents[lane], nest.extents[stored])
+        return abs(at.stride(stored)) * size >= SECTOR_BYTES and shortest > 2 * job.target.short_loop
+
+    return any(is_turned(access) for access in job.major if isinstance(access, Read))
+
+
 class Rows:
     def __init__(self, job: Job) -> None:
-        job = in_position_order(job)
+        job = in_position_order(job.with_nest(clamp_compared(job.nest, job.scalars)))
         nest = job.nest
         lead = next((access for access in job.major if nest.along_row(access)), job.major[0])
         short = short_loops(job, nest.parallel + nest.row)
@@ -57,24 +79,74 @@ class Rows:
         self.job = job = trusting_order(job, [*self.row, *(loop for loop in nest.row if loop in short)])
         nest = job.nest
 
-        self.stores_rows = any(map(nest.along_row, nest.stores))
-        self.revisits = self.stores_rows or len(nest.stages) > 1
+        self.stores_rows = bool(nest.row_stores)
+        # Whether a last pass over the row follows its stages.
+        self.ends_along_row = self.stores_rows or bool(nest.cross_folds)
+        self.revisits = self.ends_along_row or len(nest.stages) > 1
         self.short_results = nest.points(set(short) & set(nest.parallel))
-        self.state_bytes = max(state_bytes(job, stage) for stage in nest.stages)
+        self.state_bytes = max((state_bytes(job, stage) for stage in nest.stages), default=WORD)
+        self.cross_bytes = state_bytes(job, nest.cross_folds) if nest.cross_folds else 0
         unrolled = (*short, *unrolled_inner_loops(job, nest.points(short)))
-        accesses = tuple(a for a in nest.accesses if isinstance(a, Read) or nest.along_row(a))
-        self._base = Packing(job, (*self.parallel, *self.row), lane, unrolled, accesses)
+        moved = (access for access in nest.accesses if access not in nest.cross_stores)
+        accesses = tuple(access for access in moved if isinstance(access, Read) or nest.along_row(access))
+        self.base = Packing(job, (*self.parallel, *self.row), lane, unrolled, accesses)
 
     def packings(self) -> list[Packing]:
         """The best packing, and then the best with no edges, for when those cannot be held."""
-        ways: list[Ragged] = ["edges", None] if not self.across else [None if self.stores_rows else "overlap"]
+        ways: list[Ragged] = ["edges", None]
+        if self.across:
+            ways = [None if self.ends_along_row else "overlap"]
         most = PACK_BYTES
         if self.across:
-            most = max(min(most, _STATE_BYTES // (self.state_bytes * self.short_results)), 1)
+            room = _LIGHT_STATE_BYTES if self.cross_bytes else _STATE_BYTES
+            most = max(min(most, room // (self.state_bytes * self.short_results)), 1)
             # Results are stored one at a time, which suits only narrow packs if they are many.
             if any(isinstance(a, Store) and not self.job.nest.along_row(a) for a in self.job.major):
                 most = min(most, WORD)
-        return [best_packing(self._base, ragged=ragged, most=most) for ragged in ways]
+        elif self.cross_bytes:
+            most = max(min(most, _STATE_BYTES // self.cross_bytes), 1)
+        packings = [best_packing(self.base, ragged=ragged, most=most) for ragged in ways]
+        return [self._straddling(packings[0], most) or packings[0], *packings[1:]]
+
+    def _straddling(self, usual: Packing, most: int) -> Packing | None:
+        """Wider packs than the usual costs allow, if their loads can straddle."""
+        if (
+            not self.across
+            or self.job.is_small
+            or self.element_bytes >= WORD
+            or all(patch.alignment >= WORD for patch in self.streamed(usual))
+        ):
+            return None
+        most = min(most, self.job.schedule.vector or most, usual.length)
+        for size in (PACK_BYTES, STRADDLED_BYTES):
+            vector = size // self.element_bytes
+            packing = replace(self.base, vector=vector, overlap=usual.length % vector > 0)
+            if (
+                vector <= most
+                and packing.steps * vector <= usual.length * _MOST_OVERLAP
+                and self.straddles(packing)
+            ):
+                return packing
+        return None
+
+    def straddles(self, packing: Packing) -> bool:
+        """Whether misaligned packs can be cut from the aligned pieces around them.
+
+        Those reach a few bytes past a pack. A row's last step is loaded otherwise, so none leaves the array.
+        """
+        job = self.job
+        shifted = [patch for patch in packing.loads(job.nest.row) if patch.run and patch.alignment < WORD]
+
+        def can_straddle(patch: Patch) -> bool:
+            read, size = patch.access, patch.access.buffer.dtype.size
+            plain = isinstance(read, Read) and not (read.guard or read.gather or patch.repeats)
+            rises = all(where_of(read).stride(loop) * size >= STRADDLED_BYTES for loop in self.row)
+            return plain and rises and patch.length * size % STRADDLED_BYTES == 0
+
+        fits = packing.registers(packing.patches) <= job.target.pack_registers
+        return (
+            self.across and not self.revisits and fits and bool(shifted) and all(map(can_straddle, shifted))
+        )
 
     def steps(self, packing: Packing, loops: list[str]) -> int:
         return math.prod(
@@ -83,6 +155,21 @@ class Rows:
 
     def results_each(self, packing: Packing) -> int:
         return self.short_results * (packing.vector if self.across else 1)
+
+    def own_row_loops(self, packing: Packing) -> list[str]:
+        """The loops of the row that lie within one pack."""
+        return [loop for loop in self.job.nest.row if loop == packing.lane or loop in packing.unrolled]
+
+    def crossing_registers(self, packing: Packing) -> int:
+        """What one pack takes, with the cross states of its points."""
+        states = packing.points(self.own_row_loops(packing)) * self.cross_bytes // WORD
+        return packing.registers(packing.loads(self.job.nest.row)) + states
+
+    def result_registers(self, packing: Packing) -> int:
+        """What a thread with several results keeps for them: states, what follows from those, and loads."""
+        along = packing.registers(packing.loads(self.job.nest.row))
+        states = 2 * self.results_each(packing) * self.state_bytes // WORD
+        return states + packing.registers(packing.loads()) - along if self.results_each(packing) > 1 else 0
 
     def is_light(self, packing: Packing) -> bool:
         return self.state_bytes * self.results_each(packing) <= _LIGHT_STATE_BYTES

@@ -1,8 +1,9 @@
 """How many threads share a row, and whether it stays in their registers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from kgen.lower.nest import where_of
 from kgen.tile.job import ceil_div, power_above, power_below
 from kgen.tile.packing import LINE_BYTES, PACK_BYTES, SECTOR_BYTES, WORD, Packing
 from kgen.tile.rows import Rows
@@ -11,6 +12,9 @@ from kgen.tile.walks import WARP, Patch
 _MOST_UNROLL = 16
 _SMALL_UNROLL = 4
 _GATHER_STEPS = 32
+# How much wider a tile is where it shares a sector with each of its neighbours.
+_MISALIGNED_WIDTHS = 4
+FEWEST_CLUSTERED_MEMBERS = 4
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,8 @@ class Teams:
     # The packs that a member loads at once. If the row is held, that is its whole share.
     unroll: int
     held: bool = False
-    cluster: int = 1
+    # The blocks that hold one row together.
+    blocks: int = 1
 
 
 def choose_teams(rows: Rows, packing: Packing, hold: bool) -> Teams | None:
@@ -31,6 +36,13 @@ def choose_teams(rows: Rows, packing: Packing, hold: bool) -> Teams | None:
     if rows.across:
         return chooser.held_across() if hold else chooser.streamed_across()
     return chooser.held_along() if hold else chooser.streamed_along()
+
+
+def choose_pieces(rows: Rows, packing: Packing) -> Teams:
+    """Blocks that each hold a piece of a row, and never wait for each other."""
+    chooser, threads = _Chooser(rows, packing), rows.job.threads
+    unroll = chooser.holdings[0]
+    return Teams(threads, 1, threads, unroll, True, ceil_div(chooser.steps, threads * unroll))
 
 
 class _Chooser:
@@ -63,11 +75,21 @@ class _Chooser:
     def holdings(self) -> tuple[int, int]:
         """What suits a thread best, with room for what rows share, and the most that it can keep."""
         target, everything = self.target, self.packing.loads(self.job.nest.row)
+        if self.rows.cross_bytes:
+            each = self.rows.crossing_registers(self.packing)
+            rooms = (room - self.rows.result_registers(self.packing) for room in target.crossing_registers)
+            usual, most = (power_below(min(room // each, _MOST_UNROLL)) for room in rooms)
+            return usual, most
         narrow = any(patch.run and patch.alignment < WORD for patch in self.loads)
         usual = self.holding(target.held_elements // (1 + narrow), everything, target.batched_registers)
         return usual, max(
             usual, self.holding(target.held_elements * (2 - narrow), self.loads, target.held_registers)
         )
+
+    @property
+    def _is_thin(self) -> bool:
+        """A cluster's threads wait for each other, so narrow loads would leave too little in flight."""
+        return self.pack_bytes * self.job.nest.points(self.packing.unrolled) < PACK_BYTES
 
     def _within_warp(self, unroll: int) -> Teams:
         members = max(power_above(ceil_div(self.steps, unroll)), 2 * self.job.is_small)
@@ -108,12 +130,7 @@ class _Chooser:
             ceil_div(self.steps, unroll * (self.job.schedule.threads or target.held_threads))
         )
         threads = self.job.schedule.threads or ceil_div(self.steps, unroll * cluster * WARP) * WARP
-        # A cluster's threads wait for each other, so narrow loads would leave too little in flight.
-        thin = (
-            cluster > 1
-            and self.pack_bytes * self.job.nest.points(self.packing.unrolled) < PACK_BYTES
-            and not self.job.is_small
-        )
+        thin = cluster > 1 and self._is_thin and not self.job.is_small
         return (
             None
             if thin or cluster > target.max_cluster
@@ -135,6 +152,15 @@ class _Chooser:
         states = threads * self.rows.results_each(self.packing) * len(self.job.nest.stages)
         return states * self.rows.state_bytes < self.target.shared_bytes
 
+    def _shares_sectors(self) -> bool:
+        """Whether neighbouring tiles share sectors, which memory then delivers twice."""
+        steps = (
+            where_of(p.access).stride(loop) * p.access.buffer.dtype.size
+            for p in self.loads
+            for loop in self.rows.row
+        )
+        return any(step % SECTOR_BYTES for step in steps)
+
     def streamed_across(self) -> Teams:
         threads, unroll, target = self.job.threads, self.batch, self.target
         if 2 * self.results >= target.resident_threads or not self._states_fit(threads):
@@ -143,14 +169,17 @@ class _Chooser:
             threads = max(threads // 2, WARP) if heavy and not self.job.schedule.threads else threads
             return Teams(1, threads, threads, unroll)
         most = max(self.steps // (2 * unroll), 1)
-        if self.results < threads <= most and self._states_fit(self._larger_blocks()):
+        misaligned = self.rows.element_bytes < WORD and self._shares_sectors()
+        grows = self.results < threads <= most or (misaligned and self.results > threads)
+        if grows and self._states_fit(self._larger_blocks()):
             threads = self._larger_blocks()
         # The last block's members gather the other blocks' states, so few tiles need many members.
         blocks = target.waves * target.resident_threads / threads
         gathering = math.isqrt(int(self.results * threads * _GATHER_STEPS / blocks))
-        width = min(
-            ceil_div(target.across_bytes, self.pack_bytes), self.packing.steps, threads // 2, gathering
-        )
+        widest = min(ceil_div(target.across_bytes, self.pack_bytes), threads // 2)
+        if misaligned:
+            widest = min(ceil_div(target.across_bytes * _MISALIGNED_WIDTHS, self.pack_bytes), threads)
+        width = min(widest, self.packing.steps, gathering)
         return self._across(max(width, ceil_div(threads, most)), most, threads, unroll, held=False)
 
     def held_across(self) -> Teams | None:
@@ -169,4 +198,21 @@ class _Chooser:
                 threads
             ):
                 return self._across(threads // members, members, threads, unroll, held=True)
+        return None if job.is_small else self._cluster_across()
+
+    def _cluster_across(self) -> Teams | None:
+        """The smallest cluster that holds the row, in tiles as wide as it can."""
+        target, unroll = self.target, self.holdings[1]
+        threads = self.job.schedule.threads or target.held_threads
+        most_teams = threads // FEWEST_CLUSTERED_MEMBERS
+        if self._is_thin or not self._states_fit(threads + most_teams):
+            return None
+        for piece in (LINE_BYTES, LINE_BYTES // 2):
+            least = min(ceil_div(piece, self.pack_bytes), self.packing.steps)
+            blocks = power_above(ceil_div(self.steps, unroll * max(threads // least, 1)))
+            members = max(ceil_div(self.steps, unroll * blocks), FEWEST_CLUSTERED_MEMBERS)
+            if blocks <= target.max_cluster and members * least <= threads:
+                half_line = min(ceil_div(LINE_BYTES // 2, self.pack_bytes), least)
+                width = threads // members // half_line * half_line
+                return replace(self._across(width, members, threads, unroll, held=True), blocks=blocks)
         return None

@@ -12,7 +12,7 @@ from kgen.schedule.orders import LongSort, Select, TeamSort, TeamTop
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.planner import Plan
 from kgen.schedule.reductions import TeamReduce
-from kgen.schedule.scans import TeamScan
+from kgen.schedule.scans import ColumnScan, TeamScan
 from kgen.schedule.transposes import SkewedTile
 from kgen.tile.kernel import Kernel
 from kgen.tile.packing import WORD
@@ -31,6 +31,8 @@ PATHS = (
     "held rows", "streamed rows", "cluster", "last_block", "two_pass", "atomic",
     "thread scan", "warp scan", "block scan", "chained scan", "thread sort", "warp sort", "block sort",
     "skewed tile", "joined tile", "top in registers",
+    "cross folds by block", "cross folds by team", "pieces", "cluster across rows", "straddling loads",
+    "block scan across rows", "chained scan across rows",
     "select", "select in parts", "merge sort", "counting",
     "product in lanes", "product in warps", "product in warpgroups", "split floats", "split depth",
     "tiles by tensor_map", "tiles by async", "tiles by registers", "turned tiles", "turned results",
@@ -83,12 +85,18 @@ def paths(kernel: Kernel) -> Iterator[str]:
     if isinstance(tiling, TeamScan | TeamSort):
         team = "thread" if tiling.members == 1 else "warp" if tiling.members <= WARP else "block"
         yield (
-            f"{team} sort" if isinstance(tiling, TeamSort) else f"{'chained' if tiling.tiles else team} scan"
+            f"{team} sort" if isinstance(tiling, TeamSort) else f"{'chained' if tiling.chain else team} scan"
         )
     elif isinstance(tiling, TeamTop):
         yield "top in registers"
     elif isinstance(tiling, SkewedTile):
         yield "joined tile" if tiling.joined else "skewed tile"
+    elif isinstance(tiling, ColumnScan):
+        yield (
+            "thread scan"
+            if tiling.members == 1
+            else f"{'chained' if tiling.chain else 'block'} scan across rows"
+        )
     elif isinstance(tiling, Select):
         yield "select" if tiling.is_last else "select in parts"
     elif isinstance(tiling, LongSort):
@@ -137,6 +145,12 @@ def paths(kernel: Kernel) -> Iterator[str]:
         yield "held rows" if tiling.held else "streamed rows"
         if tiling.split:
             yield "two_pass" if tiling.split.how.endswith("pass") else tiling.split.how
+        if tiling.across and kernel.needs.cluster > 1:
+            yield "cluster across rows"
+        if tiling.straddles:
+            yield "straddling loads"
+        if tiling.crossing:
+            yield "cross folds by block" if tiling.crossing.by_block else "cross folds by team"
     for part in parts_of(tiling):
         if isinstance(part, Walk):
             kinds = {

@@ -45,6 +45,14 @@ inline unsigned __ballot_sync(unsigned, bool vote, int line = __builtin_LINE()) 
 }
 inline void __syncwarp(int line = __builtin_LINE()) { kgen::kgen_warp_barrier(line); }
 inline void prefetch(const void*) {}
+// The bytes that are not wanted may be in a view's gaps, so they are made up, and never read.
+inline uint2 load_piece(const char* piece, const char* begin, const char* end) {
+  unsigned char bytes[8];
+  for (int i = 0; i < 8; ++i) bytes[i] = piece + i >= begin && piece + i < end ? piece[i] : 0xa5;
+  uint2 words;
+  memcpy(&words, bytes, 8);
+  return words;
+}
 inline void __nanosleep(unsigned) { kgen::kgen_wait_for_memory(); }
 inline void cluster_sync(int line = __builtin_LINE()) { kgen::kgen_cluster_barrier(line); }
 inline void cluster_leave(int line = __builtin_LINE()) { kgen::kgen_cluster_barrier(line); }

@@ -1,14 +1,14 @@
 // Running combinations across threads and blocks. The earlier state is always on the left.
 
 //: scan_in_warp
-// The combination of every lane up to this one.
-template <typename State, typename Combine>
+// The combination of every lane up to this one, in each group of LANES.
+template <int LANES, typename State, typename Combine>
 __device__ inline State scan_in_warp(State state, Combine combine) {
   const int lane = threadIdx.x % 32;
   #pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
+  for (int distance = 1; distance < LANES; distance *= 2) {
     const State earlier = shuffle(state, (lane - distance) & 31);
-    if (lane >= distance) state = combine(earlier, state);
+    if (lane % LANES >= distance) state = combine(earlier, state);
   }
   return state;
 }
@@ -18,7 +18,7 @@ __device__ inline State scan_in_warp(State state, Combine combine) {
 template <typename State, typename Combine>
 __device__ inline State advance_in_warp(State& carry, State own, Combine combine) {
   const int lane = threadIdx.x % 32;
-  const State through = combine(carry, scan_in_warp(own, combine));
+  const State through = combine(carry, scan_in_warp<32>(own, combine));
   const State earlier = shuffle(through, (lane - 1) & 31);
   const State before = lane > 0 ? earlier : carry;
   carry = shuffle(through, 31);
@@ -39,6 +39,43 @@ __device__ inline State warps_before(State& total, State nothing, Combine combin
     total = combine(total, warp_states[other]);
   }
   return before;
+}
+
+//: scan_interleaved
+// Swaps each thread's totals for what comes before them, in teams whose members are `teams` threads
+// apart. A group of LANES takes each row, and asks `before` what precedes the block's total for it.
+template <int LANES, int THREADS, typename State, int ROWS, typename Combine, typename Before>
+__device__ inline void scan_interleaved(State (&own)[ROWS], State nothing, Combine combine, Before before,
+                                        State* shared, int members, int teams) {
+  const uint32 pitch = members | 1;  // Odd, so that neighbouring rows start in different banks.
+  const uint32 member = threadIdx.x / teams, lane = threadIdx.x % LANES, each = (members + LANES - 1) / LANES;
+  State* const places = shared + threadIdx.x % teams * ROWS * pitch + member;
+  #pragma unroll
+  for (int r = 0; r < ROWS; ++r) {
+    if (member < members) places[r * pitch] = own[r];
+  }
+  __syncthreads();
+  for (uint32 first = 0; first < teams * ROWS; first += THREADS / LANES) {
+    const uint32 row = first + threadIdx.x / LANES;
+    const bool exists = row < teams * ROWS;
+    const uint32 start = lane * each, end = exists ? min(start + each, uint32(members)) : 0;
+    State total = nothing;
+    for (uint32 i = start; i < end; ++i) total = combine(total, shared[row * pitch + i]);
+    total = scan_in_warp<LANES>(total, combine);
+    const State earlier_lanes = shuffle(total, (threadIdx.x - 1) % 32);
+    State running = before(row, shuffle(total, threadIdx.x % 32 | (LANES - 1)), exists);
+    if (lane > 0) running = combine(running, earlier_lanes);
+    for (uint32 i = start; i < end; ++i) {
+      const State next = combine(running, shared[row * pitch + i]);
+      shared[row * pitch + i] = running;
+      running = next;
+    }
+  }
+  __syncthreads();
+  #pragma unroll
+  for (int r = 0; r < ROWS; ++r) {
+    if (member < members) own[r] = places[r * pitch];
+  }
 }
 
 //: publish_state await_state
@@ -65,36 +102,40 @@ __device__ inline State await_state(const volatile uint64* cells) {
 }
 
 //: tiles_before
-// For one warp: the totals of the row's earlier tiles. They form a tree with 32 branches at each
-// level, whose last branch publishes the sum. So the order of additions is the same on every run,
+// For a group of LANES: the totals of the row's earlier tiles. They form a tree with a branch for each
+// lane, whose last branch publishes the sum. So the order of additions is the same on every run,
 // and no chain of waiting is longer than the tree is high.
-template <typename State, typename Combine>
+template <int LANES, typename State, typename Combine>
 __device__ inline State tiles_before(State total, State nothing, Combine combine, uint64* cells,
-                                     uint32 place, uint32 count) {
+                                     uint32 place, uint32 count, bool closes = true) {
   constexpr int WORDS = sizeof(State) / 4;
-  const uint32 lane = threadIdx.x;
+  const uint32 lane = threadIdx.x % LANES;
   State before = nothing;
-  for (bool closes = true; count > 1; cells += count * WORDS, count = (count + 31) / 32, place /= 32) {
+  for (; count > 1; cells += count * WORDS, count = (count + LANES - 1) / LANES, place /= LANES) {
     if (closes && lane == 0) publish_state(cells + place * WORDS, total);
-    const uint32 elders = place % 32;
+    const uint32 elders = place % LANES;
     State earlier = lane < elders ? await_state<State>(cells + (place - elders + lane) * WORDS) : nothing;
-    earlier = shuffle(scan_in_warp(earlier, combine), 31);
+    earlier = shuffle(scan_in_warp<LANES>(earlier, combine), threadIdx.x % 32 | (LANES - 1));
     before = combine(earlier, before);
     total = combine(earlier, total);
-    closes &= elders == 31;
+    closes &= elders == LANES - 1;
   }
   return before;
+}
+
+//: is_last_to_finish
+// For one thread: whether every other tile has finished with the cells.
+__device__ inline bool is_last_to_finish(uint32* counter, uint32 tiles) {
+  __threadfence();
+  const bool is_last = atomicInc(counter, tiles - 1) == tiles - 1;
+  if (is_last) __threadfence();
+  return is_last;
 }
 
 //: clear_if_last
 // For one warp: the last tile to have finished with a row's cells leaves them as zeros.
 __device__ inline void clear_if_last(uint64* cells, uint32 count, uint32* counter, uint32 tiles) {
-  uint32 arrivals = 0;
-  if (threadIdx.x == 0) {
-    __threadfence();
-    arrivals = atomicInc(counter, tiles - 1) + 1;
-  }
-  if (shuffle(arrivals, 0) < tiles) return;
+  if (!shuffle(uint32(threadIdx.x == 0 && is_last_to_finish(counter, tiles)), 0)) return;
   __threadfence();
   for (uint32 i = threadIdx.x; i < count; i += 32) cells[i] = 0;
 }

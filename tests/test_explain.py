@@ -11,6 +11,7 @@ from kgen.cli.main import app
 from kgen.passes import sequence
 from kgen.tools import explain
 from tests.helpers import array, formula
+from tests.test_traffic import MARGINS
 
 SQUARE = array("float32", 4096, 4096)
 HALF = array("bfloat16", 4096, 4096)
@@ -41,8 +42,9 @@ def without_the_assembler(monkeypatch):
         (
             ops.matmul,
             [array("bfloat16", 64, 2**16), array("bfloat16", 2**16, 64)],
-            ["blocks share the `sum` over `k`, and matmul_kernel2 combines their partial results"],
+            ["because the `sum` over `k` is worked out in", "parts, which matmul_kernel2 combines"],
         ),
+        (MARGINS, [SQUARE], ["because the `sum` over `i` is worked out in"]),
         (
             formula("x.at(i=ids, outside=0)", "float32[p, j]", **MATRIX, ids="int32[p]"),
             [SQUARE, array("int32", 100)],

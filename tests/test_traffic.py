@@ -7,6 +7,7 @@ from random import Random
 import numpy as np
 import pytest
 
+import kgen
 from kgen.pipeline import compile_call
 from kgen.planning import plan_call
 from kgen.runtime import emulator
@@ -27,6 +28,12 @@ BOTH_WAYS = formula("x - max(x, over=j) - sum(x, over=i)", "float32[i, j]", **MA
 ROWS = formula("x.at(i=ids, outside=0)", "float32[p, j]", **MATRIX, ids="int32[p]")
 ELEMENTS = formula("x.at(j=ids, outside=0)", "float32[i, p]", **MATRIX, ids="int32[p]")
 MIN_PLUS = formula("min(a + b, over=k)", "float32[m, n]", a="float32[m, k]", b="float32[k, n]")
+MARGINS = kgen.define(
+    "margins",
+    inputs=MATRIX,
+    outputs={"rows": "float32[i]", "columns": "float32[j]"},
+    compute={"rows": "max(x, over=j)", "columns": "sum(x, over=i)"},
+)
 TILES = {"tile": {"m": 64, "n": 64}}
 WARPS, WARPGROUPS = {"engines": ("warps",)}, {"engines": ("warpgroups",)}
 
@@ -40,6 +47,8 @@ CALLS = {
     "a row that is too long to hold": call("softmax", x="float32[2, 8192]", target={"held_threads": 32, "max_cluster": 1}),
     "partial states": call("sum", x="float32[4096, 64]", axis=0, target={"multiprocessors": 16}),
     "partial states in two passes": call("sum", x="float32[4096, 64]", axis=0, target={"multiprocessors": 16}, schedule={"combine": "two_pass"}),
+    "reductions in two directions": call(MARGINS, x="float32[700, 64]"),
+    "a scan down columns": call("cumsum", x="float32[1100, 32]", axis=0),
     "a grid in several launches": call("softmax", x="float32[64, 128]", target={"max_blocks": 8, "max_cluster": 2}),
     "the passes of a sort": call("sort", x="float32[2, 4096]"),
     "gathered rows": call(ROWS, x="float32[400, 40]", ids="int32[50]"),

@@ -15,8 +15,9 @@ def why_stored(nest: Nest, store: Store, readers: Mapping[str, Nest]) -> str:
     what = _described(rows[-1]) if rows else "it"
     *others, last = readers
     names = f"{', '.join(others)} and {last}" if others else last
-    if parts := [loop for loop in store.at.axes if loop in (PART, ROW_PART)]:
-        return f"{nest.points(parts):,} blocks share {what}, and {names} combines their partial results."
+    # A loop that numbers the parts of a fold is in the position, and unknown to the value.
+    if parts := store.at.axes - store.value.axes:
+        return f"{what} is worked out in {nest.points(parts):,} parts, which {names} combines."
     if others:
         return f"{names} each use {what}, and it is worked out once for all of them."
     reader = readers[last]

@@ -159,11 +159,21 @@ __device__ __noinline__ inline float divide_rarely(float a, float b) { return a 
 // 1 / b, a few ulps too large and never too small.
 __device__ inline double wide_reciprocal(float b) { return 1 / double(b) * (1 + 0x1p-52); }
 
+//: widen_here
+#ifdef __CUDACC__
+// The compiler would widen a value where it is made, and then hold it in twice the registers.
+__device__ inline double widen_here(float x) {
+  double wide;
+  asm volatile("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(x));
+  return wide;
+}
+#endif
+
 //: divide_by
 // a / b, correctly rounded. The product is under 8 ulps of a double too large, and a quotient of
 // floats is either a tie or over 16 from one. So clearing three bits restores ties, and makes none.
 __device__ inline float divide_by(float a, double reciprocal) {
-  return float(bit_cast<double>(bit_cast<uint64>(a * reciprocal) & ~7ULL));
+  return float(bit_cast<double>(bit_cast<uint64>(widen_here(a) * reciprocal) & ~7ULL));
 }
 
 //: other_reciprocal

@@ -10,12 +10,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import permutations
 
-from kgen.dtypes import BOOL
 from kgen.ir.nodes import Node, walk
-from kgen.lower.loops import simplify_loops
-from kgen.lower.nest import Buffer, Fold, Nest, Position, Read, Store, where_of
-from kgen.lower.reductions import field
-from kgen.lower.splits import PART, dense_position
+from kgen.lower.nest import Fold, Nest, Position, Read, Store, where_of
 
 Loops = tuple[str, ...]
 
@@ -189,27 +185,4 @@ def _is_sound(pairs: Pairs) -> bool:
         and all(carried.isdisjoint(fold.axes) for fold in pairs.deep)
         and not any(fold in pairs.deep for fold in _folds(pairs.term_work))
         and all(store.children[0].axes >= set(nest.parallel) - carried for store in nest.stores)
-    )
-
-
-def split_states(nest: Nest, parts: int, tag: str) -> tuple[Nest, Nest]:
-    """A nest that stores the outer folds' states for each part of the row, and one that combines those."""
-    first = replace(nest, extents={**nest.extents, PART: parts}, parallel=(PART, *nest.parallel))
-    at = dense_position(first, first.parallel)
-    stores: list[Store] = []
-    combined: dict[Node, Node] = {}
-    for fold in nest.stages[0]:
-        reducer, reads = fold.reducer, []
-        for slot in reducer.fields:
-            buffer = Buffer(f"partial {slot.name} {tag}.{len(stores)}", slot.dtype)
-            stores.append(Store(slot.dtype, buffer, at, field(fold, slot.name)))
-            reads.append(Read(slot.dtype, buffer, at))
-        args = tuple(replace(slot, owner="arg") for slot in reducer.fields)
-        merging = Fold(
-            BOOL, replace(reducer, args=args, lift=args, sweeps=(), ordered=False), (PART,), (*reads,)
-        )
-        combined |= {field(fold, slot.name): field(merging, slot.name) for slot in reducer.fields}
-    rest = nest.rewritten(combined.get, combined.__contains__)
-    return replace(first, stores=tuple(stores)), simplify_loops(
-        replace(rest, extents=first.extents, row=(PART,))
     )

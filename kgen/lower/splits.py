@@ -15,8 +15,8 @@ from kgen.lower.nest import Buffer, Field, Fold, Nest, Position, Read, Store, de
 from kgen.lower.products import Product
 from kgen.lower.reductions import builtin, field, finished
 
-# The loops over the parts of a product's depth, and of a row of its results. No axis can have these names.
-PART, ROW_PART = "depth-part#0", "row-part#0"
+# The loop over the parts of a depth or of a row that blocks share. No axis can have this name.
+PART = "block-part#0"
 
 
 def dense_position(nest: Nest, loops: tuple[str, ...]) -> Position:
@@ -76,8 +76,8 @@ def split_row(nest: Nest, loops: tuple[str, ...], parts: int, tag: str) -> tuple
 
     The first also makes the stores along the row, and the second takes the row's other loops.
     """
-    nest = replace(nest, extents={**nest.extents, ROW_PART: parts})
-    merged_loops = (ROW_PART,) * (parts > 1) + tuple(loop for loop in nest.row if loop not in loops)
+    nest = replace(nest, extents={**nest.extents, PART: parts})
+    merged_loops = (PART,) * (parts > 1) + tuple(loop for loop in nest.row if loop not in loops)
     at = dense_position(nest, merged_loops + nest.parallel)
     stores, merged = list(filter(nest.along_row, nest.stores)), dict[Node, Node]()
     for number, fold in enumerate(nest.stages[0]):

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from kgen.ir.nodes import Node, walk
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Fold, Nest, Read
-from kgen.lower.pairs import Loops, Pairs, find_pairs, split_states
+from kgen.lower.pairs import Loops, Pairs, find_pairs
 from kgen.lower.products import find_product
-from kgen.lower.splits import PART, split_fold
+from kgen.lower.splits import PART, split_fold, split_row
 from kgen.schedule.orders import Order, Ordering, golden_hop
 from kgen.schedule.products import tileable_product
 from kgen.tile.engines import asked_side
@@ -136,7 +136,9 @@ def _splits(job: Job, tag: str) -> Iterator[tuple[bool, tuple[Nest, Nest]]]:
 def plan_pairs(job: Job, tile: RegisterTile, tag: str) -> tuple[list[Launch], Nest, Nest | None]:
     """The launches, the nest that they run, and the nest that is left if blocks share the row."""
     work, pairs = tile.work, tile.work.pairs
-    nest, rest = split_states(pairs.nest, tile.parts, tag) if tile.parts > 1 else (pairs.nest, None)
+    nest, rest = (
+        split_row(pairs.nest, pairs.nest.row, tile.parts, tag) if tile.parts > 1 else (pairs.nest, None)
+    )
     job = replace(job.with_nest(nest), counts=(tile.blocks, *work.lengths, tile.parts * tile.share))
     if rest:
         # What follows the folds has gone to the second nest, and its values with it.

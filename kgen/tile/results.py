@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from kgen.dtypes import INT32
 from kgen.ir.nodes import Node, walk
 from kgen.lower.nest import Access, Field, Fold, Position, Read, Store
-from kgen.lower.splits import ROW_PART
+from kgen.lower.splits import PART
 from kgen.tile.engines import Option
 from kgen.tile.factors import widest_packing, work_of
 from kgen.tile.job import Job, power_below
@@ -86,7 +86,7 @@ def plan_epilogue(job: Job, option: Option) -> Epilogue:
     columns = option.product.sides[1]
     ordered = (fold for stage in job.nest.stages for fold in stage if fold.reducer.ordered)
     return FoldRows(
-        part=ROW_PART if option.column_runs > 1 else None,
+        part=PART if option.column_runs > 1 else None,
         ragged=option.lengths[2] % option.tile[1] > 0,
         in_order=all(_ascends(fold, columns) for fold in ordered),
         early=None if outlet.needs_whole_rows else stores,

@@ -109,8 +109,8 @@ class Target:
     # to take this many times as long. Blocks that share rows may leave these bytes of states.
     fused_product_loss: float = 1.15
     partial_state_bytes: int = 2**24
-    # A factor's parts are stored first if this many rows or columns use each element, and if that is
-    # estimated to be this many times as fast.
+    # A computed factor, or its parts, are stored first if this many rows or columns use each element, and
+    # if that is estimated to be this many times as fast.
     stored_parts_reuse: int = 256
     stored_parts_gain: float = 1.05
     # The most steps that loading warps can be ahead.

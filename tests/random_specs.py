@@ -351,7 +351,7 @@ def specs(draw, varied=False):
 
 @st.composite
 def product_specs(draw):
-    """A product of two random factors, with a random epilogue."""
+    """A product of two random factors, with a random epilogue that may fold its rows."""
     choose = Choices.varied(draw)
     types = choose.pick([["float16", "bfloat16", "float32"], "floats", ["int8", "uint8", "int16"]])
     kind, batch = "int" if "int8" in types else "float", ["..."] * choose.chance(0.3)
@@ -362,12 +362,20 @@ def product_specs(draw):
         writer.terms.append(term)
         factor = choose.pick([lambda _: term, lambda _: term, writer.moved, writer.choice, writer.cast])(0)  # noqa: B023
         factors.append(factor if "k" in factor.axes else term)
-    total = joined("sum({} * {}, over=k)", *factors)
+    is_matrix = {"i", "j"} <= factors[0].axes | factors[1].axes
+    mask = choose.pick(["", "", "", ", where=k <= i", ", where=k != j and k > 1"]) * is_matrix
+    total = joined(f"sum({{}} * {{}}, over=k{mask})", *factors)
+    if choose.chance(0.25):
+        total = joined("maximum({}, sum({} * abs({}), over=k))", total, *factors)
     inputs["extra"] = f"A[{', '.join(extra := choose.sample('ij', choose.pick([0, 1, 2])))}]"
     terms = [Term("extra", kind, frozenset(extra)), Term("total", total.kind, total.axes - {"k"})]
     last = Writer(choose, ["i", "j"], terms).term(choose.pick([0, 1, 2]))
     outputs = {"total": terms[1]} if choose.chance(0.4) else {}
     outputs["last"] = joined("{} + {}", terms[1], last)
+    if is_matrix and choose.chance(0.5):
+        axis, how = choose.pick("ij"), choose.pick(["max", "argmin", "sum", "logsumexp", "var"])
+        folded = Term(f"{how}({outputs['last'].text}, over={axis})", "float", outputs["last"].axes - {axis})
+        outputs["last"] = joined("{} - {}", terms[1], folded) if choose.chance(0.4) else folded
     dtypes = ["float32", "float16", "int32", "int8"]
     return {
         "types": {name: types for name in "AB" if any(declared[0] == name for declared in inputs.values())},

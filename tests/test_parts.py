@@ -12,7 +12,7 @@ from kgen.target import Target
 from kgen.verify.check import Trial
 from kgen.verify.devices import find_device
 from kgen.verify.drawing import TOY
-from tests.helpers import array, formula, plan, tiling_of
+from tests.helpers import array, formula, plan, product, tiling_of, whole_numbers
 
 DOT = "sum(a * b, over=k)"
 
@@ -99,3 +99,35 @@ def test_explain_says_what_a_product_loses(expression, dtype, words):
         each for each in plan_call(call, Target()).launches if isinstance(each.kernel.tiling, Contract)
     )
     assert words in " ".join(hindrances(launch.job, launch.kernel))
+
+
+@pytest.mark.parametrize("reuse", [0, 1000], ids=["stored", "masked in the loader"])
+@pytest.mark.parametrize(
+    ("dtype", "engine"),
+    [("bfloat16", "warpgroups"), ("float32", "warps"), ("float64", "warps"),
+     ("int8", "warpgroups"), ("float16", "lanes")],
+)  # fmt: skip
+def test_a_term_that_where_leaves_out_never_counts(device, dtype, engine, reuse):
+    op = formula(
+        "sum(a * b, over=k, where=k <= m and k != n and k > 0)",
+        f"float{64 if dtype == 'float64' else 32}[m, n]",
+        a=f"{dtype}[m, k]",
+        b=f"{dtype}[n, k]",
+    )
+    a, b = whole_numbers(dtype, 40, 48), whole_numbers(dtype, 24, 48)
+    if dtype != "int8":
+        a[20, 3], b[5, 30], b[7, 0] = np.inf, np.nan, -np.inf
+    m, n, k = np.ogrid[:40, :24, :48]
+    with np.errstate(all="ignore"):
+        expected = np.sum(a.astype(float)[:, None] * b.astype(float), 2, where=(k <= m) & (k != n) & (k > 0))
+    case = Trial({"a": a, "b": b}, toy=TOY | {"engines": (engine,), "stored_parts_reuse": reuse})
+    np.testing.assert_array_equal(product(device, case, op), expected)
+
+
+def test_a_mask_of_both_rows_and_columns_is_no_product():
+    op = formula(
+        "sum(a * b, over=k, where=k <= m + n)", "float32[m, n]", a="float16[m, k]", b="float16[n, k]"
+    )
+    assert not any(
+        isinstance(k.tiling, Contract) for k in plan(op, *[array("float16", 512, 512)] * 2).kernels
+    )

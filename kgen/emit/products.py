@@ -9,6 +9,7 @@ from kgen.emit.epilogues import Sums, describe_epilogue
 from kgen.emit.parts import Part, Registers, bare, lane_of, registers_for
 from kgen.emit.printer import Scope
 from kgen.emit.spelling import c_type, is_half
+from kgen.ir.nodes import TRUE
 from kgen.lower.parts import SCALE_EXPONENT, part_pairs
 from kgen.schedule.contract import Contract
 from kgen.tile.operands import Operand
@@ -144,9 +145,11 @@ def describe_product(scope: Scope, tiling: Contract) -> dict[str, Any]:
         )
         sums += [Sums(total, name, i * tiling.pieces[1]) for i, total in enumerate(multiplication.totals)]
     redone = []
-    for own in sums if method.scale_exponent else ():
-        slowly = scope.block()
-        redone.append({"sums": own, "factors": slowly.values(own.total.factors), "setup": slowly.text()})
+    for own in sums if tiling.redoes else ():
+        slowly, total = scope.block(), own.total
+        *factors, counts = slowly.values([*total.factors, total.where or TRUE])
+        step = f"if ({counts}) " * bool(total.where) + f"sum = multiply_add({factors[0]}, {factors[1]}, sum);"
+        redone.append({"sums": own, "term": f"{slowly.text()}\n{step}"})
     return {
         "members": [_declaration(member) for member in tiling.shared],
         "sides": sides,

@@ -18,8 +18,8 @@ from kgen.lower.ranges import Ranges
 # A factor in parts is scaled by this power of two.
 SCALE_EXPONENT = 23
 MOST_PARTS = 3
-# Stored lines start at multiples of this many elements, a line of the cache, or shorter ones at a pack.
-_LINE, _PACK = 64, 8
+# Stored lines start at a line of the cache, or short ones at a pack.
+_LINE_BYTES, _PACK_BYTES = 128, 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,21 +82,27 @@ def part_pairs(parts: Sequence[int]) -> list[tuple[int, int]]:
 
 
 def store_parts(
-    nest: Nest, value: Node, outer: Sequence[str], line: Sequence[str], count: int, name: str
+    nest: Nest, value: Node, outer: Sequence[str], line: Sequence[str], dtype: DType, count: int, name: str
 ) -> tuple[Nest, Parted]:
-    """A nest that stores a factor's parts, contiguous along the loops of `line`, and what reads them."""
+    """A nest that stores a factor's parts, contiguous along the loops of `line`, and what reads them.
+
+    One part is the factor itself.
+    """
     outer, line = ([loop for loop in loops if loop in value.axes] for loops in (outer, line))
     length = nest.points(line)
-    pitch = length + -length % (_LINE if length > _LINE else _PACK)
+    pitch = length + -length % (
+        (_LINE_BYTES if length * dtype.size > _LINE_BYTES else _PACK_BYTES) // dtype.size
+    )
     strides = [
         *(pitch * stride for stride in dense_strides(nest.extents[loop] for loop in outer)),
         *dense_strides(nest.extents[loop] for loop in line),
     ]
     at = position(0, zip((*outer, *line), strides, strict=True))
-    rest, stores = apply("multiply", FLOAT32, value, constant(2.0**SCALE_EXPONENT, FLOAT32)), []
+    rest = apply("multiply", FLOAT32, value, constant(2.0**SCALE_EXPONENT, FLOAT32)) if count > 1 else value
+    stores = []
     for number in range(count):
-        part = cast(rest, BFLOAT16)
-        stores.append(Store(BFLOAT16, Buffer(name.format(number + 1), BFLOAT16), at, part))
-        rest = apply("subtract", FLOAT32, rest, part)
+        part = cast(rest, dtype)
+        stores.append(Store(dtype, Buffer(name.format(number + 1), dtype), at, part))
+        rest = apply("subtract", value.dtype, rest, part)
     storing = simplify_loops(replace(nest, parallel=(*outer, *line), row=(), stores=tuple(stores)))
-    return storing, Parted(FLOAT32, value, tuple(Read(FLOAT32, store.buffer, at) for store in stores))
+    return storing, Parted(value.dtype, value, tuple(Read(value.dtype, store.buffer, at) for store in stores))

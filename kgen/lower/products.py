@@ -6,8 +6,10 @@ product's rows. Only the second varies along `o`, its columns, and `r` and `c` a
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
-from kgen.ir.nodes import Apply, Const, Node, conjuncts, is_call, walk
+from kgen.dtypes import BOOL
+from kgen.ir.nodes import TRUE, Apply, Const, Node, apply, conjuncts, constant, is_call, walk
 from kgen.lower.nest import Field, Fold, Nest, Read, where_of
 from kgen.lower.parts import Parted
 
@@ -63,6 +65,10 @@ class Product:
     def loops(self) -> tuple[str, ...]:
         return (*self.batch, *self.sides[0], *self.sides[1], *self.depth)
 
+    @property
+    def folds(self) -> list[Fold]:
+        return [total.fold for total in self.totals if isinstance(total.fold, Fold)]
+
     def factors(self, side: int) -> tuple[Factor, ...]:
         return tuple(dict.fromkeys(pair[side] for pair in self.pairs))
 
@@ -90,14 +96,53 @@ def find_product(nest: Nest) -> Product | None:
 
 
 def factors_of(fold: Fold) -> tuple[Node, ...]:
-    """The two values whose products a fold sums, or none."""
+    """The two values whose products a fold sums, or none. They must be zero wherever it selects nothing."""
+    values = _multiplied(fold)
+    zeroed = (conjuncts(mask) for mask in map(_mask_of, values) if mask)
+    return values if not fold.where or {*conjuncts(fold.where)} <= set().union(*zeroed) else ()
+
+
+def _multiplied(fold: Fold) -> tuple[Node, ...]:
     # Only built-in reducers have sweeps, so a user's own `sum` is not mistaken for ours.
-    if fold.reducer.name != "sum" or not fold.reducer.sweeps or fold.where or fold.running:
+    if fold.reducer.name != "sum" or not fold.reducer.sweeps or fold.running:
         return ()
     whole = fold.args[0]
     if is_call(whole, "multiply") and whole.dtype.is_int and len(fold.args) == 1:
         return whole.children
     return fold.args if len(fold.args) == 2 else ()
+
+
+def _mask_of(factor: Node) -> Node | None:
+    value = factor.value if isinstance(factor, Parted) else factor
+    return (
+        value.children[0]
+        if is_call(value, "where") and value.children[2] is constant(0, value.dtype)
+        else None
+    )
+
+
+def with_factors(fold: Fold, values: Sequence[Node]) -> Fold:
+    is_dot = len(fold.args) == 2
+    return replace(fold, args=tuple(values) if is_dot else (apply("multiply", values[0].dtype, *values),))
+
+
+def with_masked_factors(fold: Fold) -> Fold:
+    """The same sum, with each condition of its `where` also zeroing the factors that it can.
+
+    For floats the `where` stays, since a zero times the other factor's infinity would not leave the term out.
+    """
+    values = _multiplied(fold)
+    if not (values and fold.where) or (values[0].dtype.is_float and factors_of(fold)):
+        return fold
+    masked = []
+    for value, other in _either_way(values):
+        own = [
+            c for c in conjuncts(fold.where) if c.axes.isdisjoint(other.axes - value.axes - set(fold.loops))
+        ]
+        mask = reduce(lambda a, b: apply("logical_and", BOOL, a, b), own) if own else TRUE
+        masked.append(apply("where", value.dtype, mask, value, constant(0, value.dtype)))
+    result = with_factors(fold, masked)
+    return replace(result, where=None) if values[0].dtype.is_int and factors_of(result) else result
 
 
 def product_of(nest: Nest, folds: Sequence[Fold]) -> Product | None:

@@ -102,11 +102,16 @@ class Contract(Tiling):
         rows, columns = self.sides
         return [(rows.loops, self.tile[0] * self.cluster), (columns.loops, self.tile[1])]
 
+    @property
+    def redoes(self) -> bool:
+        """Whether a sum that is not finite may be wrong, so that it is done again from the factors."""
+        is_masked = self.method.sums.is_float and any(total.where for total in self.totals)
+        return is_masked or self.method.products > 1
+
     def needs(self) -> Needs:
         mapped = tuple(operand for operand in self.operands if operand.box)
-        # Sums of parts may be done again from the factors themselves.
-        redone = self.method.scale_exponent > 0
-        unaddressed = tuple(o.value for o in mapped if not redone or o.part is not None)
+        whole = {factor for total in self.totals for factor in total.factors} if self.redoes else set()
+        unaddressed = tuple(operand.value for operand in mapped if operand.value not in whole)
         return Needs(total_bytes(self.shared), self.cluster, self.engine == "warpgroups", mapped, unaddressed)
 
 
@@ -117,7 +122,7 @@ def contract_launches(job: Job, option: Option) -> list[Launch]:
         job, counts=(option.tiles, *option.lengths[1:], option.steps * option.depth * option.splits)
     )
     loads = [
-        (replace(load, job=job), name, place, number if source.factor.parted else None)
+        (replace(load, job=job), name, place, number if source.factor.parted and source.parts > 1 else None)
         for name, group in option.groups.items()
         for place, source in enumerate(group)
         for number, load in enumerate(source.loads)
@@ -175,9 +180,10 @@ def _reason(option: Option, tiling: Contract) -> str:
 
 def _multiplications(option: Option) -> tuple[Multiplication, ...]:
     names = {source.factor: name for name, group in option.groups.items() for source in group}
-    pairs = zip(option.product.totals, option.product.pairs, strict=True)
+    pairs = zip(option.product.totals, option.product.folds, option.product.pairs, strict=True)
     each = [
-        Multiplication((names[a], names[b]), (Total(total, (a.whole, b.whole)),)) for total, (a, b) in pairs
+        Multiplication((names[a], names[b]), (Total(total, (a.whole, b.whole), fold.where),))
+        for total, fold, (a, b) in pairs
     ]
     if option.width > option.tile[1]:
         return (replace(each[0], totals=tuple(one.totals[0] for one in each)),)

@@ -13,7 +13,7 @@ from kgen.schedule.loops import plan_loops
 from kgen.schedule.maps import plan_map, plan_plain
 from kgen.schedule.orders import plan_order
 from kgen.schedule.pairs import best_register_tile, plan_pairs, split_unfused_pairs
-from kgen.schedule.products import plan_products, split_unfused_product
+from kgen.schedule.products import plan_products, split_unfused_product, with_masked_products
 from kgen.schedule.reductions import plan_rows
 from kgen.schedule.scans import plan_scan
 from kgen.target import Target
@@ -53,6 +53,7 @@ def plan(
 
 
 def _steps(job: Job, tag: str) -> Iterator[Step]:
+    job = with_masked_products(job, tag)
     nest = job.nest
     stored = _scratch_stored(nest, job.misalignment)
 

@@ -4,20 +4,29 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from kgen.dtypes import BFLOAT16
 from kgen.ir.nodes import Node, walk
 from kgen.lower.nest import Fold, Nest
-from kgen.lower.parts import store_parts
-from kgen.lower.products import Product, factors_of, find_product, product_of
+from kgen.lower.parts import Parted, store_parts
+from kgen.lower.products import (
+    Product,
+    factors_of,
+    find_product,
+    product_of,
+    with_factors,
+    with_masked_factors,
+)
 from kgen.lower.splits import split_depth, split_fold, split_row, storing_fold
 from kgen.schedule.contract import contract_launches
 from kgen.tile.costs import cycles, least_cycles, with_passes
 from kgen.tile.engines import Option, asked_side, options
+from kgen.tile.factors import Source
 from kgen.tile.job import Job, Launch
 from kgen.tile.methods import methods
 
 # Results that are stored along the rows cross shared memory one by one, and cannot be held.
 _TURNED_COST = 1.1
+# A factor that is stored first has at most this many elements for each of the array that it comes from.
+_MOST_GROWTH = 2
 
 # What runs in turn in a nest's place: nests that are yet to be planned, and the launches of a product.
 Work = list[Nest | list[Launch]]
@@ -41,6 +50,17 @@ class _Choice:
         return engine not in job.target.engines, distance, self.cycles, engine != "warps"
 
 
+def with_masked_products(job: Job, tag: str) -> Job:
+    """Moves the `where` of each large product into its factors, so that tensor cores can take it."""
+    for fold in job.folds if job.target.tuned and not job.target.is_cpu else ():
+        if (masked := with_masked_factors(fold)) is not fold:
+            new: dict[Node, Node] = {fold: masked}
+            changed = job.with_nest(job.nest.rewritten(new.get, new.__contains__))
+            if _as_product(changed, masked, tag):
+                return with_masked_products(changed, tag)
+    return job
+
+
 def tileable_product(job: Job) -> Product | None:
     """The products that one kernel can make in tiles, with the rest of the nest as its epilogue."""
     product = find_product(job.nest)
@@ -60,16 +80,12 @@ def plan_products(job: Job, tag: str) -> Work | None:
     choice = _choose(job, product, tag)
     apart = None if _is_single(product) else _cycles_apart(job, product, tag)
     if apart and (choice is None or choice.cycles > job.target.fused_product_loss * apart):
-        return [*split_fold(job.nest, _folds(product)[0], tag)]
+        return [*split_fold(job.nest, product.folds[0], tag)]
     return _work(choice, tag) if choice else None
 
 
 def _is_single(product: Product) -> bool:
     return len(product.totals) == 1 and not product.reduced
-
-
-def _folds(product: Product) -> list[Fold]:
-    return [total.fold for total in product.totals if isinstance(total.fold, Fold)]
 
 
 def _fills_tiles(job: Job, product: Product) -> bool:
@@ -86,22 +102,25 @@ def _fills_tiles(job: Job, product: Product) -> bool:
     )
 
 
-def _alone(job: Job, fold: Fold, tag: str) -> tuple[Job, Product] | None:
-    """The fold as a product that a nest of its own stores, if it fills tiles and is not too large."""
+def _as_product(job: Job, fold: Fold, tag: str) -> tuple[Job, Product] | None:
+    """The fold as a product that a nest of its own stores, if it gains from tiles."""
     if not factors_of(fold):
         return None
     alone = job.with_nest(storing_fold(job.nest, fold, tag))
     product = product_of(alone.nest, [fold])
-    if product is None or not _fills_tiles(alone, replace(product, reduced=True)):
-        return None
-    size = job.nest.points(fold.axes) * product.totals[0].dtype.size
-    return (alone, product) if size <= job.target.stored_product_bytes else None
+    return (alone, product) if product and _fills_tiles(alone, replace(product, reduced=True)) else None
+
+
+def _alone(job: Job, fold: Fold, tag: str) -> tuple[Job, Product] | None:
+    """The same, unless it is too large to store."""
+    size = job.nest.points(fold.axes) * fold.reducer.fields[0].dtype.size
+    return _as_product(job, fold, tag) if size <= job.target.stored_product_bytes else None
 
 
 def _stored_first(job: Job, own: Product | None, tag: str) -> Fold | None:
     """A product that the rest of the nest keeps from tiles, or a long fold that would hold up an epilogue."""
     nest = job.nest
-    for fold in (fold for fold in job.folds if not (own and fold in _folds(own))):
+    for fold in (fold for fold in job.folds if not (own and fold in own.folds)):
         below: list[Node] = [node for node in walk(fold.children) if isinstance(node, Fold)]
         if _alone(job, fold, tag):
             # An outer fold would be worked out again for each element of a factor, so it goes first.
@@ -115,7 +134,7 @@ def _stored_first(job: Job, own: Product | None, tag: str) -> Fold | None:
 def _cycles_apart(job: Job, product: Product, tag: str) -> float | None:
     """With each product stored by a kernel of its own, and read by the last. None if they cannot be."""
     time, sizes = 0.0, []
-    for fold in _folds(product):
+    for fold in product.folds:
         alone = _alone(job, fold, tag)
         if not (alone and (choice := _choose(*alone, tag))):
             return None
@@ -144,33 +163,46 @@ def _best_option(job: Job, product: Product) -> _Choice | None:
 
 
 def _with_stored_parts(option: Option, tag: str) -> _Choice | None:
-    """Splits each factor once, in a kernel of its own, and not in every tile that loads it."""
+    """Works out and splits each factor once, in a kernel of its own, and not in every tile that loads it."""
     job, product, nest = option.job, option.product, option.job.nest
-    before, sizes, parted = list[Nest](), list[int](), dict[Node, Node]()
-    for source in option.sources:
-        factor, others = source.factor, product.sides[1 - source.side]
-        size = nest.points(factor.value.axes) * source.parts * BFLOAT16.size
-        reused = nest.points(others) >= job.target.stored_parts_reuse
-        if source.is_split and reused and size <= job.target.stored_product_bytes:
-            outer, line = (factor.free, product.depth)[:: 1 if source.along_depth else -1]
-            name = f"{('row', 'column')[source.side]} part{{}} {tag}" + "+" * len(before)
-            storing, parted[factor.value] = store_parts(
-                nest, factor.value, product.batch + outer, line, source.parts, name
-            )
-            before.append(storing)
-            sizes.append(sum(map(storing.footprint, storing.accesses)))
+    before, sizes, parted = list[Nest](), list[int](), dict[Node, Parted]()
+    for source in filter(_may_store, option.sources) if option.method.swizzled else ():
+        factor = source.factor
+        outer, line = (factor.free, product.depth)[:: 1 if source.depth_major else -1]
+        name = f"{('row', 'column')[source.side]} part{{}} {tag}" + "+" * len(before)
+        storing, parted[factor.value] = store_parts(
+            nest, factor.value, product.batch + outer, line, source.stored, source.parts, name
+        )
+        before.append(storing)
+        sizes.append(sum(map(storing.footprint, storing.accesses)))
     if not before:
         return None
 
     def with_parts(old: Node, node: Node) -> Node:
-        if isinstance(old, Fold) and old in _folds(product):
-            return replace(old, args=tuple(parted.get(arg, arg) for arg in old.args))
-        return node
+        if not (isinstance(old, Fold) and old in product.folds):
+            return node
+        # A kernel that may do sums again needs the factors themselves too.
+        is_plain = option.method.products == 1 and not old.where
+        new = {value: own.parts[0] if is_plain else own for value, own in parted.items()}
+        return with_factors(old, [new.get(value, value) for value in factors_of(old)])
 
     job = job.with_nest(nest.rewritten(with_parts))
     found = find_product(job.nest)
     best = _best_option(job, found) if found else None
     return _Choice(with_passes(job, best.cycles, sizes), best.option, tuple(before)) if best else None
+
+
+def _may_store(source: Source) -> bool:
+    """Windows and outer products would grow, and what is only copied stays where it is."""
+    nest, target, lead = source.job.nest, source.job.target, source.factor.lead
+    if lead is None or source.is_copy:
+        return False
+    elements = nest.points(source.factor.value.axes)
+    return (
+        nest.points(source.product.sides[1 - source.side]) >= target.stored_parts_reuse
+        and elements <= _MOST_GROWTH * nest.footprint(lead) // lead.buffer.dtype.size
+        and elements * source.parts * source.stored.size <= target.stored_product_bytes
+    )
 
 
 def _work(choice: _Choice, tag: str) -> Work:

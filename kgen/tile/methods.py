@@ -59,6 +59,8 @@ class Total:
 
     value: Node
     factors: tuple[Node, Node]
+    # The terms that count. A factor is zero in the others.
+    where: Node | None
 
 
 @dataclass(frozen=True)

@@ -141,22 +141,22 @@ struct Fragment {
   }
 };
 
-//: finish_parts
-// Takes the parts' scale out of the sums in a lane's columns FIRST to END. One that is not finite may have
-// overflowed by that scale or met an infinity's parts, and a tiny one may have terms that float32 would
-// round otherwise. `exactly(r, u)` gives those.
-template <typename Own, int FIRST, int END, int DOWN, int SUMS, typename Exactly>
-__device__ inline void finish_parts(float (&sums)[DOWN][SUMS], float scale, Exactly exactly) {
+//: redo_untrusted
+// Takes the parts' scale out of the sums in a lane's columns FIRST to END, and has `exactly(r, u)` give those
+// that cannot be trusted. One that is not finite may have overflowed by that scale, or an infinity may have met
+// a part or a mask that is zero. A tiny one may have terms that plain arithmetic would round otherwise.
+template <typename Own, int FIRST, int END, typename Sum, int DOWN, int SUMS, typename Exactly>
+__device__ inline void redo_untrusted(Sum (&sums)[DOWN][SUMS], float scale, Exactly exactly) {
   constexpr int COLUMNS = END - FIRST, COUNT = DOWN * Own::ROWS * COLUMNS;
-  const auto at = [&](int i) -> float& { return Own::at(sums, i / COLUMNS, FIRST + i % COLUMNS); };
-  const auto is_trusted = [](float sum) { return (sum == 0) | ((fabsf(sum) >= 0x1p-90f) & (fabsf(sum) < INFINITY)); };
+  const auto at = [&](int i) -> Sum& { return Own::at(sums, i / COLUMNS, FIRST + i % COLUMNS); };
+  const auto is_trusted = [](Sum sum) { return (sum == 0) | ((fabs(sum) >= 0x1p-90f) & (fabs(sum) < INFINITY)); };
   bool trusted = true;
   #pragma unroll
   for (int i = 0; i < COUNT; ++i) trusted &= is_trusted(at(i) *= scale);
   #pragma unroll 1
   for (int wanted = trusted ? COUNT : 0; wanted < COUNT; ++wanted) {
     // Registers cannot be indexed, so each is tried.
-    float sum = 0;
+    Sum sum = 0;
     #pragma unroll
     for (int i = 0; i < COUNT; ++i) sum = i == wanted ? at(i) : sum;
     if (is_trusted(sum)) continue;

@@ -12,14 +12,12 @@ from kgen.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType, convert
 from kgen.ir.nodes import Apply, Cast, Const, Node, apply, cast, constant, is_call, walk
 from kgen.ir.ranges import within
 from kgen.lower.loops import simplify_loops
-from kgen.lower.nest import Buffer, Nest, Read, Store, dense_strides, position
+from kgen.lower.nest import Buffer, Nest, Read, Store, dense_strides, pitch, position
 from kgen.lower.ranges import Ranges
 
 # A factor in parts is scaled by this power of two.
 SCALE_EXPONENT = 23
 MOST_PARTS = 3
-# Stored lines start at a line of the cache, or short ones at a pack.
-_LINE_BYTES, _PACK_BYTES = 128, 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -89,12 +87,9 @@ def store_parts(
     One part is the factor itself.
     """
     outer, line = ([loop for loop in loops if loop in value.axes] for loops in (outer, line))
-    length = nest.points(line)
-    pitch = length + -length % (
-        (_LINE_BYTES if length * dtype.size > _LINE_BYTES else _PACK_BYTES) // dtype.size
-    )
+    apart = pitch(nest.points(line), dtype)
     strides = [
-        *(pitch * stride for stride in dense_strides(nest.extents[loop] for loop in outer)),
+        *(apart * stride for stride in dense_strides(nest.extents[loop] for loop in outer)),
         *dense_strides(nest.extents[loop] for loop in line),
     ]
     at = position(0, zip((*outer, *line), strides, strict=True))

@@ -140,6 +140,10 @@ def _cycles_apart(job: Job, product: Product, tag: str) -> float | None:
             return None
         time += choice.cycles
         sizes.append(job.nest.points(fold.axes) * product.totals[0].dtype.size)
+    # The last kernel also makes the stores along the row.
+    sizes[-1] += sum(
+        job.nest.footprint(a) for a in job.nest.accesses if a in job.nest.stores and product.reduced
+    )
     return with_passes(job, time, sizes[not product.reduced :])
 
 

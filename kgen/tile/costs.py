@@ -11,7 +11,7 @@ from kgen.tile.factors import Source
 from kgen.tile.job import Job, ceil_div
 from kgen.tile.methods import Method
 from kgen.tile.packing import PACK_BYTES, WORD
-from kgen.tile.walks import WARP
+from kgen.tile.walks import WARP, WARPGROUP
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,9 @@ class Costs:
     narrow: float = 0.18
     turn: float = 0.026
     split: float = 0.016
-    # For each instruction of a factor's inexact functions, and for each sum that a stage folds.
-    instruction: float = 0.012
+    # These two are set by hand: for each instruction of an inexact function where eight warps run it, and
+    # for each sum that a stage folds.
+    instruction: float = 0.02
     fold: float = 0.012
     # A step takes at least this long, or this if its loads are waited for.
     step: float = 140
@@ -76,7 +77,7 @@ def least_cycles(job: Job, product: Product, method: Method, costs: Costs = Cost
     return work / _peak_rate(method, costs) / job.target.multiprocessors
 
 
-def _loading(source: Source, costs: Costs) -> float:
+def _loading(option: Option, source: Source, costs: Costs) -> float:
     """For one element."""
     packing = source.packing
     if source.loading != "registers":
@@ -89,7 +90,7 @@ def _loading(source: Source, costs: Costs) -> float:
         (costs.pack + costs.narrow * narrow) / packing.vector
         + turning
         + costs.split * source.is_split
-        + costs.instruction * source.work
+        + costs.instruction * source.work * (2 * WARPGROUP / option.loaders if option.by_warpgroups else 1)
     )
 
 
@@ -98,13 +99,13 @@ def cycles(option: Option, costs: Costs = Costs()) -> float:
         return max(times) + costs.overlap * min(times)
 
     job, outlet, results = option.job, option.outlet, math.prod(option.tile)
-    loading = sum(_loading(source, costs) * option.tile[source.side] for source in option.sources)
+    loading = sum(_loading(option, source, costs) * option.tile[source.side] for source in option.sources)
     step = option.depth * together(results / _multiply_rate(option, costs), loading)
     vector = math.gcd(option.lengths[1 if outlet.turned else 2], PACK_BYTES // 2)
     storing = costs.result * len(option.product.totals) + costs.result_pack / vector
     # Each of a lane's rows is one chain of operations, and few chains leave it waiting.
     folding = costs.fold * len(outlet.state_bytes) * (1 + option.multipliers / option.tile[0])
-    finish = results * (storing * bool(outlet.stores) + folding)
+    finish = results * (storing * bool(outlet.stores) + folding + costs.instruction * outlet.folding_work)
     # A block by itself has too few warps to keep the multiprocessor busy, and waits for its loads.
     idle = max(8 * WARP / option.threads, 1) ** 0.5
     waits = any(source.loading == "registers" for source in option.sources) and not option.by_warpgroups

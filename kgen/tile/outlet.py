@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kgen.dtypes import DType
-from kgen.ir.nodes import Node
+from kgen.ir.nodes import Node, walk
 from kgen.lower.nest import Store
 from kgen.lower.products import Product, needs_whole_rows
+from kgen.tile.factors import work_of
 from kgen.tile.job import Job
 from kgen.tile.operands import PIECE
 from kgen.tile.packing import WORD, fastest
@@ -45,6 +46,15 @@ class Outlet:
         stages = self.job.nest.stages if self.product.reduced else ()
         sizes = (sum(max(s.dtype.size, WORD) for f in stage for s in f.reducer.fields) for stage in stages)
         return [size + -size % 8 for size in sizes]
+
+    @cached_property
+    def folding_work(self) -> int:
+        """What folding a row and storing along it take for each sum, in inexact functions."""
+        nest = self.job.nest
+        folds = [fold for stage in nest.stages for fold in stage] if self.product.reduced else []
+        steps = [rule for fold in folds for sweep in fold.reducer.sweeps for rule in sweep.step]
+        nodes = walk(nest.stores if folds else (), self.product.totals.__contains__)
+        return work_of([*filter(nest.along_row, nodes), *walk(steps)])
 
     def members(self, sums: DType, rows: int, warps: int) -> list[Member]:
         """Sums cross shared memory on their way to the lanes that store them, and so do rows' states."""

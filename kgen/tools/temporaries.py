@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from kgen.ir.nodes import Node, walk
 from kgen.lower.loops import axes_of, label_of
 from kgen.lower.nest import Fold, Nest, Read, Sorted, Store
-from kgen.lower.splits import PART, ROW_PART
+from kgen.lower.splits import PART
 from kgen.tools.traffic import accesses_of
 
 
@@ -47,7 +47,7 @@ def _loops(row: Fold | Sorted) -> Iterable[str]:
 
 
 def _described(row: Fold | Sorted) -> str:
-    loops = ", ".join(label_of(loop) for loop in _loops(row) if loop not in (PART, ROW_PART))
+    loops = ", ".join(label_of(loop) for loop in _loops(row) if loop != PART)
     if isinstance(row, Sorted):
         return f"the order along `{loops}`"
     return f"the {'running ' * bool(row.running)}`{row.reducer.name}`" + f" over `{loops}`" * bool(loops)

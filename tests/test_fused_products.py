@@ -128,14 +128,16 @@ def test_a_row_that_fits_in_a_tile_is_folded_and_stored(device, engine, turned):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_a_long_row_is_stored_while_it_is_folded(device, engine):
+def test_a_row_of_several_tiles_is_stored_while_it_is_folded(device, engine):
     op = kgen.define(
         "logits",
         inputs=AB,
         outputs={"z": "float32[m, n]", "best": "int64[m]"},
         compute={"z": DOT, "best": "argmax(z, over=n)"},
     )
-    assert checked(op, trial(op, engine, {"m": 24, "n": 300, "k": 32}), device).epilogue.early
+    tiling = checked(op, trial(op, engine, {"m": 24, "n": 250, "k": 32}, (64, 64)), device)
+    assert tiling.epilogue.early
+    assert tiling.tile[1] < 250
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,74 @@
 
 using int64 = long long;
 
+using uint8 = unsigned char;
+
+using uint16 = unsigned short;
+
 using uint32 = unsigned int;
+
+using uint64 = unsigned long long;
 
 #ifndef INFINITY
 #define INFINITY __int_as_float(0x7f800000)
 #endif
 
+template <typename To, typename From>
+__device__ inline To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// Element i of a run, from the word that holds it.
+template <typename T>
+__device__ inline T element_in(uint32 word, int i) {
+  if constexpr (sizeof(T) == 4) {
+    return bit_cast<T>(word);
+  } else if constexpr (sizeof(T) == 2) {
+    return bit_cast<T>(uint16(word >> i % 2 * 16));
+  } else {
+    return T(uint8(word >> i % 4 * 8));
+  }
+}
+
+// N elements in registers. They stay packed until they are used, so a load need not be waited for.
+template <typename T, int N>
+struct Pack {
+  static constexpr int WORDS = N * sizeof(T) / 4;
+  uint32 words[WORDS];
+  __device__ T operator[](int i) const {
+    if constexpr (sizeof(T) == 8) {
+      return bit_cast<T>(words[2 * i] | uint64(words[2 * i + 1]) << 32);
+    } else {
+      return element_in<T>(words[i * sizeof(T) / 4], i);
+    }
+  }
+};
+
+template <int N, int ALIGNMENT, typename T>
+__device__ inline Pack<T, N> load(const T* memory) {
+  Pack<T, N> pack;
+  uint32* const words = pack.words;
+  #pragma unroll
+  for (int i = 0; i < pack.WORDS * 4 / ALIGNMENT; ++i) {
+    if constexpr (ALIGNMENT == 16) {
+      const uint4 piece = reinterpret_cast<const uint4*>(memory)[i];
+      words[4 * i] = piece.x, words[4 * i + 1] = piece.y;
+      words[4 * i + 2] = piece.z, words[4 * i + 3] = piece.w;
+    } else if constexpr (ALIGNMENT == 8) {
+      const uint2 piece = reinterpret_cast<const uint2*>(memory)[i];
+      words[2 * i] = piece.x, words[2 * i + 1] = piece.y;
+    } else {
+      words[i] = reinterpret_cast<const uint32*>(memory)[i];
+    }
+  }
+  return pack;
+}
+
 // Each block pairs 512 rows with 256 columns at a time, and each thread keeps its own share in registers.
+// Assumes 16-byte alignment for the packs of `points`, `centres`.
 // Assumes that every offset fits in 32 bits.
 // Template: pairs.cu.j2
 extern "C" __global__ void __launch_bounds__(128, 4)
@@ -47,9 +108,11 @@ nearest_kernel(
   for (int r = 0; r < OWN_ROWS; ++r) {
     const uint32 row = min(first_row + r * DOWN + down, uint32(batch_size - 1));
     const int batch = row;
+    Pack<float, 16> points_row_pack;
+    points_row_pack = load<16, 16>(&points[batch * points_batch_stride]);
     #pragma unroll
     for (int d = 0; d < 16; ++d) {
-      points_rows[r][d] = points[batch * points_batch_stride + d];
+      points_rows[r][d] = points_row_pack[d];
     }
   }
 
@@ -75,9 +138,11 @@ nearest_kernel(
       if (place >= COLUMNS) continue;
       const uint32 column = min(first_column + place, uint32(j_size - 1));
       const int j = column;
+      Pack<float, 16> centres_column_pack;
+      centres_column_pack = load<16, 16>(&centres[j * centres_j_stride]);
       #pragma unroll
       for (int d = 0; d < 16; ++d) {
-        records[place].centres_column[d] = centres[j * centres_j_stride + d];
+        records[place].centres_column[d] = centres_column_pack[d];
       }
     }
     __syncthreads();
@@ -107,7 +172,7 @@ nearest_kernel(
   // Finish each row.
   #pragma unroll
   for (int r = 0; r < OWN_ROWS; ++r) {
-    const uint32 row = first_row + r * DOWN + down;
+    const uint32 row = int(first_row + down) + r * DOWN;
     if (row >= batch_size) continue;
     const int batch = row;
     index[batch] = states[r].index;

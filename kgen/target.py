@@ -126,10 +126,10 @@ class Target:
     clustered_steps: int = 16
     # With this many rows of tiles, an odd one out may have an idle partner.
     clustered_rows: int = 64
-    # Any other function of a row and a column is tiled if it has this many of each, and if that beats
-    # loading every operand for every pair, at this many instructions a word.
+    # Any other function of a row and a column is tiled if it has this many of each, and if that is
+    # estimated to take less than this many times as long as another way.
     pair_side: int = 8
-    untiled_word: float = 4
+    pair_loss: float = 1
     # The most registers that a thread's pairs take, and the most terms or plain columns staged at a step.
     pair_registers: int = 224
     staged_terms: int = 32

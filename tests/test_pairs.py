@@ -48,6 +48,7 @@ MASKED = spec(
     POINTS | {"w": "T[k]", "s": "T[n]"},
 )
 SPANS = spec("T[m, n]", "span(a - b, over=k) + var(a + b, over=k)", types="floats", reducers={"span": SPAN})
+LOG_PRODUCT = spec("T[m, n]", "logsumexp(a + b, over=k) + std(a - b, over=k, where=a > b)", types="floats")
 OVERLAPS = spec(
     "int32[m, word]",
     {
@@ -92,11 +93,13 @@ CASES = {
     "distances": (DISTANCES, {"m": 67, "n": 37, "k": 19}, "float32", "stored deep"),
     "distances in parts": (DISTANCES, {"m": 5, "n": 7, "k": 301}, "float16", "stored parts"),
     "bytes": (MANHATTAN, {"m": 33, "n": 70, "k": 16}, "uint8", "stored"),
+    "packs": (MANHATTAN, {"m": 70, "n": 66, "k": 20}, "int16", "stored"),
     "doubles": (MANHATTAN, {"m": 33, "n": 9, "k": 11}, "float64", "stored"),
     "min-plus": (MIN_PLUS, {"z": 2, "m": 21, "n": 34, "k": 13}, "float32", "stored"),
     "min-plus in parts": (MIN_PLUS, {"z": 1, "m": 5, "n": 6, "k": 130}, "int16", "parts"),
     "masks and siblings": (MASKED, {"m": 18, "n": 35, "k": 21}, "float32", "stored"),
     "a user's reducer": (SPANS, {"m": 6, "n": 5, "k": 99}, "float32", "parts"),
+    "several sweeps": (LOG_PRODUCT, {"m": 21, "n": 20, "k": 28}, "float32", "stored"),
     "overlaps": (OVERLAPS, {"m": 75, "k": 2}, "float32", "pairs"),
     "nearest": (NEAREST, {"m": 301, "n": 45, "k": 3}, "float32", "reduced shallow"),
     "nearest of many": (NEAREST, {"m": 5, "n": 333, "k": 2}, "int8", "shallow parts"),
@@ -150,10 +153,12 @@ def test_any_layout_and_the_largest_tiles(device, name):
     [
         ("distances", r"depth < present;", "depth < DEPTH;"),
         ("distances", r"(Stage the terms of this step.)\s+__syncthreads\(\);", r"\1"),
-        ("distances", r"if \(first_row \+ r[^;]*continue;", ""),
+        ("distances", r"first_row \+ ROWS <= \w+ && ", ""),
         ("distances in parts", r"(end_term = )min\([^;]*;", r"\1k_size;"),
         ("density", r"place < present_columns;", "place < COLUMNS;"),
         ("nearest", r"(Stage the columns of this step.)\s+__syncthreads\(\);", r"\1"),
+        ("several sweeps", r"pairs\[r\]\[c\] = combine\(.*", "pairs[r][c] = fresh[r][c];"),
+        ("packs", r"end_term - 4\)", "end_term - 1)"),
         ("nearest, deep", r"combine, ACROSS\)", "combine, ACROSS / 2)"),
         ("neighbours", r"return !\(x < bar\);", "return !(x <= bar);"),
     ],

@@ -29,6 +29,7 @@ OWN = {
     "two_ways": kgen.define("two_ways", inputs={"x": "float32[n, k]"}, outputs={"y": "float32[n, k]", "total": "float32[k]"}, compute={"y": "x - mean(x, over=k)", "total": "sum(x * x, over=n)"}),
     "margins": kgen.define("margins", inputs={"x": "float32[n, k]"}, outputs={"rows": "float32[n]", "columns": "float32[k]"}, compute={"rows": "max(x, over=k)", "columns": "var(x, over=n)"}),
     "column_sums": kgen.define("column_sums", inputs={"x": "float32[n, k]"}, outputs={"y": "float32[n, k]", "total": "float32[k]"}, compute={"y": "abs(x)", "total": "sum(x, over=n)"}),
+    "spreads": formula("var(a - b, over=k)", "float32[m, n]", a="float32[m, k]", b="float32[k, n]"),
     "two_channels": formula("x - max(x, over=k)", "float32[k, c]", x="float32[k, c]", sizes={"c": 2}),
     "window": formula("sum(x.at(i=i + r - 1, outside=0) * x.at(j=j + 1, outside=1), over=r)", "float32[i, j]", x="float32[i, j]", sizes={"r": 3}),
 }  # fmt: skip
@@ -112,6 +113,7 @@ CALLS = [
     call(OWN["quantize_rows"], x="float64[6151]", schedule={"threads": 128}),
     call("nearest", points="float32[500, 8]", centres="float32[9, 8]"),
     call("nearest", points="int16[4, 70]", centres="int16[150, 70]"),
+    call(OWN["spreads"], a="float32[40, 16]", b="float32[16, 40]"),
     call(OWN["min_plus"], a="float32[5, 130]", b="float32[130, 6]"),
     call(OWN["neighbours"], a="float32[9, 3]", b="float32[70, 3]"),
     call(OWN["masked_nearest"], a="float32[5, 66]", b="float32[70, 66]"),

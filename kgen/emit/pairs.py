@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 from kgen.emit.orders import describe_order
-from kgen.emit.parts import Part, bare
+from kgen.emit.parts import Part, Registers, Unrolled, bare, lane_of
 from kgen.emit.printer import Scope, invariants
 from kgen.emit.spelling import Code, c_type
 from kgen.emit.states import StateType, state_type
 from kgen.ir.nodes import Node, walk
-from kgen.lower.nest import Read
+from kgen.lower.nest import Fold, Read
 from kgen.schedule.pairs import PairTiles, Side
+from kgen.tile.pair_work import takes_sweeps
 from kgen.tile.walks import Address
 
 
@@ -37,6 +39,9 @@ class Kept:
     """Some values of a side: their arrays, what fills those for one element, and how each is read."""
 
     arrays: list[Array]
+    # The loads come first, and then the statements run for each term of a pack.
+    loads: list[Registers]
+    in_pack: list[Unrolled]
     filling: Statements
     known: Mapping[Node, Code]
 
@@ -50,19 +55,43 @@ class SideView:
     thread: str
     free: Part
     held: Kept
-    staged: Kept
     late: Kept
+    staged: Kept
 
 
-def _statements(scope: Scope, roots: Sequence[Node], print_into: Callable[[Scope], object]) -> Statements:
-    inner = scope.block()
+@dataclass(frozen=True)
+class States:
+    """A register tile of states, with one at each point of `loops`."""
+
+    type: StateType
+    name: str
+    loops: Sequence[tuple[str, object]]
+    # For each pass over a step: what takes in an element, and what follows the pass.
+    passes: list[tuple[Statements, str]]
+    # The passes make fresh states, which are then combined with these.
+    in_batches: bool
+
+    @property
+    def subscripts(self) -> str:
+        return _subscripts(self.loops)
+
+    def entered(self, scope: Scope) -> Scope:
+        inner = scope.block()
+        inner.states.update({f: self.type.places(f, self.name + self.subscripts) for f in self.type.members})
+        return inner
+
+
+def _subscripts(loops: Sequence[tuple[str, object]]) -> str:
+    return "".join(f"[{variable}]" for variable, _ in loops)
+
+
+def _needed_loops(scope: Scope, roots: Sequence[Node]) -> frozenset[str]:
     reached = walk(roots, lambda node: node in scope.known or node in scope.states)
-    print_into(inner)
-    return Statements(inner.text(), frozenset().union(*(n.axes for n in reached if isinstance(n, Address))))
+    return frozenset().union(*(node.axes for node in reached if isinstance(node, Address)))
 
 
 def _in_loops(
-    scope: Scope, loops: Sequence[str], roots: Sequence[Node], body: Callable[[Scope], object]
+    scope: Scope, loops: Sequence[str], roots: Sequence[Node], body: Callable[[Scope], None]
 ) -> None:
     """Prints a body inside short loops, after whatever it needs that is the same all along them."""
     if not loops:
@@ -74,13 +103,13 @@ def _in_loops(
     scope.loops(loops, inner.text())
 
 
-def _kept(scope: Scope, values: Sequence[Node], noun: str, written: str, read: str) -> Kept:
+def _kept(scope: Scope, values: Sequence[Node], packs: Part, noun: str, written: str, read: str) -> Kept:
     """`written` and `read` are formats for a value's place, from its array's `name` and its `subscripts`."""
-    symbols = scope.symbols
+    symbols, filling = scope.symbols, replace(packs.entered(scope), used=set())
 
     def short_loops(value: Node) -> list[str]:
         return [
-            loop for loop, extent in symbols.serial.items() if isinstance(extent, int) and loop in value.axes
+            loop for loop in symbols.serial if loop in value.axes and isinstance(symbols.serial[loop], int)
         ]
 
     def array(value: Node) -> Array:
@@ -90,40 +119,43 @@ def _kept(scope: Scope, values: Sequence[Node], noun: str, written: str, read: s
         subscripts = "".join(f"[{symbols.loop(loop)}]" for loop in short_loops(value))
         return Array(name, c_type(value.dtype), dimensions, subscripts)
 
-    # Widest first, so that a struct of them has no holes.
-    arrays = {value: array(value) for value in sorted(values, key=lambda value: -value.dtype.size)}
-
-    def assign(inner: Scope, group: Sequence[Node]) -> None:
+    def assign(group: Sequence[Node], inner: Scope) -> None:
         for value, code in zip(group, inner.values(group), strict=True):
             inner.lines.append(f"{written.format(**vars(arrays[value]))} = {code};")
 
-    def fill(inner: Scope) -> None:
-        for loops, alike in groupby(sorted(arrays, key=short_loops), short_loops):
-            group = list(alike)
-            _in_loops(inner, loops, group, lambda innermost, group=group: assign(innermost, group))  # type: ignore[misc]
-
-    known = {value: Code(read.format(**vars(array))) for value, array in arrays.items()}
-    return Kept(list(arrays.values()), _statements(scope, values, fill), known)
+    # Widest first, so that a struct of them has no holes.
+    arrays = {value: array(value) for value in sorted(values, key=lambda value: -value.dtype.size)}
+    for loops, alike in groupby(sorted(arrays, key=short_loops), short_loops):
+        group = list(alike)
+        _in_loops(filling, loops, group, partial(assign, group))
+    return Kept(
+        list(arrays.values()),
+        packs.loads(filling.used),
+        packs.lane.unrolled(scope, filter(None, [packs.lane.loop])),
+        Statements(filling.text(), frozenset().union(*(value.axes for value in values))),
+        {value: Code(read.format(**vars(array))) for value, array in arrays.items()},
+    )
 
 
 def _side(scope: Scope, tiling: PairTiles, number: int) -> SideView:
     side = tiling.sides[number]
     noun, counter, thread = (("row", "r", "down"), ("column", "c", "across"))[number]
-    held = f"{{name}}[{counter}]{{subscripts}}"
-    staged = (
-        ("{name}{subscripts}.at(depth, place)", f"{{name}}{{subscripts}}.own(depth, {thread}, {counter})")
-        if tiling.depth
-        else ("records[place].{name}{subscripts}", "record.{name}{subscripts}")
-    )
+    held = (f"{noun}s", *[f"{{name}}[{counter}]{{subscripts}}"] * 2)
+    staged = noun, "records[place].{name}{subscripts}", "record.{name}{subscripts}"
+    if tiling.depth:
+        written = f"{{name}}{{subscripts}}.at(depth{' + v' * (side.packs.vector > 1)}, place)"
+        staged = "tile", written, f"{{name}}{{subscripts}}.own(depth, {thread}, {counter})"
+    packs = Part(scope, side.packs, lane_of(side.packs), side.packs.patches, False, f"{noun}_pack")
+    free, values = bare(scope, side.free), side.values
     return SideView(
         side,
         noun,
         counter,
         thread,
-        bare(scope, side.free),
-        held=_kept(scope, side.values.held, f"{noun}s", held, held),
-        staged=_kept(scope, side.values.staged, "tile" if tiling.depth else noun, *staged),
-        late=_kept(scope, side.values.late, f"{noun}s", held, held),
+        free,
+        held=_kept(scope, values.held, free if values.staged else packs, *held),
+        late=_kept(scope, values.late, free, *held),
+        staged=_kept(scope, values.staged, packs, *staged),
     )
 
 
@@ -134,60 +166,68 @@ def _knowing(scope: Scope, *kept: Kept) -> Scope:
     return inner
 
 
-def _with_states(scope: Scope, states: StateType, place: str) -> Scope:
-    inner = scope.block()
-    inner.states.update({fold: states.places(fold, place) for fold in states.members})
-    return inner
+def _states(
+    scope: Scope,
+    folds: Sequence[Fold],
+    names: tuple[str, str],
+    tile: Sequence[tuple[str, object]],
+    carried: Sequence[str],
+    passes: int,
+) -> States:
+    """`names` are those of the array and of its type's suffix."""
+    symbols, kind = scope.symbols, state_type(scope.block(), folds, names[1])
+    loops = [*tile, *((symbols.loop(loop), symbols.serial[loop]) for loop in carried)]
+    place = ("fresh" if passes else names[0]) + _subscripts(loops)
 
+    def one_pass(number: int) -> tuple[Statements, str]:
+        sweeps = {
+            fold: fold.reducer.sweeps if takes_sweeps(fold.reducer, passes) else [None] for fold in folds
+        }
+        own = {fold: sweeps[fold][number] for fold in folds if number < len(sweeps[fold])}
+        roots, each, after = [child for fold in own for child in fold.children], scope.block(), scope.block()
 
-def _taking_in(scope: Scope, states: StateType, place: str, loops: Sequence[str] = ()) -> Statements:
-    roots = [child for fold in states.members for child in fold.children]
+        def take_in(inner: Scope) -> None:
+            for fold, sweep in own.items():
+                inner.take_in(fold, fold.reducer, sweep, kind.places(fold, place))
 
-    def take_in(inner: Scope) -> None:
-        for fold in states.members:
-            # Several sweeps need a whole batch of elements, and here they come one at a time.
-            sweep = fold.reducer.sweeps[0] if len(fold.reducer.sweeps) == 1 else None
-            inner.take_in(fold, fold.reducer, sweep, states.places(fold, place))
+        _in_loops(each, carried, roots, take_in)
+        for fold, sweep in own.items():
+            if sweep and sweep.then:
+                after.update(fold.reducer, sweep.then, kind.places(fold, place), {})
+        return Statements(each.text(), _needed_loops(scope, roots)), after.text()
 
-    return _statements(scope, roots, lambda inner: _in_loops(inner, loops, roots, take_in))
+    return States(kind, names[0], loops, [*map(one_pass, range(max(passes, 1)))], passes > 0)
 
 
 def describe_pairs(scope: Scope, tiling: PairTiles) -> dict[str, Any]:
-    symbols, nest = scope.symbols, scope.symbols.kernel.nest
+    nest, own_rows = scope.symbols.kernel.nest, [("r", "OWN_ROWS")]
     rows, columns = sides = [_side(scope, tiling, number) for number in range(2)]
-    each_term = _knowing(scope, rows.held, columns.held, rows.staged, columns.staged)
-    told: dict[str, Any] = {"sides": sides, "batch": bare(scope, tiling.batch), "deep": None, "swept": None}
-    each_pair = each_term
+    told: dict[str, Any] = {"sides": sides, "batch": bare(scope, tiling.batch)}
+    pair = _knowing(scope, rows.held, columns.held, rows.staged, columns.staged)
     if tiling.depth:
-        deep = state_type(scope, tiling.deep, "OfPair")
-        told |= {
-            "deep": deep,
-            "terms": bare(scope, tiling.depth),
-            "each_term": _taking_in(each_term, deep, "pairs[r][c]"),
-        }
-        each_pair = _with_states(
-            _knowing(scope, rows.held, columns.held, rows.late, columns.late), deep, "pairs[r][c]"
+        deep = _states(
+            pair,
+            tiling.deep,
+            ("pairs", "2" * tiling.sweeps),
+            [*own_rows, ("c", "OWN_COLUMNS")],
+            (),
+            tiling.passes,
         )
+        pair = deep.entered(_knowing(scope, rows.held, columns.held, rows.late, columns.late))
+        told |= {"deep": deep, "terms": bare(scope, tiling.depth)}
+    needed = _needed_loops(pair, tiling.pair_work)
     if tiling.order:
-        told |= describe_order(scope, tiling, reading=each_pair)
-        return told | {
-            "each_pair": replace(_statements(each_pair, tiling.pair_work, id), text=told["operand_setup"])
-        }
+        told |= describe_order(scope, tiling, reading=pair)
+        return told | {"each_pair": Statements(told["operand_setup"], needed)}
     if not tiling.sweeps:
-        return told | {
-            "each_pair": _statements(each_pair, nest.stores, lambda inner: inner.stores(nest.stores))
-        }
-    swept = state_type(scope, nest.stages[0])
-    carried = [(symbols.loop(loop), symbols.serial[loop]) for loop in tiling.carried]
-    place = "states[r]" + "".join(f"[{variable}]" for variable, _ in carried)
-    finishing = _with_states(scope, swept, place)
-    for fold in (fold for fold in swept.members if fold.axes.isdisjoint(tiling.carried)):
-        finishing.states[fold] = swept.places(fold, "states[r]" + "[0]" * len(carried))
+        pair.stores(nest.stores)
+        return told | {"each_pair": Statements(pair.text(), needed)}
+    passes = 0 if tiling.depth else tiling.passes
+    swept = _states(pair, nest.stages[0], ("states", ""), own_rows, tiling.carried, passes)
+    finishing = swept.entered(scope)
+    for fold in swept.type.members:
+        # It has the same state all along a carried loop that it lacks, and may be needed outside that loop.
+        place = [*own_rows, *((scope.symbols.loop(n) if n in fold.axes else "0", 0) for n in tiling.carried)]
+        finishing.states[fold] = swept.type.places(fold, swept.name + _subscripts(place))
     finishing.stores(nest.stores, tiling.carried)
-    return told | {
-        "swept": swept,
-        "carried": carried,
-        "state": place,
-        "each_pair": _taking_in(each_pair, swept, place, tiling.carried),
-        "epilogue": finishing.text(),
-    }
+    return told | {"swept": swept, "each_pair": swept.passes[0][0], "epilogue": finishing.text()}

@@ -23,8 +23,12 @@ class Pairs:
     rows: Loops
     columns: Loops
     depth: Loops
-    # Short parallel loops that a thread unrolls, since some of a pair's work is the same all along them.
+    # The `sharing` loops, if a thread unrolls them.
     carried: Loops = ()
+
+    @property
+    def sides(self) -> tuple[Loops, Loops]:
+        return self.rows, self.columns
 
     @property
     def sweeps(self) -> bool:
@@ -49,6 +53,12 @@ class Pairs:
     def term_work(self) -> list[Node]:
         """What is worked out for each pair at each point of the depth."""
         return [child for fold in self.deep for child in fold.children]
+
+    @cached_property
+    def sharing(self) -> Loops:
+        """The other parallel loops along which some of a pair's work is the same, as a force's parts are."""
+        paired = self.paired(self.pair_work)
+        return tuple(loop for loop in self.batch + self.carried if any(loop not in n.axes for n in paired))
 
     @cached_property
     def unrolled(self) -> Loops:
@@ -136,11 +146,10 @@ def _sweeps(nest: Nest) -> Iterator[Pairs]:
     for depth in depths:
         reads = [read for read in _reads(work) if not depth or not read.axes.isdisjoint(depth)]
         rows = _apart(nest.parallel, columns, reads)
-        others = tuple(loop for loop in nest.parallel if loop not in rows and not nest.sorted)
-        paired = Pairs(nest, rows, columns, depth).paired(work)
-        sharing = tuple(loop for loop in others if any(loop not in node.axes for node in paired))
-        for carried in dict.fromkeys([(), sharing]) if rows else ():
-            yield Pairs(nest, rows, columns, depth, carried)
+        if rows:
+            yield (pairs := Pairs(nest, rows, columns, depth))
+            if pairs.sharing and not nest.sorted:
+                yield replace(pairs, carried=pairs.sharing)
 
 
 def _apart(loops: Iterable[str], others: Collection[str], reads: Sequence[Read]) -> Loops:
@@ -172,16 +181,15 @@ def _is_sound(pairs: Pairs) -> bool:
     varying = frozenset().union(*(value.axes for value in _swept(nest)))
     if varying.isdisjoint(pairs.rows) or varying.isdisjoint(pairs.columns):
         return False
-    shared_out = {*pairs.batch, *pairs.rows, *pairs.columns}
     inner = [fold for fold in _folds(pairs.pair_work) if fold not in pairs.deep]
     for fold in inner:
-        if (shared_out | depth) & set(fold.loops) or (carried & set(fold.loops) and carried & fold.axes):
+        if not depth.union(nest.parallel, nest.row).isdisjoint(fold.loops):
             return False
     for loops in (pairs.columns, pairs.depth):
         if any(_by_stride(loops, at) != loops for at in _positions(nest, loops)):
             return False
     return (
-        depth.isdisjoint(shared_out | carried)
+        depth.isdisjoint(nest.parallel + pairs.columns)
         and all(carried.isdisjoint(fold.axes) for fold in pairs.deep)
         and not any(fold in pairs.deep for fold in _folds(pairs.term_work))
         and all(store.children[0].axes >= set(nest.parallel) - carried for store in nest.stores)

@@ -8,16 +8,20 @@ from kgen.ir.nodes import Node, walk
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Fold, Nest, Read
 from kgen.lower.pairs import Loops, Pairs, find_pairs
-from kgen.lower.products import find_product
-from kgen.lower.splits import PART, split_fold, split_row
+from kgen.lower.products import factors_of
+from kgen.lower.splits import split_fold, split_row
 from kgen.schedule.orders import Order, Ordering, golden_hop
-from kgen.schedule.products import tileable_product
+from kgen.schedule.products import split_unfused_product, tileable_product
 from kgen.tile.engines import asked_side
 from kgen.tile.job import Job, Launch, ceil_div
 from kgen.tile.kernel import Tiling
-from kgen.tile.packing import SECTOR_BYTES, WORD, fastest
-from kgen.tile.pairs import RegisterTile, SideValues, Work, register_tiles
-from kgen.tile.walks import WARP, Int, Walk
+from kgen.tile.pair_work import SideValues, Work
+from kgen.tile.pairs import RegisterTile, register_tiles
+from kgen.tile.walks import ONE_POINT, WARP, Int, Walk
+
+# Neighbouring threads stage this many terms of an element. Fewer would load more lines at once, and more
+# would store to the same banks.
+_TERMS_ABREAST = 16
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,10 @@ class Side:
     threads: int
     each: int
     values: SideValues
-    # How the block stages it: the threads along the side and along the depth, and if the latter neighbour.
+    # How the block stages it: the threads along the side and along the depth. Neighbours go along the
+    # depth if that is the lane of `packs`.
     stagers: tuple[int, int]
-    along_depth: bool
+    packs: Walk
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,8 @@ class PairTiles(Tiling):
     # The rows, columns and terms of a step, and how far the innermost loop is unrolled.
     shape: tuple[int, int, int]
     unroll: int
+    # If not 0, that loop runs over a step this often to make fresh states, which join the running ones.
+    passes: int
     # Down and across one matrix. A block that sweeps takes all the columns, so it has no second count.
     tiles: tuple[Int, Int | None]
     # If blocks share the nest's row, the points of each part. The parts are the first loop of the batch.
@@ -73,15 +80,17 @@ def best_register_tile(job: Job) -> RegisterTile | None:
 
     def rank(tile: RegisterTile) -> tuple[float, float]:
         pairs = tile.work.pairs
-        asked = (asked_side(job, side) for side in (pairs.rows, pairs.columns))
+        asked = (asked_side(job, side) for side in pairs.sides)
         pairing = zip(asked, tile.shape, strict=False)
         return sum(abs(math.log2(side / own)) for side, own in pairing if side), tile.cycles
 
     if not _reuses_loads(job):
         return None
     works = [Work(job.with_nest(p.nest), p) for p in find_pairs(job.nest) if _suits_tiles(job, p)]
+    stored = min((work.stored_cycles for work in works), default=math.inf)
     tiles = (tile for work in works for tile in register_tiles(work))
-    return min((tile for tile in tiles if tile.cycles < tile.work.untiled_cycles), key=rank, default=None)
+    paying = (t for t in tiles if t.cycles < job.target.pair_loss * min(t.work.untiled_cycles, stored))
+    return min(paying, key=rank, default=None)
 
 
 def _reuses_loads(job: Job) -> bool:
@@ -95,22 +104,28 @@ def _reuses_loads(job: Job) -> bool:
 
 def _suits_tiles(job: Job, pairs: Pairs) -> bool:
     nest, target = pairs.nest, job.target
-    if min(nest.points(pairs.rows), nest.points(pairs.columns)) < target.pair_side:
+    if min(map(nest.points, pairs.sides)) < target.pair_side:
         return False
     if nest.points(pairs.unrolled) > target.unrolled_points or 0 in nest.extents.values():
         return False
+    # A short depth is better unrolled: in a sweep, or else in a map, which is as fast as its stores.
+    if pairs.depth and nest.points(pairs.depth) <= target.short_loop:
+        return False
     if order := nest.sorted:
         wanted = nest.points(order.rank.axes) if order.rank else math.inf
-        return order.descending and wanted <= WARP and nest.points(nest.row) > target.select_length
-    product = find_product(nest)
-    if product and product.reduced:
-        return pairs.sweeps and not tileable_product(job)
-    if product:
-        # Tensor cores are better, unless a factor has a value for each pair and the other is narrow.
-        narrowest = min(map(nest.points, product.sides))
-        return pairs.sweeps and narrowest < target.product_side
-    # A map unrolls a short depth, and is as fast as its stores.
-    return pairs.sweeps or nest.points(pairs.depth) > target.short_loop
+        if not order.descending or wanted > WARP or nest.points(nest.row) <= target.select_length:
+            return False
+    return not _suits_tensor_cores(job, pairs)
+
+
+def _suits_tensor_cores(job: Job, pairs: Pairs) -> bool:
+    """They take any product that they can, but for a shallow or a narrow one in a sweep."""
+    product = tileable_product(job)
+    if not (product or split_unfused_product(job, "")):
+        return False
+    is_deep = any(own and not any(map(pairs.is_paired, own)) for own in map(factors_of, pairs.deep))
+    is_wide = job.nest.points(pairs.sharing) >= job.target.product_side
+    return is_deep or is_wide or not pairs.sweeps or bool(product and product.reduced)
 
 
 def split_unfused_pairs(job: Job, tag: str) -> tuple[Nest, Nest] | None:
@@ -120,11 +135,15 @@ def split_unfused_pairs(job: Job, tag: str) -> tuple[Nest, Nest] | None:
 
 def _splits(job: Job, tag: str) -> Iterator[tuple[bool, tuple[Nest, Nest]]]:
     """Outermost first, each with whether it leaves work on pairs to be done again."""
-    nest = job.nest
-    for fold in reversed(job.folds) if _reuses_loads(job) else ():
+    nest, target = job.nest, job.target
+    for fold in reversed(job.folds) if _reuses_loads(job) and not tileable_product(job) else ():
         first, rest = split_fold(nest, fold, tag)
-        stored = sum(first.points(store.axes) * store.dtype.size for store in first.stores)
-        if stored > job.target.stored_product_bytes or not (tile := best_register_tile(job.with_nest(first))):
+        size = sum(first.points(store.axes) * store.dtype.size for store in first.stores)
+        tile = best_register_tile(job.with_nest(first)) if size <= target.stored_product_bytes else None
+        if (
+            not tile
+            or tile.cycles + tile.work.handing_over(size) > target.pair_loss * tile.work.untiled_cycles
+        ):
             continue
         deep = tile.work.pairs.depth
         # Shallow values that are stored along the row anyway are cheaper to keep there, as a reduction does.
@@ -136,9 +155,8 @@ def _splits(job: Job, tag: str) -> Iterator[tuple[bool, tuple[Nest, Nest]]]:
 def plan_pairs(job: Job, tile: RegisterTile, tag: str) -> tuple[list[Launch], Nest, Nest | None]:
     """The launches, the nest that they run, and the nest that is left if blocks share the row."""
     work, pairs = tile.work, tile.work.pairs
-    nest, rest = (
-        split_row(pairs.nest, pairs.nest.row, tile.parts, tag) if tile.parts > 1 else (pairs.nest, None)
-    )
+    whole = pairs.nest
+    nest, rest = split_row(whole, whole.row, tile.parts, tag) if tile.parts > 1 else (whole, None)
     job = replace(job.with_nest(nest), counts=(tile.blocks, *work.lengths, tile.parts * tile.share))
     if rest:
         # What follows the folds has gone to the second nest, and its values with it.
@@ -146,23 +164,24 @@ def plan_pairs(job: Job, tile: RegisterTile, tag: str) -> tuple[list[Launch], Ne
         work = Work(job, pairs)
     tiling = PairTiles(
         sides=(_side(job, tile, work, 0), _side(job, tile, work, 1)),
-        batch=job.walk(sorted(pairs.batch, key=lambda loop: loop != PART), "batches"),
+        batch=job.walk(pairs.batch, "batches"),
         depth=job.walk(pairs.depth, "terms") if pairs.depth else None,
         carried=pairs.carried,
         deep=tuple(pairs.deep),
         pair_work=tuple(pairs.pair_work),
         shape=tile.shape,
         unroll=tile.unroll,
+        passes=work.passes,
         tiles=(
             job.arg("row_tiles", tile.tiles[0]),
             None if pairs.sweeps else job.arg("column_tiles", tile.tiles[1]),
         ),
         share=job.arg("share", tile.share) if rest else None,
         record=None if pairs.depth else work.record,
-        order=replace(Ordering(job).order, indexed=True) if nest.sorted else None,
+        order=replace(Ordering(job).order, indexed=True, narrow=False) if nest.sorted else None,
         hop=job.arg("hop", golden_hop(ceil_div(work.lengths[2], tile.shape[1]))) if nest.sorted else None,
     )
-    rows, columns = (", ".join(map(label_of, side)) for side in (pairs.rows, pairs.columns))
+    rows, columns = (", ".join(map(label_of, side)) for side in pairs.sides)
     reason = (
         f"Some operands vary along `{rows}` and others along `{columns}`, so each thread takes "
         f"{tile.each[0]} x {tile.each[1]} pairs at a time, and the block shares its loads."
@@ -181,19 +200,16 @@ def plan_pairs(job: Job, tile: RegisterTile, tag: str) -> tuple[list[Launch], Ne
 
 
 def _side(job: Job, tile: RegisterTile, work: Work, number: int) -> Side:
-    pairs, values = work.pairs, work.sides[number]
-    loops = (pairs.rows, pairs.columns)[number]
     length, terms, threads = tile.shape[number], tile.shape[2], tile.block_threads
-    reads = (node for node in walk(values.staged) if isinstance(node, Read))
-    lead = max(reads, key=job.nest.footprint, default=None)
-    along_depth = bool(lead and fastest(job, lead, loops + pairs.depth) in pairs.depth)
-    # A sector of each line keeps the loads whole, and the stores on different banks.
-    abreast = max(min(SECTOR_BYTES // WORD, terms) if along_depth else 1, threads // length)
+    packing = work.packings[number]
+    if terms < packing.vector or length * terms < threads * packing.vector:
+        packing = packing.scalar
+    abreast = max(min(_TERMS_ABREAST, terms) // packing.vector if packing.lane else 1, threads // length)
     return Side(
-        free=job.walk(loops, ("rows", "columns")[number]),
+        free=job.walk(work.pairs.sides[number], ("rows", "columns")[number]),
         threads=tile.threads[number],
         each=tile.each[number],
-        values=values,
+        values=work.sides[number],
         stagers=(threads // abreast, abreast),
-        along_depth=along_depth,
+        packs=packing.lane_walk(1) if packing.lane else replace(ONE_POINT, patches=packing.patches),
     )

@@ -62,15 +62,12 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
 
     if nest.cross_folds:
         yield from _steps_across(job, tag)
-    elif job.target.tuned and (parts := split_unfused_product(job, tag)):
-        for part, suffix in zip(parts, "ab", strict=True):
-            yield from _steps(job.with_nest(part), tag + suffix)
     elif tile := best_register_tile(job):
         launches, first, rest = plan_pairs(job, tile, tag)
         yield launches, _scratch_stored(first, job.misalignment)
         if rest:
             yield from _steps(job.with_nest(rest), f"{tag}+")
-    elif parts := split_unfused_pairs(job, tag):
+    elif job.target.tuned and (parts := split_unfused_product(job, tag) or split_unfused_pairs(job, tag)):
         for part, suffix in zip(parts, "ab", strict=True):
             yield from _steps(job.with_nest(part), tag + suffix)
     elif job.target.is_cpu:

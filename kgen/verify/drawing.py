@@ -57,7 +57,7 @@ TOY = {
     "stored_parts_reuse": 64,
     "stored_parts_gain": 0.0,
     "pair_side": 3,
-    "untiled_word": 1e6,
+    "pair_loss": 1e6,
     "staged_terms": 8,
     "staged_columns": 32,
     "combining_cycles": 0,

@@ -412,7 +412,8 @@ def pair_specs(draw):
     writer = Writer(choose, ["i", "j"], [named] + [extra] * ("k" not in axes or choose.chance(0.3)))
     last = joined("({} + {})", named, writer.term(choose.pick([0, 0, 1])))
     ranked = Term(f"{choose.pick(['top', 'argtop'])}({last.text}, over=j, into=r, empty=1)", kind)
-    last = choose.pick([last, writer.reduced(last, ["j"]), replace(ranked, axes=last.axes - {"j"} | {"r"})])
+    reduced = writer.reduced(last, choose.pick(["j", "j", "ij", "ji"]))
+    last = choose.pick([last, reduced, reduced, replace(ranked, axes=last.axes - {"j"} | {"r"})])
     return {
         "types": {"T": types},
         "inputs": inputs,

@@ -86,6 +86,11 @@ OTHERS = spec(
     sizes={"j": 32},
 )
 CHAMFER = spec("T[]", f"mean(min({SQUARES}, over=n), over=m)", types="floats")
+CLOSEST = spec(
+    {"y": "T[]", "at": "int64[]"},
+    {"d": SQUARES, "y": "mean(1 / (1 + d), over=(m, n))", "at": "argmin(d, over=(m, n))"},
+    types="floats",
+)
 SOFT = spec("T[m, n]", {"d": SQUARES, "y": "exp(-d - logsumexp(-d, over=n))"}, types="floats")
 
 # The op, its lengths, its dtype, and the paths that it must take.
@@ -113,6 +118,7 @@ CASES = {
     "neighbours, deep": (NEIGHBOURS, {"m": 9, "n": 131, "k": 66}, "int16", "ranked deep"),
     "masked neighbours": (OTHERS, {"m": 7, "n": 90, "k": 4}, "float16", "ranked"),
     "under a mean": (CHAMFER, {"m": 50, "n": 60, "k": 3}, "float32", "reduced"),
+    "over both sides": (CLOSEST, {"m": 45, "n": 50, "k": 70}, "float32", "reduced deep"),
     "under a softmax": (SOFT, {"m": 20, "n": 30, "k": 12}, "float32", "stored"),
 }
 
@@ -172,9 +178,9 @@ def test_a_planted_bug_is_caught(name, pattern, replacement):
 @pytest.mark.parametrize(
     ("op", "m", "n", "k"),
     [(DISTANCES, 4099, 2051, 130), (NEAREST, 2**20, 256, 16), (NEAREST, 2**16, 2**16, 300),
-     (NEIGHBOURS, 8192, 2**15, 3), (NEIGHBOURS, 8192, 2**15, 96)],
+     (NEIGHBOURS, 8192, 2**15, 3), (NEIGHBOURS, 8192, 2**15, 96), (CLOSEST, 2**16, 2**16, 128)],
 )  # fmt: skip
-def test_large_calls_are_one_kernel_and_store_no_pairs(op, m, n, k):
+def test_large_calls_are_tiled_and_store_no_pairs(op, m, n, k):
     planned = plan(op, array("float32", m, k), array("float32", n, k))
     assert isinstance(planned.kernels[0].tiling, PairTiles)
     assert sum(planned.scratch.values()) < m * n // 64

@@ -162,7 +162,7 @@ def _positions(nest: Nest, loops: Loops) -> list[Node]:
     """What numbers the points of these loops, for the folds and the ordering that break ties by it."""
     ordered = (fold.args[-1] for fold in _folds(nest.stores) if fold.reducer.ordered)
     return [
-        at for at in (*ordered, *([nest.sorted.position] if nest.sorted else [])) if at.axes == set(loops)
+        at for at in (*ordered, *([nest.sorted.position] if nest.sorted else [])) if at.axes >= set(loops)
     ]
 
 

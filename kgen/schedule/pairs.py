@@ -1,12 +1,12 @@
 """Plans for nests that reduce a function of a row and a column: distances, overlaps, forces and the like."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from kgen.ir.nodes import Node, walk
 from kgen.lower.loops import label_of
-from kgen.lower.nest import Fold, Nest, Read
+from kgen.lower.nest import Buffer, Fold, Nest, Read
 from kgen.lower.pairs import Loops, Pairs, find_pairs
 from kgen.lower.products import factors_of
 from kgen.lower.splits import split_fold, split_row
@@ -129,27 +129,39 @@ def _suits_tensor_cores(job: Job, pairs: Pairs) -> bool:
 
 
 def split_unfused_pairs(job: Job, tag: str) -> tuple[Nest, Nest] | None:
-    """Stores a fold first if it gains from tiles, and the rest of its nest keeps it from them."""
-    return min(_splits(job, tag), key=lambda split: split[0], default=(False, None))[1]
-
-
-def _splits(job: Job, tag: str) -> Iterator[tuple[bool, tuple[Nest, Nest]]]:
-    """Outermost first, each with whether it leaves work on pairs to be done again."""
+    """Stores some folds first if they gain from tiles, and the rest of their nest keeps them from those."""
     nest, target = job.nest, job.target
-    for fold in reversed(job.folds) if _reuses_loads(job) and not tileable_product(job) else ():
-        first, rest = split_fold(nest, fold, tag)
+    if not _reuses_loads(job) or tileable_product(job):
+        return None
+    repeating = None
+    for first, rest in _splits(nest, tag):
         size = sum(first.points(store.axes) * store.dtype.size for store in first.stores)
         tile = best_register_tile(job.with_nest(first)) if size <= target.stored_product_bytes else None
-        if (
-            not tile
-            or tile.cycles + tile.work.handing_over(size) > target.pair_loss * tile.work.untiled_cycles
-        ):
+        if not tile:
             continue
-        deep = tile.work.pairs.depth
-        # Shallow values that are stored along the row anyway are cheaper to keep there, as a reduction does.
-        if deep or not (nest.is_outer(fold) and any(map(nest.along_row, nest.stores))):
-            below = {node for node in walk(fold.children) if isinstance(node, Fold)}
-            yield bool(deep) and not below.isdisjoint(walk(nest.stores, {fold}.__contains__)), (first, rest)
+        work = tile.work
+        if tile.cycles + work.handing_over(size) > target.pair_loss * work.untiled_cycles:
+            continue
+        # If the rest needs the same pairs again, it is better to store them, or to hold a row that is stored.
+        if _read_buffers(work.pairs.term_work or work.pairs.pair_work) - _read_buffers(rest.stores):
+            return first, rest
+        if work.pairs.depth or not any(map(nest.along_row, nest.stores)):
+            repeating = repeating or (first, rest)
+    return repeating
+
+
+def _read_buffers(roots: Iterable[Node]) -> set[Buffer]:
+    return {node.buffer for node in walk(roots) if isinstance(node, Read)}
+
+
+def _splits(nest: Nest, tag: str) -> Iterator[tuple[Nest, Nest]]:
+    """Those that store less come first."""
+    if len(nest.stages) == 1 and len(nest.row) > 1 and not any(map(nest.along_row, nest.stores)):
+        # A reduction over both sides sweeps one, and then combines the states along the other.
+        for loop in sorted(nest.row, key=nest.extents.__getitem__, reverse=True):
+            yield split_row(nest, (loop,), 1, tag)
+    folds = (node for node in reversed(nest.nodes) if isinstance(node, Fold) and not node.running)
+    yield from (split_fold(nest, fold, tag) for fold in folds)
 
 
 def plan_pairs(job: Job, tile: RegisterTile, tag: str) -> tuple[list[Launch], Nest, Nest | None]:

@@ -79,8 +79,8 @@ __device__ inline Pack<T, N> load(const T* memory) {
   return pack;
 }
 
-// Each block pairs 512 rows with 256 columns at a time, and each thread keeps its own share in registers.
-// Assumes 16-byte alignment for the packs of `points`, `centres`.
+// Each block pairs 512 rows with 256 columns at a time. A thread keeps its share in registers.
+// Assumes 16-byte alignment for the packs of `centres`.
 // Assumes that every offset fits in 32 bits.
 // Template: pairs.cu.j2
 extern "C" __global__ void __launch_bounds__(128, 4)
@@ -108,11 +108,9 @@ nearest_kernel(
   for (int r = 0; r < OWN_ROWS; ++r) {
     const uint32 row = min(first_row + r * DOWN + down, uint32(batch_size - 1));
     const int batch = row;
-    Pack<float, 16> points_row_pack;
-    points_row_pack = load<16, 16>(&points[batch * points_batch_stride]);
     #pragma unroll
     for (int d = 0; d < 16; ++d) {
-      points_rows[r][d] = points_row_pack[d];
+      points_rows[r][d] = points[batch * points_batch_stride + d];
     }
   }
 
@@ -151,7 +149,7 @@ nearest_kernel(
     #pragma unroll 4
     for (uint32 place = across; place < present_columns; place += ACROSS) {
       const Record& record = records[place];
-      const uint32 column = min(first_column + place, uint32(j_size - 1));
+      const uint32 column = first_column + place;
       const int j = column;
       #pragma unroll
       for (int r = 0; r < OWN_ROWS; ++r) {

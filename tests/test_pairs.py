@@ -9,6 +9,7 @@ import pytest
 import kgen
 from kgen.lang.spec import Schedule
 from kgen.planning import plan_call
+from kgen.schedule.contract import Contract
 from kgen.schedule.pairs import PairTiles
 from kgen.target import Target
 from kgen.verify.check import Checker, Trial, View, replay
@@ -184,6 +185,13 @@ def test_large_calls_are_tiled_and_store_no_pairs(op, m, n, k):
     planned = plan(op, array("float32", m, k), array("float32", n, k))
     assert isinstance(planned.kernels[0].tiling, PairTiles)
     assert sum(planned.scratch.values()) < m * n // 64
+
+
+@pytest.mark.parametrize(("depth", "kind"), [(3, PairTiles), (32, Contract)])
+def test_a_product_is_left_to_tensor_cores_unless_it_is_shallow(depth, kind):
+    op = spec("int64[m, j]", "argtop(sum(a * b, over=k), over=n, into=j)", sizes={"j": 4})
+    planned = plan(op, array("float16", 8192, depth), array("float16", 8192, depth))
+    assert any(isinstance(kernel.tiling, kind) for kernel in planned.kernels)
 
 
 def test_operands_that_no_pairs_share_are_left_to_reductions():

@@ -153,7 +153,7 @@ def _side(scope: Scope, tiling: PairTiles, number: int) -> SideView:
         counter,
         thread,
         free,
-        held=_kept(scope, values.held, free if values.staged else packs, *held),
+        held=_kept(scope, values.held, free, *held),
         late=_kept(scope, values.late, free, *held),
         staged=_kept(scope, values.staged, packs, *staged),
     )

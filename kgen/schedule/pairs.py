@@ -123,9 +123,10 @@ def _suits_tensor_cores(job: Job, pairs: Pairs) -> bool:
     product = tileable_product(job)
     if not (product or split_unfused_product(job, "")):
         return False
-    is_deep = any(own and not any(map(pairs.is_paired, own)) for own in map(factors_of, pairs.deep))
-    is_wide = job.nest.points(pairs.sharing) >= job.target.product_side
-    return is_deep or is_wide or not pairs.sweeps or bool(product and product.reduced)
+    folds = (node for node in pairs.paired(pairs.pair_work) if isinstance(node, Fold) and factors_of(node))
+    depths = [fold.loops for fold in folds if not any(map(pairs.is_paired, factors_of(fold)))]
+    is_large = max(map(job.nest.points, [*depths, pairs.sharing])) >= job.target.product_side
+    return is_large or not pairs.sweeps or bool(product and product.reduced)
 
 
 def split_unfused_pairs(job: Job, tag: str) -> tuple[Nest, Nest] | None:

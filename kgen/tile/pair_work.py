@@ -65,12 +65,15 @@ class Work:
 
     @cached_property
     def packings(self) -> tuple[Packing, ...]:
-        """How each side's staged values are read, or else its held ones. A lane is along the depth."""
+        """How each side's staged values are read. A lane is along the depth.
+
+        Held values are read one by one, which leaves the compiler free to spread them over register banks.
+        """
         return tuple(map(self._packing, self.pairs.sides, self.sides))
 
     def _packing(self, side: Loops, values: SideValues) -> Packing:
         job, pairs = self.job, self.pairs
-        reads = tuple(node for node in walk(values.staged or values.held) if isinstance(node, Read))
+        reads = tuple(node for node in walk(values.staged) if isinstance(node, Read))
         lead = max(reads, key=pairs.nest.footprint, default=None)
         lane = pairs.depth[-1] if lead and fastest(job, lead, side + pairs.depth) in pairs.depth else None
         base = Packing(job, pairs.batch + side + pairs.depth, lane, pairs.unrolled, reads)

@@ -15,8 +15,9 @@ from kgen.tile.walks import WARP
 _REGISTERS, _BUSY_THREADS = 2**16, 512
 # What a thread needs for indices, addresses and loads on their way.
 _SPARE_REGISTERS = 40
-# In instructions: a word from shared memory, a turn of a loop, the wait at a barrier, and a shuffle.
-_SHARED_WORD, _TURN, _BARRIER, _SHUFFLE = 0.5, 3, 100, 4
+# In instructions: a word from shared memory, a turn of a loop, the wait at a barrier, a shuffle, and the
+# cache's time for a line.
+_SHARED_WORD, _TURN, _BARRIER, _SHUFFLE, _LINE = 0.5, 3, 100, 4, 4
 # With a warp for each scheduler, lanes are idle for this share of the time that they work, and with more
 # warps for less. Ranking waits for one shuffle after another, and a block that is alone for its staging.
 _IDLE, _IDLE_RANKING, _IDLE_STAGING = 0.4, 1.5, 0.1
@@ -127,7 +128,10 @@ class RegisterTile:
         else:
             main = ceil_div(columns, self.threads[1]) * turn + ceil_div(columns, shape[1]) * step
         each_row = work.ranking or work.row_words * _SHUFFLE * math.log2(self.threads[1])
-        return main + self._own(work.held_words) * GLOBAL_ACCESS + self.each[0] * each_row
+        held = self._own(work.held_words)
+        # The longer the rows that a warp holds, the more lines each load touches, and the cache may lag.
+        lines = held * min(work.held_words[0], WARP) / self.threads[1]
+        return max(main + held * GLOBAL_ACCESS + self.each[0] * each_row, lines * _LINE)
 
     @cached_property
     def cycles(self) -> float:

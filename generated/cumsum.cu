@@ -167,11 +167,15 @@ __device__ inline void publish_state(volatile uint64* cells, State state) {
 template <typename State>
 __device__ inline State await_state(const volatile uint64* cells) {
   uint32 words[sizeof(State) / 4];
-  #pragma unroll
-  for (int i = 0; i < sizeof(State) / 4; ++i) {
-    uint64 cell;
-    while ((cell = cells[i]) == 0) __nanosleep(20);
-    words[i] = cell;
+  while (true) {
+    uint32 published = 1;
+    #pragma unroll
+    for (int i = 0; i < sizeof(State) / 4; ++i) {
+      const uint64 cell = cells[i];
+      words[i] = cell, published &= cell >> 32;
+    }
+    if (published) break;
+    __nanosleep(20);
   }
   State state;
   memcpy(&state, words, sizeof state);

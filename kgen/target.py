@@ -74,7 +74,7 @@ class Target:
     # What a held row and its cross states usually fill, and the most that they may.
     crossing_registers: tuple[int, int] = (56, 96)
     # The stored copies of cross states may take this share of the bytes that are read.
-    crossing_share: float = 1 / 4
+    crossing_share: float = 1 / 2
     # A reduction with few results is split until it has this many blocks for each that can run.
     waves: float = 1
     # One whose last wave would be mostly empty is split into this many instead.
@@ -84,6 +84,8 @@ class Target:
     # The bytes of states that a thread of a scan holds, and the rows that are enough for a thread each.
     scan_bytes: int = 128
     serial_scans: int = 28_000
+    # A scan across rows longer than this takes the largest blocks.
+    tall_scans: int = 2**18
     prefetch_bytes: int = 8 * 2**20
     # The bytes of keys that a thread sorts, and that a block does.
     sort_bytes: int = 128

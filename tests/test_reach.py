@@ -79,6 +79,7 @@ CALLS = [
     call("cumsum", x="float32[50, 12]", axis=0),
     call("cumsum", x="float32[1100, 20]", axis=0),
     call("softmax", x="float32[250, 44]", axis=0, target={"held_threads": 64, "held_elements": 8}),
+    call("softmax", x="float32[128, 20]", axis=0, target={"held_threads": 64}),
     call("cumsum", x="float32[300, 3]", axis=0),
     call("sum", x="uint8[300, 61]", axis=0),
     call(OWN["column_sums"], x="float32[700, 32]", target={"held_threads": 32, "max_cluster": 1, "tile_prefetch_bytes": 2**20}),

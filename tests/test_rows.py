@@ -108,13 +108,15 @@ def test_a_map_and_its_long_column_sums_share_a_pass(device):
     assert form_of(tiling) == "teams"
 
 
-@pytest.mark.parametrize("shape", [(90, 100), (250, 44), (300, 12)])
-def test_a_cluster_holds_long_columns(device, shape):
+@pytest.mark.parametrize(
+    ("shape", "blocks"), [((29, 100), 1), ((64, 100), 1), ((90, 100), 2), ((250, 44), 4), ((512, 32), 8)]
+)
+def test_a_block_or_a_cluster_holds_long_columns(device, shape, blocks):
     op = formula("x - sum(x - max(x, over=n), over=n)", "float32[n, k]", x="float32[n, k]")
     x = whole_numbers(np.float32, *shape)
     (y,), tiling = run(device, op, {"x": x})
     assert_equal(y, x - (x - x.max(0)).sum(0))
-    assert (tiling.across, tiling.split.how) == (True, "cluster")
+    assert [step.blocks for (step,) in tiling.combining] == [blocks, blocks]
 
 
 @pytest.mark.parametrize(
@@ -151,9 +153,9 @@ def test_scans_down_columns_keep_their_order(device, shape, form):
 @pytest.mark.parametrize("length", [256, 201])
 def test_small_elements_in_odd_rows_are_cut_from_aligned_pieces(device, dtype, view, length):
     x = np.random.default_rng(0).integers(0, 250, (length, 61)).astype(dtype)
-    op = two_ways(dtype, least=("int64[k]", "argmin(x, over=n)"), total=("int64[k]", "sum(x, over=n)"))
+    op = two_ways(dtype, least=("int64[k]", "min(x, over=n)"), total=("int64[k]", "sum(x, over=n)"))
     (least, total), tiling = run(device, op, {"x": x}, TOY, view)
-    assert_equal(least, x.argmin(0))
+    assert_equal(least, x.min(0))
     assert_equal(total, x.sum(0))
     assert tiling.straddles
 

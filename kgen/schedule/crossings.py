@@ -19,7 +19,7 @@ from kgen.schedule.reductions import (
     tile_bytes,
 )
 from kgen.tile.job import Job, Launch, ceil_div
-from kgen.tile.packing import Packing
+from kgen.tile.packing import LINE_BYTES, Packing
 from kgen.tile.rows import Rows
 from kgen.tile.teams import Teams, choose_pieces, choose_teams
 
@@ -41,6 +41,12 @@ class Crossed:
     # What those run, and the nests that finish.
     first: Nest
     rest: list[Nest]
+
+    @property
+    def finishing(self) -> Job:
+        """The stored states are few and in the cache, so narrow tiles that wait less suit them."""
+        job = self.launches[0].job
+        return replace(job, target=replace(job.target, across_bytes=min(job.target.across_bytes, LINE_BYTES)))
 
 
 def plan_crossing(job: Job, tag: str) -> Crossed | None:

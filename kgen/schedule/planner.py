@@ -115,7 +115,7 @@ def _one_pass_across(job: Job, tag: str) -> list[Step]:
     if not (crossed := plan_crossing(job, tag)):
         return []
     first = crossed.launches, _scratch_stored(crossed.first, job.misalignment)
-    return [first, *_steps_of_parts(job, crossed.rest, tag)]
+    return [first, *_steps_of_parts(crossed.finishing, crossed.rest, tag)]
 
 
 def _steps_of_parts(job: Job, parts: Sequence[Nest], tag: str) -> Iterator[Step]:

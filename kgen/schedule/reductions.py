@@ -9,7 +9,7 @@ from kgen.ir.nodes import merges_by
 from kgen.lower.nest import Buffer
 from kgen.tile.combining import (
     ATOMIC_CELLS,
-    AcrossCluster,
+    InGroups,
     Atomics,
     Combine,
     Gather,
@@ -24,7 +24,7 @@ from kgen.tile.job import Job, Launch, Step, ceil_div, power_above
 from kgen.tile.kernel import CELLS, COUNTERS, PARTIALS, Needs, Tiling
 from kgen.tile.packing import WORD, Packing
 from kgen.tile.rows import Rows
-from kgen.tile.teams import FEWEST_CLUSTERED_MEMBERS, Teams, choose_teams
+from kgen.tile.teams import FEWEST_GROUPED_MEMBERS, Teams, choose_teams
 from kgen.tile.walks import WARP, Int, Walk
 
 _MOST_HELD_EDGES = 8
@@ -74,6 +74,8 @@ class TeamReduce(Tiling):
     crowded: bool
     # The loads of whole batches take the aligned pieces around their packs, and shift them.
     straddles: bool = False
+    # Every member of a team that fills its blocks has a whole batch.
+    even: bool = False
     split: Split | None = None
     # For each stage, the steps that combine its states.
     combining: tuple[tuple[Combine, ...], ...] = ()
@@ -93,11 +95,11 @@ class TeamReduce(Tiling):
 
 
 def plan_rows(job: Job, most_members: float = math.inf) -> Step | None:
-    """None if the row is needed again, and is too long to hold: at all, or in one block's `most_members`."""
+    """None if the row is needed again, and is too long to hold: at all, or with ease in `most_members`."""
     rows = Rows(job)
     for packing in rows.packings():
         teams = choose_teams(rows, packing, hold=rows.revisits)
-        if teams and most_members < math.inf and (teams.members > most_members or teams.blocks > 1):
+        if teams and most_members < math.inf and (teams.members > most_members or teams.full):
             return None
         if teams and edges_fit(rows, packing, teams):
             return _launches(rows, packing, teams)
@@ -165,24 +167,27 @@ def team_tiling(rows: Rows, packing: Packing, teams: Teams, split: Split | None)
         teams.held,
         teams.held and crowded,
         rows.straddles(packing) and teams.unroll > 1,
+        rows.across
+        and teams.full
+        and rows.steps(packing, rows.row) == teams.members * teams.blocks * teams.unroll,
     )
-    return _with_split(tiling, rows, packing, teams.threads, split)
+    return _with_split(tiling, rows, packing, teams, split)
 
 
 def _with_split(
-    tiling: TeamReduce, rows: Rows, packing: Packing, threads: int, split: Split | None
+    tiling: TeamReduce, rows: Rows, packing: Packing, teams: Teams, split: Split | None
 ) -> TeamReduce:
     def in_team(everyone: bool) -> tuple[Combine, ...]:
         kind = Interleaved if tiling.across else InWarp if tiling.in_warp else InBlock
         return () if tiling.members == 1 else (kind(everyone),)
 
     def steps(needed_again: bool) -> tuple[Combine, ...]:
+        if tiling.across and teams.full:
+            return (InGroups(teams.blocks, teams.threads // FEWEST_GROUPED_MEMBERS),)
         if not split or split.how == "pieces":
             return in_team(needed_again and not split)
         if split.how == "cluster":
             assert isinstance(split.blocks, int)
-            if tiling.across:
-                return (AcrossCluster(split.blocks, threads // FEWEST_CLUSTERED_MEMBERS),)
             return *in_team(False), InCluster(split.blocks)
         grid = split.blocks, split.tiles
         batch = _GATHERED_ALONE if rows.results_each(packing) == 1 else _GATHERED_TOGETHER
@@ -201,7 +206,7 @@ def _with_split(
 
 def _resident(rows: Rows, packing: Packing, teams: Teams, sized_by_row: bool) -> int:
     target = rows.job.target
-    if sized_by_row or teams.blocks > 1:
+    if sized_by_row or teams.full:
         # Blocks that wait at barriers need another beside them, to keep memory busy.
         return 2 if teams.threads <= target.held_threads else 0
     # Left to itself, the compiler saves registers by making unaligned loads wait for each other.
@@ -233,13 +238,13 @@ def _launches(rows: Rows, packing: Packing, teams: Teams) -> Step:
     tiles = ceil_div(rows.steps(packing, rows.parallel), teams.count)
     splits = _splits(rows, packing, teams, tiles)
     sized_by_row = teams.held and tiling.teams == 1
-    if teams.blocks > 1:
+    if teams.full:
         ahead = ceil_div(job.target.tile_prefetch_bytes, max(tile_bytes(rows, packing, teams), 1))
         tiling = replace(tiling, ahead=job.arg("tiles_ahead", min(ahead, tiles)))
 
     def launches(split: Split | None, blocks: int, *workspace: Buffer) -> list[Launch]:
         return job.launches(
-            _with_split(tiling, rows, packing, teams.threads, split),
+            _with_split(tiling, rows, packing, teams, split),
             blocks=blocks,
             threads=teams.threads,
             reason=explain_teams(rows, packing, teams, splits),

@@ -26,6 +26,7 @@ _LONG_CHAIN = 1024
 _LONG_COLUMN_CHAIN = 256
 _FEWEST_BRANCHES = 4
 _LIGHT_STATE_BYTES = 32
+_INTERLEAVED_STATE_BYTES = 24
 _CHAIN_WORKSPACE = Buffer(CELLS, UINT64), Buffer(COUNTERS, UINT32)
 
 
@@ -95,7 +96,7 @@ def plan_scan(job: Job) -> Step:
     # A few interleaved rows, such as an image's channels, are scanned together along the memory.
     short = short_loops(job, nest.parallel)
     states = nest.points(short) * state
-    if is_long and states <= _LIGHT_STATE_BYTES and fastest(job, lead, {*loops} - {*short}) == row[-1]:
+    if is_long and states <= _INTERLEAVED_STATE_BYTES and fastest(job, lead, {*loops} - {*short}) == row[-1]:
         return _along(packing(row[-1], short), row, states)
     return _across(packing(lane if job.target.tuned else None), row, state)
 
@@ -131,17 +132,20 @@ def _along(base: Packing, row: list[str], state: int) -> Step:
 
 def _across(base: Packing, row: list[str], state: int) -> Step:
     job, nest, target = base.job, base.job.nest, base.job.target
-    threads = job.schedule.threads or target.held_threads
+    # Where columns are so long that tiles wait for many others, half as many tiles wait less.
+    is_tall = nest.points(row) > target.tall_scans
+    threads = job.schedule.threads or (target.most_threads if is_tall else target.held_threads)
     # A block's totals pass through shared memory, with half as much again for padding.
     room = (target.shared_bytes - LINE_BYTES) * 2 // 3 // (threads * state)
     packing = best_packing(base, ragged=None, most=power_below(min(room, PACK_BYTES)))
     # The compiler keeps the elements as wide as their states between a team's two sweeps.
     kept = max(packing.registers(packing.loads()) * WORD, packing.vector * state)
-    unroll = power_below(min(target.scan_bytes // kept, _MOST_UNROLL))
+    unroll = power_below(min(target.scan_bytes // kept, _MOST_UNROLL * (1 + (_pack_bytes(packing) < WORD))))
     results = packing.walks(sorted(nest.parallel, key=lambda loop: loop == base.lane), 1)[0]
     packs = replace(job.walk(row, "steps"), patches=results.patches, unroll=unroll)
     tiling, steps = ColumnScan(replace(results, patches=()), packs), job.value(results.count)
-    fills = steps >= target.serial_scans and _pack_bytes(packing) > WORD
+    # Given enough rows, a thread alone keeps up with a team, except with packs of one word.
+    fills = steps >= target.serial_scans and _pack_bytes(packing) != WORD
     if base.lane and room and not fills and nest.points(row) > max(_SHORT_ROW, unroll):
         return _across_in_teams(packing, tiling, threads, state)
     threads = job.schedule.threads or max(target.threads // 2, WARP)
@@ -166,7 +170,7 @@ def _across_in_teams(packing: Packing, tiling: ColumnScan, threads: int, state: 
         _pack_bytes(packing),
     )
     # A strip is a line wide, or two if its lines may be misaligned. A narrower one shortens a long chain.
-    for strip_bytes in (LINE_BYTES * (1 + (pack_bytes <= WORD)), LINE_BYTES // 2):
+    for strip_bytes in (LINE_BYTES * (1 + (pack_bytes == WORD)), LINE_BYTES // 2):
         least = min(ceil_div(strip_bytes, pack_bytes), packing.steps, threads // 2)
         tiles = ceil_div(length, threads // least * unroll)
         if tiles <= _LONG_COLUMN_CHAIN:

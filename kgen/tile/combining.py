@@ -50,10 +50,10 @@ class InCluster(Combine):
 
 
 @dataclass(frozen=True)
-class AcrossCluster(Combine):
-    """For interleaved teams that have members in each block of a cluster. Every member gets the result."""
+class InGroups(Combine):
+    """Eight lanes take each result of large interleaved teams, in a block or a cluster. Everyone gets it."""
 
-    macro = "across_cluster"
+    macro = "in_groups"
     blocks: int
     # Each team's states are padded by up to one.
     most_teams: int

@@ -1,7 +1,7 @@
 """How a nest with a row lies in memory: which loop lanes follow, and what a thread must keep."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from kgen.ir.nodes import Node
@@ -26,8 +26,9 @@ from kgen.tile.walks import Patch
 _STATE_BYTES = 128
 # Combining states larger than this costs a block as much as several batches of loads do.
 _LIGHT_STATE_BYTES = 32
-# The pieces that `load_straddling` loads, and the most that its overlapping packs may repeat of a short lane.
-STRADDLED_BYTES = 8
+# The pieces that `load_straddling` loads, and the points of its packs.
+STRADDLED_BYTES = _STRADDLED_POINTS = 8
+# The most that those packs may add to a short lane, by overlapping.
 _MOST_OVERLAP = 1.25
 
 
@@ -91,41 +92,30 @@ class Rows:
         accesses = tuple(access for access in moved if isinstance(access, Read) or nest.along_row(access))
         self.base = Packing(job, (*self.parallel, *self.row), lane, unrolled, accesses)
 
-    def packings(self) -> list[Packing]:
-        """The best packing, and then the best with no edges, for when those cannot be held."""
-        ways: list[Ragged] = ["edges", None]
-        if self.across:
-            ways = [None if self.ends_along_row else "overlap"]
-        most = PACK_BYTES
-        if self.across:
-            room = _LIGHT_STATE_BYTES if self.cross_bytes else _STATE_BYTES
-            most = max(min(most, room // (self.state_bytes * self.short_results)), 1)
-            # Results are stored one at a time, which suits only narrow packs if they are many.
-            if any(isinstance(a, Store) and not self.job.nest.along_row(a) for a in self.job.major):
-                most = min(most, WORD)
-        elif self.cross_bytes:
-            most = max(min(most, _STATE_BYTES // self.cross_bytes), 1)
-        packings = [best_packing(self.base, ragged=ragged, most=most) for ragged in ways]
-        return [self._straddling(packings[0], most) or packings[0], *packings[1:]]
+    def packings(self) -> Iterator[Packing]:
+        """The best packing, and then one for when that cannot be held: with no edges, or fewer results."""
+        if not self.across:
+            most = max(min(PACK_BYTES, _STATE_BYTES // max(self.cross_bytes, 1)), 1)
+            yield best_packing(self.base, ragged="edges", most=most)
+            yield best_packing(self.base, ragged=None, most=most)
+            return
+        # Results are stored one at a time, which suits only narrow packs if they are many.
+        many = any(isinstance(a, Store) and not self.job.nest.along_row(a) for a in self.job.major)
+        for room in (_LIGHT_STATE_BYTES,) if self.cross_bytes else (_STATE_BYTES, _LIGHT_STATE_BYTES):
+            most = max(min(WORD if many else PACK_BYTES, room // (self.state_bytes * self.short_results)), 1)
+            usual = best_packing(self.base, ragged=None if self.ends_along_row else "overlap", most=most)
+            yield self._straddling(usual, most) or usual
 
     def _straddling(self, usual: Packing, most: int) -> Packing | None:
-        """Wider packs than the usual costs allow, if their loads can straddle."""
-        if (
-            not self.across
-            or self.job.is_small
-            or self.element_bytes >= WORD
-            or all(patch.alignment >= WORD for patch in self.streamed(usual))
-        ):
+        """Packs of small elements that the usual costs rule out, if their loads can straddle."""
+        aligned = all(patch.alignment >= WORD for patch in self.streamed(usual))
+        if aligned or self.job.is_small or self.element_bytes >= WORD:
             return None
         most = min(most, self.job.schedule.vector or most, usual.length)
-        for size in (PACK_BYTES, STRADDLED_BYTES):
-            vector = size // self.element_bytes
+        for vector in (_STRADDLED_POINTS, STRADDLED_BYTES // self.element_bytes):
             packing = replace(self.base, vector=vector, overlap=usual.length % vector > 0)
-            if (
-                vector <= most
-                and packing.steps * vector <= usual.length * _MOST_OVERLAP
-                and self.straddles(packing)
-            ):
+            repeats_little = packing.steps * vector <= usual.length * _MOST_OVERLAP
+            if vector <= most and repeats_little and self.straddles(packing):
                 return packing
         return None
 
@@ -143,10 +133,11 @@ class Rows:
             rises = all(where_of(read).stride(loop) * size >= STRADDLED_BYTES for loop in self.row)
             return plain and rises and patch.length * size % STRADDLED_BYTES == 0
 
+        # Two 16-bit loads serve a word well enough, and leave more registers for states of several fields.
+        simple = all(len(fold.reducer.fields) == 1 for stage in job.nest.stages for fold in stage)
+        pays = self.across and not self.revisits and (simple or self.element_bytes == 1)
         fits = packing.registers(packing.patches) <= job.target.pack_registers
-        return (
-            self.across and not self.revisits and fits and bool(shifted) and all(map(can_straddle, shifted))
-        )
+        return pays and fits and bool(shifted) and all(map(can_straddle, shifted))
 
     def steps(self, packing: Packing, loops: list[str]) -> int:
         return math.prod(

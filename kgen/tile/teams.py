@@ -12,9 +12,11 @@ from kgen.tile.walks import WARP, Patch
 _MOST_UNROLL = 16
 _SMALL_UNROLL = 4
 _GATHER_STEPS = 32
+# From this size, as for a variance, combining a state costs as much as taking in several packs.
+_COSTLY_STATE_BYTES = 16
 # How much wider a tile is where it shares a sector with each of its neighbours.
 _MISALIGNED_WIDTHS = 4
-FEWEST_CLUSTERED_MEMBERS = 4
+FEWEST_GROUPED_MEMBERS = 4
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Teams:
     held: bool = False
     # The blocks that hold one row together.
     blocks: int = 1
+    # The rows fill their blocks' registers, so few blocks fit on a multiprocessor and each waits long.
+    full: bool = False
 
 
 def choose_teams(rows: Rows, packing: Packing, hold: bool) -> Teams | None:
@@ -87,9 +91,8 @@ class _Chooser:
         )
 
     @property
-    def _is_thin(self) -> bool:
-        """A cluster's threads wait for each other, so narrow loads would leave too little in flight."""
-        return self.pack_bytes * self.job.nest.points(self.packing.unrolled) < PACK_BYTES
+    def _step_bytes(self) -> int:
+        return self.pack_bytes * self.job.nest.points(self.packing.unrolled)
 
     def _within_warp(self, unroll: int) -> Teams:
         members = max(power_above(ceil_div(self.steps, unroll)), 2 * self.job.is_small)
@@ -122,19 +125,29 @@ class _Chooser:
 
     def held_along(self) -> Teams | None:
         """Part of a warp, a block or a cluster: the smallest that holds the row."""
-        target, (usual, most) = self.target, self.holdings
+        rows, target, (usual, most) = self.rows, self.target, self.holdings
+        if rows.state_bytes >= _COSTLY_STATE_BYTES and not rows.cross_bytes:
+            usual = most  # Fewer members have fewer states to combine.
         if self.steps <= WARP * usual:
             return self._within_warp(usual)
         unroll = usual if self.steps <= usual * self.job.threads else most
-        cluster = power_above(
-            ceil_div(self.steps, unroll * (self.job.schedule.threads or target.held_threads))
-        )
+        most_threads = target.held_threads
+        if (
+            rows.cross_bytes
+            and unroll * rows.crossing_registers(self.packing) <= target.crossing_registers[0]
+        ):
+            # A resident cluster waits twice for each row, so a larger block is better while registers last.
+            larger = most_threads * 3 // 2 // WARP * WARP
+            most_threads = larger if self.steps <= unroll * larger else most_threads
+        cluster = power_above(ceil_div(self.steps, unroll * (self.job.schedule.threads or most_threads)))
         threads = self.job.schedule.threads or ceil_div(self.steps, unroll * cluster * WARP) * WARP
-        thin = cluster > 1 and self._is_thin and not self.job.is_small
+        # A cluster's threads wait for each other, so narrow loads pay only in place of several passes.
+        least = WORD if len(self.job.nest.stages) > 1 else 2 * WORD
+        thin = cluster > 1 and self._step_bytes < least and not self.job.is_small
         return (
             None
             if thin or cluster > target.max_cluster
-            else Teams(threads, 1, threads, unroll, True, cluster)
+            else Teams(threads, 1, threads, unroll, True, cluster, full=cluster > 1)
         )
 
     def _across(self, width: int, most_members: int, threads: int, unroll: int, held: bool) -> Teams:
@@ -169,8 +182,10 @@ class _Chooser:
             threads = max(threads // 2, WARP) if heavy and not self.job.schedule.threads else threads
             return Teams(1, threads, threads, unroll)
         most = max(self.steps // (2 * unroll), 1)
-        misaligned = self.rows.element_bytes < WORD and self._shares_sectors()
-        grows = self.results < threads <= most or (misaligned and self.results > threads)
+        # Narrow loads of a long lane get wide tiles, so that few of their sectors are shared.
+        narrow = self.rows.element_bytes < WORD and not self.rows.straddles(self.packing)
+        misaligned = narrow and self.packing.steps > threads and self._shares_sectors()
+        grows = self.results < threads <= most or misaligned
         if grows and self._states_fit(self._larger_blocks()):
             threads = self._larger_blocks()
         # The last block's members gather the other blocks' states, so few tiles need many members.
@@ -190,29 +205,28 @@ class _Chooser:
             return Teams(1, job.threads, job.threads, unroll, held=True)
         if self.pack_bytes < WORD and not job.is_small:
             return None
+        # A larger block does better with full registers, and members that combine in groups.
+        can_fill = self._step_bytes >= 2 * WORD and not (job.is_small or self.rows.cross_bytes)
+        most = job.threads if can_fill else max(self.target.held_threads, job.threads)
         # A tile narrower than a line would waste most of each line that it touches.
         for piece in (self.target.across_bytes, LINE_BYTES):
             width = min(ceil_div(piece, self.pack_bytes), self.packing.steps)
             threads = job.schedule.threads or max(power_above(members * width), job.threads)
-            if members * width <= threads <= max(self.target.held_threads, job.threads) and self._states_fit(
-                threads
-            ):
+            if members * width <= threads <= most and self._states_fit(threads):
                 return self._across(threads // members, members, threads, unroll, held=True)
-        return None if job.is_small else self._cluster_across()
+        return None if job.is_small else self._full_across()
 
-    def _cluster_across(self) -> Teams | None:
-        """The smallest cluster that holds the row, in tiles as wide as it can."""
+    def _full_across(self) -> Teams | None:
+        """The fewest blocks that hold the row, in tiles at least half a line wide."""
         target, unroll = self.target, self.holdings[1]
         threads = self.job.schedule.threads or target.held_threads
-        most_teams = threads // FEWEST_CLUSTERED_MEMBERS
-        if self._is_thin or not self._states_fit(threads + most_teams):
+        fits = self._states_fit(threads + threads // FEWEST_GROUPED_MEMBERS)
+        if self._step_bytes < 2 * WORD or not fits or not self.rows.is_light(self.packing):
             return None
-        for piece in (LINE_BYTES, LINE_BYTES // 2):
-            least = min(ceil_div(piece, self.pack_bytes), self.packing.steps)
-            blocks = power_above(ceil_div(self.steps, unroll * max(threads // least, 1)))
-            members = max(ceil_div(self.steps, unroll * blocks), FEWEST_CLUSTERED_MEMBERS)
-            if blocks <= target.max_cluster and members * least <= threads:
-                half_line = min(ceil_div(LINE_BYTES // 2, self.pack_bytes), least)
-                width = threads // members // half_line * half_line
-                return replace(self._across(width, members, threads, unroll, held=True), blocks=blocks)
-        return None
+        least = min(ceil_div(LINE_BYTES // 2, self.pack_bytes), self.packing.steps)
+        blocks = power_above(ceil_div(self.steps, unroll * max(threads // least, 1)))
+        members = max(ceil_div(self.steps, unroll * blocks), FEWEST_GROUPED_MEMBERS)
+        if blocks > target.max_cluster or members * least > threads:
+            return None
+        teams = self._across(threads // members // least * least, members, threads, unroll, held=True)
+        return replace(teams, blocks=blocks, full=True)

@@ -14,6 +14,7 @@ from kgen.schedule.planner import Plan
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan
 from kgen.schedule.transposes import SkewedTile
+from kgen.tile.combining import InGroups
 from kgen.tile.kernel import Kernel
 from kgen.tile.packing import WORD
 from kgen.tile.results import FoldRows, HoldResults, StoreResults
@@ -31,8 +32,8 @@ PATHS = (
     "held rows", "streamed rows", "cluster", "last_block", "two_pass", "atomic",
     "thread scan", "warp scan", "block scan", "chained scan", "thread sort", "warp sort", "block sort",
     "skewed tile", "joined tile", "top in registers",
-    "cross folds by block", "cross folds by team", "pieces", "cluster across rows", "straddling loads",
-    "block scan across rows", "chained scan across rows",
+    "cross folds by block", "cross folds by team", "pieces", "full block across rows", "cluster across rows",
+    "straddling loads", "block scan across rows", "chained scan across rows",
     "select", "select in parts", "merge sort", "counting",
     "product in lanes", "product in warps", "product in warpgroups", "split floats", "split depth",
     "tiles by tensor_map", "tiles by async", "tiles by registers", "turned tiles", "turned results",
@@ -145,8 +146,8 @@ def paths(kernel: Kernel) -> Iterator[str]:
         yield "held rows" if tiling.held else "streamed rows"
         if tiling.split:
             yield "two_pass" if tiling.split.how.endswith("pass") else tiling.split.how
-        if tiling.across and kernel.needs.cluster > 1:
-            yield "cluster across rows"
+        if any(isinstance(part, InGroups) for part in parts_of(tiling)):
+            yield f"{'cluster' if kernel.needs.cluster > 1 else 'full block'} across rows"
         if tiling.straddles:
             yield "straddling loads"
         if tiling.crossing:

@@ -109,12 +109,12 @@ __device__ inline State combine_in_cluster(const State* own, Combine combine) {
   return state;
 }
 
-//: combine_across_cluster
-// Combines teams whose members are `teams` threads apart in each block of a cluster. Eight lanes take
+//: combine_in_groups
+// Combines teams whose members are `teams` threads apart, in each of BLOCKS blocks. Eight lanes take
 // each result: first the block's states for it, and then a block each. Every member gets the results.
 template <int BLOCKS, int RESULTS, int THREADS, typename State, typename Combine>
-__device__ inline void combine_across_cluster(State* own, State nothing, Combine combine, State* shared,
-                                              int members, int teams) {
+__device__ inline void combine_in_groups(State* own, State nothing, Combine combine, State* shared,
+                                         int members, int teams) {
   const uint32 pitch = members | 1;  // Odd, so that neighbouring results start in different banks.
   const uint32 member = threadIdx.x / teams, lane = threadIdx.x % 8, results = teams * RESULTS;
   State* const places = shared + threadIdx.x % teams * RESULTS * pitch;
@@ -130,19 +130,21 @@ __device__ inline void combine_across_cluster(State* own, State nothing, Combine
     state = combine_in_warp(state, combine, 8);
     if (lane == 0 && result < results) shared[result * pitch] = state;
   }
-  cluster_sync();
-  for (uint32 first = 0; first < results; first += THREADS / 8) {
-    const uint32 result = first + threadIdx.x / 8;
-    State state = nothing;
-    if (lane < BLOCKS && result < results) {
-      state = *static_cast<const State*>(in_cluster_block(&shared[result * pitch], lane));
+  if constexpr (BLOCKS > 1) {
+    cluster_sync();
+    for (uint32 first = 0; first < results; first += THREADS / 8) {
+      const uint32 result = first + threadIdx.x / 8;
+      State state = nothing;
+      if (lane < BLOCKS && result < results) {
+        state = *static_cast<const State*>(in_cluster_block(&shared[result * pitch], lane));
+      }
+      state = combine_in_warp(state, combine, BLOCKS);
+      if (lane == 0 && result < results) shared[result * pitch + 1] = state;
     }
-    state = combine_in_warp(state, combine, BLOCKS);
-    if (lane == 0 && result < results) shared[result * pitch + 1] = state;
   }
   __syncthreads();
   #pragma unroll
-  for (int r = 0; r < RESULTS; ++r) own[r] = places[r * pitch + 1];
+  for (int r = 0; r < RESULTS; ++r) own[r] = places[r * pitch + (BLOCKS > 1)];
 }
 
 //: SumCell

@@ -19,6 +19,10 @@ using uint32 = unsigned int;
 
 using uint64 = unsigned long long;
 
+#ifndef NAN
+#define NAN __int_as_float(0x7fffffff)
+#endif
+
 template <typename To, typename From>
 __device__ inline To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -27,22 +31,19 @@ __device__ inline To bit_cast(From from) {
   return to;
 }
 
-// 1 / b, a few ulps too large and never too small.
-__device__ inline double wide_reciprocal(float b) { return 1 / double(b) * (1 + 0x1p-52); }
+__device__ __noinline__ inline float divide_rarely(float a, float b) { return a / b; }
 
-#ifdef __CUDACC__
-// The compiler would widen a value where it is made, and then hold it in twice the registers.
-__device__ inline double widen_here(float x) {
-  double wide;
-  asm volatile("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(x));
-  return wide;
+// Below this quotient, it or its remainder may be subnormal. NaN if the reciprocal is.
+__device__ inline float least_corrected(float b, float reciprocal) {
+  return fabsf(b) <= 0x1p126f ? fmaf(fabsf(reciprocal), 0x1p-100f, 0x1p-125f) : NAN;
 }
-#endif
 
-// a / b, correctly rounded. The product is under 8 ulps of a double too large, and a quotient of
-// floats is either a tie or over 16 from one. So clearing three bits restores ties, and makes none.
-__device__ inline float divide_by(float a, double reciprocal) {
-  return float(bit_cast<double>(bit_cast<uint64>(widen_here(a) * reciprocal) & ~7ULL));
+// a / b, correctly rounded, given 1 / b. One correction is enough (Brisebarre, Muller and Raina, 2004)
+// unless something is subnormal, or overflows, which gives NaN.
+__device__ inline float divide_corrected(float a, float b, float reciprocal, float least) {
+  const float guess = a * reciprocal, quotient = fmaf(fmaf(-guess, b, a), reciprocal, guess);
+  if (fabsf(quotient) >= least) return quotient;
+  return a == 0 && guess == 0 ? guess : divide_rarely(a, b);
 }
 
 // x / divisor, correctly rounded: kgen has tried every integer that x can be here.
@@ -168,7 +169,9 @@ normalize_image_kernel(
     #pragma unroll
     for (int c = 0; c < 3; ++c) {
       const float t = divide_small(float(image_pack[v * 3 + c]), 255.0f, 0.003921569f);
-      tensor_pack[c][v] = divide_by(t - mean_pack[c], wide_reciprocal(std_pack[c]));
+      const float t2 = 1.0f / std_pack[c];
+      tensor_pack[c][v] = divide_corrected(t - mean_pack[c], std_pack[c], t2,
+          least_corrected(std_pack[c], t2));
     }
   }
   #pragma unroll

@@ -12,24 +12,30 @@ from kgen.verify.drawing import TOY
 from kgen.verify.trial import Trial
 from tests.helpers import formula
 
-DIVIDE = {
-    name: formula("a / b", f"{name}[n, k]", a="float32[n, k]", b="float32[n]")
-    for name in ("float32", "float16", "bfloat16")
-}
+# An op for each form.
+DIVIDE = [
+    (form, formula(expression, f"{dtype}[n, k]", a="float32[n, k]", b="float32[n]"))
+    for form, expression, dtype in [
+        ("divide_by(", "-(-a / b)", "float32"),
+        ("divide_corrected(", "a / b", "float32"),
+        ("Quotient(", "a / b", "float16"),
+        ("Quotient(", "a / b", "bfloat16"),
+    ]
+]
 
 
 def check(device, a, b):
     trial = Trial({"a": a, "b": b}, toy=TOY)
-    for name, op in DIVIDE.items():
+    for form, op in DIVIDE:
         source = compile_call(trial.call(op.spec), trial.target(Target())).source
-        assert ("divide_by(" if name == "float32" else "Quotient(") in source
+        assert form in source
         (result,) = find_device(device).run(op.spec, trial)
         with np.errstate(all="ignore"):
             expected = (a / b[:, None]).astype(result.dtype)
             both_nan = np.isnan(result) & np.isnan(expected)
         bits = f"u{result.itemsize}"
         wrong = (result.view(bits) != expected.view(bits)) & ~both_nan
-        assert not wrong.any(), (name, a[wrong][0], b[wrong.any(axis=1)][0])
+        assert not wrong.any(), (form, a[wrong][0], b[wrong.any(axis=1)][0])
 
 
 def test_every_pair_of_edge_values(device):

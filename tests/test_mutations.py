@@ -68,7 +68,7 @@ BUGS = {
     "a 32-bit accumulator": Bug(r"int64 (total\w*) = 0LL;", r"int \1 = 0;", call("sum", x="uint32[129]", real=True)),
     "products in TF32": Bug(r"fmaf\((\w+), \1,", r"fmaf(__uint_as_float(__float_as_uint(\1) & ~0x3ffffu), \1,", call("nearest", points="float32[16, 3]", centres="float32[48, 3]")),
     "a reciprocal for a division": Bug(r"return fmaf\(fmaf\(-guess.*", "return guess;", call("to_tensor", image="uint16[3, 9, 28, 4]")),
-    "a reciprocal for a float division": Bug(r"\* reciprocal\) & ", "* float(reciprocal)) & ", call("to_tensor", image="float16[5, 12, 12]")),
+    "a reciprocal for a float division": Bug(r">= least\) return quotient", ">= least) return guess", call("to_tensor", image="float16[5, 12, 12]")),
     "a 32-bit offset": Bug(r"\bint64 (\w+_stride)", r"int \1", call("sum", x="int32[9, 12]", axis=0, views={"x": View(far=True)})),
     "a 32-bit product": Bug(r"\bx\[([^;]*)\](\)?;)", r"x[int(\1)]\2", call("transpose", x="int64[1, 3, 2]", views={"x": View(order=(1, 0, 2), far=True)}, real=True)),
     "a stride taken for the length": Bug(r"\* x_batch_stride", "* (x_batch_stride / 2 * 2)", call("sum", x="float64[5, 5, 17]", axis=-2)),

@@ -75,6 +75,10 @@ def _sigmoid(x: Array) -> Array:
     return np.asarray(np.where(x < 0, small, 1) / (1 + small))
 
 
+def _least_corrected(b: Array, reciprocal: Array) -> Array:
+    return np.where(np.abs(b) <= 2.0**126, np.abs(reciprocal) * 2.0**-100 + 2.0**-125, np.nan)
+
+
 def _other_reciprocal(b: Array, nearest: Array) -> Array:
     error = 1 - b.astype(np.float64) * nearest
     return np.asarray(nearest.view(np.int32) + (error > 0) - (error < 0).astype(np.int32)).view(np.float32)
@@ -164,6 +168,8 @@ _TABLE = [
     _operator("divide_data", 2, Rule.REAL, np.divide, "divide"),
     _operator("wide_reciprocal", 1, Rule.REAL, lambda b: 1 / np.float64(b) * (1 + 2**-52), "wide_reciprocal"),
     _operator("divide_by", 2, Rule.REAL, np.multiply, "divide_by"),
+    _operator("least_corrected", 2, Rule.REAL, _least_corrected, "least_corrected"),
+    _operator("divide_corrected", 4, Rule.REAL, lambda a, b, *_: a / b, "divide_corrected"),
     _operator("other_reciprocal", 2, Rule.REAL, _other_reciprocal, "other_reciprocal"),
     _operator("stored_quotient", 4, Rule.REAL, lambda a, b, *_: a / b, "Quotient"),
     _operator("divide_small", 3, Rule.REAL, lambda a, b, _: a / b, "divide_small"),

@@ -1,10 +1,16 @@
 """The cheapest form of each float32 division. All of them are correctly rounded for every input.
 
-uint8 / 255          divide_small     three multiplications, tried here on every dividend
-x / 4                x * 0.25
-x / sum(x, over=k)   divide_by        a product in float64, with a reciprocal that the row shares
-the same, stored in 16 bits           two float32 products, which nearly always round alike
-x / y                divide_data      the GPU's own, kept off its slow path for zeros
+Where the divisor is constant, or differs at each point:
+
+    uint8 / 255              divide_small      three multiplications, tried here on every dividend
+    x / 4                    x * 0.25
+    x / y                    divide_data       the GPU's own, kept off its slow path for zeros
+
+A divisor that a thread's points share, such as `total = sum(x, over=k)`, is inverted once:
+
+    x / total * weight       divide_by         a product in float64, which needs no branch
+    x / total, as float32    divide_corrected  a corrected product, whose branch is cheap before a store
+    x / total, as 16 bits    stored_quotient   two products, which nearly always round alike
 """
 
 import math
@@ -13,7 +19,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kgen.dtypes import FLOAT32, FLOAT64
+from kgen.dtypes import FLOAT32, FLOAT64, DType
 from kgen.ir.nodes import Apply, Cast, Const, Node, apply, constant
 from kgen.ir.ranges import within
 from kgen.lower.nest import Field
@@ -53,12 +59,15 @@ class Divisions:
             self.shared[quotient] = dividend, divisor
         return quotient
 
-    def for_16_bits(self, value: Node) -> Node:
-        """A value as a store of a 16-bit float takes it."""
+    def stored(self, value: Node, dtype: DType) -> Node:
+        """A value as a store of a float32 or a 16-bit float takes it."""
         if value not in self.shared:
             return value
         dividend, divisor = self.shared[value]
         nearest = apply("divide", FLOAT32, constant(1, FLOAT32), divisor)
+        if dtype is FLOAT32:
+            least = apply("least_corrected", FLOAT32, divisor, nearest)
+            return apply("divide_corrected", FLOAT32, dividend, divisor, nearest, least)
         other = apply("other_reciprocal", FLOAT32, divisor, nearest)
         return apply("stored_quotient", FLOAT32, dividend, divisor, nearest, other)
 

@@ -119,9 +119,10 @@ class _Narrower:
             case Store(value=Cast(to=to) as value) if (
                 to is node.buffer.dtype and to.size == 2 and to.is_float
             ):
-                return replace(
-                    node, value=self.divisions.for_16_bits(value.value)
-                )  # Storing a 16-bit float rounds it.
+                # Storing a 16-bit float rounds it.
+                return replace(node, value=self.divisions.stored(value.value, to))
+            case Store() if node.buffer.dtype is FLOAT32:
+                return replace(node, value=self.divisions.stored(node.value, FLOAT32))
         return node
 
     def _cast(self, old: Node, node: Cast) -> Node:

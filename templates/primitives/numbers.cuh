@@ -155,6 +155,21 @@ __device__ inline float divide(float a, float b) {
 //: divide_rarely
 __device__ __noinline__ inline float divide_rarely(float a, float b) { return a / b; }
 
+//: least_corrected
+// Below this quotient, it or its remainder may be subnormal. NaN if the reciprocal is.
+__device__ inline float least_corrected(float b, float reciprocal) {
+  return fabsf(b) <= 0x1p126f ? fmaf(fabsf(reciprocal), 0x1p-100f, 0x1p-125f) : NAN;
+}
+
+//: divide_corrected
+// a / b, correctly rounded, given 1 / b. One correction is enough (Brisebarre, Muller and Raina, 2004)
+// unless something is subnormal, or overflows, which gives NaN.
+__device__ inline float divide_corrected(float a, float b, float reciprocal, float least) {
+  const float guess = a * reciprocal, quotient = fmaf(fmaf(-guess, b, a), reciprocal, guess);
+  if (fabsf(quotient) >= least) return quotient;
+  return a == 0 && guess == 0 ? guess : divide_rarely(a, b);
+}
+
 //: wide_reciprocal
 // 1 / b, a few ulps too large and never too small.
 __device__ inline double wide_reciprocal(float b) { return 1 / double(b) * (1 + 0x1p-52); }

@@ -192,8 +192,12 @@ PARTITIONS = {
         ],
     ),
     "an output is read in place of a temporary": (
-        "y[m, n] = relu(sum(a * b, over=k)); r[] = sum(y, over=(m, n))",
-        ["m n / k: y[m, n] = maximum(dot(a, b, over=k), 0.0)", " / m n: r[] = sum(y, over=(m, n))"],
+        "y[m, n] = relu(sum(a * b, over=k)); r[m, n] = cumsum(y, over=n)",
+        ["m n / k: y[m, n] = maximum(dot(a, b, over=k), 0.0)", "m / n: r[m, n] = scan_sum(y, over=n)"],
+    ),
+    "a product is written and reduced at once": (
+        "y[m, n] = sum(a * b, over=k); r[m] = sum(y, over=n)",
+        ["m / n: %1 = dot(a, b, over=k); y[m, n] = %1; r[m] = sum(%1, over=n)"],
     ),
     "rows and columns share a pass": (
         "r[m] = sum(x, over=k); y[k] = max(x, over=m)",

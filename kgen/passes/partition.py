@@ -159,13 +159,20 @@ class _Cutter:
         return best
 
     def _layout(self, node: Node) -> tuple[str, ...]:
-        """A temporary is contiguous along the axis that its largest input is."""
-        below = walk([node], lambda n: isinstance(n, RowOp) and n.how == "dot")
-        inputs = sorted((n for n in below if isinstance(n, Input)), key=lambda n: -self.costs.size(n.axes))
-        last = next((axis for n in inputs if (axis := self.costs.contiguous.get(n.name)) in node.axes), None)
-        return tuple(
-            sorted((axis for axis in self.program.axes if axis in node.axes), key=lambda a: a == last)
-        )
+        """A temporary is contiguous along the axis that its largest input is, or else an array like it."""
+        program, costs = self.program, self.costs
+        below = walk([node], lambda n: isinstance(n, RowOp) and is_plain_product(n))
+        alike = (n for n in program.nodes if n.axes == node.axes)
+        inputs = [*sorted(below, key=lambda n: -costs.size(n.axes)), *alike]
+        wishes = [costs.contiguous.get(n.name) for n in inputs if isinstance(n, Input)]
+        wishes += [r.axes[-1] for r in self.outputs if r.axes and {*r.axes} == node.axes]
+        # A tile of a product has one element of each of its batches.
+        batches = [
+            n.args[0].axes & n.args[1].axes for n in below if isinstance(n, RowOp) and is_plain_product(n)
+        ]
+        axes = [axis for axis in program.axes if axis in node.axes]
+        last = next((a for a in (*wishes, *axes[::-1]) if a in node.axes.difference(*batches)), None)
+        return tuple(sorted(axes, key=lambda axis: axis == last))
 
     def groups(self, kernels: Sequence[Placement]) -> list[Group]:
         read = {node for kernel in kernels for node in kernel.reads}

@@ -6,7 +6,7 @@ would take longer than a kernel of its own.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -200,10 +200,22 @@ class Placement:
         is_row = self.spanning(node.kept) == form.parallel | form.row and bool(form.row)
         tiles = is_row and not form.crosses and not any(use.tile for use in uses) and not form.scans
         # A tile cannot keep a long row until it is reduced, and then write what follows from that.
-        is_written = not all(use.in_row or use.in_lead for use in uses)
-        tiles = tiles and not (is_written and costs.size(form.row) > _TILE_ROW) and node not in self.own
+        tiles = tiles and not (costs.size(form.row) > _TILE_ROW and self._writes_after_reducing)
         self.tiled.update([node] * (tiles or not self._fits_in_memory(node)))
         return node in self.tiled
+
+    @cached_property
+    def _writes_after_reducing(self) -> bool:
+        """Whether it writes along the row, and that or another reduction waits for a reduction of the row."""
+        row = self.form.row
+
+        def over_row(roots: Iterable[Node]) -> list[Reduce]:
+            found = (node for node in walk(roots, self._is_leaf) if not self._is_leaf(node))
+            return [node for node in found if isinstance(node, Reduce) and self.spanning(node.over) == row]
+
+        written = [result.value for result in self.results if self.spanning(result.axes) & row]
+        operands = [x for node in over_row(result.value for result in self.results) for x in node.children]
+        return bool(written and over_row([*written, *operands]))
 
     def _fits_in_memory(self, node: Node) -> bool:
         return self.costs.size(node.axes) * node.dtype.size <= self.costs.target.stored_product_bytes

@@ -9,12 +9,12 @@ from kgen.ir.nodes import merges_by
 from kgen.lower.nest import Buffer
 from kgen.tile.combining import (
     ATOMIC_CELLS,
-    InGroups,
     Atomics,
     Combine,
     Gather,
     InBlock,
     InCluster,
+    InGroups,
     Interleaved,
     InWarp,
     KeepLastBlock,

@@ -14,7 +14,6 @@ from kgen.tile.packing import (
     SECTOR_BYTES,
     WORD,
     Packing,
-    Ragged,
     best_packing,
     fastest,
     short_loops,

@@ -161,7 +161,7 @@ def layer(x, total, bias, activation):
     total = total.astype(np.uint64 if x.dtype == np.uint64 else np.int64)
     result, dtype = (
         ACTIVATIONS[activation](total + np.asarray(bias, total.dtype)),
-        x.dtype if x.itemsize > 2 else np.int32,
+        {1: np.int32, 2: np.int64}.get(x.itemsize, x.dtype),
     )
     return convert(result, from_numpy(np.dtype(dtype)))
 

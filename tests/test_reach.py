@@ -18,7 +18,7 @@ OWN = {
     "masked_mode": formula("argmode(x, over=k, where=x != 1)", "int64[i]", x="int16[i, k]"),
     "masked_order": formula("argmode(x, over=k, where=x != 1) + median(x, over=k, where=x != 1, empty=0)", "float64[i]", x="T[i, k]", types={"T": ["int16", "float32"]}),
     "masked_top": formula("argtop(x, over=k, into=j, where=x != 1)", "int64[i, j]", x="float16[i, k]", sizes={"j": 3}),
-    "masked_nearest": formula("argtop(-sum(abs(a - b), over=k), over=n, into=j, where=n != m)", "int64[m, j]", a="float32[m, k]", b="float32[n, k]", sizes={"j": 3}),
+    "masked_nearest": formula("argtop(-sum(abs(a - b), over=k), over=n, into=j, where=n != m)", "int64[m, j]", a="float32[m, k]", b="float32[n, k]", sizes={"j": 3, "k": 66}),
     "min_plus": formula("min(a + b + k, over=k)", "float32[m, n]", a="float32[m, k]", b="float32[k, n]"),
     "neighbours": formula("top(-sum(abs(a - b), over=k), over=n, into=j)", "float32[m, j]", a="float32[m, k]", b="float32[n, k]", sizes={"j": 3}),
     "one_point": formula("x + 1", "float32[]", x="float32[]"),

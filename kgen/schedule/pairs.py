@@ -143,10 +143,11 @@ def split_unfused_pairs(job: Job, tag: str) -> tuple[Nest, Nest] | None:
         work = tile.work
         if tile.cycles + work.handing_over(size) > target.pair_loss * work.untiled_cycles:
             continue
-        # If the rest needs the same pairs again, it is better to store them, or to hold a row that is stored.
         if _read_buffers(work.pairs.term_work or work.pairs.pair_work) - _read_buffers(rest.stores):
             return first, rest
-        if work.pairs.depth or not any(map(nest.along_row, nest.stores)):
+        # The rest needs the same pairs again. Deep ones are stored if they can be, so that they round one
+        # way, and shallow ones are better held if their row is stored anyway.
+        if work.stored_cycles == math.inf and (work.pairs.depth or not any(map(nest.along_row, nest.stores))):
             repeating = repeating or (first, rest)
     return repeating
 

@@ -63,9 +63,6 @@ class Batch:
     straddling: list[Registers] = field(default_factory=list)
     # The loops over results, if they run inside each step. They then share its test for the row's end.
     inner_result_loops: list[Unrolled] = field(default_factory=list)
-    # The steps end at the first that is past the end. The compiler then shares work between them, but a
-    # warp that ends unevenly is slow.
-    stops: bool = False
     declarations: list[str] = field(default_factory=list)
     start: str = ""
     # For each sweep, the statements for an element and those that follow the last.
@@ -76,7 +73,8 @@ class Batch:
     def past_end(self) -> str | None:
         if self.loop in ("whole_batches", "straddling_batches"):
             return None
-        return "stop" if self.stops else "skip"
+        # Each step then follows the first, so the compiler can share each result's own work among them.
+        return "stop" if self.inner_result_loops else "skip"
 
     @property
     def loading_past_end(self) -> str | None:
@@ -276,7 +274,6 @@ class _Describer:
         batch.merge = around.text()
         if self.tiling.held and self.tiling.across and not (batch.start or batch.merge):
             batch.result_loops, batch.inner_result_loops = [], batch.result_loops
-            batch.stops = self.tiling.even
         if self.tiling.held:
             self.scope.variables |= around.variables  # A held row has no loop around its batches.
         return self._finish(batch, progress, around.used)

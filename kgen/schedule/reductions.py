@@ -74,8 +74,6 @@ class TeamReduce(Tiling):
     crowded: bool
     # The loads of whole batches take the aligned pieces around their packs, and shift them.
     straddles: bool = False
-    # Every member of a team that fills its blocks has a whole batch.
-    even: bool = False
     split: Split | None = None
     # For each stage, the steps that combine its states.
     combining: tuple[tuple[Combine, ...], ...] = ()
@@ -167,9 +165,6 @@ def team_tiling(rows: Rows, packing: Packing, teams: Teams, split: Split | None)
         teams.held,
         teams.held and crowded,
         rows.straddles(packing) and teams.unroll > 1,
-        rows.across
-        and teams.full
-        and rows.steps(packing, rows.row) == teams.members * teams.blocks * teams.unroll,
     )
     return _with_split(tiling, rows, packing, teams, split)
 

@@ -126,7 +126,7 @@ class _Chooser:
     def held_along(self) -> Teams | None:
         """Part of a warp, a block or a cluster: the smallest that holds the row."""
         rows, target, (usual, most) = self.rows, self.target, self.holdings
-        if rows.state_bytes >= _COSTLY_STATE_BYTES and not rows.cross_bytes:
+        if rows.state_bytes >= _COSTLY_STATE_BYTES and not rows.cross_bytes and 2 * self.steps > WARP * usual:
             usual = most  # Fewer members have fewer states to combine.
         if self.steps <= WARP * usual:
             return self._within_warp(usual)

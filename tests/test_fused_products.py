@@ -12,6 +12,7 @@ from kgen.tile.results import FoldRows, HoldResults
 from kgen.verify.check import Trial, View, replay
 from kgen.verify.drawing import TOY
 from tests.helpers import array, formula, plan, tiling_of, whole_numbers
+from tests.named_calls import call
 
 ENGINES = ["lanes", "warps", "warpgroups"]
 AB = {"a": "float16[m, k]", "b": "float16[n, k]"}
@@ -166,3 +167,13 @@ def test_no_matrix_is_stored_for_the_best_match_or_a_softmax():
 def test_a_deep_product_with_few_results_is_split_and_not_folded():
     op, x = formula(f"max({DOT}, over=n)", "float32[m]", **AB), array("float16", 64, 2**20)
     assert plan(op, x, x).kernels[0].tiling.part_depth
+
+
+def test_a_rows_own_result_is_stored_once_when_its_fold_is_split_off():
+    op = kgen.define(
+        "masked",
+        inputs={"a": "int16[g, m, k]", "b": "int16[g, k, n]", "bias": "int16[m]"},
+        outputs={"z": "int8[m, n, g]", "total": "int8[m, g]"},
+        compute={"z": "sum(a * b, over=k, where=k != n and k > 1)", "total": "logsumexp(z + bias, over=n)"},
+    )
+    assert call(op, a="int16[2, 18, 3]", b="int16[2, 3, 48]", bias="int16[18]").problem() is None

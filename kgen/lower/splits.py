@@ -50,8 +50,14 @@ def split_fold(nest: Nest, fold: Fold, tag: str) -> tuple[Nest, Nest]:
     }
     rest = nest.rewritten(reads.get, reads.__contains__)
     if not (rest.stages or rest.scans or rest.sorted):
-        along = any(map(rest.along_row, rest.stores))
-        rest = replace(rest, parallel=nest.parallel + nest.row * along, row=())
+        along = tuple(filter(rest.along_row, rest.stores))
+        # With the row made parallel, each of its points would repeat the other stores.
+        others = tuple(store for store in nest.stores if along and not nest.along_row(store))
+        if not others or set(first.parallel) == set(nest.parallel):
+            first = replace(first, stores=first.stores + others)
+            rest = replace(
+                rest, parallel=nest.parallel + nest.row * bool(along), row=(), stores=along or rest.stores
+            )
     return simplify_loops(first), simplify_loops(rest)
 
 

@@ -86,6 +86,7 @@ OTHERS = spec(
     POINTS | {"s": "T[n]"},
     sizes={"j": 32},
 )
+FORCES = spec("T[m, k]", f"sum((b - a) / (1 + {SQUARES}), over=n)", types="floats")
 CHAMFER = spec("T[]", f"mean(min({SQUARES}, over=n), over=m)", types="floats")
 CLOSEST = spec(
     {"y": "T[]", "at": "int64[]"},
@@ -114,6 +115,7 @@ CASES = {
     "masked": (ALLOWED, {"m": 40, "n": 41, "k": 8}, "float64", "reduced"),
     "density": (DENSITY, {"m": 37, "n": 70, "k": 2}, "float32", "reduced shallow"),
     "channels": (SMOOTHED, {"m": 37, "n": 50, "c": 3}, "float32", "reduced shallow"),
+    "forces": (FORCES, {"m": 37, "n": 50, "k": 3}, "float32", "reduced shallow"),
     "two axes": (PIXELS, {"z": 3, "m": 20, "p": 7, "q": 9}, "uint8", "reduced shallow"),
     "neighbours": (NEIGHBOURS, {"m": 19, "n": 203, "k": 3}, "float32", "ranked shallow"),
     "neighbours, deep": (NEIGHBOURS, {"m": 9, "n": 131, "k": 66}, "int16", "ranked deep"),
@@ -179,7 +181,8 @@ def test_a_planted_bug_is_caught(name, pattern, replacement):
 @pytest.mark.parametrize(
     ("op", "m", "n", "k"),
     [(DISTANCES, 4099, 2051, 130), (NEAREST, 2**20, 256, 16), (NEAREST, 2**16, 2**16, 300),
-     (NEIGHBOURS, 8192, 2**15, 3), (NEIGHBOURS, 8192, 2**15, 96), (CLOSEST, 2**16, 2**16, 128)],
+     (NEIGHBOURS, 8192, 2**15, 3), (NEIGHBOURS, 8192, 2**15, 96), (CLOSEST, 2**16, 2**16, 128),
+     (FORCES, 2**15, 2**15, 3)],
 )  # fmt: skip
 def test_large_calls_are_tiled_and_store_no_pairs(op, m, n, k):
     planned = plan(op, array("float32", m, k), array("float32", n, k))

@@ -261,13 +261,19 @@ class Inliner:
         )
 
     def _reduce(self, node: RowOp, bindings: Mapping[str, Binding]) -> Node:
-        inner = {**bindings, **self.identity(node.over)}
+        inner, loops = {**bindings, **self.identity(node.over)}, self.loops(node.over)
+        spread = set(self.program.parallel)
+        if isinstance(node, Reduce) and spread & {*node.over} and spread & node.kept:
+            # The results are spread along its axes too, so it needs other loops than theirs.
+            fresh = {loop: f"{loop}00" for loop in loops}
+            self.extents.update({new: self.extents[old] for old, new in fresh.items()})
+            inner |= {axis: _along(inner[axis], fresh) for axis in node.over}
+            loops = tuple(fresh.values())
 
         def lowered(value: Node | None) -> Node | None:
             return value and self.lower(value, inner)
 
         args = tuple(self.lower(arg, inner) for arg in node.args)
-        loops = self.loops(node.over)
         running = self._counting(node.over) if isinstance(node, Scan) else None
         exclusive = isinstance(node, Scan) and node.exclusive
         where, empty = lowered(node.where), lowered(node.empty)
@@ -311,6 +317,10 @@ class Inliner:
             reducer.rules, lambda old, node: self._scalar(old) if old.uniform else node, lambda n: n.uniform
         )
         return map_rules(reducer, new.__getitem__)
+
+
+def _along(binding: Binding, loops: Mapping[str, str]) -> Binding:
+    return Binding(tuple(position(0, ((loops[loop], 1) for loop in at.axes)) for at in binding.indices))
 
 
 def map_rules(reducer: Reducer, change: Callable[[Node], Node]) -> Reducer:

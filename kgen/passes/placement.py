@@ -177,7 +177,18 @@ class Placement:
             return self._tiles_inside(node, uses)
         # Copies of a loop in one thread have the same bits, so it may be repeated.
         repeats = all(over.isdisjoint(use.scopes[-1]) for use in uses)
+        repeats = repeats or self._repeats_beside_its_axes(node)
         return (in_own_loops or repeats) and self._suits_one_thread(node, uses)
+
+    def _repeats_beside_its_axes(self, node: Reduce) -> bool:
+        """Whether it is short enough to run for each result along its own axes, as a force's distance is."""
+        form, over = self.form, self.spanning(node.over)
+        if form.crosses or form.lead or not (over <= form.parallel and node.kept & form.parallel):
+            return False
+        # It gets loops of its own, outside of which a reduction below it could not be worked out.
+        below = (n for n in walk(node.children, self._is_leaf) if not self._is_leaf(n))
+        is_short = self.costs.size(over) <= self.costs.target.repeated_points
+        return is_short and not any(isinstance(n, RowOp) for n in below)
 
     def _shares(self, node: Reduce, uses: set[_Use]) -> bool:
         """Whether it joins the reductions over the row. Tiles take only siblings of one kind."""

@@ -1,5 +1,6 @@
 """The 13 element types, their groups, and conversion between them with one rounding."""
 
+import math
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import import_module
@@ -66,6 +67,13 @@ class DType:
     def tiniest(self) -> float:
         """A float's smallest subnormal."""
         return 2.0 ** (3 - self._exponent_limit - self.precision)
+
+    def represents(self, value: Number) -> bool:
+        """Whether a float type has this very value."""
+        if not math.isfinite(value):
+            return True
+        step = max(2.0 ** (math.frexp(value)[1] - self.precision), self.tiniest)
+        return abs(value) <= self.limits[1] and value % step == 0
 
     def holds(self, value: Number) -> bool:
         """Whether the value survives a conversion. A float may round, but not overflow."""

@@ -259,7 +259,10 @@ class Scope:
         codes = self.values([*(store.value for store in here), *hoisted], keep=bool(hoisted))
         for store, code in zip(here, codes, strict=False):
             dtype, target = store.buffer.dtype, self.targets.get(store)
-            value = f"to_{dtype.name}({code})" if is_half(dtype) and not target else code
+            value = code.text
+            if is_half(dtype) and not target:
+                is_quotient = is_call(store.value, "stored_quotient")
+                value = f"{code}.rounded<{dtype.name}>()" if is_quotient else f"to_{dtype.name}({code})"
             target = target or f"{self.symbols.buffer(store.buffer)}[{self.address(store.at)}]"
             self.lines.append(f"{target} = {value};")
         if deeper:

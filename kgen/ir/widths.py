@@ -2,7 +2,7 @@
 
 import math
 
-from kgen.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, GROUPS, DType, convert
+from kgen.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, GROUPS, DType
 from kgen.ir.nodes import Apply, At, Cast, Const, Index, Input, Node, RowOp, is_call, walk
 from kgen.ir.ranges import Range, hull, range_of, within, wrapped
 from kgen.ir.scalars import Scalars
@@ -68,9 +68,7 @@ class Widths:
             return frozenset(f for f in _NARROW_FLOATS if within(span, (-(2**f.precision), 2**f.precision)))
         match node:
             case Const():
-                number = self.scalars.array(node, {})
-                same = (f for f in _NARROW_FLOATS if convert(convert(number, f), node.dtype) == number)
-                return frozenset(same if node.value == node.value else _NARROW_FLOATS)
+                return frozenset(dtype for dtype in _NARROW_FLOATS if dtype.represents(node.value))
             case Input():
                 return _at_least(node.stored)
             case Cast():

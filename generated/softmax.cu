@@ -164,8 +164,14 @@ struct Quotient {
   __device__ Quotient(float a, float b = 1, float reciprocal = 1, float other = 1)
       : a(a), b(b), reciprocal(reciprocal), other(other) {}
   __device__ operator float() const { return divide(a, b); }
+  // Rounding keeps order. So if `a` times either reciprocal rounds to the same 16 bits, a / b does too.
+  template <typename T>
+  __device__ T rounded() const {
+    const uint32 both = T::pair(a * reciprocal, a * other);
+    return {uint16(uint16(both) == both >> 16 ? both : T::pair(divide_rarely(a, b), 0))};
+  }
 };
-// Rounding keeps order. So if `a` times either reciprocal rounds to the same 16 bits, a / b does too.
+// The same for a pack, with one branch for all of it.
 template <int ALIGNMENT, typename T, int N>
 __device__ inline void store(T* memory, const Quotient (&quotients)[N]) {
   uint32 pairs[N / 2], doubt = 0;

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 import kgen
 from kgen import ops
 from kgen.cli.main import app
+from kgen.explain import report as explain
 from kgen.passes import sequence
-from kgen.tools import explain
 from tests.helpers import array, formula
 from tests.test_traffic import MARGINS
 

@@ -6,6 +6,7 @@ from itertools import accumulate
 import numpy as np
 import pytest
 
+import kgen
 from kgen.dtypes import FLOAT32
 from kgen.ir.functions import FUNCTIONS
 from kgen.verify.check import Trial, judge_of, replay
@@ -13,6 +14,7 @@ from kgen.verify.drawing import TOY
 from kgen.verify.intervals import anything, call, point
 from kgen.verify.values import KINDS, draw_values
 from tests.helpers import LINEAR, formula
+from tests.named_calls import call as named_call
 from tests.random_specs import REDUCER_TABLE
 
 X = np.arange(3000, dtype=np.int16).reshape(-1, 3) % 97
@@ -105,3 +107,13 @@ def test_a_running_mean_raises_no_false_alarm():
 def test_the_median_beside_the_mode_of_a_long_row_of_few_values(call):
     op = formula("median(x, over=k) + 100 * mode(x, over=k)", "float64[]", x="int16[k]")
     assert call(op, np.repeat(np.int16([7, 1, 2]), [20_000, 15_000, 15_000])) == 702
+
+
+def test_a_rows_own_result_is_stored_once_when_the_folds_across_it_are_split_off():
+    op = kgen.define(
+        "margins",
+        inputs={"f": "float32[j]", "e": "float32[k]"},
+        outputs={"twice": "float32[k]", "y": "float32[k, j]", "found": "bool[j]"},
+        compute={"twice": "e * 2", "y": "e + f", "found": "any(y > 3, over=k)"},
+    )
+    assert named_call(op, f="float32[4]", e="float32[66]", target={"pair_side": 10**6}).problem() is None

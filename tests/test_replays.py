@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from random import Random
 
+import numpy as np
 import pytest
 from hypothesis import given, reject
 from hypothesis import strategies as st
@@ -11,8 +12,8 @@ from hypothesis import strategies as st
 import kgen
 from kgen.call import resolve
 from kgen.formulas import Trace, gcd
-from kgen.planning import Request
-from kgen.replays import inputs_of, listed, traced
+from kgen.planning import Request, planned
+from kgen.replays import inputs_of, launches_of, listed, traced
 from kgen.runtime.arrays import phantom
 from kgen.target import Target
 from kgen.verify.choices import Choices
@@ -73,3 +74,25 @@ def test_a_replay_gives_the_plan_that_planning_would(keys, seed):
         for other in (other for other in others if other.family == first.family):
             if found := replay(*inputs_of(other)):
                 assert found == listed(other.plan())
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "keywords"),
+    [
+        ("sum", lambda n: [(n, 4096)], {"axis": 0}),
+        ("argmax", lambda n: [(64, 8 * n)], {"axis": 1}),
+        ("layer_norm", lambda n: [(n, 4096)], {}),
+        ("cumsum", lambda n: [(100, n)], {}),
+        ("transpose", lambda n: [(8 * n, 1000)], {}),
+        ("top_k", lambda n: [(n, 5000)], {"count": 8}),
+        ("matmul", lambda n: [(n, 4096), (4096, 4096)], {}),
+    ],
+)
+def test_most_new_shapes_are_not_planned(name, shapes, keywords):
+    spec, before = getattr(kgen.ops, name).spec, planned.cache_info().misses
+    for n in range(2000, 2080):
+        arrays = tuple(phantom(np.dtype("float16"), shape) for shape in shapes(n))
+        request = Request.of(resolve(spec, arrays, keywords), Target())
+        launches = launches_of(request)
+        assert n % 8 or launches == listed(request.plan())
+    assert planned.cache_info().misses - before < 40

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import kgen
+from kgen.explain.footprints import Pattern, covered
+from kgen.explain.traffic import NOTHING, Meter
 from kgen.pipeline import compile_call
 from kgen.planning import plan_call
 from kgen.runtime import emulator
 from kgen.tile.kernel import COUNTERS, TALLIES
 from kgen.tile.packing import SECTOR_BYTES
-from kgen.tools.footprints import Pattern, covered
-from kgen.tools.traffic import NOTHING, Meter
 from kgen.verify.views import View
 from tests.helpers import formula
 from tests.named_calls import call

@@ -71,13 +71,13 @@ class Op(Caller):
 
     def explain(self, /, *args: Any, **keywords: Any) -> Text:
         """That CUDA's plan in words, as `kgen explain` prints it."""
-        from kgen.tools.explain import explain
+        from kgen.explain.report import explain
 
         return Text(explain(*self._described(args, keywords)))
 
     def explain_passes(self, /, *args: Any, **keywords: Any) -> Text:
         """The program after each of the compiler's passes, as `kgen explain --passes` prints it."""
-        from kgen.tools.passes import explain_passes
+        from kgen.explain.passes import explain_passes
 
         return Text(explain_passes(*self._described(args, keywords)))
 

@@ -99,8 +99,8 @@ def explain(
     sass: Annotated[bool, typer.Option("--sass", help="Print the machine code instead.")] = False,
 ) -> None:
     """Show a call's kernels, why they are tiled so, and what holds them back."""
-    from kgen.tools import explain as explaining
-    from kgen.tools.passes import explain_passes
+    from kgen.explain import report as explaining
+    from kgen.explain.passes import explain_passes
 
     op, arguments = described_call(spec, args)
     call, target = prepared(op.resolve(**arguments)), target_named(arch)

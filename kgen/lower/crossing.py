@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
-from kgen.dtypes import BOOL
-from kgen.ir.nodes import Node, Slot, walk
+from kgen.ir.nodes import Node, walk
 from kgen.lower.loops import simplify_loops
 from kgen.lower.nest import Buffer, Fold, Nest, Read, Store
-from kgen.lower.reductions import field
-from kgen.lower.splits import dense_position
+from kgen.lower.splits import dense_position, stored_states
 
 
 def split_cross_folds(nest: Nest, tag: str) -> tuple[Nest, Nest]:
@@ -21,8 +19,7 @@ def split_cross_folds(nest: Nest, tag: str) -> tuple[Nest, Nest]:
 
 def split_row_stores(nest: Nest, tag: str) -> tuple[Nest, Nest]:
     """The nest without its stores along the row, and then a map that makes those."""
-    first, rest = _split_off(nest, nest.row_stores, nest.row_stores, tag)
-    return first, simplify_loops(replace(rest, parallel=nest.parallel + nest.row, row=()))
+    return _split_off(nest, nest.row_stores, nest.row_stores, tag)
 
 
 def _split_off(nest: Nest, late: tuple[Node, ...], needed: Sequence[Node], tag: str) -> tuple[Nest, Nest]:
@@ -42,10 +39,7 @@ def _split_off(nest: Nest, late: tuple[Node, ...], needed: Sequence[Node], tag: 
         return Read(old.dtype, buffer, at)
 
     rest = replace(nest, stores=late).rewritten(read_back, is_found)
-    first = replace(nest, stores=tuple(stores))
-    if not (first.stages or first.cross_folds):
-        first = replace(first, parallel=nest.parallel + nest.row, row=())
-    return simplify_loops(first), rest
+    return simplify_loops(replace(nest, stores=tuple(stores))), rest
 
 
 def transposed(nest: Nest) -> Nest:
@@ -77,14 +71,8 @@ def store_states(nest: Nest, folds: Sequence[Fold], copies: int, tag: str) -> St
     at = dense_position(nest, (loop, *kept))
     stores = [store for store in nest.stores if store not in late]
     merged: dict[Node, Node] = {}
-    for fold in folds:
-        reducer, reads = fold.reducer, []
-        for slot in reducer.fields:
-            buffer = Buffer(f"partial_{slot.name} {tag}.{len(stores)}", slot.dtype)
-            stores.append(Store(slot.dtype, buffer, at, field(fold, slot.name)))
-            reads.append(Read(slot.dtype, buffer, at))
-        args = tuple(Slot(slot.dtype, "arg", slot.name) for slot in reducer.fields)
-        merging = replace(reducer, args=args, lift=args, sweeps=(), ordered=False)
-        merged[fold] = Fold(BOOL, merging, (loop,), tuple(reads))
+    for number, fold in enumerate(folds):
+        own, merged[fold] = stored_states(fold, fold, at, (loop,), f"{tag}.{number}")
+        stores += own
     rest = replace(nest, parallel=kept, row=(loop,), stores=late).rewritten(merged.get, merged.__contains__)
     return StoredStates(replace(nest, stores=tuple(stores)), loop, simplify_loops(rest))

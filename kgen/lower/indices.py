@@ -9,10 +9,10 @@ Packs of 8 start at multiples of 8. So within one of them:
 All of it follows from knowing each value's first point modulo some number.
 """
 
-import math
 from dataclasses import dataclass, replace
 
 from kgen.dtypes import INT64
+from kgen.formulas import gcd
 from kgen.ir.nodes import Apply, Cast, Const, Node, walk
 from kgen.lower.nest import Position, Read, Scalar
 from kgen.lower.ranges import Ranges
@@ -41,7 +41,7 @@ class Progression:
     def plus(self, other: "Progression") -> "Progression | None":
         if self.step and other.step and self.hold != other.hold:
             return None
-        hold, modulus = self.hold if self.step else other.hold, math.gcd(self.modulus, other.modulus)
+        hold, modulus = self.hold if self.step else other.hold, gcd(self.modulus, other.modulus)
         return Progression(self.step + other.step, hold, modulus, self.rest + other.rest)
 
 
@@ -65,7 +65,7 @@ class Packs:
             if result is None and (derived or self.loop not in node.axes):
                 result = Progression()
             if result and self._may_wrap(node):
-                result = replace(result, modulus=math.gcd(result.modulus, 2**64))
+                result = replace(result, modulus=gcd(result.modulus, 2**64))
             found[node] = result
         return found[root]
 
@@ -75,7 +75,7 @@ class Packs:
     def _of(self, node: Node, args: list[Progression]) -> Progression | None:
         if isinstance(node, Position):
             moves = (stride * (self.aligned if loop == self.loop else 1) for loop, stride in node.strides)
-            return Progression(node.stride(self.loop or ""), 1, math.gcd(*moves), node.offset)
+            return Progression(node.stride(self.loop or ""), 1, gcd(*moves), node.offset)
         if isinstance(node, Const | Scalar) and node.dtype is INT64:
             return Progression(modulus=0, rest=self.ranges(node)[0])
         if not isinstance(node, Apply) or node.args[-1].dtype is not INT64:
@@ -90,9 +90,7 @@ class Packs:
         if name == "where":
             yes, no = args[1:]
             alike = not a.step and (yes.step, yes.hold) == (no.step, no.hold)
-            return (
-                replace(yes, modulus=math.gcd(yes.modulus, no.modulus, yes.rest - no.rest)) if alike else None
-            )
+            return replace(yes, modulus=gcd(yes.modulus, no.modulus, yes.rest - no.rest)) if alike else None
         # The rest need their operands to keep their order.
         if any(arg.step and self._may_wrap(child) for arg, child in zip(args, node.args, strict=True)):
             return None
@@ -107,7 +105,7 @@ class Packs:
         if name == "bitwise_and" and number >= 0 and not number & (number + 1):
             name, number = "remainder", number + 1
         if name == "remainder" and number > 0 and self._stays_between_multiples(a, number):
-            return replace(a, modulus=math.gcd(a.modulus, number))
+            return replace(a, modulus=gcd(a.modulus, number))
         return self._divided(a, number) if name == "floor_divide" and number > 0 else None
 
     def _divided(self, a: Progression, divisor: int) -> Progression | None:
@@ -122,6 +120,6 @@ class Packs:
 
     def _stays_between_multiples(self, a: Progression, number: int) -> bool:
         """Whether `a // number` is the same at every point of a pack."""
-        period = math.gcd(a.modulus, number)
+        period = gcd(a.modulus, number)
         reach = a.step * ((self.points - 1) // a.hold)
         return not reach or (period > 0 and 0 <= a.rest % period + reach < period)

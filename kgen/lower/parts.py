@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from kgen.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType, convert
+from kgen.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, DType
 from kgen.ir.nodes import Apply, Cast, Const, Node, apply, cast, constant, is_call, walk
 from kgen.ir.ranges import within
 from kgen.lower.loops import simplify_loops
@@ -35,8 +35,7 @@ def exact_halves(value: Node, ranges: Ranges) -> set[DType]:
         case Read():
             return halves & {value.buffer.dtype}
         case Const():
-            number = ranges.scalars.array(value, {})
-            return {half for half in halves if convert(convert(number, half), value.dtype) == number}
+            return {half for half in halves if half.represents(value.value)}
         case Cast() if value.to in halves:
             return {value.to}
         case Cast() if not value.value.dtype.is_float:

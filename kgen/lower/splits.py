@@ -12,7 +12,7 @@ from kgen.dtypes import BOOL, DType
 from kgen.ir.nodes import Node, cast
 from kgen.lower.loops import simplify_loops
 from kgen.lower.nest import Buffer, Field, Fold, Nest, Position, Read, Store, dense_strides, position
-from kgen.lower.products import Product
+from kgen.lower.products import Product, factors_of
 from kgen.lower.reductions import builtin, field, finished
 
 # The loop over the parts of a depth or of a row that blocks share. No axis can have this name.
@@ -29,6 +29,9 @@ def storing_fold(nest: Nest, fold: Fold, tag: str) -> Nest:
     loops = tuple(
         loop for loop in dict.fromkeys([*nest.parallel, *nest.row, *nest.extents]) if loop in fold.axes
     )
+    if factors := factors_of(fold):
+        # A tile has one element of each of its batches, so those cannot be what is contiguous.
+        loops = tuple(sorted(loops, key=lambda loop: not all(loop in factor.axes for factor in factors)))
     at = dense_position(nest, loops)
     stores = tuple(
         Store(
@@ -49,16 +52,29 @@ def split_fold(nest: Nest, fold: Fold, tag: str) -> tuple[Nest, Nest]:
         if isinstance(store, Store)
     }
     rest = nest.rewritten(reads.get, reads.__contains__)
-    if not (rest.stages or rest.scans or rest.sorted):
-        along = tuple(filter(rest.along_row, rest.stores))
-        # With the row made parallel, each of its points would repeat the other stores.
-        others = tuple(store for store in nest.stores if along and not nest.along_row(store))
-        if not others or set(first.parallel) == set(nest.parallel):
-            first = replace(first, stores=first.stores + others)
-            rest = replace(
-                rest, parallel=nest.parallel + nest.row * bool(along), row=(), stores=along or rest.stores
-            )
     return simplify_loops(first), simplify_loops(rest)
+
+
+def without_row(nest: Nest) -> tuple[Nest, Nest]:
+    """For a nest whose row no fold needs any more: a map of its other stores, and one of those along it."""
+    return (
+        simplify_loops(replace(nest, row=(), stores=nest.result_stores)),
+        simplify_loops(replace(nest, parallel=nest.parallel + nest.row, row=(), stores=nest.row_stores)),
+    )
+
+
+def stored_states(
+    fold: Fold, part: Fold, at: Position, loops: tuple[str, ...], tag: str
+) -> tuple[list[Store], Fold]:
+    """The stores of each field of a part of a fold, and a fold that merges what they store over `loops`."""
+    reducer = fold.reducer
+    stores = [
+        Store(slot.dtype, Buffer(f"partial_{slot.name} {tag}", slot.dtype), at, field(part, slot.name))
+        for slot in reducer.fields
+    ]
+    states = tuple(replace(slot, owner="arg") for slot in reducer.fields)
+    merger = replace(reducer, args=states, lift=states, sweeps=(), ordered=False)
+    return stores, Fold(BOOL, merger, loops, tuple(Read(store.dtype, store.buffer, at) for store in stores))
 
 
 def split_depth(nest: Nest, product: Product, parts: int, sums: DType, tag: str) -> tuple[Nest, Nest]:
@@ -87,14 +103,10 @@ def split_row(nest: Nest, loops: tuple[str, ...], parts: int, tag: str) -> tuple
     at = dense_position(nest, merged_loops + nest.parallel)
     stores, merged = list(filter(nest.along_row, nest.stores)), dict[Node, Node]()
     for number, fold in enumerate(nest.stages[0]):
-        reducer, reads = fold.reducer, []
-        for slot in reducer.fields:
-            buffer = Buffer(f"partial {slot.name} {tag}" + "+" * number, slot.dtype)
-            stores.append(Store(slot.dtype, buffer, at, field(replace(fold, loops=loops), slot.name)))
-            reads.append(Read(slot.dtype, buffer, at))
-        states = tuple(replace(slot, owner="arg") for slot in reducer.fields)
-        merger = replace(reducer, args=states, lift=states, sweeps=(), ordered=False)
-        merged[fold] = Fold(BOOL, merger, merged_loops, tuple(reads))
+        own, merged[fold] = stored_states(
+            fold, replace(fold, loops=loops), at, merged_loops, f"{tag}.{number}"
+        )
+        stores += own
     rest = replace(nest, row=merged_loops, stores=tuple(s for s in nest.stores if s not in stores))
     return (
         replace(nest, parallel=merged_loops + nest.parallel, row=loops, stores=tuple(stores)),

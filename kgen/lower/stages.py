@@ -68,6 +68,4 @@ def split_first_stage(nest: Nest, tag: str) -> tuple[Nest, Nest]:
 
     late = tuple(store for store in nest.stores if not is_early(store))
     rest = replace(nest, stores=late).rewritten(read_back, is_found)
-    if not rest.stages:
-        rest = replace(rest, parallel=nest.parallel + nest.row, row=())
     return simplify_loops(replace(nest, stores=tuple(stores))), simplify_loops(rest)

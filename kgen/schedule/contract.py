@@ -1,8 +1,8 @@
 """Composes a product's kernel from the tiling that was chosen: staging, a ring, multiplying, an epilogue."""
 
-import math
 from dataclasses import dataclass, replace
 
+from kgen.formulas import gcd
 from kgen.lower.loops import label_of
 from kgen.lower.splits import PART
 from kgen.target import Engine
@@ -95,7 +95,7 @@ class Contract(Tiling):
     @property
     def shared(self) -> list[Member]:
         """The largest first, so that alignment leaves no holes."""
-        return sorted(self.ring + self.epilogue.shared, key=lambda member: -math.gcd(member.bytes_each, 1024))
+        return sorted(self.ring + self.epilogue.shared, key=lambda member: -gcd(member.bytes_each, 1024))
 
     def tile_sides(self) -> list[tuple[tuple[str, ...], int]]:
         # The copy engine loads the columns once for all the rows of a cluster.
@@ -203,14 +203,14 @@ def _operand(option: Option, source: Source, tile: str, place: int, part: int | 
     # Bytes that are turned go in words, from four lines at once.
     together = max(WORD // size, 1) if turns else 1
     # Neighbouring threads stay within one panel of a tile whose side is no power of two.
-    abreast = math.gcd(length, power_below(length)) // packing.vector
+    abreast = gcd(length, power_below(length)) // packing.vector
     if turns:
         # A sector of each line keeps the loads whole, and the stores on different banks.
         abreast = min(abreast, max(SECTOR_BYTES // (packing.vector * size), 1))
     steps = ceil_div(length // packing.vector * lines // together, option.loaders)
     box, sharers = None, option.cluster if side == 1 else 1
     if source.loading == "tensor_map":
-        box = math.gcd(length, LINE_BYTES // size), lines // (sharers if source.along_depth else 1)
+        box = gcd(length, LINE_BYTES // size), lines // (sharers if source.along_depth else 1)
     return Operand(
         value=source.factor.value,
         copied=source.factor.lead if source.is_copy else None,

@@ -7,6 +7,7 @@ cross states in registers. It stores those once, and a second kernel combines th
 import math
 from dataclasses import dataclass, replace
 
+from kgen.formulas import gcd
 from kgen.lower.crossing import is_separable, store_states, transposed
 from kgen.lower.nest import Nest, Store
 from kgen.schedule.reductions import (
@@ -117,11 +118,11 @@ class _Pass:
         wanted = copies_to_fill(wave, teams.blocks, target.short_waves if self.in_pieces else 1)
         # Each copy of the states is written and read back, which must cost far less than a second pass.
         read = sum(nest.footprint(patch.access) for patch in rows.streamed(packing))
-        copies = int(read * target.crossing_share) // (nest.points(nest.row) * rows.cross_bytes)
+        copies = math.floor(read * target.crossing_share) // (nest.points(nest.row) * rows.cross_bytes)
         stride = min(wanted, copies // self.copies_in_tile, self.tiles)
         if packing.peel and stride < self.tiles:
             # A team's rows must all have the same head.
-            stride -= stride % (packing.peel.period // math.gcd(packing.peel.period, teams.count))
+            stride -= stride % (packing.peel.period // gcd(packing.peel.period, teams.count))
         return stride
 
     def plan(self, job: Job, tag: str) -> Crossed | None:

@@ -1,9 +1,9 @@
 """What kept a kernel off a faster path, in words for its author."""
 
-import math
 from collections.abc import Iterator
 
 from kgen.dtypes import BFLOAT16, FLOAT16
+from kgen.formulas import gcd
 from kgen.ir.nodes import Node, walk
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Access, Fold, Read, Store, where_of
@@ -137,7 +137,7 @@ def _layout_cause(job: Job, access: Access) -> str | None:
     if start := (job.misalignment.get(access.buffer.name, 0) + first * size) % PACK_BYTES:
         return f"it starts {start} bytes past a multiple of {PACK_BYTES}"
     for stride, loop in strides[1:]:
-        if math.gcd(stride * size, PACK_BYTES) < PACK_BYTES and stride > job.target.short_loop:
+        if gcd(stride * size, PACK_BYTES) < PACK_BYTES and stride > job.target.short_loop:
             return f"its step along `{label_of(loop)}`, {stride * size} bytes, is no multiple of {PACK_BYTES}"
     return (
         f"the schedule has `vector = {job.schedule.vector}`"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from kgen.dtypes import INT8, INT16, INT32, INT64, UINT8, UINT16, DType
+from kgen.formulas import isqrt
 from kgen.ir.nodes import Node, Reducer, merges_by
 from kgen.ir.ranges import within
 from kgen.lower.loops import label_of
@@ -112,7 +113,7 @@ def plan_loops(job: Job) -> Step:
     across, along = lane in parallel, lane in row
     batch, run = target.batch_steps * (target.lanes_along if along else 1), nest.points(row[-1:])
     count = nest.points(row[:-1]) * ceil_div(run, batch)
-    part_batches = max(math.isqrt(count), min(_FEWEST_PART_BATCHES, target.batch_steps))
+    part_batches = max(isqrt(count), min(_FEWEST_PART_BATCHES, target.batch_steps))
     folds = [fold for stage in job.nest.stages for fold in stage]
     levels = _levels(job, count, part_batches)
     lanes = _lanes_across(job, levels) if across else target.lanes_along if along else 1

@@ -1,10 +1,10 @@
 """Plans for nests that need their rows in order. The method follows the length of a row."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from kgen.dtypes import UINT8, UINT32
+from kgen.formulas import gcd
 from kgen.ir.nodes import walk
 from kgen.lower.nest import Buffer, Pick, Read
 from kgen.tile.job import Job, Launch, Step, ceil_div, in_position_order, power_above, power_below
@@ -123,7 +123,7 @@ def plan_order(job: Job) -> Step:
 
 def golden_hop(count: int) -> int:
     """A step that visits all of `count` places in a circle. Those of the golden ratio spread most evenly."""
-    return next(n for n in range(max(int(count * 0.618), 1), 2 * count + 1) if math.gcd(n, count) == 1)
+    return next(n for n in range(max(int(count * 0.618), 1), 2 * count + 1) if gcd(n, count) == 1)
 
 
 class Ordering:

@@ -7,6 +7,7 @@ from kgen.ir.scalars import Scalars
 from kgen.lang.spec import Schedule
 from kgen.lower.crossing import is_separable, split_cross_folds, split_row_stores, transposed
 from kgen.lower.nest import Nest, Store, where_of
+from kgen.lower.splits import without_row
 from kgen.lower.stages import merge_exponential_sums, split_first_stage
 from kgen.schedule.crossings import plan_crossing
 from kgen.schedule.loops import plan_loops
@@ -62,6 +63,8 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
 
     if nest.cross_folds:
         yield from _steps_across(job, tag)
+    elif nest.row and not (nest.stages or nest.scans or nest.sorted):
+        yield from _steps_of_parts(job, without_row(nest), tag)
     elif tile := best_register_tile(job):
         launches, first, rest = plan_pairs(job, tile, tag)
         yield launches, _scratch_stored(first, job.misalignment)
@@ -76,7 +79,7 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
         yield with_stored(plan_order(job))
     elif nest.scans:
         yield with_stored(plan_scan(job))
-    elif not job.target.tuned or (nest.row and not nest.stages):
+    elif not job.target.tuned:
         yield plan_plain(job, "The plain skeleton runs any nest."), stored
     elif work := plan_products(job, tag):
         for number, item in enumerate(work):

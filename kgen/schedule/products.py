@@ -197,9 +197,9 @@ def _with_stored_parts(option: Option, tag: str) -> _Choice | None:
 
 
 def _may_store(source: Source) -> bool:
-    """Windows and outer products would grow, and what is only copied stays where it is."""
+    """Windows and outer products would grow, and what the copy engine can take stays where it is."""
     nest, target, lead = source.job.nest, source.job.target, source.factor.lead
-    if lead is None or source.is_copy:
+    if lead is None or (source.is_copy and (source.loading == "tensor_map" or not source.maps)):
         return False
     elements = nest.points(source.factor.value.axes)
     return (

@@ -116,10 +116,10 @@ def _held_edges(rows: Rows, packing: Packing, teams: Teams) -> int:
 
 def copies_to_fill(wave: float, blocks: int, short_waves: float) -> int:
     """How many times `blocks` fill one wave, or `short_waves` of them if one would be left part empty."""
-    copies = max(int(wave) // blocks, 1)
+    copies = max(math.floor(wave) // blocks, 1)
     filled = copies * blocks / wave
     if filled < _FULL_WAVE * math.ceil(filled):
-        return max(int(wave * short_waves) // blocks, copies)
+        return max(math.floor(wave * short_waves) // blocks, copies)
     return copies
 
 
@@ -134,7 +134,8 @@ def _splits(rows: Rows, packing: Packing, teams: Teams, tiles: int) -> int:
     wanted = copies_to_fill(wave, tiles, target.short_waves if rows.is_light(packing) else 1)
     batches = rows.steps(packing, rows.row) // (teams.members * teams.unroll)
     affordable = (
-        int(job.nest.points(job.nest.row) * rows.element_bytes * target.scratch_share) // rows.state_bytes
+        math.floor(job.nest.points(job.nest.row) * rows.element_bytes * target.scratch_share)
+        // rows.state_bytes
     )
     return max(min(wanted, batches, affordable), 1)
 

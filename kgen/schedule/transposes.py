@@ -3,11 +3,11 @@
 Stores run along the `lane` loop, and the staged reads along the `cross` loop.
 """
 
-import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kgen.formulas import gcd
 from kgen.lower.loops import axes_of, label_of
 from kgen.lower.nest import Read, Store, where_of
 from kgen.tile.chunks import StagedRows, Staging
@@ -86,9 +86,7 @@ def plan_transpose(job: Job, lane: str) -> list[Launch]:
     others = tuple(access for access in job.nest.accesses if access not in staged)
     tiles = _tiles(job, lane, cross, shape)
     along, across = (
-        best_packing(
-            Packing(job, tiles.loops, loop, (), accesses), ragged=None, most=math.gcd(side, _TILE_STEP)
-        )
+        best_packing(Packing(job, tiles.loops, loop, (), accesses), ragged=None, most=gcd(side, _TILE_STEP))
         for loop, accesses, side in ((lane, others, shape[0]), (cross, staged, shape[1]))
     )
     if not (is_aligned(along) and is_aligned(across)) and (launches := plan_skewed_tile(job, lane)):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kgen.dtypes import FLOAT32, FLOAT64, INT32
+from kgen.formulas import gcd
 from kgen.lower.products import Product
 from kgen.tile.engines import Option
 from kgen.tile.factors import Source
@@ -101,7 +102,7 @@ def cycles(option: Option, costs: Costs = Costs()) -> float:
     job, outlet, results = option.job, option.outlet, math.prod(option.tile)
     loading = sum(_loading(option, source, costs) * option.tile[source.side] for source in option.sources)
     step = option.depth * together(results / _multiply_rate(option, costs), loading)
-    vector = math.gcd(option.lengths[1 if outlet.turned else 2], PACK_BYTES // 2)
+    vector = gcd(option.lengths[1 if outlet.turned else 2], PACK_BYTES // 2)
     storing = costs.result * len(option.product.totals) + costs.result_pack / vector
     # Each of a lane's rows is one chain of operations, and few chains leave it waiting.
     folding = costs.fold * len(outlet.state_bytes) * (1 + option.multipliers / option.tile[0])

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from kgen.formulas import gcd, isqrt
 from kgen.lower.loops import axes_of
 from kgen.lower.products import Product
 from kgen.tile.factors import Source
@@ -86,7 +87,7 @@ class Option:
             return min(down, 2 * WARPGROUP // WARP), 1
         wanted = (self.job.schedule.threads or 0) // WARP or min(max(down * across // 2, 1), 8)
         count = min(max(power_below(wanted), down * across // 4), down * across, 8)
-        rows = min(down, max(power_below(math.isqrt(2 * count)), count // across), count)
+        rows = min(down, max(power_below(isqrt(2 * count)), count // across), count)
         return rows, count // rows
 
     @property
@@ -132,7 +133,7 @@ class Option:
         depth = max(min(LINE_BYTES // size, power_below(asked or power_above(self.lengths[3]))), least)
         if any(source.windows for source in self.sources):
             # A step stays within one tap.
-            depth = math.gcd(depth, self.job.nest.extents[self.product.depth[-1]])
+            depth = gcd(depth, self.job.nest.extents[self.product.depth[-1]])
         registers = sum(source.registers_each * self.tile[source.side] for source in self.sources)
         room = _MOST_LOAD_REGISTERS * self.loaders // (2 if self.register_shares == (168, 88) else 1)
         # Two stages are in use at once, so the copy engine needs a third to be ahead.

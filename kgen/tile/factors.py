@@ -1,11 +1,11 @@
 """How a factor of a product gets from memory into its tile."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.dtypes import DType
+from kgen.formulas import gcd
 from kgen.ir.nodes import Apply, Node, walk
 from kgen.lower.nest import Access, Read, dense_strides, where_of
 from kgen.lower.products import Factor, Product
@@ -29,7 +29,7 @@ def widest_packing(
         return scalar
     size = lead.buffer.dtype.size
     most = min(most, PACK_BYTES // size, job.schedule.vector or most)
-    packing = replace(scalar, vector=math.gcd(nest.extents[lane], power_below(most)))
+    packing = replace(scalar, vector=gcd(nest.extents[lane], power_below(most)))
     patch = next((patch for patch in packing.patches if patch.access is lead and patch.run), None)
     if patch is None or patch.length != packing.vector:
         return scalar
@@ -166,7 +166,7 @@ class Source:
             return None
         start = self.job.misalignment.get(found.buffer, 0) + found.offset
         fits = (
-            math.gcd(start, *found.strides[1:]) % PACK_BYTES == 0
+            gcd(start, *found.strides[1:]) % PACK_BYTES == 0
             and all(0 < stride < _MOST_MAPPED_STRIDE for stride in found.strides)
             and max(found.lengths) < _MOST_MAPPED_LENGTH
         )
@@ -177,7 +177,7 @@ class Source:
         if not (found := self.tensor_map):
             return False
         line = min(depth * self.stored.size, LINE_BYTES) if self.along_depth else LINE_BYTES
-        return math.gcd(found.offset, *found.strides[1:]) % line > 0
+        return gcd(found.offset, *found.strides[1:]) % line > 0
 
     @cached_property
     def _whole_array(self) -> TensorMap | None:

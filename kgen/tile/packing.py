@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
+from kgen.formulas import gcd
 from kgen.ir.nodes import Node, walk
 from kgen.lower.indices import Packs, Progression
 from kgen.lower.loops import label_of
@@ -141,7 +142,7 @@ class Packing:
         affine = Progression(where_of(access).stride(self.lane or ""), modulus=0)
         if not isinstance(access, Read) or not (access.guard or access.gather):
             return affine
-        aligned = 1 if self.peel else math.gcd(self.vector, self.length * self.overlap)
+        aligned = 1 if self.peel else gcd(self.vector, self.length * self.overlap)
         packs = Packs(self.job.ranges, self.lane, self.vector, aligned)
         if access.guard and self.lane in access.guard.axes and not packs.progression(access.guard):
             return None
@@ -169,7 +170,7 @@ class Packing:
                 run[loop], reach = stride, stride * (steps - 1)
                 start, length = start + min(reach, 0), length + abs(reach)
         along = along if self.lane in run else None
-        alignment = math.gcd(self._alignment(access, run, start, along), length * size)
+        alignment = gcd(self._alignment(access, run, start, along), length * size)
         shifted = alignment < WORD and isinstance(access, Read) and length * size >= 2 * WORD
         if length == 1 or length * size % WORD or (alignment < WORD and not shifted):
             return Patch(access, (), 0, 1, size, tuple(loops))
@@ -203,7 +204,7 @@ class Packing:
             for loop in set(self.walked) - {self.lane}:
                 moves[loop] -= step * (lead.stride(loop) * lead_size // peel.unit * peel.inverse)
             others.append(step * peel.period)
-        return math.gcd(PACK_BYTES, first, *moves.values(), *others)
+        return gcd(PACK_BYTES, first, *moves.values(), *others)
 
     def peeled(self, access: Access) -> "Packing | None":
         """The same, starting each row where `access` is aligned, if that is possible and needed."""
@@ -215,12 +216,12 @@ class Packing:
             or (isinstance(access, Read) and (access.guard or access.gather))
         ):
             return None
-        unit = math.gcd(step, PACK_BYTES)
-        period = math.gcd(step * self.vector, PACK_BYTES) // unit
+        unit = gcd(step, PACK_BYTES)
+        period = gcd(step * self.vector, PACK_BYTES) // unit
         inner = (at.stride(loop) * (self.points([loop]) - 1) for loop in (self.lane or "", *self.unrolled))
         start = sum(reach for reach in inner if reach < 0)
         rows = (at.stride(loop) * size for loop in self.walked if loop != self.lane)
-        already = math.gcd(unit * period, self._first_byte(access, start), *rows)
+        already = gcd(unit * period, self._first_byte(access, start), *rows)
         if already % unit or already == unit * period:
             return None
         return replace(self, peel=Peel(access, start, unit, pow(step // unit, -1, period), period))

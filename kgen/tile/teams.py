@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from kgen.formulas import isqrt
 from kgen.lower.nest import where_of
 from kgen.tile.job import ceil_div, power_above, power_below
 from kgen.tile.packing import LINE_BYTES, PACK_BYTES, SECTOR_BYTES, WORD, Packing
@@ -190,7 +191,7 @@ class _Chooser:
             threads = self._larger_blocks()
         # The last block's members gather the other blocks' states, so few tiles need many members.
         blocks = target.waves * target.resident_threads / threads
-        gathering = math.isqrt(int(self.results * threads * _GATHER_STEPS / blocks))
+        gathering = isqrt(math.floor(self.results * threads * _GATHER_STEPS / blocks))
         widest = min(ceil_div(target.across_bytes, self.pack_bytes), threads // 2)
         if misaligned:
             widest = min(ceil_div(target.across_bytes * _MISALIGNED_WIDTHS, self.pack_bytes), threads)

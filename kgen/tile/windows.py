@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import permutations
 
+from kgen.formulas import gcd
 from kgen.ir.nodes import conjuncts, is_call
 from kgen.lower.nest import Position, Read, position, where_of
 from kgen.lower.ranges import Ranges
@@ -101,10 +102,10 @@ def _slide(
 ) -> Slide | None:
     """`index` is what the guard checks along this dimension. With none, any that fits the strides does."""
     loops = [loop for loop in (place, tap) if loop]
-    common = math.gcd(*map(at.stride, loops)) or LINE_BYTES
+    common = gcd(*map(at.stride, loops)) or LINE_BYTES
     low, high = limits[index] if index else (-math.inf, math.inf)
     index = index or position(0, ((loop, at.stride(loop) // common) for loop in loops))
-    stride = common // (math.gcd(*map(index.stride, loops)) or 1)
+    stride = common // (gcd(*map(index.stride, loops)) or 1)
     if not all(index.stride(loop) > 0 and index.stride(loop) * stride == at.stride(loop) for loop in loops):
         return None
     step, dilation = (index.stride(loop) if loop else 1 for loop in (place, tap))
@@ -112,8 +113,8 @@ def _slide(
         index.stride(loop) * (job.nest.extents[loop] - 1) if loop else 0 for loop in (place, tap)
     )
     # The dimension is cut to what is read of it, which keeps its corners small.
-    origin = int(max(low, index.offset))
-    start, length = index.offset - origin, int(min(high, index.offset + travel + reach + 1)) - origin
+    origin = math.floor(max(low, index.offset))
+    start, length = index.offset - origin, math.floor(min(high, index.offset + travel + reach + 1)) - origin
     end = start + travel - (length - 1)
     fits = step <= _MOST_STEP and max(-start, abs(end)) <= _MOST_CORNER and reach <= _MOST_REACH
     return (

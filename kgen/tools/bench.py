@@ -10,6 +10,7 @@ import numpy as np
 from kgen.api.op import Op
 from kgen.call import Call
 from kgen.dtypes import FLOAT32, FLOAT64, from_numpy
+from kgen.explain.traffic import Meter
 from kgen.ir.nodes import At, Input
 from kgen.lower.parts import MOST_PARTS, part_pairs
 from kgen.pipeline import compile_call
@@ -24,7 +25,6 @@ from kgen.schedule.contract import Contract
 from kgen.target import Target
 from kgen.tile.job import Launch, ceil_div
 from kgen.tools.clock import Calls, median_microseconds
-from kgen.tools.traffic import Meter
 from kgen.verify.values import draw_values
 
 _ROUND_SECONDS = 0.004

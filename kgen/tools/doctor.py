@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Iterator
 
 from kgen.errors import Error
+from kgen.explain.report import size_text
 from kgen.runtime import cache, cpu, gpu, host_compiler, nvrtc
 from kgen.runtime.libraries import load_cupy
-from kgen.tools.explain import size_text
 
 
 def _gpus() -> str:

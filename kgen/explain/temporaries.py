@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
+from kgen.explain.traffic import accesses_of
 from kgen.ir.nodes import Node, walk
 from kgen.lower.loops import axes_of, label_of
 from kgen.lower.nest import Fold, Nest, Read, Sorted, Store
 from kgen.lower.splits import PART
-from kgen.tools.traffic import accesses_of
 
 
 def why_stored(nest: Nest, store: Store, readers: Mapping[str, Nest]) -> str:

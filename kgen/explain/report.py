@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from kgen.call import Call
 from kgen.emit.render import render, template_of
 from kgen.errors import Error
+from kgen.explain.temporaries import why_stored
+from kgen.explain.traffic import NOTHING, Meter, Moved, Traffic
 from kgen.ir.printer import one_word
 from kgen.lower.nest import Store
 from kgen.planning import plan_call
@@ -18,8 +20,6 @@ from kgen.target import Target
 from kgen.tile.job import Launch
 from kgen.tile.kernel import Kernel
 from kgen.tile.packing import SECTOR_BYTES
-from kgen.tools.temporaries import why_stored
-from kgen.tools.traffic import NOTHING, Meter, Moved, Traffic
 
 # A note is for this many times the bytes that are needed, and this share of a kernel's traffic.
 _NOTED_RATIO, _NOTED_SHARE = 1.5, 1 / 16

@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from kgen.call import Call
+from kgen.explain.footprints import Pattern, covered
 from kgen.ir.nodes import Node, walk
 from kgen.lower.nest import Access, Fold, Nest, Read, Sorted, Store, where_of
 from kgen.lower.parts import Parted
@@ -16,7 +17,6 @@ from kgen.schedule.planner import Plan
 from kgen.tile.job import Job, Launch, ceil_div
 from kgen.tile.kernel import Kernel, Moves
 from kgen.tile.packing import SECTOR_BYTES
-from kgen.tools.footprints import Pattern, covered
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,9 @@ import kgen
 from kgen.api import documentation
 from kgen.call import resolve
 from kgen.cli.arguments import typical_arguments
+from kgen.emit.layout import laid_out
 from kgen.emit.library import identifiers, primitive_names
+from kgen.emit.statements import statements_of, without_unused
 from kgen.pipeline import compile_call
 from kgen.resources import SPECS, TEMPLATES
 from kgen.runtime.nvrtc import FLAGS, compile_cubin
@@ -122,3 +124,27 @@ def test_any_name_that_the_templates_use_is_an_ordinary_name():
             **scalars,
         )
         assert Checker(op.spec, find_device("emulator")).run(72, seed=0).elements > 0
+
+
+def test_only_a_value_with_no_other_effect_is_dropped():
+    rendered = """
+        let int unread = 1;
+        let int i = 2;
+        let int j = i + 1;
+        const int ticket = atomicAdd(counter, 1);
+        if (ready) {
+        let int unread = j;
+        } else {
+        let int unread = 3;
+        y[i] = unread;
+        }
+    """
+    assert laid_out(without_unused(statements_of(rendered))).split("\n") == [
+        "const int i = 2;",
+        "const int ticket = atomicAdd(counter, 1);",
+        "if (ready) {",
+        "} else {",
+        "  const int unread = 3;",
+        "  y[i] = unread;",
+        "}",
+    ]

@@ -170,7 +170,7 @@ class Scope:
 
     def define(self, label: str, dtype: DType, code: Code) -> Code:
         name = self.variable(label)
-        self.lines.append(f"const {c_type(dtype)} {name} = {code};")
+        self.lines.append(f"let {c_type(dtype)} {name} = {code};")
         return Code(name)
 
     def label(self, node: Node) -> str | None:

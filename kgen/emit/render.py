@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 from kgen.dtypes import INT32, UINT32, UINT64
+from kgen.emit.layout import laid_out
 from kgen.emit.library import primitives_for
 from kgen.emit.loops import describe_loops
 from kgen.emit.maps import describe_map, describe_plain
@@ -21,7 +22,7 @@ from kgen.emit.products import describe_product, wgmma_forms
 from kgen.emit.reductions import describe_reduce
 from kgen.emit.scans import describe_column_scan, describe_scan
 from kgen.emit.spelling import c_type
-from kgen.emit.tidy import tidy
+from kgen.emit.statements import statements_of, without_unused
 from kgen.emit.transposes import describe_skewed_tile, describe_tile
 from kgen.lang.program import BoundSpec
 from kgen.resources import TEMPLATES
@@ -130,7 +131,7 @@ def _render_kernel(kernel: Kernel, entry: str, portable: bool) -> str:
     symbols = Symbols(kernel, portable)
     template, describe = template_of(kernel), _SKELETONS[type(kernel.tiling)][1]
     written = {buffer.name: symbols.buffer(buffer) for buffer in kernel.writes}
-    return tidy(
+    rendered = (
         environment()
         .get_template(template)
         .render(
@@ -153,6 +154,7 @@ def _render_kernel(kernel: Kernel, entry: str, portable: bool) -> str:
             **describe(Scope(symbols), kernel.tiling),
         )
     )
+    return laid_out(without_unused(statements_of(rendered)))
 
 
 def _alignments(kernel: Kernel, symbols: Symbols) -> Iterator[tuple[str, int]]:

@@ -49,7 +49,7 @@ def checked(op, case, device):
 )
 def test_a_product_that_cannot_share_its_kernel_is_stored_first(device, expression):
     op = formula(expression, "float32[m, n]", **AB)
-    first, _ = plan(op, *[array("float16", 2048, 2048)] * 2).kernels
+    first, *_ = plan(op, *[array("float16", 2048, 2048)] * 2).kernels
     assert isinstance(first.tiling, Contract)
     checked(op, trial(op, "warps", {"m": 20, "n": 136, "k": 48}), device)
 
@@ -177,3 +177,16 @@ def test_a_rows_own_result_is_stored_once_when_its_fold_is_split_off():
         compute={"z": "sum(a * b, over=k, where=k != n and k > 1)", "total": "logsumexp(z + bias, over=n)"},
     )
     assert call(op, a="int16[2, 18, 3]", b="int16[2, 3, 48]", bias="int16[18]").problem() is None
+
+
+@pytest.mark.parametrize(
+    ("expression", "result"),
+    [
+        (f"{DOT} * sum(a * abs(b), over=k)", "float32[m, n]"),
+        (f"min(sum(square(b), over=k) - 2 * {DOT}, over=n)", "float32[m]"),
+    ],
+)
+def test_threads_also_read_what_the_copy_engine_loads(device, expression, result):
+    op = formula(expression, result, **AB)
+    tiling = checked(op, trial(op, "warpgroups", {"m": 24, "n": 40, "k": 16}), device)
+    assert sum(bool(operand.box) for operand in tiling.operands) == 2

@@ -110,9 +110,17 @@ class Contract(Tiling):
 
     def needs(self) -> Needs:
         mapped = tuple(operand for operand in self.operands if operand.box)
-        whole = {factor for total in self.totals for factor in total.factors} if self.redoes else set()
-        unaddressed = tuple(operand.value for operand in mapped if operand.value not in whole)
-        return Needs(total_bytes(self.shared), self.cluster, self.engine == "warpgroups", mapped, unaddressed)
+        factors = [operand.value for operand in self.operands if not operand.box]
+        for total in self.totals if self.redoes else ():
+            factors += filter(None, (*total.factors, total.where))
+        return Needs(
+            shared_bytes=total_bytes(self.shared),
+            cluster=self.cluster,
+            starts_early=self.engine == "warpgroups",
+            mapped=mapped,
+            totals=tuple(total.value for total in self.totals),
+            factors=tuple(factors),
+        )
 
 
 def contract_launches(job: Job, option: Option) -> list[Launch]:

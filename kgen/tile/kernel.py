@@ -28,8 +28,9 @@ class Needs:
     starts_early: bool = False
     # The operands whose tensor maps are parameters, after the buffers.
     mapped: tuple[Operand, ...] = ()
-    # The values that only the copy engine reads.
-    unaddressed: tuple[Node, ...] = ()
+    # The sums that come out of tiles, and those of their operands that threads work out themselves.
+    totals: tuple[Node, ...] = ()
+    factors: tuple[Node, ...] = ()
     # What it divides by, beside the radices of its walks.
     divisors: tuple[Int, ...] = ()
 

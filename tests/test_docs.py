@@ -58,6 +58,14 @@ def test_python_runs(text, on_gpu, tmp_path, monkeypatch):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
+def test_the_architecture_shows_what_the_stages_print(tmp_path):
+    (spec := tmp_path / "best.toml").write_text(blocks("toml", ["architecture"])[0][1])
+    printed = CliRunner().invoke(app, ["explain", str(spec), "--passes", "--arch", "sm_90"]).output
+    shown = [line.strip() for _, text in blocks("text", ["architecture"]) for line in text.splitlines()]
+    assert shown
+    assert [line for line in shown if line not in printed] == []
+
+
 def test_the_tutorial_can_be_followed(device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (_, spec), (_, mistake), (_, plan) = *blocks("toml", ["tutorial"]), *blocks("text", ["tutorial"])

@@ -216,11 +216,20 @@ def test_a_product_among_other_reductions_is_still_tiled(device, expression, pro
     replay(op, trial(whole_numbers("f2", 20, 48), whole_numbers("f2", 48, 24), "warps"), device)
 
 
-def test_views_and_windows_are_not_copied():
-    x = array("float16", 4096, 4096)
-    assert plan(ops.matmul, x.T[1:, 3:], x[3:, ::2]).scratch == {}
+def test_only_a_misaligned_view_that_many_tiles_load_is_repacked():
+    x, tall = array("float16", 4096, 4096), array("float16", 65536, 1024)
+    assert plan(ops.matmul, x.T, x).scratch == {}
+    assert plan(ops.matmul, tall[:, 3:], x[3:1024, :128]).scratch == {}
+    assert 0 < sum(plan(ops.matmul, x.T[1:, 3:], x[3:, ::2]).scratch.values()) < 1.5 * x.nbytes
+
+
+def test_windows_are_not_copied():
     images, filter = array("float16", 32, 56, 56, 128), array("float16", 3, 3, 128, 128)
     assert plan(ops.conv2d, images, filter, stride=2, dilation=2, same=True).scratch == {}
+
+
+def test_an_array_with_no_memory_can_be_printed():
+    assert repr(array("float16", 4096, 8).T) == "<float16[8, 4096] with no memory>"
 
 
 def test_a_schedule_sets_the_tile():

@@ -76,6 +76,15 @@ class Layout:
         return phantom(self.dtype, self.shape, self.strides, self.address)
 
 
+class _Phantom(np.ndarray[Any, Any]):
+    """Debuggers and tracebacks print local arrays, which must not read this one."""
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype}{list(self.shape)} with no memory>"
+
+    __str__ = __repr__
+
+
 def phantom(
     dtype: np.dtype[Any],
     shape: tuple[int, ...],
@@ -91,7 +100,7 @@ def phantom(
         "typestr": f"V{dtype.itemsize}",
         "version": 3,
     }
-    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype, _Phantom)
 
 
 def is_phantom(array: Array) -> bool:

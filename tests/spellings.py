@@ -34,6 +34,8 @@ def contraction_specs(draw):
         "(c > a)",
         "abs(g)",
         "T(c + 1)",
+        "(c - max(c, over=k, empty=0))",
+        "mean(d, over=k)",
     ]
     chain, over = choose.chance(0.25), "k"
     terms = []

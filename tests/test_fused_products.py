@@ -1,5 +1,7 @@
 """Products that share a kernel with each other, or with the folds of their rows."""
 
+from dataclasses import replace
+
 import ml_dtypes  # noqa: F401  It lets NumPy name bfloat16.
 import numpy as np
 import pytest
@@ -190,3 +192,31 @@ def test_threads_also_read_what_the_copy_engine_loads(device, expression, result
     op = formula(expression, result, **AB)
     tiling = checked(op, trial(op, "warpgroups", {"m": 24, "n": 40, "k": 16}), device)
     assert sum(bool(operand.box) for operand in tiling.operands) == 2
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    "inner",
+    [
+        "sum((a - max(a, over=k)) * b, over=k)",
+        f"{DOT} + min(a, over=k)",
+        f"max({DOT} * a, over=k)",
+    ],
+    ids=["in a factor", "beside it", "after it"],
+)
+def test_another_fold_along_a_folded_products_depth_sees_all_of_it(device, engine, inner):
+    op = formula(f"sum({inner}, over=n)", "float32[m]", **AB)
+    replay(op, trial(op, engine, {"m": 72, "n": 16, "k": 32}), device)
+    replay(op, replace(trial(op, engine, {"m": 4096, "n": 16, "k": 32}), toy={}), device)
+
+
+def test_a_shallow_product_beside_a_deep_one_is_tiled_too():
+    op = formula(f"{DOT} + sum(c * d, over=r)", "float16[m, n]", **AB, c="float16[m, r]", d="float16[n, r]")
+    deep, shallow = array("float16", 4096, 256), array("float16", 4096, 12)
+    assert [type(k.tiling) for k in plan(op, deep, deep, shallow, shallow).kernels] == [Contract] * 2
+
+
+def test_a_stored_product_is_contiguous_along_a_long_side():
+    op = formula(f"max({DOT}, over=g)", "float32[m, n]", a="float16[g, m, k]", b="float16[n, k]")
+    first = plan(op, array("float16", 4, 4096, 256), array("float16", 1024, 256)).launches[0].job.nest
+    assert [first.extents[loop] for loop, step in first.stores[0].at.strides if step == 1] == [1024]

@@ -103,7 +103,7 @@ def test_text_stays_in_its_comment():
 def test_any_name_that_the_templates_use_is_an_ordinary_name():
     """One op whose inputs take every name that a skeleton declares."""
     text = "".join(path.read_text() for path in TEMPLATES.glob("*.j2"))
-    names = set(re.findall(r"(?:const (?:\w+\*?|\{\{ \w+ \}\})|\(int|\* const) (\w+) =", text))
+    names = set(re.findall(r"(?:(?:const|let) (?:\w+\*?|\{\{ \w+ \}\})|\(int|\* const) (\w+) =", text))
     names = sorted(names | {"new", "EOF", "größe", "min", "Pack", "load", "lhs", "threadIdx", "_X"})
     assert {"item", "member", "head", "live"} <= set(names)
     scalars = dict.fromkeys(names, "int8[]")

@@ -179,3 +179,17 @@ def test_rows_that_are_stored_turned_go_through_tiles(device):
     (y,), tiling = run(device, op, {"x": x}, TOY)
     assert_equal(y, (x - x.max(0)).T)
     assert (tiling.across, tiling.held) == (True, False)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])
+@pytest.mark.parametrize("turned", ["a", "b"])
+@pytest.mark.parametrize("how", ["sum", "argmax"])
+def test_inputs_that_lie_across_each_other_are_both_read_in_packs(device, dtype, turned, how):
+    op = formula(f"{how}(a - b, over=k)", "int64[n]", a=f"{dtype}[n, k]", b=f"{dtype}[n, k]")
+    a = whole_numbers(dtype, 96, 160)
+    b = np.roll(a, 7)
+    trial = Trial({"a": a, "b": b}, toy={"small_points": 0}, views={turned: TURNED})
+    tiling = plan_call(trial.call(op.spec), trial.target(Target())).kernels[0].tiling
+    assert [patch.length > 1 for patch in tiling.packs.patches] == [True, True]
+    (found,) = find_device(device).run(op.spec, trial)
+    assert_equal(found, getattr(np, how)(a.astype(np.int64) - b.astype(np.int64), axis=1))

@@ -7,7 +7,7 @@ for hw in 262144:        y[hw] = x[3 * hw]
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import permutations
+from itertools import count, permutations
 
 from kgen.ir.nodes import BATCH, Node
 from kgen.lower.nest import Fold, Nest, Position, position, where_of
@@ -45,6 +45,24 @@ def simplify_loops(nest: Nest) -> Nest:
         names[run[-1]] = f"{axes}#{seen[axes]}"
         seen[axes] += 1
     return replace(_renamed(nest, names), extents={names[run[-1]]: nest.points(run) for run in runs})
+
+
+def split_loop(nest: Nest, loop: str, points: int) -> Nest:
+    """With a new loop inside this one, over runs of so many of its points."""
+    names = (f"{loop.partition('#')[0]}#{ordinal}" for ordinal in count())
+    inner = next(name for name in names if name not in nest.extents)
+
+    def both(loops: Iterable[str]) -> tuple[str, ...]:
+        return tuple(new for old in loops for new in ((old, inner) if old == loop else (old,)))
+
+    def change(_: Node, node: Node) -> Node:
+        if isinstance(node, Position):
+            step = node.stride(loop)
+            return position(node.offset, [*node.strides, (loop, step * (points - 1)), (inner, step)])
+        return replace(node, loops=both(node.loops)) if isinstance(node, Fold) else node
+
+    extents = {**nest.extents, loop: nest.extents[loop] // points, inner: points}
+    return replace(nest.rewritten(change), extents=extents, parallel=both(nest.parallel), row=both(nest.row))
 
 
 def axes_of(loop: str) -> list[str]:

@@ -12,11 +12,13 @@ from kgen.dtypes import BOOL, DType
 from kgen.ir.nodes import Node, cast
 from kgen.lower.loops import simplify_loops
 from kgen.lower.nest import Buffer, Field, Fold, Nest, Position, Read, Store, dense_strides, position
-from kgen.lower.products import Product, factors_of
+from kgen.lower.products import Product, product_of
 from kgen.lower.reductions import builtin, field, finished
 
 # The loop over the parts of a depth or of a row that blocks share. No axis can have this name.
 PART = "block-part#0"
+# A loop of this many points fills whole sectors.
+_FULL_LANE = 16
 
 
 def dense_position(nest: Nest, loops: tuple[str, ...]) -> Position:
@@ -29,9 +31,11 @@ def storing_fold(nest: Nest, fold: Fold, tag: str) -> Nest:
     loops = tuple(
         loop for loop in dict.fromkeys([*nest.parallel, *nest.row, *nest.extents]) if loop in fold.axes
     )
-    if factors := factors_of(fold):
-        # A tile has one element of each of its batches, so those cannot be what is contiguous.
-        loops = tuple(sorted(loops, key=lambda loop: not all(loop in factor.axes for factor in factors)))
+    if product := product_of(replace(nest, parallel=loops), [fold]):
+        # A tile stores whole lines only if one of its sides is contiguous. It is the reader's last long one.
+        longest = max(product.sides[0] + product.sides[1], key=lambda loop: _lane_rank(nest, loops, loop))
+        outer, inner = sorted(product.sides, key=lambda side: longest in side)
+        loops = product.batch + outer + inner
     at = dense_position(nest, loops)
     stores = tuple(
         Store(
@@ -41,6 +45,10 @@ def storing_fold(nest: Nest, fold: Fold, tag: str) -> Nest:
         if isinstance(node, Field) and node.fold is fold
     )
     return replace(nest, parallel=loops, row=fold.loops, stores=stores)
+
+
+def _lane_rank(nest: Nest, loops: tuple[str, ...], loop: str) -> tuple[int, int]:
+    return min(nest.extents[loop], _FULL_LANE), loops.index(loop)
 
 
 def split_fold(nest: Nest, fold: Fold, tag: str) -> tuple[Nest, Nest]:

@@ -113,22 +113,31 @@ def _as_product(job: Job, fold: Fold, tag: str) -> tuple[Job, Product] | None:
 
 def _alone(job: Job, fold: Fold, tag: str) -> tuple[Job, Product] | None:
     """The same, unless it is too large to store."""
-    size = job.nest.points(fold.axes) * fold.reducer.fields[0].dtype.size
-    return _as_product(job, fold, tag) if size <= job.target.stored_product_bytes else None
+    return _as_product(job, fold, tag) if _fits(job, fold) else None
 
 
 def _stored_first(job: Job, own: Product | None, tag: str) -> Fold | None:
-    """A product that the rest of the nest keeps from tiles, or a long fold that would hold up an epilogue."""
+    """A product that the rest of the nest keeps from tiles, or a fold that its kernel has no place for."""
     nest = job.nest
     for fold in (fold for fold in job.folds if not (own and fold in own.folds)):
-        below: list[Node] = [node for node in walk(fold.children) if isinstance(node, Fold)]
+        below = [node for node in walk(fold.children) if isinstance(node, Fold)]
         if _alone(job, fold, tag):
             # An outer fold would be worked out again for each element of a factor, so it goes first.
-            return next((f for f in below if isinstance(f, Fold) and nest.is_outer(f)), fold)
-        is_long = nest.points(fold.loops) > job.target.unrolled_points
-        if own and own.reduced and is_long and not (below or nest.is_outer(fold)):
+            return next((f for f in below if nest.is_outer(f)), fold)
+        # As a loop in the epilogue, it would load its operands one by one for every result.
+        is_late = own and nest.is_inner(fold) and fold.axes <= {*own.loops} - {*own.depth} and not below
+        if own and (_shadows(fold, own) or (is_late and _fits(job, fold))):
             return fold
     return None
+
+
+def _shadows(fold: Fold, product: Product) -> bool:
+    """Whether it runs along the product's depth, of which a tile holds only a step."""
+    return not {*fold.loops}.isdisjoint(product.depth)
+
+
+def _fits(job: Job, fold: Fold) -> bool:
+    return job.nest.points(fold.axes) * fold.reducer.fields[0].dtype.size <= job.target.stored_product_bytes
 
 
 def _cycles_apart(job: Job, product: Product, tag: str) -> float | None:

@@ -1,4 +1,4 @@
-"""Ways to turn the states of many threads into one. Each is printed by its macro in `combine.j2`.
+"""Ways to turn the states of many threads into one. Each is printed by a macro.
 
 A reduction lists them in order: within the team, then within a cluster or across the grid.
 """
@@ -10,6 +10,7 @@ from kgen.tile.walks import Int
 
 
 class Combine:
+    template: ClassVar[str] = "combine.j2"
     macro: ClassVar[str]
     # The macro that declares its shared memory, if it needs any.
     memory: ClassVar[str | None] = None
@@ -45,7 +46,7 @@ class Interleaved(Combine):
 class InCluster(Combine):
     """Each block of a cluster has one team, and every thread reads all their states."""
 
-    macro = "in_cluster"
+    template, macro = "combine_cluster.j2", "in_cluster"
     blocks: int
 
 
@@ -53,7 +54,7 @@ class InCluster(Combine):
 class InGroups(Combine):
     """Eight lanes take each result of large interleaved teams, in a block or a cluster. Everyone gets it."""
 
-    macro = "in_groups"
+    template, macro = "combine_cluster.j2", "in_groups"
     blocks: int
     # Each team's states are padded by up to one.
     most_teams: int
@@ -71,21 +72,21 @@ class InGrid(Combine):
 class Publish(InGrid):
     """Leaves each block's state in memory."""
 
-    macro, combines = "publish", False
+    template, macro, combines = "combine_grid.j2", "publish", False
 
 
 @dataclass(frozen=True)
 class KeepLastBlock(InGrid):
     """Ends every block of a group but the last to arrive."""
 
-    macro = "keep_last_block"
+    template, macro = "combine_grid.j2", "keep_last_block"
 
 
 @dataclass(frozen=True)
 class Gather(InGrid):
     """Shares out the published states among the members, who load `batch` of them at once."""
 
-    macro = "gather"
+    template, macro = "combine_grid.j2", "gather"
     batch: int
 
 
@@ -93,7 +94,7 @@ class Gather(InGrid):
 class Atomics(InGrid):
     """Merges each field into a cell in memory. The last block to arrive takes the result."""
 
-    macro, combines = "atomics", False
+    template, macro, combines = "combine_grid.j2", "atomics", False
 
 
 # The primitive that merges a field atomically, by the function that combines it.

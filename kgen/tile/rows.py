@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from kgen.formulas import gcd
 from kgen.ir.nodes import Node
 from kgen.lower.comparisons import clamp_compared
+from kgen.lower.loops import split_loop
 from kgen.lower.narrow import narrow
 from kgen.lower.nest import Access, Fold, Position, Read, Store, where_of
 from kgen.tile.job import Job, ceil_div, in_position_order
@@ -58,6 +60,25 @@ def stores_turn_rows(job: Job) -> bool:
         return abs(at.stride(stored)) * size >= SECTOR_BYTES and shortest > 2 * job.target.short_loop
 
     return any(is_turned(access) for access in job.major if isinstance(access, Read))
+
+
+def with_square_patches(job: Job) -> Job:
+    """Where two large reads are contiguous along different loops, gives a thread whole packs of both.
+
+    The second's loop is split, so that its inner part is a short loop that packs run across.
+    """
+    nest, loops = job.nest, job.nest.parallel + job.nest.row
+    reads = [access for access in job.major if isinstance(access, Read) and nest.along_row(access)]
+    is_one_pass = len(nest.stages) == 1 and not (nest.row_stores or nest.cross_folds)
+    if job.is_small or not (is_one_pass and reads) or not (lane := fastest(job, reads[0], loops)):
+        return job
+    for read in reads[1:]:
+        own, at, size = fastest(job, read, loops), where_of(read), read.buffer.dtype.size
+        if own and at.stride(own) == 1 and abs(at.stride(lane)) * size >= SECTOR_BYTES:
+            points = gcd(nest.extents[own], min(PACK_BYTES // size, job.target.short_loop))
+            if 1 < points < nest.extents[own] and not short_loops(job, loops):
+                return job.with_nest(split_loop(nest, own, points))
+    return job
 
 
 class Rows:

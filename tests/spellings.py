@@ -36,6 +36,7 @@ def contraction_specs(draw):
         "T(c + 1)",
         "(c - max(c, over=k, empty=0))",
         "mean(d, over=k)",
+        "(u + g - max(u + g, over=k, empty=0))",
     ]
     chain, over = choose.chance(0.25), "k"
     terms = []

@@ -1,7 +1,5 @@
 """Products that share a kernel with each other, or with the folds of their rows."""
 
-from dataclasses import replace
-
 import ml_dtypes  # noqa: F401  It lets NumPy name bfloat16.
 import numpy as np
 import pytest
@@ -198,16 +196,21 @@ def test_threads_also_read_what_the_copy_engine_loads(device, expression, result
 @pytest.mark.parametrize(
     "inner",
     [
-        "sum((a - max(a, over=k)) * b, over=k)",
-        f"{DOT} + min(a, over=k)",
-        f"max({DOT} * a, over=k)",
+        "sum((u + g - max(u + g, over=k)) * b, over=k)",
+        "sum(abs(u + g) * b, over=k) + min(u + g, over=k)",
+        "max(sum(abs(u + g) * b, over=k) * g, over=k)",
     ],
     ids=["in a factor", "beside it", "after it"],
 )
-def test_another_fold_along_a_folded_products_depth_sees_all_of_it(device, engine, inner):
-    op = formula(f"sum({inner}, over=n)", "float32[m]", **AB)
-    replay(op, trial(op, engine, {"m": 72, "n": 16, "k": 32}), device)
-    replay(op, replace(trial(op, engine, {"m": 4096, "n": 16, "k": 32}), toy={}), device)
+@pytest.mark.parametrize("stored", [True, False])
+def test_another_fold_along_a_folded_products_depth_sees_all_of_it(device, engine, inner, stored):
+    op = kgen.define(
+        "nested",
+        inputs={"u": "float16[m]", "g": "float16[k]", "b": "float16[n, k]"},
+        outputs={"y": "float32[m]"} | ({"z": "float32[m, n]"} if stored else {}),
+        compute={"z": inner, "y": "max(z, over=n)"},
+    )
+    replay(op, trial(op, engine, {"m": 4096, "n": 16, "k": 32}, multiprocessors=2), device)
 
 
 def test_a_shallow_product_beside_a_deep_one_is_tiled_too():

@@ -87,6 +87,7 @@ CALLS = [
     call(OWN["two_ways"], x="float32[100, 16]"),
     call(OWN["two_ways"], x="float32[40, 203]"),
     call(OWN["margins"], x="float32[64, 300]", target={"held_threads": 32}),
+    call("matmul", a="int8[67, 67]", b="int8[67, 12]", target={"small_points": 0}, real=True),
     call("matmul", a="int8[2, 32, 5]", b="int8[2, 5, 67]", bias="int32[2, 32, 67]", target={"engines": ("warpgroups",)}),
     call("matmul", a="bfloat16[2, 16]", b="bfloat16[16, 80]", target={"engines": ("warpgroups",)}),
     call("matmul", a="int64[16, 129]", b="int64[129, 2]"),

@@ -108,8 +108,10 @@ class Target:
     product_side: int = 16
     stored_product_bytes: int = 2**32
     # Products share a kernel with each other, or with the folds of their rows, unless that is estimated
-    # to take this many times as long. Blocks that share rows may leave these bytes of states.
+    # to take this many times as long, or this many where they have no factor in common. Blocks that share
+    # rows may leave these bytes of states.
     fused_product_loss: float = 1.15
+    unrelated_product_loss: float = 1
     partial_state_bytes: int = 2**24
     # A computed factor, or its parts, are stored first if this many rows or columns use each element, and
     # if that is estimated to be this many times as fast.

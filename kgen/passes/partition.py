@@ -58,7 +58,17 @@ class _Cutter:
         self.least = costs.moving(size + sum(costs.size(r.axes) * r.dtype.size for r in self.outputs))
 
     def kernels(self) -> list[Placement]:
-        """With what is stored so far. A result comes after all that it reads."""
+        """With what is stored so far."""
+        eager = self._gathered(stores_and_folds=True)
+        if not any(map(_stores_and_folds, eager)):
+            return eager
+        # A stored matrix is read again, and that pass may be able to take its statistics for nothing.
+        late = self._gathered(stores_and_folds=False)
+        saved = sum(kernel.cycles for kernel in late) - sum(kernel.cycles for kernel in eager)
+        return eager if saved > self.costs.target.launch_cycles else late
+
+    def _gathered(self, stores_and_folds: bool) -> list[Placement]:
+        """Each result in turn joins a kernel or starts one. It comes after all that it reads."""
         temporaries = [
             Result(None, self.stored[node], self._layout(node), node)
             for node in self.program.nodes
@@ -74,6 +84,7 @@ class _Cutter:
                 for i, kernel in enumerate(kernels)
                 if not any(kernel in _earlier(kernels, other) for other in before)
                 and (both := self._joined(kernel, alone))
+                and (stores_and_folds or not _stores_and_folds(both))
             }
             gains = {i: kernels[i].cycles + alone.cycles - both.cycles for i, both in joined.items()}
             if gains and gains[best := max(gains, key=gains.__getitem__)] >= 0:
@@ -223,6 +234,11 @@ class _Cutter:
             row=tuple(axis for axis in program.axes if axis in form.row),
             backwards=form.lead.over if isinstance(form.lead, Scan) and form.lead.reverse else (),
         )
+
+
+def _stores_and_folds(kernel: Placement) -> bool:
+    """Whether it stores a tiled matrix as a temporary, and also statistics of that matrix's rows."""
+    return bool(kernel.tiled) and len({node.axes.isdisjoint(kernel.form.row) for node in kernel.own}) > 1
 
 
 def _earlier(kernels: Iterable[Placement], last: Placement) -> list[Placement]:

@@ -79,7 +79,9 @@ def plan_products(job: Job, tag: str) -> Work | None:
         return None
     choice = _choose(job, product, tag)
     apart = None if _is_single(product) else _cycles_apart(job, product, tag)
-    if apart and (choice is None or choice.cycles > job.target.fused_product_loss * apart):
+    shares = product.reduced or any(len(product.factors(side)) < len(product.totals) for side in range(2))
+    loss = job.target.fused_product_loss if shares else job.target.unrelated_product_loss
+    if apart and (choice is None or choice.cycles > loss * apart):
         return [*split_fold(job.nest, product.folds[0], tag)]
     return _work(choice, tag) if choice else None
 

@@ -54,6 +54,7 @@ TOY = {
     "product_depth": 2,
     "product_side": 4,
     "fused_product_loss": 100.0,
+    "unrelated_product_loss": 100.0,
     "stored_parts_reuse": 64,
     "stored_parts_gain": 0.0,
     "pair_side": 3,

@@ -12,12 +12,14 @@ import pytest
 from hypothesis import given, settings
 
 import kgen
+from kgen.dtypes import BFLOAT16
 from kgen.planning import plan_call
 from kgen.target import Target
 from kgen.verify.check import Checker, Trial, check_sequences, judge_of, replay
 from kgen.verify.devices import Device, find_device
 from kgen.verify.drawing import TOY
 from kgen.verify.laws import broken_law
+from kgen.verify.report import write_script
 from tests.helpers import formula, python
 
 
@@ -297,3 +299,18 @@ def test_a_check_on_a_gpu_spends_no_call_on_a_thousand_launches():
     spec = kgen.ops.mode.spec
     chosen = Checker(spec, Device("gpu", Target())).choose(48, seed=2)
     assert max(len(plan_call(t.call(spec), t.target(Target())).launches) for t, _ in chosen) <= 256
+
+
+def test_a_script_of_bfloat16_inputs_runs_by_itself():
+    x = np.ones(3, BFLOAT16.numpy)
+    script = write_script(kgen.ops.sum.spec, [Trial({"x": x})], "cpu", has_reference=False)
+    done = subprocess.run([sys.executable, "-"], input=script.read_text(), text=True, check=False)
+    script.unlink()
+    assert done.returncode == 0
+
+
+def test_tensor_cores_may_cut_a_subnormal_product_short(device):
+    op = formula("sum(a * b, over=k)", "float32[m, n]", a="bfloat16[m, k]", b="bfloat16[n, k]")
+    a, b = np.zeros((2, 32, 16), BFLOAT16.numpy)
+    a[:, 0], b[:, 0] = np.linspace(0.001, 0.003, 32), np.linspace(1e-39, 2e-38, 32)
+    replay(op, Trial({"a": a, "b": b}, toy=TOY | {"engines": ("warps",)}), device)

@@ -223,3 +223,14 @@ def test_a_stored_product_is_contiguous_along_a_long_side():
     op = formula(f"max({DOT}, over=g)", "float32[m, n]", a="float16[g, m, k]", b="float16[n, k]")
     first = plan(op, array("float16", 4, 4096, 256), array("float16", 1024, 256)).launches[0].job.nest
     assert [first.extents[loop] for loop, step in first.stores[0].at.strides if step == 1] == [1024]
+
+
+def test_a_matrix_that_is_a_result_is_not_stored_twice(device):
+    op = kgen.define(
+        "kept",
+        inputs={"a": "float16[g, m, k]", "b": "float16[g, n, k]"},
+        outputs={"z": "float32[g, m, n]", "y": "float32[m, n]"},
+        compute={"z": f"relu({DOT})", "y": "max(z, over=g)"},
+    )
+    assert plan(op, *[array("float16", 6, 2048, 256)] * 2).scratch == {}
+    checked(op, trial(op, "warps", {"g": 3, "m": 40, "n": 72, "k": 48}), device)

@@ -9,9 +9,21 @@ for m:     y[m] = max over n of sums[m, n]
 from dataclasses import replace
 
 from kgen.dtypes import BOOL, DType
-from kgen.ir.nodes import Node, cast
+from kgen.ir.nodes import Node, cast, walk
 from kgen.lower.loops import simplify_loops
-from kgen.lower.nest import Buffer, Field, Fold, Nest, Position, Read, Store, dense_strides, position
+from kgen.lower.nest import (
+    Buffer,
+    Field,
+    Fold,
+    Nest,
+    Position,
+    Read,
+    Sorted,
+    Store,
+    dense_strides,
+    position,
+    where_of,
+)
 from kgen.lower.products import Product, product_of
 from kgen.lower.reductions import builtin, field, finished
 
@@ -54,6 +66,10 @@ def _lane_rank(nest: Nest, loops: tuple[str, ...], loop: str) -> tuple[int, int]
 def split_fold(nest: Nest, fold: Fold, tag: str) -> tuple[Nest, Nest]:
     """A nest that stores the fold, and one that reads it and does the rest."""
     first = storing_fold(nest, fold, tag)
+    own = _store_in_its_place(nest, fold)
+    if own and first.parallel and where_of(own).stride(first.parallel[-1]) == 1:
+        first = replace(first, stores=(own,))
+        nest = replace(nest, stores=tuple(store for store in nest.stores if store is not own))
     reads: dict[Node, Node] = {
         store.value: Read(store.dtype, store.buffer, store.at)
         for store in first.stores
@@ -61,6 +77,19 @@ def split_fold(nest: Nest, fold: Fold, tag: str) -> tuple[Nest, Nest]:
     }
     rest = nest.rewritten(reads.get, reads.__contains__)
     return simplify_loops(first), simplify_loops(rest)
+
+
+def _store_in_its_place(nest: Nest, fold: Fold) -> Store | None:
+    """One that the nest makes anyway, of an unrounded value through which all else uses the fold."""
+    for store in nest.stores if len(nest.stores) > 1 else ():
+        assert isinstance(store, Store)
+        is_exact = store.buffer.dtype is store.value.dtype and store.value.dtype.is_float
+        folds = [node for node in walk([store]) if isinstance(node, Fold | Sorted)]
+        if is_exact and store.at.axes == store.value.axes == fold.axes and folds == [fold]:
+            others = [other for other in nest.stores if other is not store]
+            if fold not in walk(others, {store.value}.__contains__):
+                return store
+    return None
 
 
 def without_row(nest: Nest) -> tuple[Nest, Nest]:

@@ -211,9 +211,16 @@ class Placement:
         is_row = self.spanning(node.kept) == form.parallel | form.row and bool(form.row)
         tiles = is_row and not form.crosses and not any(use.tile for use in uses) and not form.scans
         # A tile cannot keep a long row until it is reduced, and then write what follows from that.
-        tiles = tiles and not (costs.size(form.row) > _TILE_ROW and self._writes_after_reducing)
+        tiles = tiles and not (costs.size(form.row) > self._longest_row(node) and self._writes_after_reducing)
         self.tiled.update([node] * (tiles or not self._fits_in_memory(node)))
         return node in self.tiled
+
+    def _longest_row(self, node: Reduce) -> int:
+        """Siblings share a tile's registers, and wide factors need twice as many for their sums."""
+        if not is_plain_product(node):
+            return 0
+        is_wide = all(self.costs.widths.holders(arg)[0].size > 2 for arg in node.args)
+        return _TILE_ROW // (1 + is_wide) // (1 + len(self.tiled))
 
     @cached_property
     def _writes_after_reducing(self) -> bool:

@@ -5,7 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from kgen.dtypes import BFLOAT16, FLOAT16, FLOAT64, Array, DType
+from kgen.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType
 from kgen.ir.nodes import Cast, Input, Node, Reduce, is_call, is_zero, walk
 from kgen.ir.products import Term, is_indicator
 from kgen.verify import intervals
@@ -39,15 +39,18 @@ def indicators_in(term: Node) -> list[Node]:
 
 def subnormal_slack(factors: Sequence[Node], sizes: Sequence[Array]) -> Array:
     """For each term, given the magnitudes of its factors."""
-    nominal = []
+    nominal, all_halves = [], True
     for factor, size in zip(factors, sizes, strict=True):
         held = {
             n.stored if isinstance(n, Input) else n.to for n in walk([factor]) if isinstance(n, Input | Cast)
         }
-        normals = (half.tiniest * 2 ** (half.precision - 1) for half in held & {FLOAT16, BFLOAT16})
+        normals = [half.tiniest * 2 ** (half.precision - 1) for half in held & {FLOAT16, BFLOAT16}]
+        all_halves &= bool(normals)
         nominal.append(np.maximum(size, max(normals, default=0)))
     true, seeming = reduce(np.multiply, sizes), reduce(np.multiply, nominal)
-    return np.where((true > 0) & (seeming > true), _SUBNORMAL_LOSS * seeming, 0)
+    # A product that is itself subnormal is cut short, and not rounded.
+    cut = FLOAT32.tiniest * (all_halves & (true < FLOAT32.tiniest * 2 ** (FLOAT32.precision - 1)))
+    return np.where(true > 0, _SUBNORMAL_LOSS * seeming * (seeming > true) + cut, 0)
 
 
 def regrouped_total(

@@ -104,6 +104,7 @@ def write_script(spec: Spec, trials: Sequence[Trial], device: str, has_reference
     listed = ", ".join(_trial_text(spec, trial) for trial in trials)
     text = f'''"""A call that `kgen check` found to be wrong. It raises kgen.Mismatch for as long as it is."""
 
+import ml_dtypes  # It lets NumPy name bfloat16.
 import numpy as np
 from numpy import inf, nan
 

@@ -77,6 +77,8 @@ def _work(parent, cases, deadline, checking):
     """Sends rows, with None after each of its two phases, and then waits for its turn."""
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.set_grad_enabled(False)
+    # Every case's peer has the same code, and past this limit it would quietly run eagerly.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10**6
     ready = []
     for title, seed in iter(cases.get, None):
         formula, compiles = draw_formula(seed), time.time() < deadline

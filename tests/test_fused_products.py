@@ -234,3 +234,34 @@ def test_a_matrix_that_is_a_result_is_not_stored_twice(device):
     )
     assert plan(op, *[array("float16", 6, 2048, 256)] * 2).scratch == {}
     checked(op, trial(op, "warps", {"g": 3, "m": 40, "n": 72, "k": 48}), device)
+
+
+def kinds(op, *arrays):
+    """Each kernel's skeleton, and how many passes of folds it makes."""
+    return [(type(k.tiling).__name__, len(k.nest.stages)) for k in plan(op, *arrays).kernels]
+
+
+def test_a_long_softmax_of_a_product_is_one_pass_over_the_stored_matrix():
+    weights = f"exp({DOT} - max({DOT}, over=n))"
+    op = formula(f"{weights} / sum({weights}, over=n)", "float16[m, n]", **AB)
+    assert kinds(op, *[array("float16", 4096, 256)] * 2) == [("Contract", 1), ("TeamReduce", 2)]
+
+
+def test_siblings_whose_row_fits_no_tile_are_stored_as_one_matrix():
+    gated = f"({DOT} * sum(a * c, over=k))"
+    op = formula(f"{gated} - max({gated}, over=n)", "float16[m, n]", **AB, c="float16[n, k]")
+    weights = array("float16", 256, 192)
+    assert sum(plan(op, array("float16", 2**17, 192), weights, weights).scratch.values()) == 2**17 * 256 * 4
+
+
+def test_a_softmax_inside_a_thin_product_takes_its_statistics_in_one_kernel(device):
+    weights = "exp(u + g - max(u + g, over=k))"
+    op = formula(
+        f"max(sum({weights} / sum({weights}, over=k) * b, over=k), over=n)",
+        "float32[m]",
+        u="float32[m]",
+        g="float32[k]",
+        b="float32[n, k]",
+    )
+    assert len(kinds(op, array("float32", 2**20), array("float32", 32), array("float32", 16, 32))) == 2
+    replay(op, trial(op, "lanes", {"m": 2048, "n": 16, "k": 32}), device)

@@ -193,3 +193,13 @@ def test_inputs_that_lie_across_each_other_are_both_read_in_packs(device, dtype,
     assert [patch.length > 1 for patch in tiling.packs.patches] == [True, True]
     (found,) = find_device(device).run(op.spec, trial)
     assert_equal(found, getattr(np, how)(a.astype(np.int64) - b.astype(np.int64), axis=1))
+
+
+@pytest.mark.parametrize(("dtype", "passes"), [("float64", 1), ("float16", 2)])
+def test_a_turned_read_of_short_rows_is_made_in_place_if_a_second_pass_costs_more(device, dtype, passes):
+    op = formula("a * b - max(a * b, over=k)", f"{dtype}[n, k]", a=f"{dtype}[n, k]", b=f"{dtype}[n, k]")
+    a = whole_numbers(dtype, 200, 24) % 16
+    trial = Trial({"a": a, "b": a[::-1]}, toy={"small_points": 0}, views={"b": TURNED})
+    assert len(plan_call(trial.call(op.spec), trial.target(Target())).kernels) == passes
+    (found,) = find_device(device).run(op.spec, trial)
+    assert_equal(found, a * a[::-1] - (a * a[::-1]).max(1, keepdims=True))

@@ -24,7 +24,7 @@ from kgen.lower.nest import (
     position,
     where_of,
 )
-from kgen.lower.products import Product, product_of
+from kgen.lower.products import Product, factors_of, product_of
 from kgen.lower.reductions import builtin, field, finished
 
 # The loop over the parts of a depth or of a row that blocks share. No axis can have this name.
@@ -49,12 +49,15 @@ def storing_fold(nest: Nest, fold: Fold, tag: str) -> Nest:
         outer, inner = sorted(product.sides, key=lambda side: longest in side)
         loops = product.batch + outer + inner
     at = dense_position(nest, loops)
+    # A fold of the same row that it waits for is stored with it, unless it is a product.
+    below = (n for n in walk([fold]) if isinstance(n, Fold) and (n.loops, n.axes) == (fold.loops, fold.axes))
+    folds = {fold} if product else {fold, *(n for n in below if not factors_of(n))}
     stores = tuple(
         Store(
             node.dtype, Buffer(f"{nest.labels.get(node, node.name)} {tag}.{node.name}", node.dtype), at, node
         )
-        for node in nest.nodes
-        if isinstance(node, Field) and node.fold is fold
+        for node in walk(nest.stores, {fold}.__contains__)
+        if isinstance(node, Field) and node.fold in folds
     )
     return replace(nest, parallel=loops, row=fold.loops, stores=stores)
 

@@ -22,6 +22,8 @@ _PRODUCT_TILE, _REGISTER_TILE = 256, 16
 _LOADING, _LOADING_SHARE = 4, 0.5
 # The longest row whose results a tile can keep until the row is reduced.
 _TILE_ROW = 256
+# Across the rows, these take in their elements one at a time, at this many more instructions each.
+_RESCALED, _RESCALING = ("var", "std", "logsumexp"), 80
 
 
 @dataclass(frozen=True)
@@ -162,6 +164,8 @@ class Placement:
             crosses = (kept, over) == (form.row, form.parallel) and all(use.crossing for use in uses)
             crosses = crosses and not (is_tiled(costs, node) or is_plain_product(node))
             self._crossed |= crosses
+            if crosses and node.how in _RESCALED:
+                self._work += costs.computing(_RESCALING * costs.size(kept | over))
             return crosses
         if form.row and over == form.row and kept <= form.parallel and not form.lead:
             return costs.size(form.parallel - kept) <= costs.target.repeated_points and self._shares(

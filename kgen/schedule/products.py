@@ -1,6 +1,7 @@
 """Decides how a nest's matrix products run: which share a kernel, what is stored first, and the tiling."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,7 +22,7 @@ from kgen.tile.costs import cycles, least_cycles, with_passes
 from kgen.tile.engines import Option, asked_side, options
 from kgen.tile.factors import Source
 from kgen.tile.job import Job, Launch
-from kgen.tile.methods import methods
+from kgen.tile.methods import Method, methods
 
 # Results that are stored along the rows cross shared memory one by one, and cannot be held.
 _TURNED_COST = 1.1
@@ -129,7 +130,8 @@ def _stored_first(job: Job, own: Product | None, tag: str) -> Fold | None:
         # As a loop in the epilogue, it would load its operands one by one for every result.
         is_late = own and nest.is_inner(fold) and fold.axes <= {*own.loops} - {*own.depth} and not below
         if own and (_shadows(fold, own) or (is_late and _fits(job, fold))):
-            return fold
+            alike = (f for f in job.folds if (f.loops, f.axes) == (fold.loops, fold.axes))
+            return [f for f in alike if fold in walk([f])][-1]
     return None
 
 
@@ -159,16 +161,20 @@ def _cycles_apart(job: Job, product: Product, tag: str) -> float | None:
 
 
 def _choose(job: Job, product: Product, tag: str) -> _Choice | None:
-    best = _best_option(job, product)
-    stored = best and _with_stored_parts(best.option, tag)
+    every = list(methods(job, product))
+    best = in_parts = _best_option(job, product, every)
+    # Lanes may beat tensor cores that split their factors as they go, and still lose to stored parts.
+    if best and not best.option.method.swizzled:
+        in_parts = _best_option(job, product, [method for method in every if method.swizzled])
+    stored = in_parts and _with_stored_parts(in_parts.option, tag)
     if best and stored and stored.cycles * job.target.stored_parts_gain < best.cycles:
         return stored
     return best
 
 
-def _best_option(job: Job, product: Product) -> _Choice | None:
+def _best_option(job: Job, product: Product, allowed: Iterable[Method]) -> _Choice | None:
     best = None
-    for method in methods(job, product):
+    for method in allowed:
         if best and best.rank < (False, 0, least_cycles(job, product, method)):
             continue
         for option in options(job, product, method):
@@ -181,7 +187,7 @@ def _with_stored_parts(option: Option, tag: str) -> _Choice | None:
     """Works out and splits each factor once, in a kernel of its own, and not in every tile that loads it."""
     job, product, nest = option.job, option.product, option.job.nest
     before, sizes, parted = list[Nest](), list[int](), dict[Node, Parted]()
-    for source in filter(_may_store, option.sources) if option.method.swizzled else ():
+    for source in filter(_may_store, option.sources):
         factor = source.factor
         outer, line = (factor.free, product.depth)[:: 1 if source.depth_major else -1]
         name = f"{('row', 'column')[source.side]} part{{}} {tag}" + "+" * len(before)
@@ -203,7 +209,7 @@ def _with_stored_parts(option: Option, tag: str) -> _Choice | None:
 
     job = job.with_nest(nest.rewritten(with_parts))
     found = find_product(job.nest)
-    best = _best_option(job, found) if found else None
+    best = _best_option(job, found, methods(job, found)) if found else None
     return _Choice(with_passes(job, best.cycles, sizes), best.option, tuple(before)) if best else None
 
 

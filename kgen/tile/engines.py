@@ -235,7 +235,11 @@ class Option:
         if self.by_warpgroups:
             return 1
         shared_bytes = self.stages * self._bytes_of_stage(self.depth) + self._outlet_bytes + _RESERVED_BYTES
-        by_registers = _REGISTERS // (self.threads * min(self.sum_registers + 64, 255))
+        # The largest blocks are held to their share, and the compiler gives smaller ones what they ask for.
+        loading = sum(source.registers_each * self.tile[source.side] for source in self.sources)
+        own = math.ceil(loading * self.depth / self.loaders) + 4 * sum(source.work for source in self.sources)
+        registers = self.sum_registers + 64 + own * (self.threads < 2 * WARPGROUP)
+        by_registers = _REGISTERS // (self.threads * min(registers, 255))
         return max(min(self.job.target.block_shared_bytes // shared_bytes, by_registers), 1)
 
     @property

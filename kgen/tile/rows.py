@@ -10,6 +10,7 @@ from kgen.lower.comparisons import clamp_compared
 from kgen.lower.loops import split_loop
 from kgen.lower.narrow import narrow
 from kgen.lower.nest import Access, Fold, Position, Read, Store, where_of
+from kgen.tile.factors import work_of
 from kgen.tile.job import Job, ceil_div, in_position_order
 from kgen.tile.packing import (
     PACK_BYTES,
@@ -59,7 +60,13 @@ def stores_turn_rows(job: Job) -> bool:
         shortest = min(nest.extents[lane], nest.extents[stored])
         return abs(at.stride(stored)) * size >= SECTOR_BYTES and shortest > 2 * job.target.short_loop
 
-    return any(is_turned(access) for access in job.major if isinstance(access, Read))
+    reads = [access for access in job.major if isinstance(access, Read)]
+    turned, target = sum(map(is_turned, reads)), job.target
+    # A block that holds several rows uses whole sectors of a turned read, at a cycle for each element.
+    if stored in nest.row and nest.points(nest.row) <= target.threads:
+        work = work_of(filter(nest.along_row, nest.nodes)) / target.lane_rate
+        return turned > sum(read.buffer.dtype.size for read in reads) / target.memory_rate + work
+    return turned > 0
 
 
 def with_square_patches(job: Job) -> Job:
@@ -76,7 +83,7 @@ def with_square_patches(job: Job) -> Job:
         own, at, size = fastest(job, read, loops), where_of(read), read.buffer.dtype.size
         if own and at.stride(own) == 1 and abs(at.stride(lane)) * size >= SECTOR_BYTES:
             points = gcd(nest.extents[own], min(PACK_BYTES // size, job.target.short_loop))
-            if 1 < points < nest.extents[own] and not short_loops(job, loops):
+            if 2 < points < nest.extents[own] and not short_loops(job, loops):
                 return job.with_nest(split_loop(nest, own, points))
     return job
 

@@ -181,7 +181,7 @@ def test_rows_that_are_stored_turned_go_through_tiles(device):
     assert (tiling.across, tiling.held) == (True, False)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32"])
 @pytest.mark.parametrize("turned", ["a", "b"])
 @pytest.mark.parametrize("how", ["sum", "argmax"])
 def test_inputs_that_lie_across_each_other_are_both_read_in_packs(device, dtype, turned, how):

@@ -5,11 +5,13 @@ from itertools import product
 from operator import add, floordiv, lshift, mul, rshift, sub
 
 from kgen.dtypes import BOOL, DType
-from kgen.ir.nodes import Apply, Cast, Const, Index, Input, Node, Size, walk
+from kgen.ir.nodes import Apply, At, Cast, Const, Index, Input, Node, RowOp, Size, is_call, walk
 
 Range = tuple[int, int]
 
 _LONGEST_AXIS = 2**48
+# These give one of their elements, or their `empty`.
+_SELECTIONS = ("min", "max", "mode", "sort")
 _MONOTONIC: dict[str, Callable[..., int]] = {
     "add": add,
     "subtract": sub,
@@ -82,11 +84,25 @@ def exact_range(node: Apply, args: Sequence[Range]) -> Range | None:
     return None
 
 
+def choices_of(node: Node) -> list[Node]:
+    """The values of which it is always one, if there are such."""
+    if isinstance(node, At):
+        return [node.value, *([node.outside] if isinstance(node.outside, Node) else [])]
+    if isinstance(node, RowOp) and node.how in _SELECTIONS:
+        return [node.args[0], *([node.empty] if node.empty else [])]
+    if isinstance(node, Apply) and node.dtype is not BOOL:
+        chooses = is_call(node, "where") or (is_call(node, "minimum", "maximum") and node.dtype.is_float)
+        return list(node.args[-2:]) if chooses else []
+    return []
+
+
 def range_in_any_call(root: Node) -> Range:
     ranges: dict[Node, Range] = {}
-    for node in walk([root], lambda node: not isinstance(node, Apply | Cast)):
+    for node in walk([root], lambda node: not (isinstance(node, Apply | Cast) or choices_of(node))):
         if isinstance(node, Input):
             ranges[node] = node.stored.limits
+        elif node.dtype.is_int and (choices := choices_of(node)):
+            ranges[node] = hull(*map(ranges.__getitem__, choices))
         else:
             ranges[node] = (
                 (0, _LONGEST_AXIS) if isinstance(node, Index | Size) else range_of(node, ranges.__getitem__)

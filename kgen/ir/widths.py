@@ -2,15 +2,13 @@
 
 import math
 
-from kgen.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, GROUPS, DType
-from kgen.ir.nodes import Apply, At, Cast, Const, Index, Input, Node, RowOp, is_call, walk
-from kgen.ir.ranges import Range, hull, range_of, within, wrapped
+from kgen.dtypes import BFLOAT16, FLOAT16, FLOAT32, GROUPS, DType
+from kgen.ir.nodes import Cast, Const, Index, Input, Node, RowOp, is_call, walk
+from kgen.ir.ranges import Range, choices_of, hull, range_of, within, wrapped
 from kgen.ir.scalars import Scalars
 
 _NARROW_FLOATS = (BFLOAT16, FLOAT16, FLOAT32)
 _INTEGERS = sorted(GROUPS["ints"], key=lambda dtype: dtype.size)
-# These give one of their elements, or their `empty`.
-_SELECTIONS = ("min", "max", "mode", "sort")
 
 
 class Widths:
@@ -43,7 +41,7 @@ class Widths:
         known, sizes = self._ranges, self.scalars.sizes
         if node.uniform:
             return (self.scalars.integer(node),) * 2
-        if choices := _choices(node):
+        if choices := choices_of(node):
             return hull(*map(known.__getitem__, choices))
         match node:
             case Index():
@@ -76,22 +74,10 @@ class Widths:
                 return _at_least(node.to) | (frozenset() if rounds else self._floats[node.value])
             case _ if node.uniform:
                 return _at_least(node.dtype)
-        parts = node.children if is_call(node, "abs", "negative") else _choices(node)
+        parts = node.children if is_call(node, "abs", "negative") else choices_of(node)
         exact = frozenset.intersection(*map(self._floats.__getitem__, parts)) if parts else frozenset()
         return exact | _at_least(node.dtype)
 
 
 def _at_least(dtype: DType) -> frozenset[DType]:
     return frozenset(f for f in _NARROW_FLOATS if f is dtype or f.size > dtype.size)
-
-
-def _choices(node: Node) -> list[Node]:
-    """The values of which it is always one, if there are such."""
-    if isinstance(node, At):
-        return [node.value, *([node.outside] if isinstance(node.outside, Node) else [])]
-    if isinstance(node, RowOp) and node.how in _SELECTIONS:
-        return [node.args[0], *([node.empty] if node.empty else [])]
-    if isinstance(node, Apply) and node.dtype is not BOOL:
-        chooses = is_call(node, "where") or (is_call(node, "minimum", "maximum") and node.dtype.is_float)
-        return list(node.args[-2:]) if chooses else []
-    return []

@@ -81,3 +81,12 @@ def test_stores_that_lie_differently_keep_the_plain_tile():
     op = formula("x", "float32[j, i]", x="float32[i, j]")
     trial = Trial({"x": noise("f4", 99, 77)}, outs={"y": View(gap=1)}, toy=TOY)
     assert isinstance(tiling_of(op, trial), Tile)
+
+
+@pytest.mark.parametrize(("shape", "tile"), [((96, 64), (96, 64)), ((64, 80), (64, 96))])
+def test_a_small_matrix_takes_one_tile(device, shape, tile):
+    op = formula("x", "float16[g, j, i]", x="float16[g, i, j]")
+    x = noise("float16", 64, *shape)
+    assert plan(op, x).kernels[0].tiling.shape == tile
+    (found,) = find_device(device).run(op.spec, Trial({"x": x}))
+    np.testing.assert_array_equal(found, x.transpose(0, 2, 1))

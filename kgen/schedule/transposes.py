@@ -224,7 +224,9 @@ def _tile_shape(job: Job, lane: str, cross: str, sizes: list[int]) -> tuple[int,
         sides = (square // 4, square // 2, square, square * 3 // 2)
         side = max(next((side for side in sides if min(extents) <= side), square), _TILE_STEP)
         shape = [side, max(power_below(area // side), square)][:: 1 if extents[0] < extents[1] else -1]
-        shape = shape if side != square else [square, area // square]
+        if side == square:
+            wider = [square < extent <= sides[-1] and area == square**2 for extent in extents]
+            shape = [sides[-1] if wider[0] else square, sides[-1] if wider[1] else area // square]
         for i, loop in enumerate((lane, cross)):
             given = [asked[axis] for axis in axes_of(loop) if axis in asked]
             shape[i] = min(power_below(given[-1]), area // _TILE_STEP) if given else shape[i]

@@ -12,12 +12,14 @@ import pytest
 from hypothesis import given, settings
 
 import kgen
-from kgen.dtypes import BFLOAT16
+from kgen.dtypes import BFLOAT16, FLOAT32
 from kgen.planning import plan_call
 from kgen.target import Target
+from kgen.verify import row_bounds
 from kgen.verify.check import Checker, Trial, check_sequences, judge_of, replay
 from kgen.verify.devices import Device, find_device
 from kgen.verify.drawing import TOY
+from kgen.verify.intervals import interval, point
 from kgen.verify.laws import broken_law
 from kgen.verify.report import write_script
 from tests.helpers import formula, python
@@ -314,3 +316,8 @@ def test_tensor_cores_may_cut_a_subnormal_product_short(device):
     a, b = np.zeros((2, 32, 16), BFLOAT16.numpy)
     a[:, 0], b[:, 0] = np.linspace(0.001, 0.003, 32), np.linspace(1e-39, 2e-38, 32)
     replay(op, Trial({"a": a, "b": b}, toy=TOY | {"engines": ("warps",)}), device)
+
+
+def test_terms_that_may_be_infinite_still_round():
+    terms = interval(np.array([2.0**30, 1, -(2.0**30)]), np.full(3, np.inf))
+    assert row_bounds.total(terms, point(np.ones(3, bool)), FLOAT32).low <= 0

@@ -8,6 +8,7 @@ from kgen.planning import plan_call
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan
 from kgen.target import Target
+from kgen.verify.check import replay
 from kgen.verify.devices import find_device
 from kgen.verify.drawing import TOY
 from kgen.verify.trial import Trial
@@ -203,3 +204,14 @@ def test_a_turned_read_of_short_rows_is_made_in_place_if_a_second_pass_costs_mor
     assert len(plan_call(trial.call(op.spec), trial.target(Target())).kernels) == passes
     (found,) = find_device(device).run(op.spec, trial)
     assert_equal(found, a * a[::-1] - (a * a[::-1]).max(1, keepdims=True))
+
+
+def test_cross_states_as_large_as_an_input_do_not_turn_the_teams(device):
+    op = kgen.define(
+        "norm",
+        inputs={"a": "float32[k, n]", "b": "float32[k, n]", "g": "float32[k]"},
+        outputs={"y": "float32[k]"},
+        compute={"x": "a + b", "y": "sum((x - mean(x, over=k)) * rsqrt(var(x, over=k) + 1) * g, over=n)"},
+    )
+    a = whole_numbers("float32", 5, 9)
+    replay(op, Trial({"a": a, "b": a[::-1] * 2, "g": a[:, 0]}, toy=TOY), device)

@@ -133,6 +133,9 @@ class _Pass:
         if self.in_pieces and nest.stages:
             stored.append(store_states(stored[0].first, nest.stages[0], teams.blocks, f"{tag}+"))
         rows = Rows(job.with_nest(stored[-1].first))
+        # Copies as large as an input can turn the lanes, for which the teams were chosen.
+        if (rows.base.lane, rows.base.unrolled) != (self.packing.lane, self.packing.unrolled):
+            return None
         packing = replace(rows.base, vector=self.packing.vector, peel=self.packing.peel)
         launches = replace(self, rows=rows, packing=packing).launches(stride, *(each.loop for each in stored))
         return Crossed(launches, stored[-1].first, [each.rest for each in stored])

@@ -39,7 +39,8 @@ def total(x: Interval, mask: Interval, dtype: DType) -> Interval:
     if not dtype.is_float:
         trusted = x.is_point.all(-1) | (x.magnitude.sum(-1) < 2.0**62)
         return select(trusted, interval(x.low.sum(-1), x.high.sum(-1)), anything(dtype))
-    sizes = np.where(np.isfinite(x.magnitude), x.magnitude, 0)
+    # A term that may be infinite still rounds as its finite end does.
+    sizes = np.maximum(*(np.where(np.isfinite(end), np.abs(end), 0) for end in (x.low, x.high)))
     error = np.where(_adds_exactly(x, sizes, dtype), 0, _addition_error(x, sizes, dtype))
 
     def end(values: Array, sign: int) -> tuple[Array, Array]:

@@ -19,7 +19,7 @@ bench:
 
 fuzz: .venv/dev
 	$(BIN)/pytest -q -n auto --hypothesis-profile long tests/test_random_specs.py tests/test_stock_ops.py \
-		tests/test_mutations.py tests/test_reach.py
+		tests/test_mutations.py tests/test_reach.py tests/test_cliffs.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -4,9 +4,11 @@ import pytest
 
 pytest.importorskip("torch")
 
+import kgen
 from benchmarks.cliffs import Row, report
 from benchmarks.random_formulas import draw_formula
 from kgen.runtime.arrays import numpy_as_tensor
+from tests.helpers import only_in_long_runs
 
 
 def tiny(seed):
@@ -27,6 +29,19 @@ def test_the_spec_and_the_function_agree(first):
         formula.check(results, tensors)
         peers = formula.function()(*tensors)
         assert [(x.dtype, x.shape) for x in peers] == [(x.dtype, x.shape) for x in results], formula.spec
+
+
+@pytest.mark.parametrize(
+    "seed", [24, 100, 407, 677, *(pytest.param(seed, marks=only_in_long_runs) for seed in range(700, 1100))]
+)
+def test_the_kernels_of_a_formula_are_right(seed):
+    """These chain more stages than the random specs do."""
+    try:
+        assert kgen.check(draw_formula(seed).op(), examples=24, device="emulator", seed=seed).elements > 0
+    except kgen.Mismatch as error:
+        if "cannot be shown to be right" not in str(error):
+            raise
+        pytest.skip("Rounding decides this formula's results.")
 
 
 def test_a_wrong_result_is_caught():

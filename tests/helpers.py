@@ -19,6 +19,13 @@ from kgen.verify.devices import find_device
 
 ROOT = Path(__file__).parent.parent
 STOCK = dir(kgen.ops)
+SPAN = {
+    "args": ["x"],
+    "empty": {"low": "inf", "high": "-inf"},
+    "lift": {"low": "x", "high": "x"},
+    "combine": {"low": "minimum(a.low, b.low)", "high": "maximum(a.high, b.high)"},
+    "finish": "high - low",
+}
 # A reducer that does not commute: h = decay * h + x.
 LINEAR = {
     "args": ["decay", "x"],

@@ -11,19 +11,12 @@ from kgen.target import Target
 from kgen.tile.results import FoldRows, HoldResults
 from kgen.verify.check import Trial, View, replay
 from kgen.verify.drawing import TOY
-from tests.helpers import array, formula, plan, tiling_of, whole_numbers
+from tests.helpers import SPAN, array, formula, plan, tiling_of, whole_numbers
 from tests.named_calls import call
 
 ENGINES = ["lanes", "warps", "warpgroups"]
 AB = {"a": "float16[m, k]", "b": "float16[n, k]"}
 DOT = "sum(a * b, over=k)"
-SPAN = {
-    "args": ["x"],
-    "empty": {"low": "inf", "high": "-inf"},
-    "lift": {"low": "x", "high": "x"},
-    "combine": {"low": "minimum(a.low, b.low)", "high": "maximum(a.high, b.high)"},
-    "finish": "high - low",
-}
 
 
 def trial(op, engine, lengths, tile=(), views=None, **toy):

@@ -16,17 +16,10 @@ from kgen.verify.check import Checker, Trial, View, replay
 from kgen.verify.coverage import paths
 from kgen.verify.devices import Device
 from kgen.verify.drawing import TOY
-from tests.helpers import array, plan
+from tests.helpers import SPAN, array, plan
 
 POINTS = {"a": "T[m, k]", "b": "T[n, k]"}
 SQUARES = "sum(square(a - b), over=k)"
-SPAN = {
-    "args": ["x"],
-    "empty": {"low": "inf", "high": "-inf"},
-    "lift": {"low": "x", "high": "x"},
-    "combine": {"low": "minimum(a.low, b.low)", "high": "maximum(a.high, b.high)"},
-    "finish": "high - low",
-}
 
 
 def spec(outputs, compute, inputs=POINTS, types="numbers", **tables):

@@ -6,8 +6,8 @@ from itertools import count
 
 from kgen.ir.nodes import Node, walk
 from kgen.lower.loops import simplify_loops
-from kgen.lower.nest import Buffer, Fold, Nest, Read, Store
-from kgen.lower.splits import dense_position, stored_states
+from kgen.lower.nest import Fold, Nest
+from kgen.lower.splits import dense_position, split_late_stores, stored_states
 
 
 def split_cross_folds(nest: Nest, tag: str) -> tuple[Nest, Nest]:
@@ -24,22 +24,13 @@ def split_row_stores(nest: Nest, tag: str) -> tuple[Nest, Nest]:
 
 def _split_off(nest: Nest, late: tuple[Node, ...], needed: Sequence[Node], tag: str) -> tuple[Nest, Nest]:
     """The first nest stores what `needed` takes from the folds of each row. It may have no stores at all."""
-    inside, stores = set(walk(needed)), [store for store in nest.stores if store not in late]
-    at = dense_position(nest, nest.parallel)
+    inside = set(walk(needed))
 
     def is_found(node: Node) -> bool:
         of_row = nest.levels[node] > 0 and node.axes <= set(nest.parallel)
         return of_row and node in inside and not isinstance(node, Fold)
 
-    def read_back(old: Node, node: Node) -> Node:
-        if not is_found(old):
-            return node
-        buffer = Buffer(f"{nest.labels.get(old, 'found')} {tag}.{len(stores)}", old.dtype)
-        stores.append(Store(old.dtype, buffer, at, old))
-        return Read(old.dtype, buffer, at)
-
-    rest = replace(nest, stores=late).rewritten(read_back, is_found)
-    return simplify_loops(replace(nest, stores=tuple(stores))), rest
+    return split_late_stores(nest, late, is_found, tag)
 
 
 def transposed(nest: Nest) -> Nest:

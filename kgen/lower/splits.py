@@ -6,6 +6,7 @@ for m, n:  sums[m, n] = sum over k of a[m, k] * b[n, k]
 for m:     y[m] = max over n of sums[m, n]
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from kgen.dtypes import BOOL, DType
@@ -93,6 +94,26 @@ def _store_in_its_place(nest: Nest, fold: Fold) -> Store | None:
             if fold not in walk(others, {store.value}.__contains__):
                 return store
     return None
+
+
+def split_late_stores(
+    nest: Nest, late: tuple[Node, ...], is_found: Callable[[Node], bool], tag: str
+) -> tuple[Nest, Nest]:
+    """A nest without the `late` stores, which stores the values found for each row, and one that reads those.
+
+    The second keeps the nest's loops as they are.
+    """
+    stores, at = [store for store in nest.stores if store not in late], dense_position(nest, nest.parallel)
+
+    def read_back(old: Node, node: Node) -> Node:
+        if not is_found(old):
+            return node
+        buffer = Buffer(f"{nest.labels.get(old, 'found')} {tag}.{len(stores)}", old.dtype)
+        stores.append(Store(old.dtype, buffer, at, old))
+        return Read(old.dtype, buffer, at)
+
+    rest = replace(nest, stores=late).rewritten(read_back, is_found)
+    return simplify_loops(replace(nest, stores=tuple(stores))), rest
 
 
 def without_row(nest: Nest) -> tuple[Nest, Nest]:

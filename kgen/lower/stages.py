@@ -1,12 +1,11 @@
 """Rewrites for a nest whose row is too long to keep between its stages."""
 
-from dataclasses import replace
-
 from kgen.dtypes import BOOL
 from kgen.ir.nodes import Apply, Node, apply, constant, is_call
 from kgen.lower.loops import simplify_loops
-from kgen.lower.nest import Buffer, Field, Fold, Nest, Read, Store, dense_strides, position
+from kgen.lower.nest import Field, Fold, Nest
 from kgen.lower.reductions import builtin, field
+from kgen.lower.splits import split_late_stores
 
 
 def merge_exponential_sums(nest: Nest) -> Nest:
@@ -54,18 +53,6 @@ def split_first_stage(nest: Nest, tag: str) -> tuple[Nest, Nest]:
     def is_early(store: Node) -> bool:
         return levels[store] <= 1 and not nest.along_row(store)
 
-    at = position(
-        0, zip(nest.parallel, dense_strides(nest.extents[loop] for loop in nest.parallel), strict=True)
-    )
-    stores = list(filter(is_early, nest.stores))
-
-    def read_back(old: Node, node: Node) -> Node:
-        if not is_found(old):
-            return node
-        buffer = Buffer(f"{nest.labels.get(old, 'found')} {tag}.{len(stores)}", old.dtype)
-        stores.append(Store(old.dtype, buffer, at, old))
-        return Read(old.dtype, buffer, at)
-
     late = tuple(store for store in nest.stores if not is_early(store))
-    rest = replace(nest, stores=late).rewritten(read_back, is_found)
-    return simplify_loops(replace(nest, stores=tuple(stores))), simplify_loops(rest)
+    first, rest = split_late_stores(nest, late, is_found, tag)
+    return first, simplify_loops(rest)

@@ -18,8 +18,7 @@ from kgen.passes.partition import partition
 from kgen.passes.sequence import optimised
 from kgen.runtime.arrays import layout_of
 from kgen.schedule.planner import Plan, plan
-from kgen.target import Target
-from kgen.tile.packing import PACK_BYTES
+from kgen.target import PACK_BYTES, Target
 
 
 @dataclass(frozen=True, eq=False)

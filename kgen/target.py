@@ -5,6 +5,8 @@ from typing import Literal
 
 # Who multiplies: each lane by itself, a warp with mma.sync, or a warpgroup with wgmma.
 Engine = Literal["lanes", "warps", "warpgroups"]
+# On every GPU: the widest load, the least that memory moves, and a line of the cache.
+PACK_BYTES, SECTOR_BYTES, LINE_BYTES = 16, 32, 128
 
 
 @dataclass(frozen=True)

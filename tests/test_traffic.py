@@ -13,8 +13,8 @@ from kgen.explain.traffic import NOTHING, Meter
 from kgen.pipeline import compile_call
 from kgen.planning import plan_call
 from kgen.runtime import emulator
+from kgen.target import SECTOR_BYTES
 from kgen.tile.kernel import COUNTERS, TALLIES
-from kgen.tile.packing import SECTOR_BYTES
 from kgen.verify.views import View
 from tests.helpers import formula
 from tests.named_calls import call

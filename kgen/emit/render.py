@@ -35,8 +35,8 @@ from kgen.schedule.pairs import PairTiles
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan
 from kgen.schedule.transposes import SkewedTile, Tile
+from kgen.target import PACK_BYTES
 from kgen.tile.kernel import BINS, CELLS, COUNTERS, KEYS, PARTIALS, TALLIES, Kernel
-from kgen.tile.packing import PACK_BYTES
 from kgen.tile.walks import Patch, parts_of
 
 _SKELETONS: dict[type, tuple[str, Any]] = {

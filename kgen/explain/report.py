@@ -16,10 +16,9 @@ from kgen.lower.nest import Store
 from kgen.planning import plan_call
 from kgen.runtime import nvrtc
 from kgen.schedule.hindrances import hindrances
-from kgen.target import Target
+from kgen.target import SECTOR_BYTES, Target
 from kgen.tile.job import Launch
 from kgen.tile.kernel import Kernel
-from kgen.tile.packing import SECTOR_BYTES
 
 # A note is for this many times the bytes that are needed, and this share of a kernel's traffic.
 _NOTED_RATIO, _NOTED_SHARE = 1.5, 1 / 16

@@ -14,9 +14,9 @@ from kgen.lower.nest import Access, Fold, Nest, Read, Sorted, Store, where_of
 from kgen.lower.parts import Parted
 from kgen.runtime.arrays import layout_of
 from kgen.schedule.planner import Plan
+from kgen.target import SECTOR_BYTES
 from kgen.tile.job import Job, Launch, ceil_div
 from kgen.tile.kernel import Kernel, Moves
-from kgen.tile.packing import SECTOR_BYTES
 
 
 @dataclass(frozen=True)

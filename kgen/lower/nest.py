@@ -15,8 +15,7 @@ from kgen.dtypes import INT64, DType
 from kgen.formulas import alike
 from kgen.ir.nodes import Node, Reducer, rewrite, walk
 from kgen.ir.ranges import Range
-
-_LINE_BYTES, _PACK_BYTES = 128, 16
+from kgen.target import LINE_BYTES, PACK_BYTES
 
 
 @dataclass(frozen=True)
@@ -71,9 +70,7 @@ def dense_strides(lengths: Iterable[int]) -> tuple[int, ...]:
 
 def pitch(length: int, dtype: DType) -> int:
     """Of a stored factor's lines, which start at a line of the cache, or if they are short at a pack."""
-    return length + -length % (
-        (_LINE_BYTES if length * dtype.size > _LINE_BYTES else _PACK_BYTES) // dtype.size
-    )
+    return length + -length % ((LINE_BYTES if length * dtype.size > LINE_BYTES else PACK_BYTES) // dtype.size)
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,9 @@ from kgen.schedule.reductions import (
     team_tiling,
     tile_bytes,
 )
+from kgen.target import LINE_BYTES
 from kgen.tile.job import Job, Launch, ceil_div
-from kgen.tile.packing import LINE_BYTES, Packing
+from kgen.tile.packing import Packing
 from kgen.tile.rows import Rows
 from kgen.tile.teams import Teams, choose_pieces, choose_teams
 

@@ -15,10 +15,11 @@ from kgen.schedule.pairs import PairTiles
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan
 from kgen.schedule.transposes import Tile
+from kgen.target import PACK_BYTES
 from kgen.tile.job import Job
 from kgen.tile.kernel import Kernel
 from kgen.tile.methods import methods
-from kgen.tile.packing import PACK_BYTES, WORD
+from kgen.tile.packing import WORD
 from kgen.tile.walks import Patch, parts_of
 
 

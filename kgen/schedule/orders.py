@@ -7,9 +7,10 @@ from kgen.dtypes import UINT8, UINT32
 from kgen.formulas import gcd
 from kgen.ir.nodes import walk
 from kgen.lower.nest import Buffer, Pick, Read
+from kgen.target import PACK_BYTES
 from kgen.tile.job import Job, Launch, Step, ceil_div, in_position_order, power_above, power_below
 from kgen.tile.kernel import BINS, KEYS, TALLIES, Moves, Tiling
-from kgen.tile.packing import PACK_BYTES, WORD, Packing, best_packing, fastest
+from kgen.tile.packing import WORD, Packing, best_packing, fastest
 from kgen.tile.walks import WARP, Int, Walk
 
 # A row of at most this many is sorted by a network made for its exact length.

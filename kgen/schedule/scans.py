@@ -5,18 +5,10 @@ from dataclasses import dataclass, replace
 
 from kgen.dtypes import UINT32, UINT64
 from kgen.lower.nest import Buffer
+from kgen.target import LINE_BYTES, PACK_BYTES
 from kgen.tile.job import Job, Step, ceil_div, in_position_order, power_below
 from kgen.tile.kernel import CELLS, COUNTERS, Needs, Tiling
-from kgen.tile.packing import (
-    LINE_BYTES,
-    PACK_BYTES,
-    WORD,
-    Packing,
-    best_packing,
-    fastest,
-    short_loops,
-    unrolled_inner_loops,
-)
+from kgen.tile.packing import WORD, Packing, best_packing, fastest, short_loops, unrolled_inner_loops
 from kgen.tile.rows import state_bytes
 from kgen.tile.walks import WARP, Int, Walk
 

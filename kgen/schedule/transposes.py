@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from kgen.formulas import gcd
 from kgen.lower.loops import axes_of, label_of
 from kgen.lower.nest import Read, Store, where_of
+from kgen.target import PACK_BYTES, SECTOR_BYTES
 from kgen.tile.chunks import StagedRows, Staging
 from kgen.tile.job import Job, Launch, ceil_div, power_below
 from kgen.tile.kernel import Needs, Tiling
-from kgen.tile.packing import PACK_BYTES, SECTOR_BYTES, WORD, Packing, best_packing, fastest
+from kgen.tile.packing import WORD, Packing, best_packing, fastest
 from kgen.tile.walks import WARP, Int, Walk
 
 # The shortest side of a tile, and its widest vector.

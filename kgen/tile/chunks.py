@@ -9,8 +9,8 @@ from typing import Literal
 
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Read, where_of
+from kgen.target import PACK_BYTES
 from kgen.tile.job import Job, ceil_div
-from kgen.tile.packing import PACK_BYTES
 from kgen.tile.walks import Int
 
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from kgen.dtypes import FLOAT32, FLOAT64, INT32
 from kgen.formulas import gcd
 from kgen.lower.products import Product
+from kgen.target import PACK_BYTES
 from kgen.tile.engines import Option
 from kgen.tile.factors import Source
 from kgen.tile.job import Job, ceil_div
 from kgen.tile.methods import Method
-from kgen.tile.packing import PACK_BYTES, WORD
+from kgen.tile.packing import WORD
 from kgen.tile.walks import WARP, WARPGROUP
 
 

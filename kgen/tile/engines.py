@@ -8,12 +8,13 @@ from functools import cached_property
 from kgen.formulas import gcd, isqrt
 from kgen.lower.loops import axes_of
 from kgen.lower.products import Product
+from kgen.target import LINE_BYTES, SECTOR_BYTES
 from kgen.tile.factors import Source
 from kgen.tile.job import Job, ceil_div, power_above, power_below
 from kgen.tile.methods import Method
 from kgen.tile.operands import PIECE
 from kgen.tile.outlet import Outlet
-from kgen.tile.packing import LINE_BYTES, SECTOR_BYTES, WORD
+from kgen.tile.packing import WORD
 from kgen.tile.shared import Member, Named, barriers, numbered, padded_tiles, swizzled_tiles, total_bytes
 from kgen.tile.walks import WARP, WARPGROUP
 

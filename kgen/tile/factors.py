@@ -9,9 +9,10 @@ from kgen.formulas import gcd
 from kgen.ir.nodes import Apply, Node, walk
 from kgen.lower.nest import Access, Read, dense_strides, where_of
 from kgen.lower.products import Factor, Product
+from kgen.target import LINE_BYTES, PACK_BYTES
 from kgen.tile.job import Job, power_below
 from kgen.tile.operands import Loading, TensorMap
-from kgen.tile.packing import LINE_BYTES, PACK_BYTES, WORD, Packing
+from kgen.tile.packing import WORD, Packing
 from kgen.tile.windows import Windows, find_windows
 
 _MOST_MAPPED_BATCHES = 2

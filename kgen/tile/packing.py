@@ -15,13 +15,11 @@ from kgen.ir.nodes import Node, walk
 from kgen.lower.indices import Packs, Progression
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Access, Fold, Read, Sorted, Store, where_of
+from kgen.target import LINE_BYTES, PACK_BYTES
 from kgen.tile.job import Job, ceil_div
 from kgen.tile.walks import WARP, Patch, Peel, Walk
 
-PACK_BYTES = 16
 WORD = 4
-SECTOR_BYTES = 32
-LINE_BYTES = 128
 # What may finish a lane whose length is no multiple of the vector.
 Ragged = Literal["edges", "overlap"] | None
 # Costs, in the cycles that the L1 cache takes to serve one line.

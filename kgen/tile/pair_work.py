@@ -14,8 +14,9 @@ from kgen.lower.narrow import narrow
 from kgen.lower.nest import Fold, Read, Store
 from kgen.lower.pairs import Loops, Pairs
 from kgen.passes import costs
+from kgen.target import PACK_BYTES
 from kgen.tile.job import Job, ceil_div, power_above
-from kgen.tile.packing import PACK_BYTES, WORD, Packing, best_packing, fastest
+from kgen.tile.packing import WORD, Packing, best_packing, fastest
 from kgen.tile.walks import WARP
 
 # In instructions: an access to global memory with its address, a store to shared memory, a branch, and

@@ -7,12 +7,13 @@ from kgen.dtypes import INT32
 from kgen.ir.nodes import Node, walk
 from kgen.lower.nest import Access, Field, Fold, Position, Read, Store
 from kgen.lower.splits import PART
+from kgen.target import PACK_BYTES
 from kgen.tile.engines import Option
 from kgen.tile.factors import widest_packing, work_of
 from kgen.tile.job import Job, power_below
 from kgen.tile.operands import PIECE
 from kgen.tile.outlet import Outlet
-from kgen.tile.packing import PACK_BYTES, Packing
+from kgen.tile.packing import Packing
 from kgen.tile.shared import Member, Named, swizzled_tiles
 from kgen.tile.walks import WARP, Walk
 

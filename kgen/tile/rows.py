@@ -10,18 +10,10 @@ from kgen.lower.comparisons import clamp_compared
 from kgen.lower.loops import split_loop
 from kgen.lower.narrow import narrow
 from kgen.lower.nest import Access, Fold, Position, Read, Store, where_of
+from kgen.target import PACK_BYTES, SECTOR_BYTES
 from kgen.tile.factors import work_of
 from kgen.tile.job import Job, ceil_div, in_position_order
-from kgen.tile.packing import (
-    PACK_BYTES,
-    SECTOR_BYTES,
-    WORD,
-    Packing,
-    best_packing,
-    fastest,
-    short_loops,
-    unrolled_inner_loops,
-)
+from kgen.tile.packing import WORD, Packing, best_packing, fastest, short_loops, unrolled_inner_loops
 from kgen.tile.walks import Patch
 
 # The most that the states of one thread's results may take.

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from kgen.formulas import isqrt
 from kgen.lower.nest import where_of
+from kgen.target import LINE_BYTES, PACK_BYTES, SECTOR_BYTES
 from kgen.tile.job import ceil_div, power_above, power_below
-from kgen.tile.packing import LINE_BYTES, PACK_BYTES, SECTOR_BYTES, WORD, Packing
+from kgen.tile.packing import WORD, Packing
 from kgen.tile.rows import Rows
 from kgen.tile.walks import WARP, Patch
 

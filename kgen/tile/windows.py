@@ -13,9 +13,9 @@ from kgen.formulas import gcd
 from kgen.ir.nodes import conjuncts, is_call
 from kgen.lower.nest import Position, Read, position, where_of
 from kgen.lower.ranges import Ranges
+from kgen.target import LINE_BYTES
 from kgen.tile.job import Job
 from kgen.tile.operands import Corners, Sliding, TensorMap
-from kgen.tile.packing import LINE_BYTES
 
 # What a tensor map of four dimensions has bits for.
 _MOST_STEP, _MOST_CORNER, _MOST_REACH = 8, 127, 255

@@ -438,7 +438,7 @@ conv2d_kernel(
         for (int step = 0; step < steps; ++step, ring.advance()) {
           Barrier& filled = shared.filled[ring.slot];
           await_phase(shared.emptied[ring.slot], ring.lap ^ 1);
-          arrive_expecting(filled, 49152);
+          arrive_expecting(filled, 49152);  // The bytes of the copies below.
           #pragma unroll
           for (int u = 0; u < 1; ++u) {
             const uint32 side = u * 256;

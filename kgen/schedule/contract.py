@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from kgen.formulas import gcd
 from kgen.lower.loops import label_of
 from kgen.lower.splits import PART
-from kgen.target import Engine
+from kgen.target import LINE_BYTES, SECTOR_BYTES, Engine
 from kgen.tile.engines import WARPGROUP_ROWS, Option
 from kgen.tile.factors import Source
 from kgen.tile.job import Job, Launch, ceil_div, power_below
 from kgen.tile.kernel import Needs, Tiling
 from kgen.tile.methods import Method, Multiplication, Total
 from kgen.tile.operands import PIECE, Operand, Sliding, TensorMap
-from kgen.tile.packing import LINE_BYTES, SECTOR_BYTES, WORD
+from kgen.tile.packing import WORD
 from kgen.tile.results import Epilogue, plan_epilogue
 from kgen.tile.shared import Member, total_bytes
 from kgen.tile.walks import WARP, Int, Walk

@@ -209,6 +209,40 @@ class Reduce(RowOp):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Scatter(RowOp):
+    """For each bin, the reduction of the entries whose `indices` name it. Passes make it from a mask.
+
+    The entries lie along `over`. No operand varies along `bins`, and an index out of range names none.
+    """
+
+    ddof: Node | None = None
+    bins: tuple[str, ...] = ()
+    # One int64 for each of `bins`.
+    indices: tuple[Node, ...] = ()
+
+    @property
+    def into(self) -> tuple[str, ...]:
+        return self.bins
+
+    @property
+    def batches(self) -> frozenset[str]:
+        """The kept axes that the indices vary along."""
+        return self.kept & frozenset().union(*(index.axes for index in self.indices))
+
+    @property
+    def columns(self) -> frozenset[str]:
+        """The kept axes along which an entry is a whole row of values."""
+        return self.kept - self.batches
+
+    def as_mask(self) -> Reduce:
+        """What it means."""
+        where = self.where or TRUE
+        for axis, index in zip(self.bins, self.indices, strict=True):
+            where = apply("logical_and", BOOL, where, apply("equal", BOOL, index, Index(INT64, axis)))
+        return Reduce(self.dtype, self.how, self.args, self.over, where, self.empty, self.ddof)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Scan(RowOp):
     """At each element, the reduction of the row up to it."""
 

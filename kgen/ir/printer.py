@@ -17,6 +17,7 @@ from kgen.ir.nodes import (
     Reduce,
     RowOp,
     Scan,
+    Scatter,
     Size,
     walk,
 )
@@ -98,6 +99,11 @@ class Printer:
         ]
         return f"{name}({', '.join(given)})", ATOM
 
+    def _destination(self, node: RowOp) -> dict[str, object]:
+        if not isinstance(node, Scatter):
+            return {}
+        return {"into": tupled(node.bins), "at": tupled([self.inside(index) for index in node.indices])}
+
     def spell(self, node: Node) -> Text:
         match node:
             case Const():
@@ -119,7 +125,7 @@ class Printer:
                 return self.call(f"{self.inside(node.value, ATOM)}.at", [], {**indices, "outside": outside})
             case RowOp():
                 name = f"scan_{node.name}" if isinstance(node, Scan) else node.name
-                return self.call(name, node.args, _keywords(node))
+                return self.call(name, node.args, _keywords(node) | self._destination(node))
         assert isinstance(node, Apply)
         name = node.function.name
         if name in _INFIX:
@@ -151,5 +157,5 @@ def _keywords(node: RowOp) -> dict[str, object]:
         }
     if isinstance(node, Scan):
         return keywords | {"reverse": node.reverse, "exclusive": node.exclusive}
-    assert isinstance(node, Reduce)
+    assert isinstance(node, Reduce | Scatter)
     return keywords | {"ddof": node.ddof}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kgen.dtypes import BOOL, INT64
 from kgen.ir.functions import Rule
-from kgen.ir.nodes import Apply, At, Cast, Input, Node, Ordering, Reducer, RowOp, Scan
+from kgen.ir.nodes import Apply, At, Cast, Input, Node, Ordering, Reducer, RowOp, Scan, Scatter
 from kgen.ir.printer import show_value
 from kgen.ir.program import Program
 from kgen.ir.reductions import BUILTINS
@@ -69,6 +69,11 @@ def _of_row(node: RowOp) -> Iterator[str]:
         yield "a mask is no bool"
     if node.empty and (node.empty.dtype is not node.dtype or node.empty.axes):
         yield "`empty` takes a scalar of the result's type"
+    if isinstance(node, Scatter):
+        if len(set(node.bins)) != len(node.indices) or any(i.dtype is not INT64 for i in node.indices):
+            yield "each axis of the bins takes one int64 index"
+        if any(child.axes & set(node.bins) for child in node.children):
+            yield "an operand varies along the bins"
     types = [arg.dtype for arg in node.args]
     if isinstance(node.how, Reducer):
         if types != [slot.dtype for slot in node.how.args]:

@@ -12,6 +12,7 @@ from kgen.ir.nodes import (
     TRUE,
     At,
     Const,
+    Index,
     Input,
     Node,
     Ordering,
@@ -34,6 +35,7 @@ from kgen.lang.values import Invalid, Value, derived, truth
 PADDING_MODES = ("edge", "reflect", "symmetric", "wrap")
 SCANNABLE = tuple(name for name, builtin in PUBLIC_REDUCTIONS.items() if builtin.scans)
 _SCANS = {"cumsum": "sum", "cumprod": "prod"}
+_RANKED = ("sort", "argsort", "top", "argtop")
 _SCAN_KEYWORDS = ("reverse", "exclusive")
 
 
@@ -128,11 +130,12 @@ class ArrayReader(Reader):
         keywords: dict[str, ast.expr],
         scan: bool,
     ) -> Value:
-        listed = keywords["over"]
-        over = tuple(map(self.axis, listed.elts if isinstance(listed, ast.Tuple) else [listed]))
+        over = tuple(map(self.axis, _listed(keywords["over"])))
         if not over or len(set(over)) < len(over):
             raise Invalid("`over` takes one or more different axes.")
         mask = self.condition(keywords["where"]) if "where" in keywords else None
+        if "at" in keywords:
+            mask = self._scattered(keywords, over, mask)
         axes = frozenset().union(*(value.axes for value in [*args, *([mask] if mask else [])]))
         for axis in over:
             if axis not in axes:
@@ -163,6 +166,23 @@ class ArrayReader(Reader):
             self._strong(replace(result, node=node)), axes=axes | set(node.into), weak=False, floats=None
         )
 
+    def _scattered(self, keywords: dict[str, ast.expr], over: tuple[str, ...], mask: Value | None) -> Value:
+        """The mask that `into=` and `at=` stand for, with any other."""
+        bins = [self.axis(tree) for tree in _listed(keywords["into"])]
+        indices = [self.value(tree) for tree in _listed(keywords["at"])]
+        if not bins or len(bins) != len(indices):
+            raise Invalid(f"`at=` needs an index for each axis of `into=`: {len(bins)}, not {len(indices)}.")
+        if len({*bins, *over, BATCH}) < len(bins) + len({*over, BATCH}):
+            raise Invalid("`into=` takes different named axes, none of which is reduced.")
+        for axis, index in zip(bins, indices, strict=True):
+            if index.dtype.is_float:
+                raise Invalid(f"the index for `{axis}` is a float. Use `//`, or cast it to int64.")
+            place = Value(Index(INT64, axis), INT64, frozenset([axis]))
+            equal = self.arithmetic.call("equal", index, place)
+            mask = self.arithmetic.call("logical_and", mask, equal) if mask else equal
+        assert mask is not None
+        return mask
+
     def _strong(self, value: Value) -> Value:
         if not (value.weak and value.dtype.is_float):
             on_host = value.weak and value.floats and FloatForm.of(value.to, value.floats.exact)
@@ -181,6 +201,7 @@ class ArrayReader(Reader):
     ) -> Value:
         operand, dtype, held = x.node, x.dtype, None
         empty = ddof = None
+        selector = next((keyword for keyword in ("at", "where") if keyword in keywords), None)
         if name in ("any", "all"):
             operand, dtype = truth(x), BOOL
         elif name in ("sum", "prod"):
@@ -192,8 +213,10 @@ class ArrayReader(Reader):
                 held = dtype = self.arithmetic.float_type([x])
             if "empty" in keywords:
                 empty = self._fill("empty", self.value(keywords["empty"]), Value(Const(dtype, 0), held))
-            elif "where" in keywords and not scan:
-                raise Invalid(f"beside `where=`, `{name}` needs `empty=`: its result if nothing is selected.")
+            elif selector and not scan:
+                raise Invalid(
+                    f"beside `{selector}=`, `{name}` needs `empty=`: its result if nothing is selected."
+                )
             held = dtype if name == "median" else held
             if scan and not dtype.is_float:
                 # Before its first element, a running extreme is the far end of the operand's type.
@@ -202,7 +225,7 @@ class ArrayReader(Reader):
             dtype, x = INT64, Value(operand, INT64)
             if "empty" in keywords:
                 empty = self._fill("empty", self.value(keywords["empty"]), Value(Const(INT64, 0), INT64))
-            elif "where" in keywords:
+            elif selector:
                 empty = Const(INT64, -1)
         else:
             # Integers stay as they are for `mean` and `var`, which can then add them exactly.
@@ -263,6 +286,10 @@ class ArrayReader(Reader):
         return replace(value, node=moved, axes=axes, floats=None)
 
 
+def _listed(tree: ast.expr) -> list[ast.expr]:
+    return tree.elts if isinstance(tree, ast.Tuple) else [tree]
+
+
 def _with_floats(operation: Callable[[Value], Value], x: Value) -> Value:
     """The operation on a value, and on its float form too if it has one."""
     if not x.may_be_inexact:
@@ -300,6 +327,10 @@ def _check_form(
     if count != len(operands) or "over" not in keywords:
         raise Invalid(f"write it as `{opening}{', '.join(operands)}, over=k)`.")
     allowed = ("over", "where", *(extras if scan or not user else ()))
+    if not scan and (user or name not in _RANKED):
+        allowed += ("into", "at")
+        if ("into" in keywords) != ("at" in keywords):
+            raise Invalid(f"`into=` and `at=` go together: `{opening}x, over=n, into=b, at=index)`.")
     for keyword in keywords:
         if keyword not in allowed:
             raise Invalid(f"`{name.partition('(')[0]}` takes {', '.join(allowed)}, and no `{keyword}`.")

@@ -9,6 +9,8 @@ from kgen.passes.costs import Costs
 from kgen.passes.masks import gather_masks
 from kgen.passes.means import means_to_sums
 from kgen.passes.multiply_adds import fuse_multiply_adds
+from kgen.passes.scatter_methods import choose_scatter_methods
+from kgen.passes.scatters import find_scatters
 from kgen.passes.short_axes import unroll_short_axes
 
 Pass = Callable[[Program, Costs], Program]
@@ -17,6 +19,8 @@ PASSES: tuple[Pass, ...] = (
     canonical,
     means_to_sums,
     gather_masks,
+    find_scatters,
+    choose_scatter_methods,
     normalise_contractions,
     unroll_short_axes,
     canonical,

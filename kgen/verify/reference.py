@@ -19,6 +19,7 @@ from kgen.ir.nodes import (
     Reducer,
     RowOp,
     Scan,
+    Scatter,
     Slot,
     is_call,
     walk,
@@ -87,6 +88,11 @@ class Evaluator:
             return leaf
         if isinstance(node, At):
             return self._at(node)
+        if isinstance(node, Scatter):
+            for part in walk([meaning := node.as_mask()], lambda n: n.uniform or n in self.values):
+                if part not in self.values:
+                    self.values[part] = self.typed(self._evaluate(part), part.dtype)
+            return self.values[meaning]
         if isinstance(node, RowOp):
             return self.grid.from_rows(node, self._reduce(node))
         return self.scalar(node, self.values)

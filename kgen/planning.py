@@ -48,11 +48,11 @@ class Request:
     @cached_property
     def strides(self) -> dict[str, dict[Dim, int]]:
         """Each argument's, along each dimension of its axes."""
-        shapes, strides = self.shapes, {}
-        for name in self.misalignment:
-            steps = self.given_strides.get(name) or dense_strides(shapes.of(name))
-            strides[name] = {dim: step for dim, step in zip(shapes.dims[name], steps, strict=True) if dim}
-        return strides
+        shapes = self.shapes
+        return {
+            name: shapes.strides(name, self.given_strides.get(name) or dense_strides(shapes.of(name)))
+            for name in self.misalignment
+        }
 
     @cached_property
     def costs(self) -> Costs:

@@ -15,7 +15,6 @@ from kgen.dtypes import Number
 from kgen.formulas import Fixed, Replay, Trace
 from kgen.ir.nodes import Const, Node, Size
 from kgen.ir.scalars import ParamValue, Scalars
-from kgen.ir.shapes import Shapes
 from kgen.planning import Request, planned
 from kgen.schedule.planner import Plan
 from kgen.tile.kernel import Kernel
@@ -87,7 +86,7 @@ def traced(request: Request) -> Replay | None:
         return formula.fixed() if abs(value) <= 1 else formula
 
     lengths, strides, params = _with_numbers(request, given)
-    shapes = Shapes(lengths, request.shapes.dims)
+    shapes = replace(request.shapes, lengths=lengths)
     scalars = _TracedScalars(shapes.sizes, params, host_value)
     try:
         again = replace(request, shapes=shapes, scalars=scalars, given_strides=strides).plan()

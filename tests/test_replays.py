@@ -44,11 +44,17 @@ def test_a_replay_follows_the_formulas_where_the_guards_hold(function, same_path
 
 def resized(op, trial, target, grow):
     """The trial's call on dense arrays, with each dimension `grow(dim, length)` long."""
-    call = trial.call(op.spec)
+    shapes = trial.call(op.spec).shapes
     arrays = {
         name: phantom(
             x.dtype,
-            tuple(grow(d, n) if d else n for d, n in zip(call.shapes.dims[name], x.shape, strict=True)),
+            shapes.merged(
+                name,
+                [
+                    grow(d, n) if d else n
+                    for d, n in zip(shapes.dims[name], shapes.unmerged(name), strict=True)
+                ],
+            ),
         )
         for name, x in trial.inputs.items()
     }

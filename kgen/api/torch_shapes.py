@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -13,9 +13,10 @@ import torch
 from kgen.call import bind_call, bound_arguments, resolve
 from kgen.dtypes import named
 from kgen.errors import CallError
-from kgen.ir.nodes import Apply, Node, Param, Size, walk
+from kgen.ir.nodes import Apply, Node, Param, Size, constant, walk
 from kgen.ir.scalars import Scalars
 from kgen.ir.shapes import Dim
+from kgen.lang.program import BoundSpec
 from kgen.lang.spec import Spec
 from kgen.runtime.arrays import phantom
 
@@ -40,6 +41,18 @@ def _example(symbol: Any) -> int:
     return int(2 if symbol.node.hint is None else symbol.node.hint)
 
 
+def _sizes_without(program: BoundSpec, unread: Collection[str]) -> dict[str, Node]:
+    """A default stands in for each such param, and may not suit these lengths. So no size may rest on it."""
+    spec, unknown = program.spec, set(unread)
+    while more := {axis for axis, size in spec.sizes.items() if size.names & unknown} - unknown:
+        unknown |= more
+    inputs = spec.inputs.values()
+    # These must have some length, to leave one for the rest of their dimension.
+    sharing = {a for t in inputs for a in t.axes} - {a for t in inputs for a in t.plain_axes}
+    known = {axis: size for axis, size in program.sizes.items() if axis not in unknown}
+    return known | dict.fromkeys(sharing & unknown, constant(1))
+
+
 def fake_outputs(spec: Spec, arguments: Mapping[str, Any], unread: Collection[str]) -> list[Any]:
     """`unread` names the arguments that are tensors of numbers, which nobody knows until the call runs."""
     tensors = {n: v for n, v in arguments.items() if n not in unread and isinstance(v, torch.Tensor)}
@@ -60,22 +73,29 @@ def fake_outputs(spec: Spec, arguments: Mapping[str, Any], unread: Collection[st
     binding = bind_call(spec, bound_arguments(spec, (), examples))
     program = binding.program
     if unread:
-        # A default stands in for each such param, and may not suit these lengths.
-        shapes = replace(binding, program=replace(program, sizes={})).shapes()
+        shapes = replace(binding, program=replace(program, sizes=_sizes_without(program, unread))).shapes()
     else:
         shapes = resolve(spec, (), examples).shapes
+    real = {name: shapes.grouped(name, dims) for name, dims in shapes.dims.items()}
     given = {
-        dim: length
+        dims: length
         for name, tensor in tensors.items()
-        for dim, length in zip(shapes.dims[name], tensor.shape, strict=True)
-        if dim and not (spec.inputs[name].optional and dim[0] in program.sizes)
+        for dims, length in zip(real[name], tensor.shape, strict=True)
+        if dims[0] and not (spec.inputs[name].optional and dims[0][0] in program.sizes)
     }
+
+    def total(dims: Iterable[Dim | None]) -> Any:
+        dims = tuple(dims)
+        return given[dims] if dims in given else math.prod(length(dim) for dim in dims if dim)
 
     @cache
     def length(dim: Dim) -> Any:
         axis, position = dim
-        if dim in given:
-            return given[dim]
+        if (dim,) in given:
+            return given[dim,]
+        if axis in shapes.solved and (name := shapes.solved[axis][0]) in tensors:
+            place = shapes.solved[axis][1]
+            return tensors[name].shape[place] // total(other for other in real[name][place] if other != dim)
         if axis not in program.sizes or len(shapes.lengths[axis]) > 1:
             return shapes.lengths[axis][position]
         if spec.sizes[axis].names & set(unread):
@@ -100,8 +120,6 @@ def fake_outputs(spec: Spec, arguments: Mapping[str, Any], unread: Collection[st
 
     like = next(iter(tensors.values()))
     return [
-        like.new_empty(
-            [length(dim) if dim else 1 for dim in shapes.dims[name]], dtype=getattr(torch, output.dtype.name)
-        )
+        like.new_empty([*map(total, real[name])], dtype=getattr(torch, output.dtype.name))
         for name, output in program.outputs.items()
     ]

@@ -1,6 +1,7 @@
 """The words of a command line, as an op and the arguments of a call."""
 
 import ast
+import math
 import os
 import re
 import warnings
@@ -82,7 +83,7 @@ def _input(op: Op, name: str, text: str, described: bool) -> Any:
         return _described(DTYPES[match[1]].numpy, tuple(map(int, re.findall(r"\d+", match[2]))))
     value = _literal(text)
     if isinstance(value, str):
-        return read_array(name, value, op.spec.inputs[name].axes)
+        return read_array(name, value, op.spec.inputs[name].spelt)
     if os.path.isfile(text):
         raise CallError(
             f"{op.name}: `{name}={text}` is both a value and a file. Write ./{text} for the file, or "
@@ -124,12 +125,15 @@ def typical_arguments(op: Op, given: dict[str, Any]) -> dict[str, Any]:
     def arguments() -> dict[str, Any]:
         inputs = spec.inputs.items()
         return {
-            n: _described(types[t.type].numpy, tuple(lengths[a] for a in t.axes)) for n, t in inputs
+            n: _described(
+                types[t.type].numpy, tuple(math.prod(lengths[a] for a in axes) for axes in t.dimensions)
+            )
+            for n, t in inputs
         } | given
 
     for _ in spec.sizes:
         try:
             resolve(spec, (), arguments())
         except WrongLength as error:
-            lengths[error.axis] = error.length
+            lengths |= error.lengths
     return arguments()

@@ -20,11 +20,13 @@ _NAMES = {
 
 def _letters(axes: Sequence[str], rank: int) -> str:
     """What the names of the axes say that each dimension is, or `?`."""
-    named, letters = len(set(axes) - {BATCH}), ""
+    named, letters = sum(axis != BATCH for axis in axes), ""
     for axis in axes:
-        letter = next((letter for letter, names in _NAMES.items() if axis.lower() in names), "?")
+        # A compound dimension goes by its outermost axis.
+        word = axis.lower().lstrip("(").partition(",")[0]
+        letter = next((letter for letter, names in _NAMES.items() if word in names), "?")
         # Beside just one other axis, `c` may well be a matrix's columns.
-        is_doubtful = axis.lower() == "c" and named == 2
+        is_doubtful = word == "c" and named == 2
         letters += "?" * (rank - named) if axis == BATCH else "?" if is_doubtful else letter
     return letters
 

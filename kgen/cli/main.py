@@ -154,7 +154,7 @@ def run(
     results = dict(
         zip(op.spec.outputs, chosen.call(op, parse_arguments(op, args or [], described=False)), strict=True)
     )
-    write_arrays(output, results, next(iter(op.spec.outputs.values())).axes, files_among(op, args or []))
+    write_arrays(output, results, next(iter(op.spec.outputs.values())).spelt, files_among(op, args or []))
     place = "in the emulator" if chosen.name == "emulator" else f"on the {chosen.name.upper()}"
     shapes = ", ".join(f"{name}: {array.dtype}{list(array.shape)}" for name, array in results.items())
     console().print(f"Wrote {output} ({shapes}), computed {place}.")

@@ -22,6 +22,7 @@ from kgen.lang.spec import (
     Schedule,
     Spec,
     Tensor,
+    undecided,
 )
 from kgen.lang.syntax import Expression, Mark, Site, parse_expression
 
@@ -242,15 +243,33 @@ def _tensor(value: Any, known: Collection[str], site: Site) -> Tensor:
     match = re.fullmatch(r"\s*([\w.]+)\s*\[(.*)\]\s*", _expect(value, str, site), re.DOTALL)
     if not match:
         raise site.error(f'expected a dtype and axes, such as "float32[i, j]", got {value!r}.')
-    words = match[2].strip().removesuffix(",").split(",") if match[2].strip() else []
-    if number := next((word.strip() for word in words if word.strip().isdigit()), None):
+    dimensions = tuple(_dimension(word, site) for word in _words(match[2]))
+    tensor = Tensor(_type(match[1], known, site), dimensions)
+    if len(set(tensor.axes)) < len(tensor.axes):
+        raise site.error("an axis may appear once. For a diagonal, use `x.at(j=i)`.")
+    return tensor
+
+
+def _words(text: str) -> list[str]:
+    """What is between the commas, but for those in brackets."""
+    found = [""]
+    for token in re.findall(r"\([^()]*\)|.", text.strip().removesuffix(","), re.DOTALL):
+        if token == ",":
+            found.append("")
+        else:
+            found[-1] += token
+    return [word.strip() for word in found] if text.strip() else []
+
+
+def _dimension(text: str, site: Site) -> tuple[str, ...]:
+    words = _words(text[1:-1]) if text[:1] + text[-1:] == "()" else [text]
+    if not words or any({*word} & {*"()*"} for word in words):
+        raise site.error(f"a dimension of several axes is written as in `(g, c)`, and not as `{text}`.")
+    if number := next((word for word in words if word.isdigit() and word != "1"), None):
         raise site.error(
             f"`{number}` is a length, and axes have names. Name it, and fix it under [sizes]: c = {number}."
         )
-    axes = tuple(BATCH if w.strip() == BATCH else _name(w.strip(), site) for w in words)
-    if len(set(axes)) < len(axes):
-        raise site.error("an axis may appear once. For a diagonal, use `x.at(j=i)`.")
-    return Tensor(_type(match[1], known, site), axes)
+    return tuple(word if word == BATCH else _name(word, site) for word in words if word != "1")
 
 
 def _input(value: Any, known: Collection[str], site: Site) -> Tensor:
@@ -260,7 +279,7 @@ def _input(value: Any, known: Collection[str], site: Site) -> Tensor:
     tensor, default = _tensor(value.get("type"), known, site / "type"), value.get("default")
     if default is not None and not isinstance(default, int | float):
         raise (site / "default").error(f"expected a number, got {default!r}.")
-    return Tensor(tensor.type, tensor.axes, default)
+    return replace(tensor, default=default)
 
 
 def _parameter(value: Any, site: Site) -> Parameter:
@@ -326,6 +345,21 @@ def _check_axes(spec: Spec) -> None:
                 remedy = did_you_mean(axis, fixed) or " Put it on an input or in [sizes]."
                 message = f"nothing gives the length of `{axis}`.{remedy}"
                 raise (site / "outputs" / name).error(message)
-    if spec.axis and not any(t.axes == (BATCH, spec.axis.name) for t in spec.inputs.values()):
+    if spec.axis and not any(map(spec.is_placed, spec.inputs.values())):
         raise (site / "axis").error(f"`axis` needs an input declared `[..., {spec.axis.name}]`.")
+    _check_compounds(spec)
     check_tile_axes(spec)
+
+
+def _check_compounds(spec: Spec) -> None:
+    """Each dimension of several axes can give the length of one."""
+    known = {axis for tensor in spec.inputs.values() for axis in tensor.plain_axes} | set(spec.sizes)
+    compounds = [(name, axes) for name, t in spec.inputs.items() for axes in t.dimensions if len(axes) > 1]
+    while solved := [unknown for _, axes in compounds if len(unknown := {*axes} - known) == 1]:
+        known.update(*solved)
+    for name, axes in compounds:
+        site = spec.site / "inputs" / name
+        if BATCH in axes:
+            raise site.error("in an input, `...` cannot share a dimension with other axes.")
+        if missing := [axis for axis in axes if axis not in known]:
+            raise site.error(f"{undecided(missing, axes)} Give all but one in [sizes] or on another input.")

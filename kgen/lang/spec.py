@@ -1,12 +1,14 @@
 """A spec as it was written: checked for form, with no dtypes chosen yet."""
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
 from kgen.dtypes import DType, Number
+from kgen.ir.nodes import BATCH
+from kgen.ir.printer import tupled
 from kgen.ir.scalars import ParamValue
 from kgen.lang.syntax import Expression, Site
 
@@ -18,15 +20,30 @@ class Tensor:
     """An input or output. `type` names a dtype or a type variable."""
 
     type: str
-    axes: tuple[str, ...]
+    # The axes of each dimension, in C order. A dimension of length 1 has none.
+    dimensions: tuple[tuple[str, ...], ...]
     default: Number | None = None
 
     @property
     def optional(self) -> bool:
         return self.default is not None
 
+    @cached_property
+    def axes(self) -> tuple[str, ...]:
+        return tuple(axis for axes in self.dimensions for axis in axes)
+
+    @cached_property
+    def plain_axes(self) -> tuple[str, ...]:
+        """Those that share their dimension with no other."""
+        return tuple(axes[0] for axes in self.dimensions if len(axes) == 1)
+
+    @property
+    def spelt(self) -> tuple[str, ...]:
+        """Each dimension, as it is declared."""
+        return tuple(tupled(axes) or "1" for axes in self.dimensions)
+
     def __str__(self) -> str:
-        return f"{self.type}[{', '.join(self.axes)}]"
+        return f"{self.type}[{', '.join(self.spelt)}]"
 
 
 @dataclass(frozen=True)
@@ -100,6 +117,10 @@ class Spec:
         tensors = (*self.inputs.values(), *self.outputs.values())
         return tuple(dict.fromkeys([*(a for t in tensors for a in t.axes), *self.sizes]))
 
+    def is_placed(self, tensor: Tensor) -> bool:
+        """Whether the call's `axis=` picks among its dimensions."""
+        return self.axis is not None and tensor.dimensions == ((BATCH,), (self.axis.name,))
+
     @property
     def free_types(self) -> tuple[str, ...]:
         """The type variables that are call keywords."""
@@ -126,3 +147,8 @@ class Spec:
         return frozenset(
             k["into"] for k in keywords if self.axis and "into" in k and k.get("over") == self.axis.name
         )
+
+
+def undecided(unknown: Sequence[str], dimension: Sequence[str]) -> str:
+    names = " and ".join(f"`{axis}`" for axis in unknown)
+    return f"nothing gives the lengths of {names}, and the dimension {tupled(dimension)} can give only one."

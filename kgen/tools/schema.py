@@ -35,7 +35,7 @@ def schema() -> Schema:
     tensor = {
         **_TEXT,
         "pattern": r"^\s*[^\s\[]+\s*\[[^\]]*\]\s*$",
-        "examples": ["float32[i, j]", "T[..., k]"],
+        "examples": ["float32[i, j]", "T[..., k]", "T[n, (g, c), 1]"],
     }
     optional = _record(
         ("type",), type=(tensor, "A dtype and axes."), default=(_NUMBER, "Its value if it is omitted.")

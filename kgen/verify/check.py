@@ -275,16 +275,9 @@ class Checker:
         length = max(
             length + random.choice([-1, 1]) * random.choice([1, 2, 4, 16, 16 * (length // 64) or 1]), 0
         )
-        inputs = {
-            name: np.zeros(
-                [
-                    length if own == dim else n
-                    for own, n in zip(call.shapes.dims[name], values.shape, strict=True)
-                ],
-                values.dtype,
-            )
-            for name, values in base.inputs.items()
-        }
+        lengths = tuple(length if i == dim[1] else n for i, n in enumerate(call.shapes.lengths[dim[0]]))
+        shapes = replace(call.shapes, lengths={**call.shapes.lengths, dim[0]: lengths})
+        inputs = {name: np.zeros(shapes.of(name), values.dtype) for name, values in base.inputs.items()}
         trial = replace(base, inputs=inputs)
         try:
             return (

@@ -237,13 +237,15 @@ class Drawer:
         dims = self._dims(keywords)
         tiled = self.ideal or (self.has_product and self.choose.chance(0.8))
         draw = self._product_lengths if tiled else self._lengths
-        lengths = draw(list(dict.fromkeys(dim for own in dims.values() for dim in own)), most)
+        lengths = draw(
+            list(dict.fromkeys(dim for own in dims.values() for group in own for dim in group)), most
+        )
         types = resolve_types(spec, bound)
         broadcasts = self.choose.chance(0.2)
         shapes = {
             name: [
-                1 if broadcasts and self._may_broadcast(name, dim) and self.choose.chance(0.4) else None
-                for dim in own
+                1 if broadcasts and self._may_broadcast(name, group) and self.choose.chance(0.4) else None
+                for group in own
             ]
             for name, own in dims.items()
         }
@@ -251,7 +253,10 @@ class Drawer:
         def build() -> Trial:
             def zeros(name: str, dtype: DType) -> Any:
                 return np.zeros(
-                    [one or lengths[dim] for one, dim in zip(shapes[name], dims[name], strict=True)],
+                    [
+                        one or math.prod(lengths[dim] for dim in group)
+                        for one, group in zip(shapes[name], dims[name], strict=True)
+                    ],
                     dtype.numpy,
                 )
 
@@ -262,15 +267,15 @@ class Drawer:
             try:
                 return build(), build().call(spec)
             except WrongLength as error:
-                if error.length > most:
+                if max(error.lengths.values()) > most:
                     raise
-                lengths[error.axis, 0] = error.length
+                lengths |= {(axis, 0): length for axis, length in error.lengths.items()}
         return build(), build().call(spec)
 
-    def _may_broadcast(self, name: str, dim: Dim) -> bool:
-        return self.spec.inputs[name].optional or dim[0] == BATCH
+    def _may_broadcast(self, name: str, group: tuple[Dim, ...]) -> bool:
+        return self.spec.inputs[name].optional or any(axis == BATCH for axis, _ in group)
 
-    def _dims(self, keywords: dict[str, Any]) -> dict[str, list[Dim]]:
+    def _dims(self, keywords: dict[str, Any]) -> dict[str, list[tuple[Dim, ...]]]:
         """The dimensions of each input that is passed. Sets `axis` and `keepdims` to suit."""
         spec = self.spec
         counts = dict.fromkeys(spec.axes, 1) | {BATCH: self.choose.pick([0, 1, 1, 1, 2])}
@@ -289,10 +294,15 @@ class Drawer:
             picked = [axis is None or d in axis or d - rank in axis for d in range(rank)]
             placed = [(spec.axis.name if p else BATCH, picked[:d].count(p)) for d, p in enumerate(picked)]
             counts |= {spec.axis.name: sum(picked), BATCH: rank - sum(picked)}
+
+        def real(axes: tuple[str, ...]) -> list[tuple[Dim, ...]]:
+            dims = [(axis, i) for axis in axes for i in range(counts[axis])]
+            return [(dim,) for dim in dims] if len(axes) == 1 else [tuple(dims)]
+
         return {
-            name: placed
-            if spec.axis and tensor.axes == (BATCH, spec.axis.name)
-            else [(a, i) for a in tensor.axes for i in range(counts[a])]
+            name: [(dim,) for dim in placed]
+            if spec.is_placed(tensor)
+            else [group for axes in tensor.dimensions for group in real(axes)]
             for name, tensor in spec.inputs.items()
             if not tensor.optional or (self.passes(name) and self.choose.chance(0.65))
         }

@@ -34,6 +34,7 @@ class Grid:
         order = [own.index(dim) for dim in wanted if dim in own] + [
             i for i, dim in enumerate(own) if dim is None
         ]
+        array = array.reshape(self.shapes.unmerged(name))
         aligned = array.transpose(order).reshape([self._length(dim) if dim in own else 1 for dim in wanted])
         return np.broadcast_to(aligned, [self._length(dim) for dim in wanted]).reshape(self.shape(axes))
 

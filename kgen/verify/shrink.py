@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from kgen.dtypes import Array
 from kgen.errors import CallError, SpecError
+from kgen.ir.shapes import Dim, Shapes
 from kgen.lang.spec import Spec
 from kgen.verify.trial import Trial
 from kgen.verify.views import View
@@ -47,11 +49,14 @@ def _shorter(spec: Spec, trial: Trial) -> Iterator[Trial]:
             # A multiple of 16 leaves the same remainder after the packs.
             cut -= cut % 16 if cut > 16 and divisor else 0
             for kept in (slice(length - cut), slice(cut, None)) if 0 < cut < length else ():
-                inputs = {
-                    name: values[(*(kept if own == dim else slice(None) for own in shapes.dims[name]), ...)]
-                    for name, values in trial.inputs.items()
-                }
+                inputs = {name: _cut(shapes, name, x, dim, kept) for name, x in trial.inputs.items()}
                 yield replace(trial, inputs=inputs)
+
+
+def _cut(shapes: Shapes, name: str, values: Array, dim: Dim, kept: slice) -> Array:
+    places = tuple(kept if own == dim else slice(None) for own in shapes.dims[name])
+    part = np.asarray(values.reshape(shapes.unmerged(name))[places])
+    return part.reshape(shapes.merged(name, part.shape))
 
 
 def plainer(spec: Spec, trial: Trial) -> Iterator[Trial]:

@@ -46,6 +46,8 @@ class Pass:
     running: States | None = None
     # For a long scan: the totals of earlier batches, and for each of those all that comes before it.
     carried: tuple[States, States] | None = None
+    # Sets `row_start` and `row_stop`, if only that part of the last loop counts.
+    bounds: str = ""
 
 
 class _Describer:
@@ -110,7 +112,13 @@ class _Describer:
                         then.update(reducer, sweep.then, batch.at(fold, "v"), {})
             sweeps.append((step.text(), then.text()))
         self.scope.states.update({fold: whole.at(fold, self.result_lane, "0") for fold in folds})
-        return Pass(hoisted, sweeps, [whole, part, batch])
+        return Pass(hoisted, sweeps, [whole, part, batch], bounds=self._bounds(folds[0]))
+
+    def _bounds(self, fold: Fold) -> str:
+        inner = self.scope.block()
+        for name, code in zip(("row_start", "row_stop"), inner.values(fold.bounds), strict=False):
+            inner.lines.append(f"{name} = {code};")
+        return inner.text()
 
     def _in_steps(self, scope: Scope, fold: Fold) -> Fold:
         if fold not in self.tiling.stepped:

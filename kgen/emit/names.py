@@ -30,7 +30,9 @@ _SKELETON = """
     prefix r rank ranked rhs row running score scores selected shared size_a slot sorted span split
     start states step tally target_key team through ticket tile u unsorted v warp_states
 """
-LOOPS_LOCALS = "half height leaf prefetch_ahead rest steps threaded vector_exp width"
+LOOPS_LOCALS = """
+    half height leaf prefetch_ahead rest row_batches row_start row_stop steps threaded vector_exp width
+"""
 COLUMN_SCAN_LOCALS = "exists is_last next row_states strip strip_cells"
 PRODUCT_LOCALS = """
     batch_start column corner depth end_column end_term filled first_column first_row first_term group_row

@@ -123,12 +123,12 @@ def schedule(roots: Iterable[Node], stop: Callable[[Node], bool]) -> list[Node]:
 def _with_siblings_together(order: Sequence[Node]) -> list[Node | list[Fold]]:
     """Folds over the same loops that do not wait for each other become one step, after their operands."""
     levels: dict[Node, int] = {}
-    siblings: dict[tuple[int, tuple[str, ...]], list[Fold]] = {}
+    siblings: dict[tuple[object, ...], list[Fold]] = {}
     for node in order:
         levels[node] = max((levels.get(operand, 0) for operand in operands(node)), default=0)
         if isinstance(node, Fold):
             levels[node] += 1
-            siblings.setdefault((levels[node], node.loops), []).append(node)
+            siblings.setdefault((levels[node], node.loops, node.bounded, node.bounds), []).append(node)
     if any(len(folds) > 1 for folds in siblings.values()):
         order = sorted(order, key=lambda node: (levels[node], not isinstance(node, Fold)))
     groups = {folds[0]: folds for folds in siblings.values()}
@@ -242,12 +242,13 @@ class Scope:
             return Code(f"unfused_product({code_of(node.args[0])}, {code_of(node.args[1])})")
         return spell_apply(node, [code_of(arg) for arg in node.args])
 
-    def loops(self, loops: Sequence[str], body: str) -> None:
+    def loops(self, loops: Sequence[str], body: str, fold: Fold | None = None) -> None:
         for loop in reversed(loops):
             name, extent = self.symbols.loop(loop), self.symbols.number(self.symbols.serial[loop])
-            unrolled = isinstance(extent, int)
+            first, end = self.values(fold.bounds) if fold and fold.bounded == loop else (0, extent)
+            unrolled = isinstance(end, int)
             counter = "int" if unrolled else c_type(self.symbols.kernel.index)
-            header = f"for ({counter} {name} = 0; {name} < {extent}; ++{name})"
+            header = f"for ({counter} {name} = {first}; {name} < {end}; ++{name})"
             body = f"{self.symbols.unroll}\n" * unrolled + f"{header} {{\n{body}\n}}"
         self.lines.append(body)
 
@@ -286,7 +287,7 @@ class Scope:
                 inner.values([child for fold, _, _ in now for child in fold.children], keep=True)
             for fold, sweep, state in now:
                 inner.take_in(fold, fold.reducer, sweep, state)
-            self.loops(loops, inner.text())
+            self.loops(loops, inner.text(), folds[0])
             if not loops:
                 self.variables |= inner.variables  # With no loop, there are no braces around them.
             for fold, sweep, state in now:

@@ -27,7 +27,7 @@ from kgen.ir.nodes import (
 from kgen.ir.ranges import Range, exact_range, within
 from kgen.ir.scalars import Scalars
 from kgen.lower.divisions import Divisions, Gpu
-from kgen.lower.nest import MAX_BATCH, Field, Fold, Nest, Pick, Position, Read, Scalar, Store
+from kgen.lower.nest import MAX_BATCH, Field, Fold, Nest, Pick, Position, Read, Scalar, Store, position
 from kgen.lower.ranges import Ranges, updates
 
 
@@ -115,7 +115,8 @@ class _Narrower:
                     for n in (count, min(count, MAX_BATCH))
                 )
                 args = tuple(_as(arg, slot.dtype) for arg, slot in zip(node.args, reducer.args, strict=True))
-                return replace(node, reducer=reducer, batch=batch, args=args)
+                bounds = tuple(_as(bound, self.place(position(0)).dtype) for bound in node.bounds)
+                return replace(node, reducer=reducer, batch=batch, args=args, bounds=bounds)
             case Store(value=Cast(to=to) as value) if (
                 to is node.buffer.dtype and to.size == 2 and to.is_float
             ):

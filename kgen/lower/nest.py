@@ -109,6 +109,10 @@ class Fold(Node):
     # A scan has a state at every point. It visits them in the order of this position.
     running: Node | None = None
     exclusive: bool = False
+    # If this loop is named, it runs from the first of `bounds` to just before the second. Only a planner
+    # whose kernel obeys that sets it, from the mask, and after every rewrite of the loops.
+    bounded: str | None = None
+    bounds: tuple[Node, ...] = ()
 
     def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
         return inherited if self.running else inherited - set(self.loops)

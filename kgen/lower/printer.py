@@ -47,6 +47,7 @@ class _NestPrinter(Printer):
                 is_dot = node.reducer.name == "sum" and node.reducer.sweeps and len(node.args) == 2
                 name = "scan_" * bool(node.running) + ("dot" if is_dot else node.reducer.name)
                 keywords = {"where": node.where, "order": node.running, "exclusive": node.exclusive}
+                keywords |= zip(("start", "stop"), node.bounds, strict=False)
                 return self.call(name, node.args, {"over": _loops(node.loops), **keywords})
             case Field(fold=Fold() as fold):
                 return self.inside(fold) + f".{node.name}" * (len(fold.reducer.fields) > 1), ATOM

@@ -12,6 +12,7 @@ from functools import cached_property
 
 from kgen.dtypes import DType
 from kgen.ir.nodes import Apply, At, Cast, Index, Input, Node, Reduce, RowOp, is_zero, walk
+from kgen.passes.bounds import DENSE, Sparsity, sparsity
 from kgen.passes.costs import Costs, instructions
 from kgen.passes.forms import Axes, Form, Result
 
@@ -42,6 +43,8 @@ class _Use:
     in_row: bool = False
     # It is part of a result over the row alone, and outside that result's reductions.
     crossing: bool = False
+    # How much of the row around it the bounds of a mask leave.
+    sparse: Sparsity = DENSE
 
 
 class Placement:
@@ -119,7 +122,8 @@ class Placement:
             self._work += costs.multiplying(costs.size(node.kept | {*node.over}), wide)
             self._want_factors(node)
         else:
-            self._work += costs.computing(instructions(node) * costs.size(node.kept | {*node.over}))
+            points = costs.size(node.kept | {*node.over}) * sparsity(costs, node).share
+            self._work += costs.computing(instructions(node) * points)
         for use in uses:
             inner = self._inside(node, use) if isinstance(node, RowOp) else use
             for i, child in enumerate(node.children):
@@ -141,6 +145,7 @@ class Placement:
             tile=tile if node in self.tiled else 0,
             in_lead=use.in_lead or not isinstance(node, Reduce),
             in_row=use.in_row or is_shared,
+            sparse=use.sparse if use.sparse.axis in node.kept else sparsity(self.costs, node),
         )
 
     def _evaluations(self, node: Node, uses: set[_Use]) -> float:
@@ -150,6 +155,7 @@ class Placement:
             scope = _scopes_to(axes, use)[-1]
             reuse = 1 if isinstance(node, RowOp) else use.tile or _REGISTER_TILE
             repeats = max(size(scope - axes) / reuse, 1)
+            repeats *= use.sparse.share if use.sparse.axis in scope else 1
             counts[use.path, scope] = use.reads if use.moved else size(axes) * repeats
         return sum(counts.values())
 

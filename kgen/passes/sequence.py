@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from kgen.ir.program import Program
+from kgen.passes.bounds import bound_axes
 from kgen.passes.canonical import canonical
 from kgen.passes.contractions import normalise_contractions
 from kgen.passes.costs import Costs
@@ -23,6 +24,7 @@ PASSES: tuple[Pass, ...] = (
     choose_scatter_methods,
     normalise_contractions,
     unroll_short_axes,
+    bound_axes,
     canonical,
     fuse_multiply_adds,
 )

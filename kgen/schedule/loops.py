@@ -8,11 +8,21 @@ from kgen.dtypes import INT8, INT16, INT32, INT64, UINT8, UINT16, DType
 from kgen.formulas import isqrt
 from kgen.ir.nodes import Node, Reducer, merges_by
 from kgen.ir.ranges import within
+from kgen.lower.bounds import span_of, with_bounds
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Access, Buffer, Fold, Read, where_of
 from kgen.lower.ranges import Ranges
 from kgen.schedule.orders import Order, Ordering
-from kgen.tile.job import Job, Step, ceil_div, in_position_order, power_above, power_below, serialised
+from kgen.tile.job import (
+    Job,
+    Step,
+    ceil_div,
+    in_position_order,
+    power_above,
+    power_below,
+    serialised,
+    with_bounded_loops,
+)
 from kgen.tile.kernel import KEYS, Tiling
 from kgen.tile.packing import fastest, short_loops, unrolled_inner_loops
 from kgen.tile.rows import trusting_order
@@ -90,6 +100,7 @@ def plan_loops(job: Job) -> Step:
     )
     if own:
         job = in_position_order(serialised(job))
+    job = with_bounded_loops(job)
     unrolled = [] if job.is_small else own if nest.points(own) <= target.short_loop else []
     unrolled = [*dict.fromkeys([*unrolled, *unrolled_inner_loops(job, nest.points(unrolled))])]
     nest = job.nest
@@ -100,15 +111,21 @@ def plan_loops(job: Job) -> Step:
     if crossing and not nest.row and not nest.scans:
         return _plan_turn(job, parallel, crossing, threads, [*short, *unrolled], own)
     row = job.in_order(nest.scans[0].running) if nest.scans and nest.scans[0].running else list(nest.row)
-    lane = min(
-        [*parallel, *([] if nest.scans else row)][::-1], key=lambda loop: _cost(job, loop), default=None
-    )
+    spans = {
+        folds: span for folds in nest.stages if (span := span_of(folds, job.ranges, target.unrolled_points))
+    }
+    # Lanes share their bounds.
+    uneven = {loop for span in spans.values() if span.is_sparse for loop in span.axes}
+    candidates = [loop for loop in (*parallel, *([] if nest.scans else row)) if loop not in uneven]
+    lane = min(candidates[::-1], key=lambda loop: _cost(job, loop), default=None)
     if nest.scans and lane and row and _cost(job, row[-1]) < _cost(job, lane):
         lane = None
     # With a few rows at a time, the lines that run across them stay in the cache until they are used up.
-    narrow = crossing and len({*crossing} & {*parallel}) == 1
+    narrow = crossing and len({*crossing} & {*parallel}) == 1 and not uneven
     lane = next(loop for loop in crossing if loop in parallel) if narrow else lane
     parallel, row = (sorted(loops, key=lambda loop: loop == lane) for loops in (parallel, row))
+    usable = {f: s for folds, s in spans.items() for f in folds if lane not in s.axes and s.loop == row[-1]}
+    job = job.with_nest(with_bounds(nest, usable)) if usable else job
     job = job if nest.scans else trusting_order(job, row)
     across, along = lane in parallel, lane in row
     batch, run = target.batch_steps * (target.lanes_along if along else 1), nest.points(row[-1:])

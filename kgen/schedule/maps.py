@@ -5,7 +5,15 @@ from dataclasses import dataclass, replace
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Store
 from kgen.schedule.transposes import is_aligned, plan_skewed_tile, plan_transpose
-from kgen.tile.job import Job, Launch, ceil_div, in_position_order, power_below, serialised
+from kgen.tile.job import (
+    Job,
+    Launch,
+    ceil_div,
+    in_position_order,
+    power_below,
+    serialised,
+    with_bounded_loops,
+)
 from kgen.tile.kernel import Tiling
 from kgen.tile.packing import Packing, best_packing, fastest, short_loops, unrolled_inner_loops
 from kgen.tile.walks import Int, Walk
@@ -31,7 +39,7 @@ class Map(Tiling):
 
 def plan_plain(job: Job, reason: str) -> list[Launch]:
     row = job.nest.row
-    job = in_position_order(serialised(job))
+    job = with_bounded_loops(in_position_order(serialised(job)))
     results = job.walk(job.nest.parallel, "results")
     blocks = ceil_div(job.value(results.count), job.threads)
     return job.launches(Plain(results), blocks=blocks, threads=job.threads, reason=reason, serial=row)
@@ -40,7 +48,7 @@ def plan_plain(job: Job, reason: str) -> list[Launch]:
 def plan_map(job: Job) -> list[Launch]:
     """A nest with no row, or with one so short that a thread unrolls it."""
     row = job.nest.row
-    job = in_position_order(serialised(job))
+    job = with_bounded_loops(in_position_order(serialised(job)))
     nest = job.nest
     inner = [*row, *(loop for loop in unrolled_inner_loops(job, nest.points(row)) if loop not in row)]
     short = short_loops(job, nest.parallel, inner)

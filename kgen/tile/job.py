@@ -11,6 +11,7 @@ from kgen.formulas import alike
 from kgen.ir.nodes import Node, walk
 from kgen.ir.scalars import Scalars
 from kgen.lang.spec import Schedule
+from kgen.lower.bounds import span_of, with_bounds
 from kgen.lower.divisions import Gpu
 from kgen.lower.loops import label_of
 from kgen.lower.narrow import narrow
@@ -279,3 +280,12 @@ def in_position_order(job: Job) -> Job:
         return replace(node, loops=tuple(sorted(node.loops, key=lambda loop: -at.stride(loop))))
 
     return job.with_nest(job.nest.rewritten(change))
+
+
+def with_bounded_loops(job: Job) -> Job:
+    """Each serial fold runs only within the bounds of its mask, along a loop that is too long to unroll."""
+    inner = filter(job.nest.is_inner, job.folds)
+    spans = {
+        fold: span for fold in inner if (span := span_of([fold], job.ranges, job.target.unrolled_points))
+    }
+    return job.with_nest(with_bounds(job.nest, spans)) if spans else job

@@ -1,0 +1,194 @@
+"""The part of a loop that a fold's mask leaves, and folds that run over that part alone.
+
+for i:  y[i] = sum(x[e], over=e, where=start[i] <= e and e < start[i + 1] and x[e] > 0)
+for i:  y[i] = sum(x[e], over=e, start=clamp(start[i]), stop=clamp(start[i + 1]), where=x[e] > 0)
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from kgen.dtypes import BOOL, INT64
+from kgen.ir.bounds import Bounds, Terms, all_of, solve
+from kgen.ir.nodes import TRUE, Apply, Cast, Node, Size, apply, cast, conjuncts, is_call, rewrite, walk
+from kgen.lower.loops import axes_of, label_of
+from kgen.lower.nest import Field, Fold, HostValue, Nest, Pick, Position, Read, Scalar, position
+from kgen.lower.ranges import Ranges
+
+# These built-ins do not notice an element that equals the first field of their empty state.
+_NEUTRAL = ("sum", "prod", "min", "max", "argmin", "argmax", "logsumexp")
+# Bounds that leave less than this share of a loop decide how a kernel is laid out.
+_SPARSE = 4
+
+
+@dataclass(frozen=True)
+class Span:
+    """The part of a loop outside which some tests fail. `stop` may come before `start`."""
+
+    loop: str
+    start: Node
+    stop: Node
+    # The tests, and what is left of each inside.
+    tests: tuple[tuple[Node, Node], ...]
+    # The loop's extent, and about how much of it is usually left.
+    extent: int
+    usual: int
+    # It is read from memory, so nothing is known of how even it is.
+    is_data: bool
+
+    @property
+    def axes(self) -> frozenset[str]:
+        return self.start.axes | self.stop.axes
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.usual * _SPARSE < self.extent
+
+
+def solve_for(mask: Node, loop: str, ranges: Ranges, beside: Iterable[str] = ()) -> Bounds:
+    """Solves a nest's mask for any of its loops. The bounds vary along neither that nor `beside`."""
+    index = position(0, [(loop, 1)])
+
+    def terms_of(node: Node) -> Terms | None:
+        if not (isinstance(node, Position) and loop in node.axes):
+            return None
+        rest = position(node.offset, (term for term in node.strides if term[0] != loop))
+        return {index: int(node.stride(loop)), **({} if rest is position(0) else {rest: 1})}
+
+    return solve(mask, index, ranges, beside, terms_of)
+
+
+def selection(fold: Fold) -> list[Node]:
+    """The tests that an element must pass to count: its `where`, and one that gives it a neutral value."""
+    filled = _filled(fold)
+    return [test for mask in (fold.where, filled and filled[0]) if mask for test in conjuncts(mask)]
+
+
+def _filled(fold: Fold) -> tuple[Node, Node, Node] | None:
+    """If it takes in `where(keep, x, neutral)`, those three."""
+    reducer, value = fold.reducer, fold.args[0]
+    # A masked search counts even the neutral value as found.
+    if not reducer.sweeps or (reducer.ordered and fold.where) or len(fold.args) > 1 + reducer.ordered:
+        return None
+    if reducer.name == "any" and value is not TRUE:
+        return value, TRUE, reducer.empty[0]
+    if reducer.name == "sum" and isinstance(value, Cast) and value.value.dtype is BOOL:
+        return value.value, cast(TRUE, value.to), reducer.empty[0]
+    if reducer.name in _NEUTRAL and is_call(value, "where"):
+        keep, yes, no = value.children
+        if reducer.empty[0] in (yes, no):
+            return (keep, yes, no) if no is reducer.empty[0] else (apply("logical_not", BOOL, keep), no, yes)
+    return None
+
+
+def span_of(folds: Sequence[Fold], ranges: Ranges, longer_than: int) -> Span | None:
+    """The narrowest that these folds over the same loops all have."""
+    tests = [test for test in selection(folds[0]) if all(test in selection(fold) for fold in folds[1:])]
+    loops, operands = folds[0].loops, [child for fold in folds for child in fold.children]
+    long = (loop for loop in loops if tests and ranges.extents[loop] > longer_than)
+    spans = (span_along(loop, tests, operands, ranges, {*loops} - {loop}) for loop in long)
+    return min(filter(None, spans), key=lambda span: span.usual / span.extent, default=None)
+
+
+def span_along(
+    loop: str, tests: Sequence[Node], operands: Sequence[Node], ranges: Ranges, beside: Iterable[str] = ()
+) -> Span | None:
+    solved = {test: solve_for(test, loop, ranges, beside) for test in tests}
+    extent = ranges.extents[loop]
+    bounds = Bounds(
+        tuple(low for own in solved.values() for low in own.lower if ranges(low)[1] > 0),
+        tuple(end for own in solved.values() for end in own.upper if ranges(end)[0] < extent),
+    )
+    if not bounds:
+        return None
+    start, stop = bounds.clamped(_extent(loop, ranges), ranges)
+    is_data = any(isinstance(node, Read | Field | Pick) for node in walk([start, stop]))
+    usual = _usual_length(loop, bounds, operands, ranges) if is_data else _middle_length(start, stop, ranges)
+    left = tuple((test, all_of(own.rest)) for test, own in solved.items() if own)
+    return Span(loop, start, stop, left, extent, max(min(usual, extent), 1), is_data)
+
+
+def _extent(loop: str, ranges: Ranges) -> Node:
+    axis, *more = axes_of(loop)
+    if more or ranges.scalars.sizes.get(axis) != ranges.extents[loop]:
+        return position(ranges.extents[loop])
+    return Scalar(INT64, HostValue(Size(INT64, axis), f"size_{label_of(f'{axis}#0')}"))
+
+
+def _middle_length(start: Node, stop: Node, ranges: Ranges) -> int:
+    """Of bounds that follow from the indices: their length halfway along the other loops."""
+    middle = Ranges(ranges.extents, ranges.scalars)
+    for node in walk([start, stop]):
+        if isinstance(node, Position):
+            at = node.offset + sum(stride * (ranges.extents[loop] // 2) for loop, stride in node.strides)
+            middle.known[node] = at, at
+    return middle(stop)[1] - middle(start)[0]
+
+
+def _usual_length(loop: str, bounds: Bounds, operands: Sequence[Node], ranges: Ranges) -> int:
+    """Rows that take their own parts of the same operands usually take each element about once."""
+    loops, extents = {loop, *bounds.axes}, ranges.extents
+    rows = Nest(extents, (), (), (), {}).points
+
+    def elements(read: Read) -> int:
+        if read.gather is None or not read.gather.axes >= loops:
+            return rows(read.axes & loops)
+        low, high = ranges.where(read.guard)(read.gather)
+        return min(rows(loops), (high - low + 1) // rows(read.at.axes - loops))
+
+    reads = [node for node in walk(operands) if isinstance(node, Read) and loop in node.axes]
+    packed = [elements(read) for read in reads if read.gather and read.gather.axes >= loops]
+    if not bounds.axes or not (packed or (bounds.lower and bounds.upper)):
+        return extents[loop] // 2
+    dense = (elements(read) for read in reads if not (read.gather and read.gather.axes >= loops))
+    return max(min(packed, default=0), *dense, extents[loop]) // max(rows(bounds.axes), 1)
+
+
+def _bounded(fold: Fold, span: Span) -> Fold:
+    """The fold within a span, without the tests that this passes."""
+    args = fold.args
+    if (filled := _filled(fold)) and any(test in conjuncts(filled[0]) for test, _ in span.tests):
+        args = (filled[0] if filled[1] is TRUE else apply("where", args[0].dtype, *filled), *args[1:])
+    left = dict(span.tests)
+
+    def change(old: Node, node: Node) -> Node:
+        if old in left:
+            return left[old]
+        if isinstance(node, Read) and node.guard is TRUE:
+            return replace(node, guard=None)
+        if isinstance(node, Apply) and TRUE in node.args:
+            return apply(node.function.name, node.dtype, *node.args)
+        return node
+
+    new = rewrite([*args, fold.where or TRUE], change, lambda node: span.loop not in node.axes)
+    where = new[fold.where or TRUE]
+    return replace(
+        fold,
+        args=tuple(new[arg] for arg in args),
+        where=None if where is TRUE else where,
+        bounded=span.loop,
+        bounds=(span.start, span.stop),
+    )
+
+
+def with_bounds(nest: Nest, spans: Mapping[Fold, Span]) -> Nest:
+    """The nest in which each of these folds runs within its span."""
+    new: dict[Node, Node] = {}
+    labels: dict[Node, str] = {}
+
+    def latest(node: Node) -> Node:
+        return new.get(node) or node.with_children(latest)
+
+    def change(old: Node, node: Node) -> Node:
+        if isinstance(old, Fold) and isinstance(node, Fold) and (span := spans.get(old)):
+            # Its bounds may use another fold, which has changed.
+            start, stop = latest(span.start), latest(span.stop)
+            tests = tuple((latest(test), latest(left)) for test, left in span.tests)
+            node = _bounded(node, replace(span, start=start, stop=stop, tests=tests))
+            labels.update({start: f"{label_of(span.loop)}_start", stop: f"{label_of(span.loop)}_stop"})
+        new[old] = node
+        return node
+
+    if not spans:
+        return nest
+    nest = nest.rewritten(change)
+    return replace(nest, labels={**{n: name for n, name in labels.items() if n.children}, **nest.labels})

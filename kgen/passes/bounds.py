@@ -1,0 +1,82 @@
+"""Turns the comparisons in a row's mask into bounds on its axis, which are worked out once for the row.
+
+    sum(x, over=j, where=abs(i - j) < 4 and start + j < end)
+    sum(x, over=j, where=j >= i - 3 and j < i + 4 and j < end - start)
+
+The mask keeps its meaning, so a kernel may run within the bounds or just test them.
+"""
+
+from dataclasses import dataclass
+
+from kgen.dtypes import BOOL, INT64
+from kgen.ir.bounds import Bounds, all_of, solve
+from kgen.ir.nodes import At, Index, Input, Node, Reduce, RowOp, apply, conjuncts, is_call, walk
+from kgen.ir.program import Program
+from kgen.passes.costs import Costs
+
+
+def bound_axes(program: Program, costs: Costs) -> Program:
+    # Other uses of a test, such as a softmax's stores, change with it and so still share it.
+    axes = {
+        test: (axis, node.over)
+        for node in program.nodes
+        if isinstance(node, RowOp) and node.where
+        for test in conjuncts(node.where)
+        for axis in _long_axes(costs, node)
+        if axis in test.axes
+    }
+
+    def change(old: Node, test: Node) -> Node:
+        if old not in axes:
+            return test
+        axis, over = axes[old]
+        index = Index(INT64, axis)
+        bounds = solve(test, index, costs.widths.range, {*over} - {axis})
+        if not bounds or bounds.rest or index in test.children:
+            return test
+        return all_of(
+            [
+                *(apply("greater_equal", BOOL, index, bound) for bound in bounds.lower),
+                *(apply("less", BOOL, index, bound) for bound in bounds.upper),
+            ]
+        )
+
+    return program.rewritten(change) if axes else program
+
+
+def _long_axes(costs: Costs, node: RowOp) -> list[str]:
+    return [axis for axis in node.over if costs.size([axis]) > costs.target.unrolled_points]
+
+
+def bounds_of(costs: Costs, node: RowOp, axis: str) -> Bounds:
+    """By its `where=`, or by the `where` that an extreme takes in."""
+    value = node.args[0]
+    mask = value.children[0] if node.how in ("min", "max") and is_call(value, "where") else None
+    masks = all_of(filter(None, (node.where, mask)))
+    return solve(masks, Index(INT64, axis), costs.widths.range, {*node.over} - {axis})
+
+
+@dataclass(frozen=True)
+class Sparsity:
+    """About what share of an axis a reduction's bounds leave."""
+
+    axis: str | None = None
+    share: float = 1
+
+
+DENSE = Sparsity()
+
+
+def sparsity(costs: Costs, node: RowOp) -> Sparsity:
+    """Rows that take their own parts of the same operands usually take each element about once."""
+    for axis in _long_axes(costs, node) if isinstance(node, Reduce) else ():
+        bounds = bounds_of(costs, node, axis)
+        moved = (n for n in walk(node.args) if isinstance(n, At) and axis in n.axes - n.value.axes)
+        packed = [n.along for n in moved if all(i.axes >= bounds.axes for i in n.indices)]
+        if bounds.axes and (packed or (bounds.lower and bounds.upper)):
+            dense = (n.axes for n in walk(node.args) if isinstance(n, Input) and axis in n.axes)
+            operands = [*packed, *(axes & {axis, *bounds.axes} for axes in dense), [axis], bounds.axes]
+            return Sparsity(
+                axis, min(max(map(costs.size, operands)) / max(costs.size({axis, *bounds.axes}), 1), 1)
+            )
+    return DENSE

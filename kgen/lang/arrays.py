@@ -27,6 +27,7 @@ from kgen.ir.nodes import (
 )
 from kgen.ir.reductions import PUBLIC_REDUCTIONS
 from kgen.lang.expressions import Reader
+from kgen.lang.joins import JOINS, joined
 from kgen.lang.powers import FloatForm
 from kgen.lang.reducers import type_reducer
 from kgen.lang.spec import ReducerSpec
@@ -54,7 +55,7 @@ class ArrayReader(Reader):
     fills: list[Fill] = field(default_factory=list)
 
     def callables(self) -> list[str]:
-        return [*super().callables(), *self.reducers, *PUBLIC_REDUCTIONS, *_SCANS, "scan"]
+        return [*super().callables(), *self.reducers, *PUBLIC_REDUCTIONS, *_SCANS, *JOINS, "scan"]
 
     def call(self, tree: ast.Call) -> Value:
         keywords = {str(keyword.arg): keyword.value for keyword in tree.keywords}
@@ -76,6 +77,8 @@ class ArrayReader(Reader):
             return self._reduction(name, tree.args, keywords)
         if name == "scan" or name in _SCANS:
             return self._scan(name, tree.args, keywords)
+        if name in JOINS:
+            return joined(self, name, tree)
         return super().call(tree)
 
     def _scan(self, name: str, args: list[ast.expr], keywords: dict[str, ast.expr]) -> Value:
@@ -184,6 +187,7 @@ class ArrayReader(Reader):
         return mask
 
     def _strong(self, value: Value) -> Value:
+        value = self.arithmetic.unlisted(value)
         if not (value.weak and value.dtype.is_float):
             on_host = value.weak and value.floats and FloatForm.of(value.to, value.floats.exact)
             return replace(value, weak=False, floats=on_host or value.floats)
@@ -234,7 +238,7 @@ class ArrayReader(Reader):
             operand = operand if exact else x.to(dtype)
             if "ddof" in keywords:
                 given = self.value(keywords["ddof"])
-                if not given.weak:
+                if not given.weak or given.axes:
                     raise Invalid("`ddof` must be a number or a param.")
                 ddof = given.to(dtype)
         if empty is not None and empty.axes & set(over):

@@ -9,10 +9,10 @@ from functools import cache, partial, reduce
 from kgen.dtypes import DTYPES, INT64, DType
 from kgen.errors import did_you_mean
 from kgen.ir.functions import FORMULAS, FUNCTIONS
-from kgen.ir.nodes import BATCH, Const, Size
+from kgen.ir.nodes import BATCH, Const, Index, Node, Size, constant
 from kgen.lang.parse import parse_function
 from kgen.lang.syntax import Expression, Site
-from kgen.lang.values import Arithmetic, Invalid, Value, converted, literal, weak
+from kgen.lang.values import Arithmetic, Invalid, Value, converted, listed_along, literal, weak
 
 MAX_DEPTH = 200
 MAX_OPERATIONS = 50_000
@@ -43,9 +43,20 @@ _FORMULAS_FOR = {
     **dict.fromkeys(["pow", "power"], "`x ** y`"),
     **dict.fromkeys(["dot", "matmul", "einsum"], "`sum(a * b, over=k)`"),
     "softmax": "`exp(x - logsumexp(x, over=k))`",
+    **dict.fromkeys(["cat", "concat", "hstack", "vstack"], "`concatenate(a, b, over=(i, j), into=k)`"),
+    **dict.fromkeys(["reshape", "view", "flatten"], "a compound dimension where it is declared: `T[(g, c)]`"),
     "norm": "`sqrt(sum(square(x), over=k))`",
 }
 _PUBLIC = tuple(name for name, function in FUNCTIONS.items() if function.public)
+
+
+@dataclass(frozen=True)
+class Length:
+    """What an expression needs the length of an axis to be."""
+
+    axis: str
+    value: Node
+    cause: str
 
 
 @dataclass
@@ -58,6 +69,9 @@ class Context:
     axes: tuple[str, ...] = ()
     functions: Mapping[str, Expression] = field(default_factory=dict)
     builtins: tuple[str, ...] = _PUBLIC
+    lengths: list[Length] = field(default_factory=list)
+    # The axes along which `stack` and `concatenate` have put values.
+    joined: set[str] = field(default_factory=set)
     operations: int = 0
     nesting: int = 0
 
@@ -187,8 +201,13 @@ class Reader:
                 f"axes match by name, so write `{name}` alone. To read elsewhere, use `{name}.at(i=...)`."
             )
         position = self.value(item).node
+        if isinstance(position, Index):
+            self.context.lengths.append(
+                Length(position.axis, constant(len(items)), f"`{ast.unparse(owner)}`")
+            )
+            return listed_along(position.axis, items, self.arithmetic)
         if not (isinstance(position, Const) and position.dtype is INT64):
-            raise Invalid("a list param is indexed by a literal integer.")
+            raise Invalid("a list param is indexed by a literal integer, or by an axis of the same length.")
         if not -len(items) <= position.value < len(items):
             raise Invalid(f"the list has {len(items)} items.")
         return items[int(position.value)]

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, get_args
 from kgen.dtypes import DTYPES, GROUPS, INT64, DType
 from kgen.errors import SpecError, did_you_mean
 from kgen.ir.nodes import BATCH
+from kgen.lang.implied import with_implied_sizes
 from kgen.lang.spec import (
     AxisOption,
     Combine,
@@ -109,6 +110,7 @@ def parse_keys(keys: Mapping[str, Any], name: str, site: Site) -> Spec:
             parse_schedule(value, site / "schedule") for value in listed(keys.get("schedule", []))
         ),
     )
+    spec = with_implied_sizes(spec)
     _check_names(spec)
     _check_axes(spec)
     # The caller may go on to change its own. They are copied last, once they are known to be plain values.

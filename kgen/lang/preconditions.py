@@ -12,7 +12,7 @@ from kgen.ir.reductions import BUILTINS
 from kgen.ir.scalars import Scalars
 from kgen.lang.powers import NEGATIVE_EXPONENT
 from kgen.lang.program import BoundSpec
-from kgen.lang.shapes import describe
+from kgen.lang.shapes import WrongLength, describe
 
 # An index that interval arithmetic cannot clear is tried at every point, up to this many.
 MAX_ENUMERATED = 1 << 26
@@ -29,6 +29,12 @@ def check_preconditions(program: BoundSpec, scalars: Scalars) -> None:
     for expression, condition in zip(spec.require, program.require, strict=True):
         if not scalars.value(condition):
             raise CallError(f"{spec.name}: requires `{expression.text}`, but got {describe(scalars)}.")
+    for length in program.lengths:
+        if (needed := scalars.integer(length.value)) != (size := scalars.sizes[length.axis]):
+            raise WrongLength(
+                f"{spec.name}: {length.cause} needs length {needed} along `{length.axis}`, but got {size}.",
+                {length.axis: needed},
+            )
     for fill in program.fills:
         if not fill.held.holds(value := scalars.value(fill.value)):
             raise CallError(f"{spec.name}: `{fill.keyword}=` is {value}, which {fill.held} cannot hold.")

@@ -10,7 +10,7 @@ from kgen.errors import SpecError
 from kgen.ir.nodes import BATCH, Index, Input, Node, Param, cast, constant
 from kgen.ir.program import Output, Program
 from kgen.lang.arrays import ArrayReader, Fill
-from kgen.lang.expressions import Context, Meaning, Reader
+from kgen.lang.expressions import Context, Length, Meaning, Reader
 from kgen.lang.powers import NEGATIVE_EXPONENT, host_exponents, is_negative
 from kgen.lang.spec import Parameter, Spec
 from kgen.lang.syntax import Expression
@@ -36,6 +36,9 @@ class BoundSpec(Program):
     sizes: Mapping[str, Node]
     require: tuple[Node, ...]
     fills: tuple[Fill, ...]
+    lengths: tuple[Length, ...]
+    # The axes along which `stack` and `concatenate` have put values.
+    joined: tuple[str, ...]
     # The `when` of each schedule.
     conditions: tuple[Node, ...]
 
@@ -155,6 +158,8 @@ def bind(spec: Spec, variant: Variant) -> BoundSpec:
         sizes=sizes,
         require=tuple(truth(scalar(expression)) for expression in spec.require),
         fills=tuple(fills),
+        lengths=tuple(dict.fromkeys(context.lengths)),
+        joined=tuple(axis for axis in spec.axes if axis in context.joined),
         conditions=tuple(truth(scalar(s.when) if s.when else literal(True)) for s in spec.schedules),
     )
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from kgen.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, Number, from_numpy
 from kgen.ir.functions import FUNCTIONS, Rule
-from kgen.ir.nodes import FALSE, TRUE, Apply, Const, Node, apply, cast, constant
+from kgen.ir.nodes import FALSE, TRUE, Apply, Const, Index, Node, apply, cast, constant
 from kgen.ir.ranges import Range, range_in_any_call
 from kgen.lang.powers import CARRY, FloatForm, exact_result, is_negative
 
@@ -31,6 +31,8 @@ class Value:
     weak: bool = False
     # What it is in floats, if it is made of a power of integers.
     floats: FloatForm | None = None
+    # A weak value with an axis is a list. The host works out these items, and a kernel only picks one.
+    items: tuple["Value", ...] = ()
 
     @property
     def dtype(self) -> DType:
@@ -39,13 +41,17 @@ class Value:
     @property
     def may_be_inexact(self) -> bool:
         """Whether its integer form may have wrapped, or dropped a fraction."""
-        return self.floats is not None and self.floats.exact is None
+        is_own = self.floats is not None and self.floats.exact is None
+        return is_own or any(item.may_be_inexact for item in self.items)
 
     @property
     def exact_range(self) -> Range | None:
         return self.floats.exact if self.floats else range_in_any_call(self.node)
 
     def to(self, dtype: DType) -> Node:
+        if self.items:
+            (axis,) = self.axes
+            return by_index(axis, [item.to(dtype) for item in self.items])
         if self.floats and self.may_be_inexact and dtype.is_float:
             return cast(self.floats.as_type(FLOAT64 if self.weak else dtype), dtype)
         return cast(self.node, dtype)
@@ -62,6 +68,22 @@ def literal(number: Number) -> Value:
         if dtype.holds(number):
             return weak(constant(number, dtype))
     raise Invalid("this integer does not fit in 64 bits. Write it as a float.")
+
+
+def by_index(axis: str, choices: Sequence[Node], ends: Sequence[Node] = ()) -> Node:
+    """The first choice whose end lies past the index along an axis. With no ends, each has one place."""
+    ends = ends or [constant(count + 1) for count in range(len(choices))]
+    if len(choices) == 1:
+        return choices[0]
+    half = len(choices) // 2
+    sides = by_index(axis, choices[:half], ends[:half]), by_index(axis, choices[half:], ends[half:])
+    return apply("where", choices[0].dtype, apply("less", BOOL, Index(INT64, axis), ends[half - 1]), *sides)
+
+
+def listed_along(axis: str, items: Sequence[Value], arithmetic: "Arithmetic") -> Value:
+    """Literals, params and sizes along an axis, which widen nothing, as each alone would not."""
+    value, nodes = arithmetic.one_of(items, on_host=True)
+    return replace(value, node=by_index(axis, nodes), axes=frozenset([axis]), items=tuple(items))
 
 
 def data(node: Node, held: DType, axes: frozenset[str] = frozenset()) -> Value:
@@ -112,6 +134,8 @@ class Arithmetic:
         """The float form of a power of integers, and any other value as it is."""
         if not value.may_be_inexact:
             return value
+        if value.items:
+            return listed_along(min(value.axes), [*map(self.as_float, value.items)], self)
         return derived(value.to(FLOAT64 if value.weak else self.float_type([value])), [value])
 
     def either(self, name: str, a: Value, b: Value) -> Value:
@@ -120,7 +144,17 @@ class Arithmetic:
             return self.call(name, a, b)
         return self.call("where", a, *((b, a) if name == "logical_and" else (a, b)))
 
+    def one_of(self, choices: Sequence[Value], on_host: bool = False) -> tuple[Value, list[Node]]:
+        """The first choice, typed for whichever of them is taken, and then each of them in that type."""
+        dtype = self._working_type(Rule.CHOICE, choices, on_host)
+        if dtype is UINT64:
+            _refuse_negative(choices)
+        nodes = [choice.to(dtype) for choice in choices]
+        return derived(nodes[0], choices, _held(choices, dtype)), nodes
+
     def call(self, name: str, *args: Value) -> Value:
+        if (lists := [arg for arg in args if arg.items]) and all(arg.weak for arg in args):
+            return self._on_lists(name, args, lists)
         if FUNCTIONS[name].rule is Rule.ROUNDING:
             args = tuple(map(self.as_float, args))
         result = self._power(*args) if name == "power" else self._call(name, args)
@@ -138,6 +172,20 @@ class Arithmetic:
         spans = [(0, 1)] * (name == "where") + [operand.exact_range for operand in operands]
         exact = exact_result(name, result.dtype, [arg.node for arg in args], spans)
         return replace(result, floats=FloatForm.of(in_floats, exact))
+
+    def _on_lists(self, name: str, args: Sequence[Value], lists: Sequence[Value]) -> Value:
+        if len({(value.axes, len(value.items)) for value in lists}) > 1:
+            return self.call(name, *map(self.unlisted, args))
+        (axis,), count = lists[0].axes, len(lists[0].items)
+        rows = zip(*(arg.items or [arg] * count for arg in args), strict=True)
+        return listed_along(axis, [self.call(name, *row) for row in rows], self)
+
+    def unlisted(self, value: Value) -> Value:
+        """A list as data, and any other value as it is."""
+        if not value.items:
+            return value
+        dtype = self.float_type([value]) if value.dtype.is_float else value.dtype
+        return Value(value.to(dtype), dtype, value.axes)
 
     def _call(self, name: str, args: Sequence[Value]) -> Value:
         rule = FUNCTIONS[name].rule

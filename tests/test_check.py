@@ -22,6 +22,7 @@ from kgen.verify.drawing import TOY
 from kgen.verify.intervals import interval, point
 from kgen.verify.laws import broken_law
 from kgen.verify.report import write_script
+from kgen.verify.views import View
 from tests.helpers import formula, python
 
 
@@ -57,6 +58,15 @@ def test_a_lawful_reducer_that_is_no_plain_sum_passes():
         examples=100,
     )
     assert report.undecided < report.elements / 100
+
+
+def test_the_ties_of_a_broadcast_input_are_not_held_against_a_spec():
+    random = np.random.default_rng(0)
+    inputs = {"points": random.random((9, 5), np.float32), "centres": random.random((40, 5), np.float32)}
+    checker = Checker(kgen.ops.nearest.spec, find_device("cpu"))
+    for view in View(), View(broadcast=(0,)):
+        assert checker.problem(Trial(inputs, views={"centres": view}), accuracy=True) is None
+    assert (checker.finite.share, checker.ordinary.share) == (0.5, 0)
 
 
 def test_a_limit_that_only_long_rows_reach_breaks_associativity():

@@ -302,7 +302,9 @@ class Checker:
         if problem := judge.fault_in(results) or (judge.inaccuracy_in(results) if accuracy else None):
             return broken_law(arguments, any_values=True) or problem
         if all(np.isfinite(array).all() for array in call.arrays.values()):
-            for tally in (self.finite, self.ordinary)[: 1 + accuracy]:
+            # A broadcast input repeats itself, so that ties are the rule.
+            is_ordinary = accuracy and not any(view.broadcast for view in trial.views.values())
+            for tally in (self.finite, self.ordinary)[: 1 + is_ordinary]:
                 tally.add(judge)
         return None
 

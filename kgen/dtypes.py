@@ -120,6 +120,10 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
     return DTYPES[dtype.name]
 
 
+def unsigned_like(dtype: DType) -> DType:
+    return DTYPES[f"uint{8 * dtype.size}"]
+
+
 def named(dtype: object) -> DType | None:
     """The type that a name or a PyTorch dtype stands for, if kgen has it."""
     return DTYPES.get(str(dtype).removeprefix("torch."))

@@ -16,6 +16,8 @@ _OTHER_NAMES = {
     **{f"{short}{bits}": f"{kind}{bits}" for bits in (8, 16, 32, 64)
        for short, kind in (("f", "float"), ("fp", "float"), ("i", "int"), ("s", "int"), ("u", "uint"))},
     "ln": "log", "fabs": "abs", "asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2",
+    "asinh": "arcsinh", "acosh": "arccosh", "atanh": "arctanh", "popcount": "bitwise_count",
+    "popc": "bitwise_count", "detach": "stop_gradient",
     "clamp": "clip", "rint": "round", "swish": "silu", "expit": "sigmoid", "amax": "max", "amin": "min",
     "sqr": "square", "avg": "mean", "average": "mean", "len": "size", "topk": "top",
     "select": "where", "true": "True", "false": "False", "parameters": "params",

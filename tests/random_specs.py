@@ -8,14 +8,18 @@ from hypothesis import strategies as st
 from kgen.dtypes import DTYPES
 from kgen.ir.functions import FORMULAS, FUNCTIONS, Rule
 from kgen.verify.choices import Choices
+from tests.random_functions import AXIS_FUNCTIONS, of_functions
 
 REAL = [name for name, f in FUNCTIONS.items() if f.public and f.arity == 1 and f.rule is Rule.REAL]
+BINARY = [name for name, f in FUNCTIONS.items() if f.public and f.arity == 2 and f.rule is Rule.REAL]
 KEEPS_KIND = [
     "abs",
     "sign",
     "floor",
     "ceil",
     "round",
+    "trunc",
+    "stop_gradient",
     *(name for name in FORMULAS if name not in ("clip", "leaky_relu")),
 ]
 # Each of these means something to C++, to CUDA or to a skeleton.
@@ -41,6 +45,7 @@ NAMES = [
 FUNCTION_TABLE = {
     "huber": "lambda d, t=1: where(abs(d) < t, d * d / 2, t * (abs(d) - t / 2))",
     "twice": "lambda a: a + a * count",
+    **AXIS_FUNCTIONS,
 }
 REDUCER_TABLE = {
     "weighted": {
@@ -139,6 +144,7 @@ class Writer:
             self.cast,
             self.bits,
             self.along,
+            lambda depth: of_functions(self, depth),
         ]
         return self.choose.pick(forms)(depth - 1)
 
@@ -156,7 +162,7 @@ class Writer:
                 joined(f"{pick(KEEPS_KIND)}({{}})", x),
                 joined(f"{pick([*REAL, 'huber', 'leaky_relu'])}({{}})", x, kind="float"),
                 joined(pick(["twice({})", "(-{})"]), x),
-                joined(f"{pick(['hypot', 'arctan2'])}({{}}, {{}})", x, self.leaf(), kind="float"),
+                joined(f"{pick(BINARY)}({{}}, {{}})", x, self.leaf(), kind="float"),
                 joined(f"{pick(['isnan', 'isinf', 'isfinite'])}({{}})", x, kind="bool"),
             ]
         )
@@ -169,6 +175,7 @@ class Writer:
                 "({0} if {2} and not flag else {1})",
                 "(minimum({0}, {1}) + {2})",
                 "(clip({0}, {1}, 9) * {2})",
+                "(clip({0}, None, {1}) - {2})",
                 "({2} and {0} or {1})",
             ]
         )

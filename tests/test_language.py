@@ -7,7 +7,7 @@ from numpy import inf, nan
 
 import kgen
 from kgen.dtypes import DTYPES, GROUPS
-from kgen.ir.functions import FUNCTIONS
+from kgen.ir.functions import FUNCTIONS, Rule
 from kgen.verify.check import judge_of
 from tests.helpers import assert_equal, formula
 
@@ -178,7 +178,7 @@ def test_functions_reducers_params_and_types(call):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_every_function_is_within_its_ulps(call, dtype):
-    functions = [f for f in FUNCTIONS.values() if f.public and f.arity < 3]
+    functions = [f for f in FUNCTIONS.values() if f.public and f.arity < 3 and f.rule is not Rule.BITS]
     compute = {f"of_{f.name}": f"{f.name}({', '.join('ab'[: f.arity])})" for f in functions}
     compute |= {f"operator{i}": f"a {operator} b" for i, operator in enumerate(["/", "//", "%", "**"])}
     op = kgen.define(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.dtypes import Array
+from kgen.dtypes import GROUPS, INT64, Array, DType, convert, unsigned_like
 
 
 class Rule(Enum):
@@ -23,6 +23,7 @@ class Rule(Enum):
     COMPARISON = auto()
     PREDICATE = auto()  # A question about a float.
     LOGIC = auto()
+    BITS = auto()  # Counts or reinterprets the bits of one operand, and `gives` a type of its own.
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,7 @@ class Function:
     turns: tuple[float, ...] = ()
     # Specs call it by name. The rest are operators, or the compiler's own.
     public: bool = True
+    gives: DType | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -94,6 +96,25 @@ def _real(name: str, numpy: Callable[..., Any], cuda: str, ulps: int, *turns: fl
     return Function(name, 1, Rule.REAL, numpy, cuda, ulps=ulps, turns=turns)
 
 
+def _bitcasts(dtype: DType) -> list[Function]:
+    """Between a float and the unsigned integer with its bits."""
+    bits = unsigned_like(dtype)
+
+    def to_bits(x: Array) -> Array:
+        return convert(x, dtype).view(bits.numpy).astype(bits.computed.numpy)
+
+    def from_bits(x: Array) -> Array:
+        return x.astype(bits.numpy).view(dtype.numpy).astype(dtype.computed.numpy)
+
+    return [
+        _operator(name, 1, Rule.BITS, numpy, name, gives=gives.computed)
+        for name, numpy, gives in (
+            (f"bits_of_{dtype}", to_bits, bits),
+            (f"{dtype}_from_bits", from_bits, dtype),
+        )
+    ]
+
+
 _TABLE = [
     _operator("add", 2, Rule.ARITHMETIC, np.add, "+"),
     _operator("subtract", 2, Rule.ARITHMETIC, np.subtract, "-"),
@@ -128,6 +149,12 @@ _TABLE = [
     Function("floor", 1, Rule.ROUNDING, np.floor, "floor{f}"),
     Function("ceil", 1, Rule.ROUNDING, np.ceil, "ceil{f}"),
     Function("round", 1, Rule.ROUNDING, np.rint, "rint{f}"),
+    Function("trunc", 1, Rule.ROUNDING, np.trunc, "trunc{f}"),
+    Function("copysign", 2, Rule.REAL, np.copysign, "copysign{f}"),
+    Function("stop_gradient", 1, Rule.CHOICE, np.asarray, "+"),
+    Function("bitwise_count", 1, Rule.BITS, lambda x: np.bitwise_count(x).astype(np.int64), "bitwise_count",
+             gives=INT64),
+    *(function for dtype in GROUPS["floats"] for function in _bitcasts(dtype)),
     Function("isnan", 1, Rule.PREDICATE, np.isnan, "isnan"),
     Function("isinf", 1, Rule.PREDICATE, np.isinf, "isinf"),
     Function("isfinite", 1, Rule.PREDICATE, np.isfinite, "isfinite"),
@@ -178,10 +205,11 @@ _TABLE = [
 FUNCTIONS = {function.name: function for function in _TABLE}
 
 # Functions that are exactly a formula in the others, written as a user would write theirs.
+# In these alone, `minimum` and `maximum` pass over a bound of None.
 FORMULAS = {
     "identity": "lambda x: x",
     "square": "lambda x: x * x",
-    "clip": "lambda x, min, max: minimum(maximum(x, min), max)",
+    "clip": "lambda x, min=None, max=None: minimum(maximum(x, min), max)",
     "relu": "lambda x: maximum(x, 0)",
     "relu6": "lambda x: minimum(maximum(x, 0), 6)",
     "leaky_relu": "lambda x, slope=0.01: where(x < 0, x * slope, x)",

@@ -6,7 +6,7 @@ and a subexpression that is written twice is one value.
 
 import threading
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeVar
 from weakref import WeakValueDictionary
 
@@ -106,6 +106,7 @@ class Index(Node):
 @dataclass(frozen=True, eq=False, repr=False)
 class Input(Node):
     name: str
+    # What its elements are read as. Under a bitcast, that is an integer as wide as the input's own dtype.
     stored: DType
     declared: tuple[str, ...]
 
@@ -165,6 +166,19 @@ class Reducer:
     def rules(self) -> tuple[Node, ...]:
         swept = (node for sweep in self.sweeps for node in (*sweep.step, *sweep.then))
         return (*self.empty, *self.lift, *self.combine, self.finish, *swept)
+
+    def with_rules(self, change: Callable[[Node], Node]) -> "Reducer":
+        def each(rule: tuple[Node, ...]) -> tuple[Node, ...]:
+            return tuple(map(change, rule))
+
+        return replace(
+            self,
+            empty=each(self.empty),
+            lift=each(self.lift),
+            combine=each(self.combine),
+            finish=change(self.finish),
+            sweeps=tuple(Sweep(each(sweep.step), each(sweep.then)) for sweep in self.sweeps),
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import product
 from operator import add, floordiv, lshift, mul, rshift, sub
 
-from kgen.dtypes import BOOL, DType
+from kgen.dtypes import BOOL, DTYPES, DType, unsigned_like
 from kgen.ir.nodes import Apply, At, Cast, Const, Index, Input, Node, RowOp, Size, is_call, walk
 
 Range = tuple[int, int]
@@ -62,7 +62,11 @@ def exact_range(node: Apply, args: Sequence[Range]) -> Range | None:
         return 0, largest**2
     if name in _MONOTONIC:
         return corners(_MONOTONIC[name])
+    if name.startswith("bits_of_"):
+        return unsigned_like(DTYPES[name.removeprefix("bits_of_")]).limits
     match name:
+        case "bitwise_count":
+            return 0, largest.bit_length()
         case "where":
             return hull(args[1], args[2])
         case "abs":

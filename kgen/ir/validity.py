@@ -28,7 +28,9 @@ def _problems(program: Program, node: Node) -> Iterator[str]:
         yield "an axis is unknown"
     match node:
         case Input() if (
-            program.inputs.get(node.name) is not node.stored or node.stored.computed is not node.dtype
+            node.name not in program.inputs
+            or program.inputs[node.name].size != node.stored.size
+            or node.stored.computed is not node.dtype
         ):
             yield "an input is unknown, or has another dtype"
         case Cast() if node.to.computed is not node.dtype:
@@ -52,7 +54,7 @@ def _of_call(node: Apply) -> Iterator[str]:
         yield "the number of operands is wrong"
     if node.function.name == "where" and types.pop(0) is not BOOL:
         yield "a condition is no bool"
-    gives = BOOL if rule in (Rule.COMPARISON, Rule.PREDICATE) else types[0]
+    gives = BOOL if rule in (Rule.COMPARISON, Rule.PREDICATE) else node.function.gives or types[0]
     if len(set(types)) > 1 or node.dtype is not gives:
         yield "the operands and the result differ in type"
     wants_float = rule in (Rule.REAL, Rule.PREDICATE, Rule.ROUNDING)

@@ -3,6 +3,7 @@
 import math
 
 from kgen.dtypes import BFLOAT16, FLOAT16, FLOAT32, GROUPS, DType
+from kgen.ir.bits import made_of_bits
 from kgen.ir.nodes import Cast, Const, Index, Input, Node, RowOp, is_call, walk
 from kgen.ir.ranges import Range, choices_of, hull, range_of, within, wrapped
 from kgen.ir.scalars import Scalars
@@ -74,6 +75,8 @@ class Widths:
                 return _at_least(node.to) | (frozenset() if rounds else self._floats[node.value])
             case _ if node.uniform:
                 return _at_least(node.dtype)
+        if made := [dtype for dtype in _NARROW_FLOATS if made_of_bits(node, dtype)]:
+            return _at_least(made[0])
         parts = node.children if is_call(node, "abs", "negative") else choices_of(node)
         exact = frozenset.intersection(*map(self._floats.__getitem__, parts)) if parts else frozenset()
         return exact | _at_least(node.dtype)

@@ -30,6 +30,7 @@ from kgen.lang.expressions import Reader
 from kgen.lang.joins import JOINS, joined
 from kgen.lang.powers import FloatForm
 from kgen.lang.reducers import type_reducer
+from kgen.lang.softmax import SOFTMAXES, softmax
 from kgen.lang.spec import ReducerSpec
 from kgen.lang.values import Invalid, Value, derived, truth
 
@@ -55,7 +56,7 @@ class ArrayReader(Reader):
     fills: list[Fill] = field(default_factory=list)
 
     def callables(self) -> list[str]:
-        return [*super().callables(), *self.reducers, *PUBLIC_REDUCTIONS, *_SCANS, *JOINS, "scan"]
+        return [*super().callables(), *self.reducers, *PUBLIC_REDUCTIONS, *_SCANS, *JOINS, *SOFTMAXES, "scan"]
 
     def call(self, tree: ast.Call) -> Value:
         keywords = {str(keyword.arg): keyword.value for keyword in tree.keywords}
@@ -64,7 +65,7 @@ class ArrayReader(Reader):
                 raise Invalid("`.at` takes its indices by axis name, as in `x.at(i=i + 1)`.")
             return _with_floats(lambda value: self._at(value, dict(keywords)), self.value(tree.func.value))
         name = self.called_name(tree)
-        if name in self.context.functions:
+        if self._is_scalar(name, keywords):
             return super().call(tree)
         if name in self.reducers or name in PUBLIC_REDUCTIONS:
             _check_form(
@@ -79,7 +80,31 @@ class ArrayReader(Reader):
             return self._scan(name, tree.args, keywords)
         if name in JOINS:
             return joined(self, name, tree)
+        if name in SOFTMAXES:
+            _check_form(name, None, len(tree.args), keywords, ())
+            return self._softmax(name, self.value(tree.args[0]), keywords)
         return super().call(tree)
+
+    def index(self, axis: str) -> Value:
+        return Value(Index(INT64, axis), INT64, frozenset([axis]))
+
+    def _is_scalar(self, name: str, keywords: Mapping[str, ast.expr]) -> bool:
+        """Whether a call is the scalar reader's. The spec's own functions and types win over any built-in."""
+        if name in self.context.functions:
+            return True
+        # Without `over=`, a function's `exp(v)` is the scalar even beside a reducer of that name.
+        scalars = super().callables() if self.callers else self.context.types
+        return "over" not in keywords and name in scalars
+
+    def _softmax(self, name: str, x: Value, keywords: dict[str, ast.expr]) -> Value:
+        def reduced(how: str, value: Value) -> Value:
+            # An empty row has no results, so any maximum will do.
+            return self._over_rows(
+                how, None, [value], {"over": keywords["over"], "empty": ast.Constant(0)}, False
+            )
+
+        keep = self.condition(keywords["where"]) if "where" in keywords else None
+        return softmax(name, x, keep, reduced, self.arithmetic, self.context.labels)
 
     def _scan(self, name: str, args: list[ast.expr], keywords: dict[str, ast.expr]) -> Value:
         reducer = _SCANS.get(name)

@@ -7,19 +7,19 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial, reduce
 
 from kgen.dtypes import DTYPES, INT64, DType
-from kgen.errors import did_you_mean
+from kgen.errors import SpecError, did_you_mean
 from kgen.ir.functions import FORMULAS, FUNCTIONS
 from kgen.ir.nodes import BATCH, Const, Index, Node, Size, constant
 from kgen.lang.parse import parse_function
 from kgen.lang.syntax import Expression, Site
-from kgen.lang.values import Arithmetic, Invalid, Value, converted, listed_along, literal, weak
+from kgen.lang.values import Arithmetic, Invalid, Value, converted, listed_along, literal, reinterpreted, weak
 
 MAX_DEPTH = 200
 MAX_OPERATIONS = 50_000
 MAX_CALL_NESTING = 150
 
-# A value, a word, a list param, or a reducer's state.
-Meaning = Value | str | tuple[Value, ...] | Mapping[str, Value]
+# A value, a word, a list param, a reducer's state, or a bound that `clip` lacks.
+Meaning = Value | str | tuple[Value, ...] | Mapping[str, Value] | None
 
 _OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide",
@@ -42,11 +42,11 @@ _ATTRIBUTES = {
 _FORMULAS_FOR = {
     **dict.fromkeys(["pow", "power"], "`x ** y`"),
     **dict.fromkeys(["dot", "matmul", "einsum"], "`sum(a * b, over=k)`"),
-    "softmax": "`exp(x - logsumexp(x, over=k))`",
     **dict.fromkeys(["cat", "concat", "hstack", "vstack"], "`concatenate(a, b, over=(i, j), into=k)`"),
     **dict.fromkeys(["reshape", "view", "flatten"], "a compound dimension where it is declared: `T[(g, c)]`"),
     "norm": "`sqrt(sum(square(x), over=k))`",
 }
+_ONLY_IN_COMPUTE = "can only stand in [compute], or in a function that is called from there."
 _PUBLIC = tuple(name for name, function in FUNCTIONS.items() if function.public)
 
 
@@ -72,6 +72,8 @@ class Context:
     lengths: list[Length] = field(default_factory=list)
     # The axes along which `stack` and `concatenate` have put values.
     joined: set[str] = field(default_factory=set)
+    # Names for the steps of built-in formulas.
+    labels: dict[Node, str] = field(default_factory=dict)
     operations: int = 0
     nesting: int = 0
 
@@ -89,17 +91,27 @@ class Reader:
     def read(self) -> Value:
         return self.value(self.expression.tree)
 
+    @property
+    def in_formula(self) -> bool:
+        return bool(self.callers) and self.callers[-1] not in self.context.functions
+
+    def error(self, tree: ast.expr, problem: str) -> Exception:
+        """A built-in formula is in no file, so its mistakes are left for its caller to point at."""
+        return Invalid(problem) if self.in_formula else self.expression.error(tree, problem)
+
     def value(self, tree: ast.expr) -> Value:
         meaning = self.meaning(tree)
         if isinstance(meaning, Value):
             return meaning
-        if isinstance(meaning, str):
+        if meaning is None:
+            problem = "`None` can only be a bound of `clip`."
+        elif isinstance(meaning, str):
             problem = "a word can only be compared, called or given to `outside=`."
         elif isinstance(meaning, tuple):
             problem = f"this is a list. Pick an item, as in `{ast.unparse(tree)}[0]`."
         else:
             problem = f"this is a state. Pick a field: {', '.join(meaning)}."
-        raise self.expression.error(tree, problem)
+        raise self.error(tree, problem)
 
     def condition(self, tree: ast.expr) -> Value:
         """A value of which only the truth counts, so the operands of `and` and `or` need no common type."""
@@ -123,13 +135,15 @@ class Reader:
                 raise Invalid(f"a value may be a chain of {MAX_DEPTH} operations.")
             return meaning
         except Invalid as problem:
-            raise self.expression.error(tree, str(problem)) from None
+            raise self.error(tree, str(problem)) from None
         finally:
             context.nesting -= 1
 
     def _dispatch(self, tree: ast.expr) -> Meaning:
         call = self.arithmetic.call
         match tree:
+            case ast.Constant(value=None):
+                return None
             case ast.Constant(value=str(word)):
                 return word
             case ast.Constant(value=int(number) | float(number)):
@@ -174,9 +188,13 @@ class Reader:
         if name in _CONSTANTS:
             return literal(_CONSTANTS[name])
         if name in self.context.axes:
-            raise Invalid(f"the index `{name}` cannot be used here, though `size({name})` can.")
+            return self.index(name)
         known = [*self.names, *self.context.params, *_CONSTANTS, "True", "False"]
-        raise Invalid(f"`{name}` is not defined here.{did_you_mean(name, known)}")
+        sees = " A function sees only its arguments, the params and the axes." * bool(self.callers)
+        raise Invalid(f"`{name}` is not defined here.{did_you_mean(name, known) or sees}")
+
+    def index(self, axis: str) -> Value:
+        raise Invalid(f"the index `{axis}` cannot be used here, though `size({axis})` can.")
 
     def _compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Value:
         if type(op) not in _OPERATORS:
@@ -230,13 +248,15 @@ class Reader:
                     tree.func.attr, f"Instead, write `{tree.func.attr}(...)`, as a plain function."
                 )
                 raise Invalid(f"there are no modules here, and no method but `.at`. {remedy}")
+            if isinstance(tree.func, ast.Attribute):
+                raise Invalid(f"`.at` {_ONLY_IN_COMPUTE}")
             raise Invalid("only a named scalar function can be called here.")
         word = self.names.get(tree.func.id, self.context.params.get(tree.func.id))
         return word if isinstance(word, str) else tree.func.id
 
     def callables(self) -> list[str]:
         context = self.context
-        return [*context.functions, *context.builtins, *FORMULAS, *context.types, *DTYPES, "size"]
+        return [*context.functions, *context.builtins, *FORMULAS, *context.types, *DTYPES, "size", "bitcast"]
 
     def call(self, tree: ast.Call) -> Value:
         name, context = self.called_name(tree), self.context
@@ -249,19 +269,33 @@ class Reader:
             return self._inline(name, _formula(name), tree)
         if name in context.builtins:
             args = self._positional(name, FUNCTIONS[name].arity, tree)
+            if self.in_formula and name in ("minimum", "maximum") and self._is_none(args[1]):
+                return self.value(args[0])
             first = self.condition(args[0]) if name == "where" else self.value(args[0])
             return self.arithmetic.call(name, first, *map(self.value, args[1:]))
+        if name == "bitcast":
+            value, to = self._positional(name, 2, tree)
+            return reinterpreted(self.value(value), self._dtype(to))
         if name == "size":
             (axis,) = self._positional(name, 1, tree)
             return weak(Size(INT64, self.axis(axis)))
         if any(keyword.arg == "over" for keyword in tree.keywords) and type(self) is Reader:
-            raise Invalid("a reduction can only stand in [compute].")
+            raise Invalid(f"a reduction {_ONLY_IN_COMPUTE}")
         remedy = (
             f" Write {_FORMULAS_FOR[name]}."
             if name in _FORMULAS_FOR
             else did_you_mean(name, self.callables())
         )
         raise Invalid(f"there is no function `{name}`.{remedy}")
+
+    def _is_none(self, tree: ast.expr) -> bool:
+        return isinstance(tree, ast.Name) and self._lookup(tree.id) is None
+
+    def _dtype(self, tree: ast.expr) -> DType:
+        name, known = ast.unparse(tree), {**DTYPES, **self.context.types}
+        if name not in known:
+            raise self.error(tree, f"`{name}` is not a dtype or a type variable.{did_you_mean(name, known)}")
+        return known[name]
 
     def axis(self, tree: ast.expr) -> str:
         is_batch = isinstance(tree, ast.Constant) and tree.value is ...
@@ -279,22 +313,28 @@ class Reader:
         return tree.args
 
     def _inline(self, name: str, function: Expression, tree: ast.Call) -> Value:
-        if name in self.callers:
+        if name in self.callers and name in self.context.functions:
             raise Invalid(f"`{name}` calls itself, and functions cannot recurse.")
         definition = function.tree
         assert isinstance(definition, ast.Lambda)
         parameters = [arg.arg for arg in definition.args.args]
         given = dict(zip(parameters, map(self.meaning, tree.args), strict=False))
         named = {str(keyword.arg): self.meaning(keyword.value) for keyword in tree.keywords}
-        inner = Reader(self.context, function, {}, self.arithmetic, (*self.callers, name))
+        inner = replace(self, expression=function, names={}, callers=(*self.callers, name))
         defaults = zip(reversed(parameters), reversed(definition.args.defaults), strict=False)
         bound = {key: inner.meaning(default) for key, default in defaults} | given | named
         if len(tree.args) > len(given) or given.keys() & named or bound.keys() != set(parameters):
             raise Invalid(f"`{name}` takes ({ast.unparse(definition.args)}).")
         if name not in self.context.functions:
             # A spec's own `maximum` must not change what the built-in `relu` means.
-            inner = replace(inner, context=Context())
-        return replace(inner, names=bound).value(definition.body)
+            return Reader(Context(), function, bound, self.arithmetic, inner.callers).value(definition.body)
+        try:
+            return replace(inner, names=bound).value(definition.body)
+        except SpecError as error:
+            if self.callers:
+                raise
+            # The same function can suit one call and not another.
+            raise SpecError(f"{error}\n{self.expression.error(tree, f'`{name}` is called here.')}") from None
 
 
 @cache

@@ -9,6 +9,7 @@ from kgen.dtypes import BOOL, DTYPES, FLOAT64, INT64, DType
 from kgen.errors import SpecError
 from kgen.ir.nodes import BATCH, Index, Input, Node, Param, cast, constant
 from kgen.ir.program import Output, Program
+from kgen.ir.stops import without_stops
 from kgen.lang.arrays import ArrayReader, Fill
 from kgen.lang.expressions import Context, Length, Meaning, Reader
 from kgen.lang.powers import NEGATIVE_EXPONENT, host_exponents, is_negative
@@ -106,6 +107,12 @@ def resolve_types(spec: Spec, bound: Mapping[str, DType]) -> dict[str, DType]:
 
 @lru_cache(maxsize=1024)
 def bind(spec: Spec, variant: Variant) -> BoundSpec:
+    """What is planned, run and checked."""
+    return without_stops(bind_with_stops(spec, variant))
+
+
+def bind_with_stops(spec: Spec, variant: Variant) -> BoundSpec:
+    """With each `stop_gradient` in place, for differentiation."""
     types = resolve_types(spec, dict(variant.types))
     switches = dict(variant.switches)
     context = Context(
@@ -153,7 +160,7 @@ def bind(spec: Spec, variant: Variant) -> BoundSpec:
         variant=variant,
         inputs={n: types[t.type] for n, t in spec.inputs.items() if n not in variant.omitted},
         outputs={name: outputs[name] for name in spec.outputs},
-        labels=labels,
+        labels=context.labels | labels,
         rounded=frozenset(),
         sizes=sizes,
         require=tuple(truth(scalar(expression)) for expression in spec.require),

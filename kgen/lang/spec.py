@@ -139,7 +139,7 @@ class Spec:
         """The `into=` axes that take the place of the one that `axis=` picks."""
         calls = (
             node
-            for line in self.compute.values()
+            for line in (*self.compute.values(), *self.functions.values())
             for node in ast.walk(line.tree)
             if isinstance(node, ast.Call)
         )

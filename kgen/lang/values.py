@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kgen.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT64, DType, Number, from_numpy
+from kgen.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT64, UINT8, UINT64, DType, Number, from_numpy
+from kgen.ir.bits import bitcast
 from kgen.ir.functions import FUNCTIONS, Rule
 from kgen.ir.nodes import FALSE, TRUE, Apply, Const, Index, Node, apply, cast, constant
 from kgen.ir.ranges import Range, range_in_any_call
@@ -94,6 +95,24 @@ def converted(value: Value, to: DType) -> Value:
     return data(value.to(to), to, value.axes)
 
 
+def reinterpreted(value: Value, to: DType) -> Value:
+    """A literal or a param has no width of its own, so it takes that of `to`."""
+    node, held = value.node, value.held
+    if value.weak and held.size != to.size:
+        alike = [dtype for dtype in DTYPES.values() if (dtype.size, dtype.kind) == (to.size, held.kind)]
+        if len(alike) == 1:
+            (held,) = alike
+            if held.is_int and isinstance(node, Const) and not held.limits[0] <= node.value < 256**to.size:
+                raise Invalid(f"{node.value} does not fit in the {8 * to.size} bits of {to}.")
+            node = value.to(held)
+    if held.size != to.size:
+        raise Invalid(
+            f"`bitcast` keeps the width, and this value is {held}, with {8 * held.size} bits to {to}'s "
+            f"{8 * to.size}. Arithmetic widens, so cast its result first."
+        )
+    return data(bitcast(node, held, to), to, value.axes)
+
+
 def truth(value: Value) -> Node:
     return cast(value.node, BOOL)
 
@@ -155,6 +174,10 @@ class Arithmetic:
     def call(self, name: str, *args: Value) -> Value:
         if (lists := [arg for arg in args if arg.items]) and all(arg.weak for arg in args):
             return self._on_lists(name, args, lists)
+        if name == "stop_gradient":
+            return _stopped(*args)
+        if name == "bitwise_count":
+            return _bit_count(*args)
         if FUNCTIONS[name].rule is Rule.ROUNDING:
             args = tuple(map(self.as_float, args))
         result = self._power(*args) if name == "power" else self._call(name, args)
@@ -259,6 +282,18 @@ def _held(operands: Sequence[Value], dtype: DType) -> DType:
         return dtype
     others = (operand.node for operand in operands if operand.weak)
     return held if all(isinstance(n, Const) and held.holds(n.value) for n in others) else dtype
+
+
+def _stopped(value: Value) -> Value:
+    has_gradient = value.dtype.is_float and not value.node.uniform
+    return replace(value, node=apply("stop_gradient", value.dtype, value.node)) if has_gradient else value
+
+
+def _bit_count(value: Value) -> Value:
+    if value.dtype.is_float:
+        raise Invalid("`bitwise_count` takes integers or bools. For a float's bits, use `bitcast`.")
+    count = cast(value.node, INT64) if value.dtype is BOOL else apply("bitwise_count", INT64, value.node)
+    return weak(count) if value.weak else data(count, UINT8, value.axes)
 
 
 def _invert(value: Value) -> Value:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from kgen.dtypes import DType
+from kgen.dtypes import DType, unsigned_like
+from kgen.ir.bits import made_of_bits
 from kgen.ir.nodes import Input, Ordering, Scan, cast
 from kgen.ir.scalars import Scalars
 from kgen.ir.shapes import Dim, Shapes
@@ -47,8 +48,10 @@ def _nest(group: Group, inliner: Inliner) -> Nest:
     stores = []
     for name, output in group.outputs.items():
         view, bindings = inliner.views[name], inliner.identity(output.axes)
-        value = cast(inliner.lower(output.value, bindings), output.dtype)
-        stores.append(Store(output.dtype, view.buffer, inliner.offset(view, bindings)[0], value))
+        bits = made_of_bits(output.value, output.dtype)
+        view = view.as_type(unsigned_like(output.dtype)) if bits else view
+        value = cast(inliner.lower(bits or output.value, bindings), view.buffer.dtype)
+        stores.append(Store(view.buffer.dtype, view.buffer, inliner.offset(view, bindings)[0], value))
     nest = Nest(
         inliner.extents,
         inliner.loops(group.parallel),

@@ -5,11 +5,11 @@ Each axis is bound to an index for each of its dimensions. `.at` rebinds axes, s
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from kgen.dtypes import BOOL, INT64, UINT8
+from kgen.dtypes import BOOL, INT64, UINT8, DType
 from kgen.errors import SpecError
 from kgen.ir.nodes import (
     BATCH,
@@ -28,7 +28,6 @@ from kgen.ir.nodes import (
     RowOp,
     Scan,
     Size,
-    Sweep,
     apply,
     cast,
     constant,
@@ -65,6 +64,9 @@ _AFFINE_LIMIT = (-(2**60), 2**60)
 class View:
     buffer: Buffer
     strides: Mapping[Dim, int]
+
+    def as_type(self, dtype: DType) -> "View":
+        return replace(self, buffer=replace(self.buffer, dtype=dtype))
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,7 @@ class Inliner:
             case Index():
                 result = self._flat([node.axis], bindings)
             case Input():
-                result = self.read(self.views[node.name], node.declared, bindings)
+                result = self.read(self.views[node.name].as_type(node.stored), node.declared, bindings)
             case Cast():
                 result = cast(self.lower(node.value, bindings), node.to)
             case At():
@@ -316,25 +318,11 @@ class Inliner:
         new = rewrite(
             reducer.rules, lambda old, node: self._scalar(old) if old.uniform else node, lambda n: n.uniform
         )
-        return map_rules(reducer, new.__getitem__)
+        return reducer.with_rules(new.__getitem__)
 
 
 def _along(binding: Binding, loops: Mapping[str, str]) -> Binding:
     return Binding(tuple(position(0, ((loops[loop], 1) for loop in at.axes)) for at in binding.indices))
-
-
-def map_rules(reducer: Reducer, change: Callable[[Node], Node]) -> Reducer:
-    def each(rule: tuple[Node, ...]) -> tuple[Node, ...]:
-        return tuple(map(change, rule))
-
-    return replace(
-        reducer,
-        empty=each(reducer.empty),
-        lift=each(reducer.lift),
-        combine=each(reducer.combine),
-        finish=change(reducer.finish),
-        sweeps=tuple(Sweep(each(sweep.step), each(sweep.then)) for sweep in reducer.sweeps),
-    )
 
 
 def _all(conditions: Iterable[Node]) -> Node:

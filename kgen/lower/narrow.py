@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from kgen.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, DType
-from kgen.ir.functions import FUNCTIONS
+from kgen.ir.functions import FUNCTIONS, Rule
 from kgen.ir.nodes import (
     Apply,
     Cast,
@@ -140,10 +140,21 @@ class _Narrower:
             return _as(value, _fitting(span))
         return replace(node, dtype=_fitting(to.limits))
 
+    def _on_bits(self, old: Apply, node: Apply) -> Node:
+        (operand,) = node.args
+        if operand.dtype is INT64 and within(self.ranges(old.args[0]), UINT32.limits):
+            is_widened = isinstance(operand, Cast) and operand.to is UINT32
+            operand = replace(operand, dtype=UINT32) if is_widened else _as(operand, UINT32)
+        return _call(
+            node.function.name, _fitting(self.ranges(old)) if old.dtype is INT64 else old.dtype, [operand]
+        )
+
     def _apply(self, old: Apply, node: Apply) -> Node:
         name = node.function.name
         if name == "divide":
             return self.divisions.cheapest(old, node)
+        if node.function.rule is Rule.BITS:
+            return self._on_bits(old, node)
         operands = [arg for arg in old.args if arg.dtype is INT64]
         if not operands:
             return node

@@ -81,7 +81,10 @@ def schema() -> Schema:
         params=(_table(_one_or_more(_EXPRESSION)), "Keywords of the call. A list of words is a choice."),
         sizes=(rules, "The length of an axis that no input has, or that is fixed."),
         compute=(rules, "Expressions, in order. Names that are not outputs are temporaries."),
-        functions=(_table({**_TEXT, "pattern": r"^\s*\(?\s*lambda"}), "Scalar lambdas."),
+        functions=(
+            _table({**_TEXT, "pattern": r"^\s*\(?\s*lambda"}),
+            "Lambdas, which see the params and the axes.",
+        ),
         reducers=(_table(reducer), "Your own reductions."),
         schedule=(_one_or_more(schedule), "Tiling. It changes speed, never meaning."),
     )

@@ -160,6 +160,11 @@ def call(function: Function, args: Sequence[Interval], dtype: DType) -> Interval
         return either(*args)
     if function.rule is Rule.COMPARISON:
         return compare(name, *args)
+    if function.rule is Rule.BITS:
+        return _on_bits(function, args[0], dtype)
+    if name == "copysign":
+        # Nothing promises the sign of a NaN.
+        args = [args[0], select(args[1].maybe_nan, interval(np.array(-1.0), np.array(1.0)), args[1])]
     if dtype is BOOL or function.rule is Rule.CHOICE:
         return _corners(function.numpy, args, [0.0] if function.rule is Rule.PREDICATE else [])
     exact = reduce(np.logical_and, (arg.is_point for arg in args))
@@ -169,6 +174,16 @@ def call(function: Function, args: Sequence[Interval], dtype: DType) -> Interval
     divides = name == "floor_divide" and args[1].low > 0
     trusted = exact | (small & (name in _MONOTONIC_ON_INTEGERS or divides))
     return select(trusted, _corners(function.numpy, args, [0]), anything(dtype))
+
+
+def _on_bits(function: Function, x: Interval, dtype: DType) -> Interval:
+    ends = [np.asarray(function.numpy(end)) for end in (x.low, x.high)]
+    if function.name == "bitwise_count":
+        return select(x.is_point, point(ends[0]), interval(np.array(0), np.array(64)))
+    # Floats of one sign are in the order of their bits.
+    low, high = (x.low, x.high) if x.is_float else ends
+    in_order = (np.signbit(low) == np.signbit(high)) & ~np.isnan(low) & ~np.isnan(high) & ~x.maybe_nan
+    return select(in_order | (x.is_point & (not x.is_float)), spanning(ends), anything(dtype))
 
 
 def _float_call(function: Function, args: Sequence[Interval], dtype: DType, exact: Array) -> Interval:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kgen.dtypes import BOOL, Array, DType, convert
+from kgen.dtypes import BOOL, Array, DType, convert, unsigned_like
+from kgen.ir.bits import made_of_bits
 from kgen.ir.functions import Rule
 from kgen.ir.nodes import (
     Apply,
@@ -24,6 +25,7 @@ from kgen.ir.nodes import (
     is_call,
     walk,
 )
+from kgen.ir.program import Output
 from kgen.ir.scalars import Scalars
 from kgen.ir.shapes import Shapes
 from kgen.lang.program import BoundSpec
@@ -58,7 +60,9 @@ class Arguments:
         if isinstance(node, Index):
             return self.grid.index(node.axis)
         if isinstance(node, Input):
-            values = self.arrays[node.name].astype(node.dtype.numpy)
+            is_bitcast = node.stored is not self.program.inputs[node.name]
+            values = self.arrays[node.name]
+            values = (values.view(node.stored.numpy) if is_bitcast else values).astype(node.dtype.numpy)
             # NumPy sorts bools by their bytes, though any that is not 0 is true.
             values = np.asarray(values.view(np.uint8) != 0) if node.dtype is BOOL else values
             return self.grid.from_input(node.name, values, node.declared)
@@ -279,5 +283,14 @@ class Jittered(Evaluator):
 
 
 def reference(arguments: Arguments) -> list[Array]:
-    pairs = zip(Evaluator(arguments).outputs(), arguments.program.outputs.values(), strict=True)
-    return [np.array(convert(value, output.dtype), order="C") for value, output in pairs]
+    evaluator = Evaluator(arguments)
+
+    def stored(name: str, output: Output, values: Array) -> Array:
+        if not (bits := made_of_bits(output.value, output.dtype)):
+            return convert(values, output.dtype)
+        found = arguments.leaf(bits) if bits.uniform else evaluator.values[bits]
+        values = arguments.grid.to_output(name, np.asarray(found), output.axes)
+        return convert(values, unsigned_like(output.dtype)).view(output.dtype.numpy)
+
+    pairs = zip(arguments.program.outputs.items(), evaluator.outputs(), strict=True)
+    return [np.array(stored(name, output, values), order="C") for (name, output), values in pairs]

@@ -11,6 +11,7 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
+inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
@@ -36,7 +37,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
   inline float name##f(float a, float b) { return __builtin_##name##f(a, b); } \
   inline float name(float a, float b) { return __builtin_##name##f(a, b); }    \
   inline double name(double a, double b) { return __builtin_##name(a, b); }
-KGEN_UNARY(fabs) KGEN_UNARY(floor) KGEN_UNARY(ceil) KGEN_UNARY(rint) KGEN_UNARY(sqrt)
+KGEN_UNARY(fabs) KGEN_UNARY(floor) KGEN_UNARY(ceil) KGEN_UNARY(rint) KGEN_UNARY(trunc) KGEN_UNARY(sqrt)
 KGEN_UNARY(exp) KGEN_UNARY(exp2) KGEN_UNARY(expm1)
 KGEN_UNARY(log) KGEN_UNARY(log2) KGEN_UNARY(log10) KGEN_UNARY(log1p)
 KGEN_UNARY(sin) KGEN_UNARY(cos) KGEN_UNARY(tan) KGEN_UNARY(asin) KGEN_UNARY(acos) KGEN_UNARY(atan)

@@ -89,6 +89,32 @@ __device__ inline T shift_left(T x, T bits) { return uint64(bits) < 64 ? uint64(
 template <typename T>
 __device__ inline T shift_right(T x, T bits) { return uint64(bits) < 64 ? x >> bits : x >> 63 >> 1; }
 
+//: bitwise_count
+// Of the magnitude.
+template <typename T>
+__device__ inline int bitwise_count(T x) {
+  if constexpr (T(-1) < T(0)) x = magnitude(x);
+  return sizeof(T) == 8 ? __popcll(x) : __popc(x);
+}
+
+//: bits_of_float16
+__device__ inline int bits_of_float16(float x) { return to_float16(x).bits; }
+//: bits_of_bfloat16
+__device__ inline int bits_of_bfloat16(float x) { return to_bfloat16(x).bits; }
+//: bits_of_float32
+__device__ inline int64 bits_of_float32(float x) { return __float_as_uint(x); }
+//: bits_of_float64
+__device__ inline uint64 bits_of_float64(double x) { return bit_cast<uint64>(x); }
+
+//: float16_from_bits
+__device__ inline float float16_from_bits(uint16 bits) { return to_float(float16{bits}); }
+//: bfloat16_from_bits
+__device__ inline float bfloat16_from_bits(uint16 bits) { return to_float(bfloat16{bits}); }
+//: float32_from_bits
+__device__ inline float float32_from_bits(uint32 bits) { return __uint_as_float(bits); }
+//: float64_from_bits
+__device__ inline double float64_from_bits(uint64 bits) { return bit_cast<double>(bits); }
+
 //: minimum
 #ifdef __CUDACC__
 // Passes NaN on, where fmin drops it.

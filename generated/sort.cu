@@ -36,6 +36,56 @@ __device__ inline State shuffle(State state, int lane) {
   return state;
 }
 
+// Whether every other block has been here. The last to arrive sees all that they wrote before.
+__device__ inline bool arrives_last(uint32* counter, uint32 blocks, bool& is_last) {
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    __threadfence();
+    is_last = atomicInc(counter, blocks - 1) == blocks - 1;  // Wraps to 0 for the next launch.
+    __threadfence();
+  }
+  __syncthreads();
+  return is_last;
+}
+
+// The combination of every lane up to this one, in each group of LANES.
+template <int LANES, typename State, typename Combine>
+__device__ inline State scan_in_warp(State state, Combine combine) {
+  const int lane = threadIdx.x % 32;
+  #pragma unroll
+  for (int distance = 1; distance < LANES; distance *= 2) {
+    const State earlier = shuffle(state, (lane - distance) & 31);
+    if (lane % LANES >= distance) state = combine(earlier, state);
+  }
+  return state;
+}
+
+// What comes before this lane's state, starting from `carry`, which then moves past all 32.
+template <typename State, typename Combine>
+__device__ inline State advance_in_warp(State& carry, State own, Combine combine) {
+  const int lane = threadIdx.x % 32;
+  const State through = combine(carry, scan_in_warp<32>(own, combine));
+  const State earlier = shuffle(through, (lane - 1) & 31);
+  const State before = lane > 0 ? earlier : carry;
+  carry = shuffle(through, 31);
+  return before;
+}
+
+// The totals of the block's earlier warps. `total` goes from the warp's to the block's.
+template <typename State, typename Combine, int WARPS>
+__device__ inline State warps_before(State& total, State nothing, Combine combine, State (&warp_states)[WARPS]) {
+  const int warp = threadIdx.x / 32;
+  if (threadIdx.x % 32 == 0) warp_states[warp] = total;
+  __syncthreads();
+  State before = total = nothing;
+  #pragma unroll
+  for (int other = 0; other < WARPS; ++other) {
+    if (other == warp) before = total;
+    total = combine(total, warp_states[other]);
+  }
+  return before;
+}
+
 template <int BYTES> struct UnsignedOf { using Type = uint64; };
 template <> struct UnsignedOf<1> { using Type = uint8; };
 template <> struct UnsignedOf<2> { using Type = uint16; };
@@ -88,178 +138,225 @@ struct PlainKeys {
   static __device__ T value(Key key) { return Order::value(key); }
 };
 
-// The gaps keep members that are a power of two apart in different memory banks.
-template <typename Key, int N>
-struct SharedKeys {
-  Key keys[N + N / 32];
-  __device__ Key& operator[](uint32 i) { return keys[i + i / 32]; }
+struct Add {
+  template <typename T>
+  __device__ T operator()(T a, T b) const { return a + b; }
 };
 
-template <typename Key>
-__device__ inline void order_pair(Key& a, Key& b) {
-  const Key low = b < a ? b : a;
-  b = b < a ? a : b;
-  a = low;
-}
-// A 64-bit maximum would make a comparison of its own.
-__device__ inline void order_pair(uint64& a, uint64& b) {
-  const uint64 low = b < a ? b : a;
-  b ^= a ^ low;
-  a = low;
-}
+// A row between passes. The keys' indices lie apart, so that counting reads only the ordered bits.
+template <typename Keys>
+struct KeysInMemory {
+  using Key = typename Keys::Key;
+  using Bits = typename Keys::Order::Bits;
+  static constexpr bool WIDE = sizeof(Key) == 16, INDEXED = WIDE || (sizeof(Key) == 8 && sizeof(Bits) < 8);
+  Bits* bits;
+  uint32* indices;
 
-// Batcher's odd-even merge sort, for up to 32 keys.
-template <typename Key, int EACH>
-__device__ inline void sort_thread(Key (&keys)[EACH]) {
-  #pragma unroll
-  for (int round = 0; round < 25; ++round) {
-    const int size = 1 << round / 5, apart = size >> round % 5;
-    #pragma unroll
-    for (int i = 0; i < EACH; ++i) {
-      if (apart == 0 || size >= EACH || i + apart >= EACH || i / (2 * size) != (i + apart) / (2 * size)) continue;
-      if (((i & apart) == 0) == (apart == size)) order_pair(keys[i], keys[min(i + apart, EACH - 1)]);
-    }
+  static __device__ auto bits_of(Key key) {
+    if constexpr (WIDE) return key.high; else if constexpr (INDEXED) return uint32(key >> 32); else return key;
   }
-}
-
-// Sorts up to 32 keys, given that they rise and then fall.
-template <typename Key, int EACH>
-__device__ inline void merge_thread(Key (&keys)[EACH]) {
-  #pragma unroll
-  for (int apart = 16; apart > 0; apart /= 2) {
-    #pragma unroll
-    for (int e = 0; e < EACH; ++e) {
-      if (!(e & apart) && e + apart < EACH) order_pair(keys[e], keys[min(e + apart, EACH - 1)]);
-    }
+  template <bool WITH_INDEX>
+  __device__ Key get(uint32 rank) const {
+    const uint32 index = INDEXED && WITH_INDEX ? indices[rank] : 0;
+    if constexpr (WIDE) return {bits[rank], index};
+    else return INDEXED ? uint64(bits[rank]) << 32 | index : bits[rank];
   }
-}
-
-// Members whose numbers differ by the bits of `mask` compare keys, and the later keeps the greater.
-template <int MEMBERS, bool MIRRORED, typename Key, int EACH, typename Shared>
-__device__ inline void exchange_keys(Key (&keys)[EACH], Shared& shared, int mask) {
-  const uint32 partner = threadIdx.x ^ mask;
-  Key other[EACH];
-  if (MEMBERS <= 32 || mask < 32) {
-    #pragma unroll
-    for (int e = 0; e < EACH; ++e) other[e] = shuffle(keys[MIRRORED ? EACH - 1 - e : e], partner % 32);
-  } else {
-    __syncthreads();
-    #pragma unroll
-    for (int e = 0; e < EACH; ++e) shared[e * MEMBERS + threadIdx.x] = keys[e];
-    __syncthreads();
-    #pragma unroll
-    for (int e = 0; e < EACH; ++e) other[e] = shared[(MIRRORED ? EACH - 1 - e : e) * MEMBERS + partner];
-  }
-  #pragma unroll
-  for (int e = 0; e < EACH; ++e) {
-    if ((other[e] < keys[e]) == (threadIdx.x < partner)) keys[e] = other[e];
-  }
-}
-
-// Sorts the keys of each `size` members, given that they rise and then fall.
-template <int MEMBERS, typename Key, int EACH, typename Shared>
-__device__ inline void merge_team(Key (&keys)[EACH], Shared& shared, int size) {
-  #pragma unroll 1
-  for (int apart = size / 2; apart > 0; apart /= 2) exchange_keys<MEMBERS, false>(keys, shared, apart);
-  merge_thread(keys);
-}
-
-// A bitonic sort across neighbouring threads. Only a team larger than a warp uses `shared`.
-template <int MEMBERS, typename Key, int EACH, typename Shared>
-__device__ inline void sort_team(Key (&keys)[EACH], Shared& shared) {
-  sort_thread(keys);
-  #pragma unroll 1
-  for (int size = 1; size < MEMBERS; size *= 2) {
-    exchange_keys<MEMBERS, true>(keys, shared, 2 * size - 1);
-    merge_team<MEMBERS>(keys, shared, size);
-  }
-}
-
-template <typename Key, int EACH, typename Shared>
-__device__ inline void share_keys(const Key (&keys)[EACH], Shared& shared) {
-  __syncthreads();
-  #pragma unroll
-  for (int e = 0; e < EACH; ++e) shared[threadIdx.x * EACH + e] = keys[e];
-  __syncthreads();
-}
-
-// A block's sorted keys to memory, as far as there is room, with neighbours writing side by side.
-template <typename Key, int EACH, int TILE, typename Stored>
-__device__ inline void store_tile(const Key (&keys)[EACH], SharedKeys<Key, TILE>& shared, Stored* memory, uint32 room) {
-  share_keys(keys, shared);
-  #pragma unroll
-  for (int e = 0; e < EACH; ++e) {
-    const uint32 rank = e * (TILE / EACH) + threadIdx.x;
-    if (rank < room) memory[rank] = shared[rank];
-  }
-}
-
-// The keys that belong in one tile, once runs of `width` tiles are merged in pairs: those of the
-// first run rising, and those of the second falling.
-template <typename Key, int EACH, int TILE, typename Stored>
-__device__ inline void load_to_merge(Key (&keys)[EACH], SharedKeys<Key, TILE>& shared, uint32 (&from_a)[2],
-                                     const Stored* row, uint32 tile, uint32 width, uint32 length, Key last) {
-  const uint32 start = tile / (2 * width) * (2 * width) * TILE;
-  const uint32 size_a = min(width * TILE, length - start), size_b = min(width * TILE, length - start - size_a);
-  const Stored *const a = row + start, *const b = a + size_a;
-  const uint32 begin = tile * TILE - start, end = min(begin + TILE, size_a + size_b);
-  if (threadIdx.x < 2) {
-    // How many of the merge's first `taken` keys come from the first run.
-    const uint32 taken = threadIdx.x == 0 ? begin : end;
-    uint32 low = taken - min(taken, size_b), high = min(taken, size_a);
-    while (low < high) {
-      const uint32 middle = (low + high) / 2;
-      if (b[taken - 1 - middle] < a[middle]) high = middle; else low = middle + 1;
-    }
-    from_a[threadIdx.x] = low;
-  }
-  __syncthreads();
-  const uint32 count_a = from_a[1] - from_a[0], count_b = end - begin - count_a;
-  #pragma unroll
-  for (int e = 0; e < EACH; ++e) {
-    const uint32 i = e * (TILE / EACH) + threadIdx.x, back = TILE - 1 - i;
-    keys[e] = last;
-    if (i < count_a || back < count_b) keys[e] = *(i < count_a ? a + from_a[0] + i : b + (begin - from_a[0]) + back);
-  }
-  #pragma unroll
-  for (int e = 0; e < EACH; ++e) shared[e * (TILE / EACH) + threadIdx.x] = keys[e];
-  __syncthreads();
-  #pragma unroll
-  for (int e = 0; e < EACH; ++e) keys[e] = shared[threadIdx.x * EACH + e];
-}
-
-// What the blocks of a long row find out together. Each field starts at 0, and only grows.
-struct Tally {
-  uint64 score, highest, inverted_lowest;
-  uint32 selected, first;
-  __device__ uint64 lowest() const { return ~inverted_lowest; }
-  __device__ bool spans_under(uint32 values) const { return highest - lowest() < values; }
-  __device__ void include(uint64 low, uint64 high) {
-    atomicMax(&inverted_lowest, ~low);
-    atomicMax(&highest, high);
+  __device__ void set(uint32 rank, Key key) const {
+    bits[rank] = bits_of(key);
+    if constexpr (WIDE) indices[rank] = key.low; else if constexpr (INDEXED) indices[rank] = key;
   }
 };
 
-// Clears what is tallied for each row.
+template <typename Count, int OWN>
+struct alignas(sizeof(Count) * OWN < 16 ? sizeof(Count) * OWN : 16) DigitCounts {
+  Count of[OWN];
+  template <typename Other>
+  __device__ void add(DigitCounts<Other, OWN> other) {
+    #pragma unroll
+    for (int d = 0; d < OWN; ++d) of[d] += other.of[d];
+  }
+};
+
+// A count for each digit, in shared memory.
+template <typename Count, int THREADS, int OWN>
+struct DigitTable {
+  DigitCounts<Count, OWN> threads[THREADS];
+  __device__ DigitCounts<Count, OWN>& own() { return threads[threadIdx.x]; }
+  __device__ Count& operator[](uint32 digit) { return reinterpret_cast<Count*>(threads)[digit]; }
+};
+
+// Replaces each digit's count with the sum of the lower digits' counts, and gives the sum of all.
+template <int OWN, int WARPS>
+__device__ inline uint32 counts_to_starts(DigitCounts<uint32, OWN>& counts, uint32 (&warp_totals)[WARPS]) {
+  uint32 own = 0, total = 0;
+  #pragma unroll
+  for (int d = 0; d < OWN; ++d) own += counts.of[d];
+  uint32 start = advance_in_warp(total, own, Add{});
+  start += warps_before(total, 0u, Add{}, warp_totals);
+  #pragma unroll
+  for (int d = 0; d < OWN; ++d) {
+    const uint32 count = counts.of[d];
+    counts.of[d] = start;
+    start += count;
+  }
+  return total;
+}
+
+#ifdef __CUDACC__
+// The lanes whose `value & bit` is the same as this one's. From C++ it would take twice the instructions.
+__device__ inline uint32 lanes_alike(uint32 value, uint32 bit) {
+  uint32 lanes;
+  asm volatile("{ .reg .pred set; and.b32 %0, %1, %2; setp.ne.u32 set, %0, 0;"
+               "vote.sync.ballot.b32 %0, set, 0xffffffff; @!set not.b32 %0, %0; }"
+               : "=r"(lanes) : "r"(value), "r"(bit));
+  return lanes;
+}
+#endif
+
+// A block's tile in the order of one digit. Each warp brings a stretch of the row, 32 keys at a time.
+template <typename Key, int THREADS, int EACH, int BITS, int OWN>
+struct RadixTile {
+  static constexpr int WARPS = THREADS / 32;
+  Key keys[THREADS * EACH];
+  // How far the keys of each digit move, from their slots here to their ranks in the row.
+  DigitTable<uint32, THREADS, OWN> moves;
+  DigitTable<uint16, THREADS, OWN> of_warp[WARPS];
+  uint32 warp_totals[WARPS];
+
+  // Takes the keys that have a bit in `chosen`, and gives their number.
+  // `next` is the rank of each digit's next key, and moves past this tile.
+  template <typename Digit>
+  __device__ uint32 take(const Key (&own)[EACH], uint32 chosen, Digit digit_of, DigitCounts<uint32, OWN>& next) {
+    const uint32 lane = threadIdx.x % 32;
+    auto& counts = of_warp[threadIdx.x / 32];
+    #pragma unroll
+    for (int w = 0; w < WARPS; ++w) counts.threads[w * 32 + lane] = {};
+
+    // How many of the warp's earlier keys have the same digit.
+    uint32 places[EACH];
+    #pragma unroll
+    for (int u = 0; u < EACH; ++u) {
+      const uint32 digit = digit_of(own[u]);
+      uint32 peers = __ballot_sync(0xffffffff, chosen >> u & 1);
+      #pragma unroll
+      for (int bit = 0; bit < BITS; ++bit) peers &= lanes_alike(digit, 1u << bit);
+      __syncwarp();
+      places[u] = counts[digit] + __popc(peers & ((1u << lane) - 1));
+      __syncwarp();
+      if (peers >> lane == 1) counts[digit] = places[u] + 1;
+    }
+    __syncthreads();
+
+    // The first slot of each digit, and of each warp's share of it.
+    DigitCounts<uint32, OWN> totals = {};
+    #pragma unroll
+    for (int w = 0; w < WARPS; ++w) totals.add(of_warp[w].own());
+    DigitCounts<uint32, OWN> starts = totals, moved;
+    const uint32 taken = counts_to_starts(starts, warp_totals);
+    DigitCounts<uint16, OWN> slots = {};
+    slots.add(starts);
+    #pragma unroll
+    for (int w = 0; w < WARPS; ++w) {
+      const DigitCounts<uint16, OWN> share = of_warp[w].own();
+      of_warp[w].own() = slots;
+      slots.add(share);
+    }
+    #pragma unroll
+    for (int d = 0; d < OWN; ++d) moved.of[d] = next.of[d] - starts.of[d];
+    moves.own() = moved;
+    next.add(totals);
+    __syncthreads();
+
+    #pragma unroll
+    for (int u = 0; u < EACH; ++u) {
+      if (chosen >> u & 1) keys[counts[digit_of(own[u])] + places[u]] = own[u];
+    }
+    __syncthreads();
+    return taken;
+  }
+};
+
+// Counts each value of one digit of the keys, in each part of a row.
+// Assumes zeros in `block_counters`, and leaves zeros there.
 // Assumes that every offset fits in 32 bits.
 // Template: long_sort.cu.j2
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, 3)
 sort_kernel1(
     const float* __restrict__ x, float* __restrict__ y, uint8* __restrict__ sorted_keys,
-    uint8* __restrict__ row_tallies, int k_size, int tiles, int side, int width) {
+    uint32* __restrict__ digit_counts, uint32* __restrict__ digit_sums,
+    uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift, int span_) {
+  constexpr int THREADS = 256;
   const uint32 block = blockIdx.x;
+  constexpr int EACH = 16;
+  constexpr int TILE = THREADS * EACH;
+  using Keys = PlainKeys<float, false, false>;
+  using Key = Keys::Key;
   const uint32 row = block / tiles;
-  Tally& tally = reinterpret_cast<Tally*>(row_tallies)[row];
-  if (threadIdx.x == 0) tally = {};
+  const uint32 tile = block % tiles;
+  constexpr int BITS = 8;
+  constexpr int OWN = 1;
+  using Memory = KeysInMemory<Keys>;
+  using Counts = DigitCounts<uint32, OWN>;
+  const auto digit_of = [&](Key key) { return uint32(Memory::bits_of(key) >> shift) % (1 << BITS); };
+  const uint32 present = k_size;
+  const uint32 part_start = tile * span_, part_end = min(part_start + uint32(span_), present);
+  constexpr int GROUP = 16;
+  const uint32 groups = (tiles + GROUP - 1) / GROUP, group = tile / GROUP;
+
+  // For each part, the counts of its group's earlier parts. After those come the counts of each group.
+  Counts* const sums = reinterpret_cast<Counts*>(digit_sums) + row * (tiles + groups) * THREADS;
+  __shared__ DigitTable<uint32, THREADS, OWN> counts;
+  counts.own() = {};
+  __syncthreads();
+  for (uint32 start = part_start; start < part_end; start += TILE) {
+    const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
+    Key keys[EACH];
+    uint32 chosen = 0;
+    #pragma unroll
+    for (int u = 0; u < EACH; ++u) {
+      const uint32 element = first + u * 32;
+      const uint32 item = min(element, uint32(k_size - 1));
+      const int k = item;
+      const Key own = Keys::encode(x[k], item);
+      const bool selected = element < k_size;
+      keys[u] = selected ? own : Keys::last();
+      chosen |= uint32(selected) << u;
+    }
+    #pragma unroll
+    for (int u = 0; u < EACH; ++u) {
+      if (chosen >> u & 1) atomicAdd(&counts[digit_of(keys[u])], 1u);
+    }
+  }
+  __syncthreads();
+  Counts* const tables = reinterpret_cast<Counts*>(digit_counts) + row * tiles * THREADS +
+      threadIdx.x;
+  tables[tile * THREADS] = counts.own();
+
+  // The last of a group to finish adds up its tables.
+  const uint32 members = min(uint32(tiles) - group * GROUP, uint32(GROUP));
+  __shared__ bool is_last;
+  if (!arrives_last(&block_counters[row * groups + group], members, is_last)) return;
+  Counts of_part[GROUP], total = {};
+  #pragma unroll
+  for (int u = 0; u < GROUP; ++u) {
+    of_part[u] = u < members ? tables[(group * GROUP + u) * THREADS] : Counts{};
+  }
+  #pragma unroll
+  for (int u = 0; u < GROUP; ++u) {
+    if (u < members) sums[(group * GROUP + u) * THREADS + threadIdx.x] = total;
+    total.add(of_part[u]);
+  }
+  sums[(tiles + group) * THREADS + threadIdx.x] = total;
 }
 
-// Each block sorts a tile of a row.
+// Puts a row's keys in the order of one digit. Keys with the same digit stay in order.
 // Assumes that every offset fits in 32 bits.
 // Template: long_sort.cu.j2
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, 3)
 sort_kernel2(
     const float* __restrict__ x, float* __restrict__ y, uint8* __restrict__ sorted_keys,
-    uint8* __restrict__ row_tallies, int k_size, int tiles, int side, int width) {
+    uint32* __restrict__ digit_counts, uint32* __restrict__ digit_sums,
+    uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift, int span_) {
   constexpr int THREADS = 256;
   const uint32 block = blockIdx.x;
   constexpr int EACH = 16;
@@ -268,30 +365,69 @@ sort_kernel2(
   using Key = Keys::Key;
   const uint32 row = block / tiles;
   const uint32 tile = block % tiles;
-  const auto sorted = reinterpret_cast<Keys::Stored*>(sorted_keys) +
-      (uint64(side) * 1 + row) * k_size;
-  Key keys[EACH];
-  #pragma unroll
-  for (int u = 0; u < EACH; ++u) {
-    const uint32 element = tile * TILE + threadIdx.x + u * THREADS;
-    const uint32 item = min(element, uint32(k_size - 1));
-    const int k = item;
-    const Key own = Keys::encode(x[k], item);
-    const bool selected = element < k_size;
-    keys[u] = selected ? own : Keys::last();
+  constexpr int BITS = 8;
+  constexpr int OWN = 1;
+  using Memory = KeysInMemory<Keys>;
+  using Counts = DigitCounts<uint32, OWN>;
+  const auto digit_of = [&](Key key) { return uint32(Memory::bits_of(key) >> shift) % (1 << BITS); };
+  const uint32 present = k_size;
+  const uint32 part_start = tile * span_, part_end = min(part_start + uint32(span_), present);
+  constexpr int GROUP = 16;
+  const uint32 groups = (tiles + GROUP - 1) / GROUP, group = tile / GROUP;
+
+  // For each part, the counts of its group's earlier parts. After those come the counts of each group.
+  Counts* const sums = reinterpret_cast<Counts*>(digit_sums) + row * (tiles + groups) * THREADS;
+
+  // Each digit's keys go after all the lower digits', and after its own in earlier parts.
+  Counts before = sums[tile * THREADS + threadIdx.x], next = {};
+  #pragma unroll 8
+  for (uint32 other = 0; other < groups; ++other) {
+    const Counts total = sums[(tiles + other) * THREADS + threadIdx.x];
+    next.add(total);
+    if (other < group) before.add(total);
   }
-  __shared__ SharedKeys<Key, TILE> shared;
-  sort_team<THREADS>(keys, shared);
-  store_tile(keys, shared, sorted + tile * TILE, k_size - tile * TILE);
+  __shared__ RadixTile<Key, THREADS, EACH, BITS, OWN> shared;
+  counts_to_starts(next, shared.warp_totals);
+  next.add(before);
+  const Memory sink = {reinterpret_cast<Memory::Bits*>(sorted_keys) +
+      (uint64(0) * 1 + row) * k_size};
+  for (uint32 start = part_start; start < part_end; start += TILE) {
+    const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
+    Key keys[EACH];
+    uint32 chosen = 0;
+    #pragma unroll
+    for (int u = 0; u < EACH; ++u) {
+      const uint32 element = first + u * 32;
+      const uint32 item = min(element, uint32(k_size - 1));
+      const int k = item;
+      const Key own = Keys::encode(x[k], item);
+      const bool selected = element < k_size;
+      keys[u] = selected ? own : Keys::last();
+      chosen |= uint32(selected) << u;
+    }
+    const uint32 taken = shared.take(keys, chosen, digit_of, next);
+
+    // Neighbours now have the same digit, so they write side by side.
+    #pragma unroll
+    for (int u = 0; u < EACH; ++u) {
+      const uint32 slot = u * THREADS + threadIdx.x;
+      if (slot < taken) {
+        const Key own = shared.keys[slot];
+        sink.set(slot + shared.moves[digit_of(own)], own);
+      }
+    }
+  }
 }
 
-// Each block makes one tile of the merge of two sorted runs.
+// Counts each value of one digit of the keys, in each part of a row.
+// Assumes zeros in `block_counters`, and leaves zeros there.
 // Assumes that every offset fits in 32 bits.
 // Template: long_sort.cu.j2
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, 3)
 sort_kernel3(
     const float* __restrict__ x, float* __restrict__ y, uint8* __restrict__ sorted_keys,
-    uint8* __restrict__ row_tallies, int k_size, int tiles, int side, int width) {
+    uint32* __restrict__ digit_counts, uint32* __restrict__ digit_sums,
+    uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift, int span_) {
   constexpr int THREADS = 256;
   const uint32 block = blockIdx.x;
   constexpr int EACH = 16;
@@ -300,36 +436,194 @@ sort_kernel3(
   using Key = Keys::Key;
   const uint32 row = block / tiles;
   const uint32 tile = block % tiles;
-  const auto sorted = reinterpret_cast<Keys::Stored*>(sorted_keys) +
-      (uint64(side) * 1 + row) * k_size;
-  __shared__ SharedKeys<Key, TILE> shared;
-  __shared__ uint32 from_a[2];
-  Key keys[EACH];
-  load_to_merge(keys, shared, from_a, sorted, tile, width, k_size, Keys::last());
-  merge_team<THREADS>(keys, shared, THREADS);
-  store_tile(keys, shared, reinterpret_cast<Keys::Stored*>(sorted_keys) +
-      (uint64(1 - side) * 1 + row) * k_size + tile * TILE, k_size - tile * TILE);
+  constexpr int BITS = 8;
+  constexpr int OWN = 1;
+  using Memory = KeysInMemory<Keys>;
+  using Counts = DigitCounts<uint32, OWN>;
+  const auto digit_of = [&](Key key) { return uint32(Memory::bits_of(key) >> shift) % (1 << BITS); };
+  const Memory source = {reinterpret_cast<Memory::Bits*>(sorted_keys) +
+      (uint64(side) * 1 + row) * k_size};
+  const uint32 present = k_size;
+  const uint32 part_start = tile * span_, part_end = min(part_start + uint32(span_), present);
+  constexpr int GROUP = 16;
+  const uint32 groups = (tiles + GROUP - 1) / GROUP, group = tile / GROUP;
+
+  // For each part, the counts of its group's earlier parts. After those come the counts of each group.
+  Counts* const sums = reinterpret_cast<Counts*>(digit_sums) + row * (tiles + groups) * THREADS;
+  __shared__ DigitTable<uint32, THREADS, OWN> counts;
+  counts.own() = {};
+  __syncthreads();
+  for (uint32 start = part_start; start < part_end; start += TILE) {
+    const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
+    Key keys[EACH];
+    #pragma unroll
+    for (int u = 0; u < EACH; ++u) {
+      keys[u] = first + u * 32 < present ? source.get<false>(first + u * 32) : Key{};
+    }
+    const uint32 chosen = (1ULL << min((max(present, first) - first + 31) / 32, uint32(EACH))) - 1;
+    #pragma unroll
+    for (int u = 0; u < EACH; ++u) {
+      if (chosen >> u & 1) atomicAdd(&counts[digit_of(keys[u])], 1u);
+    }
+  }
+  __syncthreads();
+  Counts* const tables = reinterpret_cast<Counts*>(digit_counts) + row * tiles * THREADS +
+      threadIdx.x;
+  tables[tile * THREADS] = counts.own();
+
+  // The last of a group to finish adds up its tables.
+  const uint32 members = min(uint32(tiles) - group * GROUP, uint32(GROUP));
+  __shared__ bool is_last;
+  if (!arrives_last(&block_counters[row * groups + group], members, is_last)) return;
+  Counts of_part[GROUP], total = {};
+  #pragma unroll
+  for (int u = 0; u < GROUP; ++u) {
+    of_part[u] = u < members ? tables[(group * GROUP + u) * THREADS] : Counts{};
+  }
+  #pragma unroll
+  for (int u = 0; u < GROUP; ++u) {
+    if (u < members) sums[(group * GROUP + u) * THREADS + threadIdx.x] = total;
+    total.add(of_part[u]);
+  }
+  sums[(tiles + group) * THREADS + threadIdx.x] = total;
 }
 
-// Stores the results.
+// Puts a row's keys in the order of one digit. Keys with the same digit stay in order.
 // Assumes that every offset fits in 32 bits.
 // Template: long_sort.cu.j2
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, 3)
 sort_kernel4(
     const float* __restrict__ x, float* __restrict__ y, uint8* __restrict__ sorted_keys,
-    uint8* __restrict__ row_tallies, int k_size, int tiles, int side, int width) {
+    uint32* __restrict__ digit_counts, uint32* __restrict__ digit_sums,
+    uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift, int span_) {
   constexpr int THREADS = 256;
   const uint32 block = blockIdx.x;
+  constexpr int EACH = 16;
+  constexpr int TILE = THREADS * EACH;
   using Keys = PlainKeys<float, false, false>;
   using Key = Keys::Key;
-  const uint32 item = block * THREADS + threadIdx.x;
-  const uint32 row = item / k_size;
-  const uint32 rank = item % k_size;
-  if (row >= 1) return;
-  const auto sorted = reinterpret_cast<Keys::Stored*>(sorted_keys) +
-      (uint64(side) * 1 + row) * k_size;
-  const Key ranked = rank < k_size ? Key(sorted[rank]) : Keys::last();
-  const int k = rank;
-  const float ranked_value = Keys::value(ranked);
-  y[k] = ranked_value;
+  const uint32 row = block / tiles;
+  const uint32 tile = block % tiles;
+  constexpr int BITS = 8;
+  constexpr int OWN = 1;
+  using Memory = KeysInMemory<Keys>;
+  using Counts = DigitCounts<uint32, OWN>;
+  const auto digit_of = [&](Key key) { return uint32(Memory::bits_of(key) >> shift) % (1 << BITS); };
+  const Memory source = {reinterpret_cast<Memory::Bits*>(sorted_keys) +
+      (uint64(side) * 1 + row) * k_size};
+  const uint32 present = k_size;
+  const uint32 part_start = tile * span_, part_end = min(part_start + uint32(span_), present);
+  constexpr int GROUP = 16;
+  const uint32 groups = (tiles + GROUP - 1) / GROUP, group = tile / GROUP;
+
+  // For each part, the counts of its group's earlier parts. After those come the counts of each group.
+  Counts* const sums = reinterpret_cast<Counts*>(digit_sums) + row * (tiles + groups) * THREADS;
+
+  // Each digit's keys go after all the lower digits', and after its own in earlier parts.
+  Counts before = sums[tile * THREADS + threadIdx.x], next = {};
+  #pragma unroll 8
+  for (uint32 other = 0; other < groups; ++other) {
+    const Counts total = sums[(tiles + other) * THREADS + threadIdx.x];
+    next.add(total);
+    if (other < group) before.add(total);
+  }
+  __shared__ RadixTile<Key, THREADS, EACH, BITS, OWN> shared;
+  counts_to_starts(next, shared.warp_totals);
+  next.add(before);
+  const Memory sink = {reinterpret_cast<Memory::Bits*>(sorted_keys) +
+      (uint64(1 - side) * 1 + row) * k_size};
+  for (uint32 start = part_start; start < part_end; start += TILE) {
+    const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
+    Key keys[EACH];
+    #pragma unroll
+    for (int u = 0; u < EACH; ++u) {
+      keys[u] = first + u * 32 < present ? source.get<true>(first + u * 32) : Key{};
+    }
+    const uint32 chosen = (1ULL << min((max(present, first) - first + 31) / 32, uint32(EACH))) - 1;
+    const uint32 taken = shared.take(keys, chosen, digit_of, next);
+
+    // Neighbours now have the same digit, so they write side by side.
+    #pragma unroll
+    for (int u = 0; u < EACH; ++u) {
+      const uint32 slot = u * THREADS + threadIdx.x;
+      if (slot < taken) {
+        const Key own = shared.keys[slot];
+        sink.set(slot + shared.moves[digit_of(own)], own);
+      }
+    }
+  }
+}
+
+// Puts a row's keys in the order of one digit. Keys with the same digit stay in order.
+// Assumes that every offset fits in 32 bits.
+// Template: long_sort.cu.j2
+extern "C" __global__ void __launch_bounds__(256, 3)
+sort_kernel5(
+    const float* __restrict__ x, float* __restrict__ y, uint8* __restrict__ sorted_keys,
+    uint32* __restrict__ digit_counts, uint32* __restrict__ digit_sums,
+    uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift, int span_) {
+  constexpr int THREADS = 256;
+  const uint32 block = blockIdx.x;
+  constexpr int EACH = 16;
+  constexpr int TILE = THREADS * EACH;
+  using Keys = PlainKeys<float, false, false>;
+  using Key = Keys::Key;
+  const uint32 row = block / tiles;
+  const uint32 tile = block % tiles;
+  constexpr int BITS = 8;
+  constexpr int OWN = 1;
+  using Memory = KeysInMemory<Keys>;
+  using Counts = DigitCounts<uint32, OWN>;
+  const auto digit_of = [&](Key key) { return uint32(Memory::bits_of(key) >> shift) % (1 << BITS); };
+  const Memory source = {reinterpret_cast<Memory::Bits*>(sorted_keys) +
+      (uint64(side) * 1 + row) * k_size};
+  const uint32 present = k_size;
+  const uint32 part_start = tile * span_, part_end = min(part_start + uint32(span_), present);
+  constexpr int GROUP = 16;
+  const uint32 groups = (tiles + GROUP - 1) / GROUP, group = tile / GROUP;
+
+  // For each part, the counts of its group's earlier parts. After those come the counts of each group.
+  Counts* const sums = reinterpret_cast<Counts*>(digit_sums) + row * (tiles + groups) * THREADS;
+
+  // Each digit's keys go after all the lower digits', and after its own in earlier parts.
+  Counts before = sums[tile * THREADS + threadIdx.x], next = {};
+  #pragma unroll 8
+  for (uint32 other = 0; other < groups; ++other) {
+    const Counts total = sums[(tiles + other) * THREADS + threadIdx.x];
+    next.add(total);
+    if (other < group) before.add(total);
+  }
+  __shared__ RadixTile<Key, THREADS, EACH, BITS, OWN> shared;
+  const uint32 selected = counts_to_starts(next, shared.warp_totals);
+  next.add(before);
+  const auto place = [&](uint32 rank, Key ranked) {
+    if (rank >= k_size) return;
+    const int k = rank;
+    const float ranked_value = Keys::value(ranked);
+    y[k] = ranked_value;
+  };
+  for (uint32 rank = selected + tile * THREADS + threadIdx.x; rank < k_size; rank +=
+      tiles * THREADS) {
+    place(rank, Keys::last());
+  }
+  for (uint32 start = part_start; start < part_end; start += TILE) {
+    const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
+    Key keys[EACH];
+    #pragma unroll
+    for (int u = 0; u < EACH; ++u) {
+      keys[u] = first + u * 32 < present ? source.get<true>(first + u * 32) : Key{};
+    }
+    const uint32 chosen = (1ULL << min((max(present, first) - first + 31) / 32, uint32(EACH))) - 1;
+    const uint32 taken = shared.take(keys, chosen, digit_of, next);
+
+    // Neighbours now have the same digit, so they write side by side.
+    #pragma unroll
+    for (int u = 0; u < EACH; ++u) {
+      const uint32 slot = u * THREADS + threadIdx.x;
+      if (slot < taken) {
+        const Key own = shared.keys[slot];
+        place(slot + shared.moves[digit_of(own)], own);
+      }
+    }
+  }
 }

@@ -92,7 +92,20 @@ class Target:
     # The bytes of keys that a thread sorts, and that a block does.
     sort_bytes: int = 128
     block_sort_bytes: int = 32 * 1024
-    merge_bytes: int = 16 * 1024
+    # A longer row is sorted by digits of at most this many bits. A thread moves up to this many keys at a
+    # time, a block this many bytes of them, and this many blocks share a multiprocessor.
+    radix_bits: int = 9
+    radix_keys: int = 16
+    radix_bytes: int = 32 * 1024
+    radix_blocks: int = 3
+    # The blocks of a row add up their counts of digits in groups of this many.
+    radix_group: int = 16
+    # Each block counts the whole of a row of up to this many tiles, which takes less time than a launch.
+    recounted_tiles: int = 8
+    # A scatter sorts its entries if that is estimated to take less than this many times as long as otherwise.
+    grouping_loss: float = 1
+    # The bins whose starts one thread searches for at once.
+    searched_bins: int = 4
     # A row longer than this gives its first few by selection, and not by sorting.
     select_length: int = 256
     select_unroll: int = 16

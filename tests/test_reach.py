@@ -15,6 +15,7 @@ from tests.named_calls import NamedCall, call
 
 OWN = {
     "gated": formula("relu(sum(a * b, over=k)) * sum(a * c, over=k)", "T[m, n]", a="T[m, k]", b="T[n, k]", c="T[n, k]", types={"T": "floats"}),
+    "binned_max": formula("max(x, over=n, into=v, at=index, empty=0)", "float32[v]", x="float32[n]", index="int16[n]", sizes={"v": 600}),
     "masked_mode": formula("argmode(x, over=k, where=x != 1)", "int64[i]", x="int16[i, k]"),
     "masked_order": formula("argmode(x, over=k, where=x != 1) + median(x, over=k, where=x != 1, empty=0)", "float64[i]", x="T[i, k]", types={"T": ["int16", "float32"]}),
     "masked_top": formula("argtop(x, over=k, into=j, where=x != 1)", "int64[i, j]", x="float16[i, k]", sizes={"j": 3}),
@@ -70,6 +71,9 @@ CALLS = [
     call("median", x="int16[1, 7]"),
     call("sort", x="int16[2049]"),
     call("sort", x="bool[1, 16, 7]"),
+    call("median", x="uint8[700]"),
+    call(OWN["binned_max"], x="float32[900]", index="int16[900]", target={"grouping_loss": 1e9}),
+    call(OWN["binned_max"], x="float32[90]", index="int16[90]", target={"grouping_loss": 1e9}, cpu=True),
     call("top_k", x="uint16[1, 6144]"),
     call("top_k", x="bfloat16[28, 8, 17]", axis=(0, 2)),
     call("cumsum", x="uint8[1, 770]", real=True),

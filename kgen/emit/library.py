@@ -20,6 +20,7 @@ _FILES = (
     "scans",
     "keys",
     "sorts",
+    "radix",
     "copies",
     "chunks",
     "tensor_cores",

@@ -34,6 +34,10 @@ LOOPS_LOCALS = """
     half height leaf prefetch_ahead rest row_batches row_start row_stop steps threaded vector_exp width
 """
 COLUMN_SCAN_LOCALS = "exists is_last next row_states strip strip_cells"
+LONG_SORT_LOCALS = """
+    digit_of group groups is_last members next of_part part_end part_start place present sink source sums
+    tables taken total
+"""
 PRODUCT_LOCALS = """
     batch_start column corner depth end_column end_term filled first_column first_row first_term group_row
     later line matrix present ring side steps sum sum_column sum_row term tiles values wanted warp warp_column

@@ -7,9 +7,12 @@ from kgen.emit.printer import Scope
 from kgen.emit.spelling import Code, c_type, is_half, spell_element
 from kgen.ir.nodes import TRUE
 from kgen.lower.nest import Pick
+from kgen.schedule.long_sorts import LongSort
 from kgen.schedule.loops import Loops
-from kgen.schedule.orders import LongSort, Select, TeamSort, TeamTop
+from kgen.schedule.orders import Select, TeamSort, TeamTop
 from kgen.schedule.pairs import PairTiles
+from kgen.schedule.starts import Starts
+from kgen.tile.kernel import DIGIT_SUMS, DIGITS, INDICES, TALLIES
 
 
 def describe_top(scope: Scope, tiling: TeamTop) -> dict[str, Any]:
@@ -24,19 +27,21 @@ def describe_top(scope: Scope, tiling: TeamTop) -> dict[str, Any]:
 
 
 def describe_long_sort(scope: Scope, tiling: LongSort) -> dict[str, Any]:
-    described, phase = describe_order(scope, tiling), tiling.phase
-    uses_tally = (
-        phase in ("clear", "longest", "first")
-        or tiling.bins > 0
-        or (described["counts_selected"] and phase != "merge")
-        or (described["wants_mode"] and phase == "finish")
-    )
-    return described | {"uses_tally": uses_tally}
+    described, radix, symbols = describe_order(scope, tiling), tiling.radix, scope.symbols
+    written = {buffer.name: symbols.buffer(buffer) for buffer in symbols.kernel.writes}
+    # The first pass's move tells the later kernels how many keys the mask left.
+    shares_count = radix and described["mask"] and not (radix.is_first and tiling.phase == "digits")
+    return described | {
+        "uses_tally": TALLIES in written and bool(tiling.bins or shares_count or not radix),
+        "sorted_indices": written.get(INDICES),
+        "digit_counts": written.get(DIGITS),
+        "digit_sums": written.get(DIGIT_SUMS),
+    }
 
 
 def describe_order(
     scope: Scope,
-    tiling: TeamSort | TeamTop | Select | LongSort | Loops | PairTiles,
+    tiling: TeamSort | TeamTop | Select | LongSort | Starts | Loops | PairTiles,
     reading: Scope | None = None,
 ) -> dict[str, Any]:
     """`reading` is the block in which an element is worked out."""

@@ -7,7 +7,14 @@ from functools import cached_property
 from itertools import accumulate
 
 from kgen.dtypes import BOOL, INT64, DType
-from kgen.emit.names import COLUMN_SCAN_LOCALS, LOOPS_LOCALS, PAIRS_LOCALS, PRODUCT_LOCALS, Names
+from kgen.emit.names import (
+    COLUMN_SCAN_LOCALS,
+    LONG_SORT_LOCALS,
+    LOOPS_LOCALS,
+    PAIRS_LOCALS,
+    PRODUCT_LOCALS,
+    Names,
+)
 from kgen.emit.spelling import (
     Code,
     c_type,
@@ -23,6 +30,7 @@ from kgen.ir.nodes import TRUE, Apply, Cast, Const, Node, Owner, Reducer, Slot, 
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Buffer, Field, Fold, Read, Scalar, Store
 from kgen.schedule.contract import Contract
+from kgen.schedule.long_sorts import LongSort
 from kgen.schedule.loops import Loops
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.scans import ColumnScan
@@ -35,6 +43,7 @@ _LONGEST = 56
 _LOCALS: dict[type, str] = {
     Contract: PRODUCT_LOCALS,
     Loops: LOOPS_LOCALS,
+    LongSort: LONG_SORT_LOCALS,
     PairTiles: PAIRS_LOCALS,
     ColumnScan: COLUMN_SCAN_LOCALS,
 }

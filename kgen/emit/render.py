@@ -28,12 +28,14 @@ from kgen.lang.program import BoundSpec
 from kgen.resources import TEMPLATES
 from kgen.runtime import cache as disk
 from kgen.schedule.contract import Contract
+from kgen.schedule.long_sorts import LongSort
 from kgen.schedule.loops import Loops
 from kgen.schedule.maps import Map, Plain
-from kgen.schedule.orders import LongSort, Select, TeamSort, TeamTop
+from kgen.schedule.orders import Select, TeamSort, TeamTop
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan
+from kgen.schedule.starts import Starts
 from kgen.schedule.transposes import SkewedTile, Tile
 from kgen.target import PACK_BYTES
 from kgen.tile.kernel import BINS, CELLS, COUNTERS, KEYS, PARTIALS, TALLIES, Kernel
@@ -54,6 +56,7 @@ _SKELETONS: dict[type, tuple[str, Any]] = {
     PairTiles: ("pairs.cu.j2", describe_pairs),
     Loops: ("loops.cpp.j2", describe_loops),
     LongSort: ("long_sort.cu.j2", describe_long_sort),
+    Starts: ("starts.cu.j2", describe_order),
 }
 
 

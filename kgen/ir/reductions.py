@@ -42,5 +42,7 @@ BUILTINS = {
     "argtop": _picking("into", orders=True, index=True),
     # The sum of the products of two operands. Passes make it, and specs cannot call it.
     "dot": Builtin(arity=2),
+    # For each rank, how many of a row's rising integers are below its number. Only passes make this too.
+    "starts": Builtin(orders=True),
 }
-PUBLIC_REDUCTIONS = {name: builtin for name, builtin in BUILTINS.items() if name != "dot"}
+PUBLIC_REDUCTIONS = {name: builtin for name, builtin in BUILTINS.items() if name not in ("dot", "starts")}

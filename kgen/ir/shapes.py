@@ -13,8 +13,41 @@ Shape = tuple[int, ...]
 Dim = tuple[str, int]
 
 
+def sorted_axis(axes: Iterable[str]) -> str:
+    """An axis that passes may add, with one place for each point of these. Its name gives its length."""
+    return ":".join(["sorted", *axes])
+
+
+def edges_axis(axes: Iterable[str]) -> str:
+    """Likewise, with one more place."""
+    return ":".join(["edges", *axes])
+
+
+def is_derived(axis: str) -> bool:
+    return ":" in axis
+
+
+class _Lengths(dict[str, Shape]):
+    def __missing__(self, axis: str) -> Shape:
+        if not is_derived(axis):
+            raise KeyError(axis)
+        kind, *axes = axis.split(":")
+        return (math.prod(length for own in axes for length in self[own]) + (kind == "edges"),)
+
+
+class _Sizes(dict[str, int]):
+    def __init__(self, lengths: Mapping[str, Shape]) -> None:
+        super().__init__((axis, math.prod(own)) for axis, own in lengths.items())
+        self.lengths = lengths
+
+    def __missing__(self, axis: str) -> int:
+        return math.prod(self.lengths[axis])
+
+
 @dataclass(frozen=True)
 class Shapes:
+    """`lengths` and `sizes` list the spec's axes, and also answer for those derived from them."""
+
     lengths: Mapping[str, Shape]
     # What each dimension of each input and output is. None is a 1 that broadcasts or was kept.
     dims: Mapping[str, tuple[Dim | None, ...]]
@@ -22,6 +55,9 @@ class Shapes:
     compounds: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # The axes whose length is what the others leave of such a dimension, with its input and its place.
     solved: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "lengths", _Lengths(self.lengths))
 
     @classmethod
     def of_dimensions(
@@ -37,7 +73,7 @@ class Shapes:
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        return {axis: math.prod(lengths) for axis, lengths in self.lengths.items()}
+        return _Sizes(self.lengths)
 
     def spanning(self, axes: Iterable[str]) -> frozenset[str]:
         """Those of the axes whose length is not 1."""

@@ -51,6 +51,8 @@ class Widths:
                 return node.stored.limits
             case RowOp():
                 count = math.prod(sizes[axis] for axis in node.over)
+                if node.how == "starts":
+                    return 0, count
                 if node.gives_index:
                     return hull((0, max(count - 1, 0)), known[node.empty] if node.empty else (0, 0))
                 if node.how not in ("sum", "dot"):

@@ -88,8 +88,8 @@ class Inliner:
         self.program, self.shapes, self.scalars, self.views = program, shapes, scalars, views
         self.extents = {
             loop_name((axis, i)): length
-            for axis, lengths in shapes.lengths.items()
-            for i, length in enumerate(lengths)
+            for axis in (*shapes.lengths, *program.axes)
+            for i, length in enumerate(shapes.lengths[axis])
             if length != 1
         }
         self.ranges = Ranges(self.extents, scalars)

@@ -134,8 +134,9 @@ class Sorted(Node):
         return (self.value.axes | (self.where or self.value).axes) - self.position.axes
 
 
-# The first three are of the element at a rank, and the others of the whole row.
-Picked = Literal["value", "index", "found", "mode", "argmode", "lower", "upper", "last", "selected"]
+# The first three are of the element at a rank. `start` counts the elements that are below the rank's number,
+# in a row that comes sorted. The others are of the whole row.
+Picked = Literal["value", "index", "found", "start", "mode", "argmode", "lower", "upper", "last", "selected"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -48,7 +48,7 @@ class Ranges:
                 return node.range(self.extents)
             case Read():
                 return node.buffer.dtype.limits
-            case Pick(source=Sorted() as source) if node.what in ("index", "argmode", "selected"):
+            case Pick(source=Sorted() as source) if node.what in ("index", "start", "argmode", "selected"):
                 return 0, math.prod(self.extents[loop] for loop in source.position.axes)
             case Pick(source=Sorted() as source) if node.what != "found":
                 return source.key.limits

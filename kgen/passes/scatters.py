@@ -42,13 +42,13 @@ _EXTREMES = {"max": -math.inf, "min": math.inf}
 
 def find_scatters(program: Program, costs: Costs) -> Program:
     def change(_: Node, node: Node) -> Node:
-        return (isinstance(node, Reduce) and _as_scatter(program, costs, node)) or node
+        return (isinstance(node, Reduce) and as_scatter(program, costs, node)) or node
 
     has_equality = any(is_call(node, "equal", "not_equal") for node in program.nodes)
     return program.rewritten(change) if has_equality else program
 
 
-def _as_scatter(program: Program, costs: Costs, written: Reduce) -> Scatter | None:
+def as_scatter(program: Program, costs: Costs, written: Reduce) -> Scatter | None:
     if not costs.size(written.axes.union(written.over)) or terms_of(written):
         return None
     node = _with_whole_mask(written)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from kgen.ir.program import Program
+from kgen.passes.binned_orders import order_within_bins
 from kgen.passes.bounds import bound_axes
 from kgen.passes.canonical import canonical
 from kgen.passes.contractions import normalise_contractions
@@ -21,6 +22,7 @@ PASSES: tuple[Pass, ...] = (
     means_to_sums,
     gather_masks,
     find_scatters,
+    order_within_bins,
     choose_scatter_methods,
     normalise_contractions,
     unroll_short_axes,

@@ -9,8 +9,8 @@ from kgen.lower.loops import label_of
 from kgen.lower.nest import Access, Fold, Read, Store, where_of
 from kgen.lower.products import find_product
 from kgen.schedule.contract import Contract
+from kgen.schedule.long_sorts import LongSort
 from kgen.schedule.maps import Map
-from kgen.schedule.orders import LongSort
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan

@@ -88,6 +88,9 @@ def plan_loops(job: Job) -> Step:
     if nest.sorted:
         ordering = Ordering(job)
         tiling = Loops(ordering.order.results, order=ordering.order)
+        if "start" in ordering.picks:
+            reason = "A thread walks each sorted row, and notes where each bin starts."
+            return job.launches(tiling, blocks=1, threads=threads, reason=reason), {}
         reason = "A thread sorts each row."
         launches = job.launches(
             tiling, blocks=1, threads=threads, reason=reason, workspace=(Buffer(KEYS, UINT8),)
@@ -138,7 +141,8 @@ def plan_loops(job: Job) -> Step:
     steps = ("chunks", ceil_div(nest.extents[parallel[-1]], lanes)) if across else None
     results = replace(job.walk(parallel, "results", steps), vector=lanes if across else 1)
     batches = job.walk(row, "batches", ("batches", ceil_div(run, batch)))
-    stepped = tuple(f for f in folds if along and f.reducer.ordered and f.reducer.sweeps and not f.where)
+    unmasked = (fold for fold in folds if not (fold.where or fold.bounded))
+    stepped = tuple(f for f in unmasked if along and f.reducer.ordered and f.reducer.sweeps)
     # A selection compiles to masked loads, which some processors' prefetchers cannot follow.
     selects = along and any(fold.reducer.ordered for fold in folds)
     reads = (a for a in job.major if isinstance(a, Read) and a.gather is None and a.axes <= {*parallel, *row})

@@ -1,15 +1,14 @@
 """Plans for nests that need their rows in order. The method follows the length of a row."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
 
-from kgen.dtypes import UINT8, UINT32
+from kgen.dtypes import UINT8
 from kgen.formulas import gcd
 from kgen.ir.nodes import walk
 from kgen.lower.nest import Buffer, Pick, Read
 from kgen.target import PACK_BYTES
-from kgen.tile.job import Job, Launch, Step, ceil_div, in_position_order, power_above, power_below
-from kgen.tile.kernel import BINS, KEYS, TALLIES, Moves, Tiling
+from kgen.tile.job import Job, Launch, Step, ceil_div, power_above, power_below
+from kgen.tile.kernel import KEYS, Tiling
 from kgen.tile.packing import WORD, Packing, best_packing, fastest
 from kgen.tile.walks import WARP, Int, Walk
 
@@ -19,10 +18,6 @@ _FEWEST_EACH = 8
 _WARP_BLOCK = 128
 # Indices below this fit in a word beside a 16-bit key and the sign of zero.
 _NARROW_LENGTH = 2**15
-_TALLY_BYTES = 32
-# Counting pays once a row is this many times as long as its bins. A block counts this many tiles.
-_FILLS_BINS = 4
-_COUNTED_TILES = 8
 _CHUNKS_FOR_EACH_PART = 8
 
 
@@ -81,45 +76,14 @@ class Select(Tiling):
     sink: Int
 
 
-@dataclass(frozen=True)
-class LongSort(Tiling):
-    """One phase of a merge sort through memory, and of what is then picked from the sorted rows."""
-
-    order: Order
-    phase: Literal["clear", "count", "runs", "merge", "longest", "first", "finish"]
-    each: int
-    tiles: Int
-    # Which half of KEYS has the sorted runs, and the tiles in one of them.
-    side: Int
-    width: Int
-    # A row whose keys span no more than this is counted, and not sorted. 0 if none is.
-    bins: int
-
-    @property
-    def skips_counted_rows(self) -> bool:
-        return self.bins > 0 and self.phase in ("runs", "merge")
-
-    def moves(self) -> Moves:
-        phase = self.phase
-        reads_keys = phase in ("merge", "longest") or (phase == "finish" and self.order.ranks is not None)
-        workspace = {
-            KEYS: (reads_keys / 2, (phase in ("runs", "merge")) / 2),
-            BINS: (phase in ("count", "longest"), phase in ("clear", "count")),
-        }
-        skips = phase == "first" or self.skips_counted_rows
-        return Moves(phase in ("count", "runs", "first"), phase == "finish", workspace, skips)
-
-
-def plan_order(job: Job) -> Step:
-    planner = Ordering(in_position_order(job))
-    length, target = planner.length, job.target
+def plan_in_registers(planner: "Ordering") -> Step | None:
+    """Unless the rows are too long for that."""
+    length, target = planner.length, planner.job.target
     if planner.suits_team_top:
         return planner.team_top()
     if planner.order.ranks and planner.wanted <= WARP and length > target.select_length:
         return planner.select()
-    return (
-        planner.team_sort() if length * planner.key_bytes <= target.block_sort_bytes else planner.long_sort()
-    )
+    return planner.team_sort() if length * planner.key_bytes <= target.block_sort_bytes else None
 
 
 def golden_hop(count: int) -> int:
@@ -237,40 +201,3 @@ class Ordering:
             if parts == 1:
                 return launches, {KEYS: end * self.key_bytes} if end else {}
             count, source, end = parts * WARP, end, end + self.rows * parts * WARP
-
-    def long_sort(self) -> Step:
-        job, target, key = self.job, self.job.target, self.source.key
-        self.order = replace(self.order, narrow=False)
-        threads = target.threads
-        each = power_below(target.merge_bytes // self.key_bytes // threads)
-        tiles = ceil_div(self.length, threads * each)
-        wants_mode = bool(self.picks & {"mode", "argmode"})
-        # A row that is counted is never sorted, so nothing else can be picked from it.
-        only_mode = wants_mode and self.picks <= {"mode", "argmode", "selected"}
-        counts = only_mode and not key.is_float and self.length * key.size >= _FILLS_BINS * target.bins * WORD
-        row_blocks, side, width = job.arg("tiles", 1), job.arg("side", 0), job.arg("width", 1)
-        stored = self.key_bytes if self.order.indexed else key.size
-        scratch = {KEYS: 2 * self.rows * self.length * stored, TALLIES: self.rows * _TALLY_BYTES}
-        scratch |= {BINS: self.rows * target.bins * WORD} if counts else {}
-        workspace = tuple(Buffer(name, UINT32 if name == BINS else UINT8) for name in scratch)
-
-        def phase(name: Any, per_row: int, blocks: int | None = None) -> list[Launch]:
-            job.values[row_blocks] = per_row
-            tiling = LongSort(self.order, name, each, row_blocks, side, width, target.bins * counts)
-            reason = f"Rows are too long for a block, so they are merged in memory: {name}."
-            return job.launches(
-                tiling,
-                blocks=blocks or self.rows * per_row,
-                threads=threads,
-                reason=reason,
-                workspace=workspace,
-            )
-
-        chunks = ceil_div(tiles, _COUNTED_TILES)
-        launches = phase("clear", 1) + (phase("count", chunks) if counts else []) + phase("runs", tiles)
-        while job.values[width] < tiles:
-            launches += phase("merge", tiles)
-            job.values[side], job.values[width] = 1 - job.values[side], 2 * job.values[width]
-        launches += phase("longest", tiles) if wants_mode else []
-        launches += phase("first", chunks) if "argmode" in self.picks else []
-        return launches + phase("finish", 1, ceil_div(self.rows * self.wanted, threads)), scratch

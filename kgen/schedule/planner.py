@@ -10,9 +10,9 @@ from kgen.lower.nest import Nest, Store, where_of
 from kgen.lower.splits import without_row
 from kgen.lower.stages import merge_exponential_sums, split_first_stage
 from kgen.schedule.crossings import plan_crossing
+from kgen.schedule.long_sorts import plan_order
 from kgen.schedule.loops import plan_loops
 from kgen.schedule.maps import plan_map, plan_plain
-from kgen.schedule.orders import plan_order
 from kgen.schedule.pairs import best_register_tile, plan_pairs, split_unfused_pairs
 from kgen.schedule.products import plan_products, split_unfused_product, with_masked_products
 from kgen.schedule.reductions import plan_rows

@@ -7,8 +7,9 @@ from itertools import combinations
 from kgen.call import Call
 from kgen.lower.nest import Read
 from kgen.schedule.contract import Contract
+from kgen.schedule.long_sorts import LongSort
 from kgen.schedule.loops import Loops
-from kgen.schedule.orders import LongSort, Select, TeamSort, TeamTop
+from kgen.schedule.orders import Select, TeamSort, TeamTop
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.planner import Plan
 from kgen.schedule.reductions import TeamReduce
@@ -34,7 +35,7 @@ PATHS = (
     "skewed tile", "joined tile", "top in registers",
     "cross folds by block", "cross folds by team", "pieces", "full block across rows", "cluster across rows",
     "straddling loads", "block scan across rows", "chained scan across rows",
-    "select", "select in parts", "merge sort", "counting",
+    "select", "select in parts", "radix sort", "recounted digits", "counting", "starts",
     "product in lanes", "product in warps", "product in warpgroups", "split floats", "split depth",
     "tiles by tensor_map", "tiles by async", "tiles by registers", "turned tiles", "turned results",
     "gathered windows", "held results", "stored parts", "several products", "joined tiles", "folded rows",
@@ -101,7 +102,8 @@ def paths(kernel: Kernel) -> Iterator[str]:
     elif isinstance(tiling, Select):
         yield "select" if tiling.is_last else "select in parts"
     elif isinstance(tiling, LongSort):
-        yield "counting" if tiling.phase == "count" else "merge sort"
+        yield "counting" if tiling.phase == "count" else "radix sort"
+        yield from ["recounted digits"] * bool(tiling.radix and tiling.radix.recounts)
     elif isinstance(tiling, Loops):
         yield "sorted rows" if tiling.order else f"lanes {'along' if tiling.along else 'across'} rows"
         yield from ["turned in the cache"] * bool(tiling.turn) + ["combined in pairs"] * bool(tiling.levels)

@@ -38,7 +38,10 @@ TOY = {
     "scratch_share": 1.0,
     "serial_scans": 24,
     "block_sort_bytes": 2048,
-    "merge_bytes": 1024,
+    "radix_keys": 4,
+    "radix_group": 2,
+    "recounted_tiles": 3,
+    "searched_bins": 2,
     "sort_bytes": 32,
     "select_length": 40,
     "select_unroll": 2,
@@ -77,6 +80,7 @@ TOY = {
 }
 _TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (
     {"index_limit": 0},
+    {"grouping_loss": 1e9},
     {"launch_cycles": 0, "product_side": 2, "inlined_instructions": 16},
     {"max_blocks": 2, "max_cluster": 2},
     {

@@ -50,6 +50,8 @@ def middles(x: Array, mask: Array) -> tuple[Array, Array]:
 
 
 def ordered(how: str, x: Array, mask: Array, descending: bool, wanted: int) -> Array:
+    if how == "starts":
+        return np.asarray((x[..., None] < np.arange(wanted)).sum(-2))
     if how in ("sort", "argsort"):
         order = order_of(x, mask, descending)
         return first_ranks(order if how == "argsort" else np.take_along_axis(x, order, -1), wanted)

@@ -43,6 +43,10 @@ inline unsigned __shfl_sync(unsigned, unsigned value, int lane, int line = __bui
 inline unsigned __ballot_sync(unsigned, bool vote, int line = __builtin_LINE()) {
   return kgen::kgen_shuffle(vote, -1, line);
 }
+inline unsigned lanes_alike(unsigned value, unsigned bit, int line = __builtin_LINE()) {
+  const unsigned set = __ballot_sync(~0u, value & bit, line);
+  return value & bit ? set : ~set;
+}
 inline void __syncwarp(int line = __builtin_LINE()) { kgen::kgen_warp_barrier(line); }
 inline void prefetch(const void*) {}
 // The bytes that are not wanted may be in a view's gaps, so they are made up, and never read.

@@ -17,6 +17,7 @@ _FILES = (
     "memory",
     "straddles",
     "teams",
+    "ragged",
     "scans",
     "keys",
     "sorts",

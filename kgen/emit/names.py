@@ -38,6 +38,10 @@ LONG_SORT_LOCALS = """
     digit_of group groups is_last members next of_part part_end part_start place present sink source sums
     tables taken total
 """
+RAGGED_LOCALS = """
+    column done first_row is_last is_last_block length others piece piece_length piece_start pieces place
+    present queued turn warp
+"""
 PRODUCT_LOCALS = """
     batch_start column corner depth end_column end_term filled first_column first_row first_term group_row
     later line matrix present ring side steps sum sum_column sum_row term tiles values wanted warp warp_column

@@ -13,6 +13,7 @@ from kgen.emit.names import (
     LOOPS_LOCALS,
     PAIRS_LOCALS,
     PRODUCT_LOCALS,
+    RAGGED_LOCALS,
     Names,
 )
 from kgen.emit.spelling import (
@@ -33,6 +34,7 @@ from kgen.schedule.contract import Contract
 from kgen.schedule.long_sorts import LongSort
 from kgen.schedule.loops import Loops
 from kgen.schedule.pairs import PairTiles
+from kgen.schedule.ragged import LongRows, ShortRows
 from kgen.schedule.scans import ColumnScan
 from kgen.tile.kernel import Kernel
 from kgen.tile.operands import Operand
@@ -46,6 +48,8 @@ _LOCALS: dict[type, str] = {
     LongSort: LONG_SORT_LOCALS,
     PairTiles: PAIRS_LOCALS,
     ColumnScan: COLUMN_SCAN_LOCALS,
+    ShortRows: RAGGED_LOCALS,
+    LongRows: RAGGED_LOCALS,
 }
 _MASK = Slot(BOOL, "arg", "is selected")
 

@@ -112,7 +112,7 @@ class Crossed:
 
 
 @dataclass
-class _Progress:
+class Progress:
     """What one part has loaded and worked out so far."""
 
     part: Part
@@ -123,7 +123,7 @@ class _Progress:
     crossed: dict[Fold, State] = field(default_factory=dict)
 
 
-class _Describer:
+class Describer:
     def __init__(self, scope: Scope, tiling: TeamReduce) -> None:
         self.tiling, self.nest = tiling, scope.symbols.kernel.nest
         nest = self.nest
@@ -137,7 +137,7 @@ class _Describer:
         self.row_part = Part(scope, tiling.results, self.lane, fixed, False, "row")
         self.scope = scope
         scope.known.update(self.row_part.known)
-        self.progress = self._parts()
+        self.progress = self.parts()
         self.row_stores = nest.row_stores
         # What the last pass over the row works out.
         self.last = [
@@ -145,7 +145,7 @@ class _Describer:
             *(c for fold in nest.cross_folds for c in fold.children),
         ]
 
-    def _parts(self) -> list[_Progress]:
+    def parts(self) -> list[Progress]:
         """A pass over the row. One that streams ends with a batch that may not be full."""
         tiling, packs = self.tiling, self.tiling.packs
         loops: list[tuple[Walk, str | None]]
@@ -158,16 +158,16 @@ class _Describer:
             loops = [(packs, "straddling_batches" if tiling.straddles else "whole_batches"), last]
         if tiling.edges:
             loops.append((tiling.edges, None if tiling.held else "single_steps"))
-        return [self._progress(walk, loop) for walk, loop in loops]
+        return [self.start(walk, loop) for walk, loop in loops]
 
     def _unrolled(self, scope: Scope, loops: Sequence[str]) -> list[Unrolled]:
         return self.lane.unrolled(scope, sorted(loops, key=lambda loop: loop != self.lane.loop))
 
-    def _progress(self, walk: Walk, loop: str | None) -> _Progress:
+    def start(self, walk: Walk, loop: str | None) -> Progress:
         looped, noun = loop not in ("single_steps", "last_steps"), "edge" if walk.skip else "pack"
         lane = self.lane if self.tiling.across else lane_of(walk)
         patches = [patch for patch in walk.patches if self.nest.along_row(patch.access)]
-        return _Progress(Part(self.scope, walk, lane, patches, looped, noun), walk.skip is None, loop)
+        return Progress(Part(self.scope, walk, lane, patches, looped, noun), walk.skip is None, loop)
 
     def _per_result(self) -> Scope:
         return self.lane.entered(self.scope) if self.tiling.across else self.scope.block()
@@ -190,7 +190,7 @@ class _Describer:
     def stage(self, number: int) -> Stage:
         scope, folds = self.scope, self.nest.stages[number]
         suffix = str(number + 1) if len(self.nest.stages) > 1 else ""
-        hoisted = self.hoist(child for fold in folds for child in fold.children)
+        hoisted = self.hoist(term for fold in folds for term in fold.terms)
         state = state_type(scope, folds, suffix)
         places = {fold: state.places(fold, state.state + self.subscript) for fold in folds}
         later = [
@@ -202,7 +202,7 @@ class _Describer:
         title = f"Stage {suffix}: {state.title}" if suffix else f"The state of {state.title}"
         return Stage(title, States(state, scope.symbols.names, steps, length), hoisted, batches)
 
-    def _begin(self, progress: _Progress) -> Batch:
+    def _begin(self, progress: Progress) -> Batch:
         loops = sorted(self.nest.row, key=lambda loop: loop != progress.part.lane.loop)
         blocks = self.numbering.blocks * self.tiling.held
         within = progress.part.lane.unrolled(self.scope, loops)
@@ -210,12 +210,12 @@ class _Describer:
             progress.part, self.result_loops, within, f"({blocks}TEAM)" if blocks else "TEAM", progress.loop
         )
 
-    def _element(self, progress: _Progress, around: Scope) -> Scope:
+    def _element(self, progress: Progress, around: Scope) -> Scope:
         inner = progress.part.entered(around)
         inner.known.update(progress.kept)
         return inner
 
-    def _finish(self, batch: Batch, progress: _Progress, used: set[Node]) -> Batch:
+    def _finish(self, batch: Batch, progress: Progress, used: set[Node]) -> Batch:
         batch.loads = progress.part.loads(used - progress.loaded)
         if batch.loop == "straddling_batches":
             batch.straddling = [r for r in batch.loads if r.patch.run and r.patch.alignment < WORD]
@@ -224,7 +224,7 @@ class _Describer:
         self.scope.used |= used
         return batch
 
-    def _batch(self, progress: _Progress, places: dict[Fold, State], later: Sequence[Node]) -> Batch:
+    def _batch(self, progress: Progress, places: dict[Fold, State], later: Sequence[Node]) -> Batch:
         batch, around = self._begin(progress), self.scope.block()
         around.used = set()
         elements = progress.part.walk.unroll * points(batch.loops)
@@ -249,10 +249,10 @@ class _Describer:
         batch.start = around.text()
         for i in range(max(len(sweeps) for _, _, sweeps, _ in ways)):
             now = [way for way in ways if i < len(way[2])]
-            again = [child for fold, _, sweeps, _ in ways if i + 1 < len(sweeps) for child in fold.children]
+            again = [term for fold, _, sweeps, _ in ways if i + 1 < len(sweeps) for term in fold.terms]
             inner = self._element(progress, around)
             self._keep(
-                progress, batch, inner, [c for fold, *_ in now for c in fold.children], [*again, *later]
+                progress, batch, inner, [term for fold, *_ in now for term in fold.terms], [*again, *later]
             )
             for fold, reducer, sweeps, state in now:
                 inner.take_in(fold, reducer, sweeps[i], state)
@@ -279,7 +279,7 @@ class _Describer:
         return self._finish(batch, progress, around.used)
 
     def _keep(
-        self, progress: _Progress, batch: Batch, inner: Scope, now: Sequence[Node], later: Sequence[Node]
+        self, progress: Progress, batch: Batch, inner: Scope, now: Sequence[Node], later: Sequence[Node]
     ) -> None:
         """Keeps in registers what is costly to work out, and is needed both now and later."""
 
@@ -303,7 +303,7 @@ class _Describer:
             progress.kept[node] = Code(name + "".join(f"[{variable}]" for variable, _ in levels))
             inner.lines.append(f"{progress.kept[node]} = {inner.known[node]};")
 
-    def storing(self, progress: _Progress) -> Batch:
+    def storing(self, progress: Progress) -> Batch:
         batch, inner = self._begin(progress), self._element(progress, self.scope)
         inner.used = set()
         self._share_with_cross_folds(inner)
@@ -331,7 +331,7 @@ class _Describer:
         scope, tiling, folds = self.scope, self.tiling, self.nest.cross_folds
         state, arrays, batches = state_type(scope, folds, "Cross"), [], []
         for progress, walk in zip(self.progress, crossing.walks, strict=True):
-            noun, batch = progress.part.noun, self._begin(self._progress(walk, None))
+            noun, batch = progress.part.noun, self._begin(self.start(walk, None))
             name, shared = (scope.symbols.names.of((n, noun), f"{n}_{noun}") for n in ("cross", "shared"))
             arrays.append(CrossStates(f"State{state.suffix}", name, shared, walk.unroll, points(batch.loops)))
             progress.crossed = {f: state.places(f, f"{name}[u]{subscript(batch.loops)}") for f in folds}
@@ -412,4 +412,4 @@ def _is_costly(node: Node) -> bool:
 
 
 def describe_reduce(scope: Scope, tiling: TeamReduce) -> dict[str, Any]:
-    return _Describer(scope, tiling).describe()
+    return Describer(scope, tiling).describe()

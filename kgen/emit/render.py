@@ -19,6 +19,7 @@ from kgen.emit.orders import describe_long_sort, describe_order, describe_top
 from kgen.emit.pairs import describe_pairs
 from kgen.emit.printer import Scope, Symbols
 from kgen.emit.products import describe_product, wgmma_forms
+from kgen.emit.ragged import describe_ragged
 from kgen.emit.reductions import describe_reduce
 from kgen.emit.scans import describe_column_scan, describe_scan
 from kgen.emit.spelling import c_type
@@ -33,12 +34,13 @@ from kgen.schedule.loops import Loops
 from kgen.schedule.maps import Map, Plain
 from kgen.schedule.orders import Select, TeamSort, TeamTop
 from kgen.schedule.pairs import PairTiles
+from kgen.schedule.ragged import LongRows, ShortRows
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan
 from kgen.schedule.starts import Starts
 from kgen.schedule.transposes import SkewedTile, Tile
 from kgen.target import PACK_BYTES
-from kgen.tile.kernel import BINS, CELLS, COUNTERS, KEYS, PARTIALS, TALLIES, Kernel
+from kgen.tile.kernel import BINS, CELLS, COUNTERS, KEYS, PARTIALS, QUEUE, TALLIES, Kernel
 from kgen.tile.walks import Patch, parts_of
 
 _SKELETONS: dict[type, tuple[str, Any]] = {
@@ -47,6 +49,8 @@ _SKELETONS: dict[type, tuple[str, Any]] = {
     Tile: ("tile.cu.j2", describe_tile),
     SkewedTile: ("skewed_tile.cu.j2", describe_skewed_tile),
     TeamReduce: ("reduce.cu.j2", describe_reduce),
+    ShortRows: ("short_rows.cu.j2", describe_ragged),
+    LongRows: ("long_rows.cu.j2", describe_ragged),
     TeamScan: ("scan.cu.j2", describe_scan),
     ColumnScan: ("column_scan.cu.j2", describe_column_scan),
     TeamSort: ("sort.cu.j2", describe_order),
@@ -152,6 +156,7 @@ def _render_kernel(kernel: Kernel, entry: str, portable: bool) -> str:
             cells=written.get(CELLS),
             sorted_keys=written.get(KEYS),
             tallies=written.get(TALLIES),
+            queue=written.get(QUEUE),
             bins=written.get(BINS),
             alignments=dict(_alignments(kernel, symbols)),
             **describe(Scope(symbols), kernel.tiling),

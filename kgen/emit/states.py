@@ -56,6 +56,8 @@ class States:
     steps: Sequence[Combine]
     # How many results the thread has, if it keeps them in an array.
     length: int | None = None
+    # Its kernel combines them by other means than those steps.
+    always_combines: bool = False
 
     @property
     def struct(self) -> str:
@@ -87,7 +89,7 @@ class States:
 
     @property
     def combines(self) -> bool:
-        return any(step.combines for step in self.steps)
+        return self.always_combines or any(step.combines for step in self.steps)
 
     @property
     def memories(self) -> list[str]:

@@ -4,6 +4,7 @@ for i:  y[i] = sum(x[e], over=e, where=start[i] <= e and e < start[i + 1] and x[
 for i:  y[i] = sum(x[e], over=e, start=clamp(start[i]), stop=clamp(start[i + 1]), where=x[e] > 0)
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -34,6 +35,8 @@ class Span:
     usual: int
     # It is read from memory, so nothing is known of how even it is.
     is_data: bool
+    # Each row's part of its operands lies where the data says, as in `x.at(e=start + slot)`.
+    is_packed: bool
 
     @property
     def axes(self) -> frozenset[str]:
@@ -83,7 +86,7 @@ def _filled(fold: Fold) -> tuple[Node, Node, Node] | None:
 def span_of(folds: Sequence[Fold], ranges: Ranges, longer_than: int) -> Span | None:
     """The narrowest that these folds over the same loops all have."""
     tests = [test for test in selection(folds[0]) if all(test in selection(fold) for fold in folds[1:])]
-    loops, operands = folds[0].loops, [child for fold in folds for child in fold.children]
+    loops, operands = folds[0].loops, [term for fold in folds for term in fold.terms]
     long = (loop for loop in loops if tests and ranges.extents[loop] > longer_than)
     spans = (span_along(loop, tests, operands, ranges, {*loops} - {loop}) for loop in long)
     return min(filter(None, spans), key=lambda span: span.usual / span.extent, default=None)
@@ -104,7 +107,16 @@ def span_along(
     is_data = any(isinstance(node, Read | Field | Pick) for node in walk([start, stop]))
     usual = _usual_length(loop, bounds, operands, ranges) if is_data else _middle_length(start, stop, ranges)
     left = tuple((test, all_of(own.rest)) for test, own in solved.items() if own)
-    return Span(loop, start, stop, left, extent, max(min(usual, extent), 1), is_data)
+    return Span(
+        loop,
+        start,
+        stop,
+        left,
+        extent,
+        max(min(usual, extent), 1),
+        is_data,
+        is_data and bool(_packed(loop, bounds, operands)),
+    )
 
 
 def _extent(loop: str, ranges: Ranges) -> Node:
@@ -124,23 +136,40 @@ def _middle_length(start: Node, stop: Node, ranges: Ranges) -> int:
     return middle(stop)[1] - middle(start)[0]
 
 
+def _packed(loop: str, bounds: Bounds, operands: Sequence[Node]) -> list[Read]:
+    reads = (node for node in walk(operands) if isinstance(node, Read) and node.gather and bounds.axes)
+    return [read for read in reads if read.gather and _sums_along(read.gather, loop, bounds.axes)]
+
+
+def _sums_along(gather: Node, loop: str, rows: frozenset[str]) -> bool:
+    """Whether an offset is a row's own plus the loop's index."""
+    parts = walk([gather], lambda node: isinstance(node, Read))
+    is_affine = all(
+        isinstance(node, Position)
+        for node in parts
+        if loop in node.axes and not isinstance(node, Apply | Cast)
+    )
+    return is_affine and gather.axes >= {loop, *rows}
+
+
 def _usual_length(loop: str, bounds: Bounds, operands: Sequence[Node], ranges: Ranges) -> int:
     """Rows that take their own parts of the same operands usually take each element about once."""
-    loops, extents = {loop, *bounds.axes}, ranges.extents
-    rows = Nest(extents, (), (), (), {}).points
+    extents = ranges.extents
+
+    def points(loops: Iterable[str]) -> int:
+        return max(math.prod(extents[loop] for loop in loops), 1)
 
     def elements(read: Read) -> int:
-        if read.gather is None or not read.gather.axes >= loops:
-            return rows(read.axes & loops)
-        low, high = ranges.where(read.guard)(read.gather)
-        return min(rows(loops), (high - low + 1) // rows(read.at.axes - loops))
+        low, high = ranges.where(read.guard)(read.gather or read.at)
+        return (high - low + 1) // points(read.at.axes - {loop, *bounds.axes})
 
-    reads = [node for node in walk(operands) if isinstance(node, Read) and loop in node.axes]
-    packed = [elements(read) for read in reads if read.gather and read.gather.axes >= loops]
-    if not bounds.axes or not (packed or (bounds.lower and bounds.upper)):
+    if packed := _packed(loop, bounds, operands):
+        return min(map(elements, packed)) // points(bounds.axes)
+    if not (bounds.axes and bounds.lower and bounds.upper):
         return extents[loop] // 2
-    dense = (elements(read) for read in reads if not (read.gather and read.gather.axes >= loops))
-    return max(min(packed, default=0), *dense, extents[loop]) // max(rows(bounds.axes), 1)
+    reads = (node for node in walk(operands) if isinstance(node, Read) and loop in node.at.axes)
+    shared = (points(bounds.axes - read.at.axes) for read in reads)
+    return extents[loop] // min(shared, default=points(bounds.axes))
 
 
 def _bounded(fold: Fold, span: Span) -> Fold:

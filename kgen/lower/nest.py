@@ -117,6 +117,11 @@ class Fold(Node):
     def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
         return inherited if self.running else inherited - set(self.loops)
 
+    @property
+    def terms(self) -> tuple[Node, ...]:
+        """What it needs at each point."""
+        return (*self.args, self.where) if self.where else self.args
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sorted(Node):

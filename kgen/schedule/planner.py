@@ -15,6 +15,7 @@ from kgen.schedule.loops import plan_loops
 from kgen.schedule.maps import plan_map, plan_plain
 from kgen.schedule.pairs import best_register_tile, plan_pairs, split_unfused_pairs
 from kgen.schedule.products import plan_products, split_unfused_product, with_masked_products
+from kgen.schedule.ragged import plan_ragged, ragged_span
 from kgen.schedule.reductions import plan_rows
 from kgen.schedule.scans import plan_scan
 from kgen.target import Target
@@ -54,6 +55,9 @@ def plan(
 
 
 def _steps(job: Job, tag: str) -> Iterator[Step]:
+    if any(ragged_span(job, folds) for folds in job.nest.stages):
+        yield from _steps_within_bounds(job, tag)
+        return
     job = with_masked_products(job, tag)
     nest = job.nest
     stored = _scratch_stored(nest, job.misalignment)
@@ -105,6 +109,17 @@ def _steps_along(job: Job, tag: str) -> Iterable[Step]:
     # A row that is too long to hold may be stored while its fold runs across the transposed nest.
     crossed = _one_pass_across(job.with_nest(transposed(online)), tag) if is_separable(online) else []
     return crossed or _steps_of_parts(job, split_first_stage(online, tag), tag)
+
+
+def _steps_within_bounds(job: Job, tag: str) -> Iterable[Step]:
+    """For ragged rows, of which each stage has kernels of its own."""
+    job = job.with_nest(merge_exponential_sums(job.nest))
+    if len(job.nest.stages) > 1:
+        return _steps_of_parts(job, split_first_stage(job.nest, tag), tag)
+    if not (span := ragged_span(job, job.nest.stages[0])):
+        return _steps(job, tag)
+    launches, scratch = plan_ragged(job, span)
+    return [(launches, {**scratch, **_scratch_stored(job.nest, job.misalignment)})]
 
 
 def _steps_across(job: Job, tag: str) -> Iterable[Step]:

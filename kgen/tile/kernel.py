@@ -14,6 +14,7 @@ from kgen.tile.operands import Operand
 from kgen.tile.walks import Arg, Int, Walk, parts_of
 
 PARTIALS, COUNTERS, CELLS = "block partials", "block counters", "atomic cells"
+QUEUE = "row queue"
 KEYS, TALLIES, BINS = "sorted keys", "row tallies", "row bins"
 INDICES, DIGITS, DIGIT_SUMS = "sorted indices", "digit counts", "digit sums"
 

@@ -104,8 +104,11 @@ class Packing:
 
     @cached_property
     def patches(self) -> tuple[Patch, ...]:
-        found = (self._patch(access) for access in self.accesses if self._can_patch(access))
+        found = filter(None, map(self.patch_of, self.accesses))
         return tuple(patch for patch in found if not _gather(patch.access) or self._saves_loads(patch))
+
+    def patch_of(self, access: Access) -> Patch | None:
+        return self._patch(access) if self._can_patch(access) else None
 
     def _saves_loads(self, patch: Patch) -> bool:
         """Whether a gather moves runs, or one element for all the points of a pack."""

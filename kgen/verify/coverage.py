@@ -12,6 +12,7 @@ from kgen.schedule.loops import Loops
 from kgen.schedule.orders import Select, TeamSort, TeamTop
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.planner import Plan
+from kgen.schedule.ragged import RaggedRows, ShortRows
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan
 from kgen.schedule.transposes import SkewedTile
@@ -35,6 +36,7 @@ PATHS = (
     "skewed tile", "joined tile", "top in registers",
     "cross folds by block", "cross folds by team", "pieces", "full block across rows", "cluster across rows",
     "straddling loads", "block scan across rows", "chained scan across rows",
+    "short ragged rows", "long ragged rows", "ragged columns",
     "select", "select in parts", "radix sort", "recounted digits", "counting", "starts",
     "product in lanes", "product in warps", "product in warpgroups", "split floats", "split depth",
     "tiles by tensor_map", "tiles by async", "tiles by registers", "turned tiles", "turned results",
@@ -89,6 +91,9 @@ def paths(kernel: Kernel) -> Iterator[str]:
         yield (
             f"{team} sort" if isinstance(tiling, TeamSort) else f"{'chained' if tiling.chain else team} scan"
         )
+    elif isinstance(tiling, RaggedRows):
+        yield f"{'short' if isinstance(tiling, ShortRows) else 'long'} ragged rows"
+        yield from ["ragged columns"] * tiling.team.across
     elif isinstance(tiling, TeamTop):
         yield "top in registers"
     elif isinstance(tiling, SkewedTile):

@@ -30,6 +30,8 @@ OWN = {
     "two_ways": kgen.define("two_ways", inputs={"x": "float32[n, k]"}, outputs={"y": "float32[n, k]", "total": "float32[k]"}, compute={"y": "x - mean(x, over=k)", "total": "sum(x * x, over=n)"}),
     "margins": kgen.define("margins", inputs={"x": "float32[n, k]"}, outputs={"rows": "float32[n]", "columns": "float32[k]"}, compute={"rows": "max(x, over=k)", "columns": "var(x, over=n)"}),
     "column_sums": kgen.define("column_sums", inputs={"x": "float32[n, k]"}, outputs={"y": "float32[n, k]", "total": "float32[k]"}, compute={"y": "abs(x)", "total": "sum(x, over=n)"}),
+    "segments": formula("sum(x, over=e, where=9 * start <= e < 9 * start.at(i=i + 1, outside=99))", "float32[i, d]", x="float32[e, d]", start="int32[i]"),
+    "segment_totals": formula("sum(x, over=(d, e), where=9 * start <= e < 9 * start.at(i=i + 1, outside=99))", "float32[i]", x="float32[d, e]", start="int32[i]"),
     "spreads": formula("var(a - b, over=k)", "float32[m, n]", a="float32[m, k]", b="float32[k, n]"),
     "two_channels": formula("x - max(x, over=k)", "float32[k, c]", x="float32[k, c]", sizes={"c": 2}),
     "window": formula("sum(x.at(i=i + r - 1, outside=0) * x.at(j=j + 1, outside=1), over=r)", "float32[i, j]", x="float32[i, j]", sizes={"r": 3}),
@@ -135,6 +137,12 @@ CALLS = [
     call("cumsum", x="float32[16, 32]", cpu=True),
     call("to_tensor", image="uint16[3, 28, 2, 48]", cpu=True),
     call(OWN["masked_order"], x="int16[5, 96]", cpu=True),
+    call(OWN["segments"], x="float32[300, 12]", start="int32[20]"),
+    call(OWN["segments"], x="float32[300, 128]", start="int32[20]"),
+    call(OWN["segments"], x="float32[30, 1]", start="int32[20]", target={"ragged_batches": 99}),
+    call(OWN["segment_totals"], x="float32[3, 300]", start="int32[20]"),
+    call(OWN["segments"], x="float32[300, 12]", start="int32[20]", cpu=True),
+    call(OWN["segment_totals"], x="float32[3, 300]", start="int32[20]", cpu=True),
 ]  # fmt: skip
 
 

@@ -2,6 +2,7 @@
 #pragma once
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <vector>
 
 namespace kgen {
@@ -31,10 +32,11 @@ struct Region {
   }
 };
 
-// Who made an access, and after how many of its block's barriers.
+// Who made an access, and after how many of its warp's barriers and of its block's.
 struct Stamp {
   uint32_t launch = 0, block = 0;
-  int32_t thread = -1;
+  int16_t thread = -1;
+  uint16_t warp_barriers = 0;
   uint32_t barriers = 0;
 };
 
@@ -42,6 +44,33 @@ struct Stamp {
 struct Ordering {
   Stamp fenced, released;
   bool has_atomic = false, acquired = false;
+};
+
+// The same for warps that hand work to each other without their blocks.
+struct WarpOrderings {
+  struct Warp {
+    Stamp fenced, released, atomic, acquired;
+  };
+  std::map<std::pair<uint32_t, int>, Warp> warps;
+
+  void fence(const Stamp& now) {
+    Warp& warp = warps[{now.block, now.thread / 32}];
+    warp.fenced = now;
+    if (warp.atomic.thread == now.thread) warp.acquired = now;
+  }
+  void atomic(const Stamp& now) {
+    const auto warp = warps.find({now.block, now.thread / 32});
+    if (warp == warps.end() || warp->second.fenced.thread != now.thread) return;
+    warp->second.released = warp->second.fenced, warp->second.atomic = now;
+  }
+  bool orders(const Stamp& last, const Stamp& now) const {
+    const auto writer = warps.find({last.block, last.thread / 32}), reader = warps.find({now.block, now.thread / 32});
+    if (writer == warps.end() || reader == warps.end()) return false;
+    return precedes(last, writer->second.released) && precedes(reader->second.acquired, now);
+  }
+  static bool precedes(const Stamp& a, const Stamp& b) {
+    return a.thread >= 0 && b.thread >= 0 && int16_t(b.warp_barriers - a.warp_barriers) >= (a.thread != b.thread);
+  }
 };
 
 // An access to shared memory. Threads are numbered across their cluster, and time counts barriers.
@@ -95,9 +124,10 @@ inline const char* check_shared(SharedByte& byte, Touch now, const Clock& seen, 
   return nullptr;
 }
 
-inline const char* check_global(Stamp& last, const Stamp& now, bool write, const std::vector<Ordering>& blocks) {
+inline const char* check_global(Stamp& last, const Stamp& now, bool write, const std::vector<Ordering>& blocks,
+                                const WarpOrderings& warps) {
   if (!write && last.thread < 0) return "uninitialised read";
-  if (last.thread >= 0 && last.launch == now.launch) {
+  if (last.thread >= 0 && last.launch == now.launch && !warps.orders(last, now)) {
     if (last.block == now.block) {
       if (last.thread != now.thread && last.barriers == now.barriers) {
         return "race: another thread wrote here, with no barrier since";

@@ -75,7 +75,8 @@ void access(const void* pointer, int size, bool write, void* code) {
     if (region.role == Region::INPUT || region.role == Region::ZEROED) return;
     Stamp* const stamps = &run.writes[r][(address - region.begin) / region.item_size];
     for (int i = 0; i * region.item_size < size; ++i) {
-      if (const char* what = check_global(stamps[i], run.now, write, run.orderings)) fail(what, code, r, address, write);
+      const char* const what = check_global(stamps[i], run.now, write, run.orderings, run.warp_orderings);
+      if (what) fail(what, code, r, address, write);
     }
     return;
   }
@@ -156,6 +157,7 @@ void run_launches(const Launch* launches, int launch_count, unsigned seed) {
     run.now.launch = i;
     run.cluster.resize(launch.cluster);
     run.orderings.assign(launch.blocks, {});
+    run.warp_orderings = {};
     order.resize(launch.blocks / launch.cluster);
     std::iota(order.begin(), order.end(), 0);
     std::shuffle(order.begin(), order.end(), random);
@@ -198,6 +200,7 @@ unsigned kgen_shuffle(unsigned value, int lane, int line) {
 
 void kgen_warp_barrier(int line) {
   together([](void* const*) { synchronise(cluster_thread() / WARP, 1); }, nullptr, line, CALLER);
+  run.now.warp_barriers = ++run.fiber->warp_barriers;
 }
 void kgen_load_matrices(MatrixLoad* load, int line) { together(load_matrices, load, line, CALLER); }
 void kgen_mma(Product* product, int line) { together(mma, product, line, CALLER); }
@@ -247,6 +250,7 @@ void kgen_fence() {
   Ordering& ordering = run.orderings[run.now.block];
   ordering.fenced = run.now;
   ordering.acquired = ordering.has_atomic;
+  run.warp_orderings.fence(run.now);
 }
 
 // Blocks run one after another, so what is not there yet never will be.
@@ -257,6 +261,7 @@ void kgen_atomic(void* address, int size) {
   Ordering& ordering = run.orderings[run.now.block];
   if (ordering.fenced.thread == run.now.thread) ordering.released = ordering.fenced;
   ordering.has_atomic = true;
+  run.warp_orderings.atomic(run.now);
 }
 
 const void* kgen_in_cluster_block(const void* shared, int rank) {

@@ -41,6 +41,7 @@ struct Fiber {
   jmp_buf start, resume;
   char* stack;
   bool started, is_early;
+  uint16_t warp_barriers;
   Wait wait;
   int line;
   void* code;
@@ -76,6 +77,7 @@ struct {
   Fault* fault;
   std::vector<std::vector<Stamp>> writes;
   std::vector<Ordering> orderings;
+  WarpOrderings warp_orderings;
   std::vector<Block> cluster;
   std::vector<Fiber*> fibers;
   Block* block;
@@ -104,6 +106,7 @@ char* library_base(const void* address) {
 void fiber_main() {
   if (!_setjmp(run.fiber->start)) _longjmp(run.scheduler, 1);
   run.fiber->is_early = run.launch->starts_early;
+  run.now.warp_barriers = run.fiber->warp_barriers = 0;
   try {
     run.launch->entry(run.launch->arguments);
   } catch (const std::bad_alloc&) {
@@ -117,7 +120,7 @@ void fiber_main() {
 void add_fiber() {
   void* const stack = mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
   if (stack == MAP_FAILED) throw std::bad_alloc();
-  run.fibers.push_back(run.fiber = new Fiber);
+  run.fibers.push_back(run.fiber = new Fiber{});
   run.fiber->stack = static_cast<char*>(stack);
   ucontext_t context;
   getcontext(&context);
@@ -135,6 +138,7 @@ void remove_fibers() {
 void resume(int thread) {
   Fiber* const fiber = run.fiber = run.block->fibers[thread];
   run.now.thread = thread;
+  run.now.warp_barriers = run.block->fibers[thread]->warp_barriers;
   const bool started = fiber->started;
   fiber->started = run.progressed = true;
   if (!_setjmp(run.scheduler)) _longjmp(started ? fiber->resume : fiber->start, 1);

@@ -53,6 +53,20 @@ struct QueuedRows {
   }
 };
 
+//: warp_arrives_last
+// Whether every other warp has been here. The last to arrive sees all that they wrote before.
+__device__ inline bool warp_arrives_last(uint32* counter, uint32 warps) {
+  bool is_last = false;
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) {
+    __threadfence();
+    is_last = atomicInc(counter, warps - 1) == warps - 1;  // Wraps to 0 for the next launch.
+    __threadfence();
+  }
+  __syncwarp();
+  return __ballot_sync(0xffffffff, is_last);
+}
+
 //: Pieces
 // The pieces of one row, which warps have reduced. They combine as a tree whose shape timing cannot change:
 // of every FAN_IN neighbours, the last to arrive combines them all and goes on.
@@ -75,19 +89,13 @@ struct Pieces {
       const uint32 first = piece - piece % (gap * FAN_IN);
       const uint32 group = min((count - first - 1) / gap + 1, uint32(FAN_IN));
       if (group == 1) continue;
-      __syncwarp();
       #pragma unroll
       for (int r = 0; r < RESULTS; ++r) {
         if (lane < LANES) states_of<RESULTS, State>(piece)[r * LANES] = own[r];
         own[r] = nothing;
       }
-      __threadfence();
-      __syncwarp();
-      // Only one group has this piece as its second. The counter wraps to 0 for the next launch.
-      uint32* const counter = counters + first_slot + (first + gap) * apart;
-      if (!__ballot_sync(0xffffffff, lane == 0 && atomicInc(counter, group - 1) == group - 1)) return false;
-      __threadfence();
-      __syncwarp();
+      // Only one group has this piece as its second.
+      if (!warp_arrives_last(counters + first_slot + (first + gap) * apart, group)) return false;
       #pragma unroll 4
       for (uint32 other = lane / LANES; other < group; other += 32 / LANES) {
         const State* const states = states_of<RESULTS, State>(first + other * gap);
@@ -97,6 +105,7 @@ struct Pieces {
       #pragma unroll
       for (int r = 0; r < RESULTS; ++r) own[r] = combine_members<LANES, 32 / LANES>(own[r], combine);
       piece = first;
+      __syncwarp();
     }
     return true;
   }

@@ -19,6 +19,8 @@ RangeOf = Callable[[Node], Range]
 # A sum of values, each with its factor. A number is a multiple of ONE.
 Terms = Mapping[Node, int]
 ONE = constant(1)
+# Bounds that leave less than one point in this many decide how a kernel is laid out.
+SPARSE = 4
 
 _MIRRORED = {
     "less": "greater",

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kgen.dtypes import BOOL, INT64
-from kgen.ir.bounds import Bounds, Terms, all_of, solve
+from kgen.ir.bounds import SPARSE, Bounds, Terms, all_of, solve
 from kgen.ir.nodes import TRUE, Apply, Cast, Node, Size, apply, cast, conjuncts, is_call, rewrite, walk
 from kgen.lower.loops import axes_of, label_of
 from kgen.lower.nest import Field, Fold, HostValue, Nest, Pick, Position, Read, Scalar, position
@@ -17,8 +17,6 @@ from kgen.lower.ranges import Ranges
 
 # These built-ins do not notice an element that equals the first field of their empty state.
 _NEUTRAL = ("sum", "prod", "min", "max", "argmin", "argmax", "logsumexp")
-# Bounds that leave less than this share of a loop decide how a kernel is laid out.
-_SPARSE = 4
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class Span:
 
     @property
     def is_sparse(self) -> bool:
-        return self.usual * _SPARSE < self.extent
+        return self.usual * SPARSE < self.extent
 
 
 def solve_for(mask: Node, loop: str, ranges: Ranges, beside: Iterable[str] = ()) -> Bounds:

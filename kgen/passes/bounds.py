@@ -6,16 +6,31 @@
 The mask keeps its meaning, so a kernel may run within the bounds or just test them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kgen.dtypes import BOOL, INT64
-from kgen.ir.bounds import Bounds, all_of, solve
-from kgen.ir.nodes import At, Index, Input, Node, Reduce, RowOp, apply, conjuncts, is_call, walk
+from kgen.ir.bounds import SPARSE, Bounds, all_of, solve
+from kgen.ir.nodes import (
+    At,
+    Index,
+    Input,
+    Node,
+    Reduce,
+    RowOp,
+    apply,
+    conjuncts,
+    constant,
+    is_call,
+    is_zero,
+    walk,
+)
+from kgen.ir.products import is_indicator
 from kgen.ir.program import Program
 from kgen.passes.costs import Costs
 
 
 def bound_axes(program: Program, costs: Costs) -> Program:
+    program = program.rewritten(lambda _, node: _with_factors_unmasked(costs, node))
     # Other uses of a test, such as a softmax's stores, change with it and so still share it.
     axes = {
         test: (axis, node.over)
@@ -44,8 +59,35 @@ def bound_axes(program: Program, costs: Costs) -> Program:
     return program.rewritten(change) if axes else program
 
 
+def _with_factors_unmasked(costs: Costs, node: Node) -> Node:
+    """A product's mask becomes its `where=` again if it leaves too little for tiles to be of use."""
+    if not (isinstance(node, Reduce) and node.how == "dot" and any(map(_mask_of, node.args))):
+        return node
+    masks = [_mask_of(arg) for arg in node.args]
+    factors = tuple(
+        arg.children[1] if mask else arg
+        for arg, mask in zip(node.args, masks, strict=True)
+        if not is_indicator(arg)
+    )
+    where = all_of(filter(None, (node.where, *masks)))
+    ragged = replace(
+        node,
+        how="dot" if len(factors) == 2 else "sum",
+        args=factors or (constant(1, node.dtype),),
+        where=where,
+    )
+    sparse, a, b = sparsity(costs, ragged), ragged.args[0].axes, ragged.args[-1].axes
+    is_deep = sparse.share * costs.size(node.over) > costs.target.ragged_product_depth
+    return node if sparse.share * SPARSE >= 1 or (a - b and b - a and is_deep) else ragged
+
+
+def _mask_of(factor: Node) -> Node | None:
+    is_masked = is_indicator(factor) or (is_call(factor, "where") and is_zero(factor.children[2]))
+    return factor.children[0] if is_masked else None
+
+
 def _long_axes(costs: Costs, node: RowOp) -> list[str]:
-    return [axis for axis in node.over if costs.size([axis]) > costs.target.unrolled_points]
+    return [axis for axis in node.over if costs.size([axis]) > costs.target.ragged_points]
 
 
 def bounds_of(costs: Costs, node: RowOp, axis: str) -> Bounds:
@@ -62,6 +104,7 @@ class Sparsity:
 
     axis: str | None = None
     share: float = 1
+    is_data: bool = False
 
 
 DENSE = Sparsity()
@@ -76,7 +119,7 @@ def sparsity(costs: Costs, node: RowOp) -> Sparsity:
         if bounds.axes and (packed or (bounds.lower and bounds.upper)):
             dense = (n.axes for n in walk(node.args) if isinstance(n, Input) and axis in n.axes)
             operands = [*packed, *(axes & {axis, *bounds.axes} for axes in dense), [axis], bounds.axes]
-            return Sparsity(
-                axis, min(max(map(costs.size, operands)) / max(costs.size({axis, *bounds.axes}), 1), 1)
-            )
+            share = min(max(map(costs.size, operands)) / max(costs.size({axis, *bounds.axes}), 1), 1)
+            is_data = any(isinstance(n, Input) for n in walk([*bounds.lower, *bounds.upper]))
+            return Sparsity(axis, share, is_data and share * SPARSE < 1)
     return DENSE

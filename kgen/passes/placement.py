@@ -183,6 +183,14 @@ class Placement:
         if form.crosses and kept != form.parallel | form.row:
             return False
         in_own_loops = all(kept in use.scopes for use in uses)
+        # Only a few of its results are needed, so it is worked out for just those.
+        if in_own_loops and all(
+            use.sparse.share * _REGISTER_TILE < 1 and use.sparse.axis in kept for use in uses
+        ):
+            return True
+        # One thread would hold up the rest with a long ragged row.
+        if sparsity(costs, node).is_data and not costs.target.is_cpu and self._fits_in_memory(node):
+            return False
         if in_own_loops and is_tiled(costs, node):
             return self._tiles_inside(node, uses)
         # Copies of a loop in one thread have the same bits, so it may be repeated.

@@ -138,6 +138,7 @@ CALLS = [
     call("to_tensor", image="uint16[3, 28, 2, 48]", cpu=True),
     call(OWN["masked_order"], x="int16[5, 96]", cpu=True),
     call(OWN["segments"], x="float32[300, 12]", start="int32[20]"),
+    call(OWN["segments"], x="float32[300, 5]", start="int32[20]"),
     call(OWN["segments"], x="float32[300, 128]", start="int32[20]"),
     call(OWN["segments"], x="float32[30, 1]", start="int32[20]", target={"ragged_batches": 99}),
     call(OWN["segment_totals"], x="float32[3, 300]", start="int32[20]"),

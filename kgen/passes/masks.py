@@ -45,10 +45,20 @@ def _with_mask_moved(node: Reduce) -> Reduce | None:
         for mask, kept, fill in ((keep, yes, no), (apply("logical_not", BOOL, keep), no, yes)):
             if _is(fill, _IDENTITIES[node.name]):
                 return masked(mask, kept)
-    if node.how == "sum" and is_call(value, "multiply") and not terms_of(node):
-        for indicator, kept in (value.children, value.children[::-1]):
-            if is_indicator(indicator):
-                return masked(indicator.children[0], kept)
+    if node.how == "sum" and not terms_of(node) and (found := _indicator_and_rest(value)):
+        return masked(found[0].children[0], found[1])
+    return None
+
+
+def _indicator_and_rest(product: Node) -> tuple[Node, Node] | None:
+    """A mask among its factors, however they are bracketed, and the product without it."""
+    sides = (product.children, product.children[::-1]) if is_call(product, "multiply") else ()
+    for factor, other in sides:
+        if is_indicator(factor):
+            return factor, other
+    for factor, other in sides:
+        if factor is not other and (found := _indicator_and_rest(factor)):
+            return found[0], apply("multiply", product.dtype, found[1], other)
     return None
 
 

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
+from kgen.axes.frame import Frame
+from kgen.axes.sequence import with_true_axes
 from kgen.call import Call
 from kgen.ir.nodes import Node, Reducer, RowOp, walk
 from kgen.ir.program import Program
 from kgen.ir.scalars import Scalars
 from kgen.ir.shapes import Dim, Shapes
+from kgen.lang.program import BoundSpec
 from kgen.lang.spec import Schedule
 from kgen.lower.groups import lower
 from kgen.lower.nest import dense_strides
@@ -25,7 +28,7 @@ from kgen.target import PACK_BYTES, Target
 class Request:
     """A call without its arrays. It equals any other that gets the same plan, whatever their float params."""
 
-    program: Program
+    program: BoundSpec
     shapes: Shapes
     scalars: Scalars
     schedule: Schedule
@@ -55,13 +58,18 @@ class Request:
         }
 
     @cached_property
+    def frame(self) -> Frame:
+        """With the axes that are planned for."""
+        return with_true_axes(self._declared, self.program.joined)
+
+    @property
     def costs(self) -> Costs:
-        lengths, contiguous = self.shapes.lengths, {}
-        for name, strides in self.strides.items():
-            moving = {dim: abs(step) for dim, step in strides.items() if step and lengths[dim[0]][dim[1]] > 1}
-            if moving:
-                contiguous[name] = min(moving, key=moving.__getitem__)[0]
-        return Costs(self.shapes, self.scalars, self.target, contiguous)
+        """Of the Program as the spec declares it."""
+        return self._declared.costs
+
+    @cached_property
+    def _declared(self) -> Frame:
+        return Frame(self.program, self.shapes, self.scalars, self.target, self.strides)
 
     @cached_property
     def family(self) -> tuple[object, ...]:
@@ -82,8 +90,9 @@ class Request:
         return isinstance(other, Request) and self._key == other._key
 
     def plan(self) -> Plan:
-        groups = partition(optimised(self.program, self.costs), self.costs)
-        nests = lower(groups, self.shapes, self.scalars, self.strides)
+        frame = self.frame
+        groups = partition(optimised(frame.program, frame.costs), frame.costs)
+        nests = lower(groups, frame.shapes, frame.scalars, frame.strides, frame.pieces)
         return plan(nests, self.scalars, self.misalignment, self.schedule, self.target)
 
 

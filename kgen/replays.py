@@ -127,7 +127,7 @@ class _TracedScalars(Scalars):
     def integer(self, node: Node) -> int:
         if isinstance(node, Const | Size):
             return int(node.value) if isinstance(node, Const) else self.sizes[node.axis]
-        return self.host_value(node)
+        return self.host_value(self.spelt(node))
 
     def value(self, node: Node) -> Number:
         return super().value(node) if node.dtype.is_float else self.integer(node)

@@ -54,6 +54,8 @@ class Target:
     threads: int = 256
     # A loop this short can be unrolled into each thread, so that packs run across it.
     short_loop: int = 8
+    # Parts that are stacked or concatenated in shorter runs than this are stored together.
+    piece_bytes: int = 32
     # The most points of a window or an inner reduction that are unrolled.
     unrolled_points: int = 64
     # The most registers that a thread's loads may fill at once.

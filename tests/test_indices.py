@@ -77,7 +77,7 @@ K = np.arange(64)
         ("x.at(k=k // 2)", K // 2, True),
         ("x.at(k=k // 16 * 16 + (k + 8) % 16)", K ^ 8, True),
         ("x.at(k=k - 8, outside=0)", K - 8, True),
-        ("x.at(k=k // 16)", K // 16, False),
+        ("x.at(k=k // 16 * 21)", K // 16 * 21, False),
         ("x.at(k=(k + 3) % size(k))", (K + 3) % 64, False),
     ],
 )

@@ -21,9 +21,15 @@ MATRIX = {"x": "float32[i, j]"}
 
 def nests(op, *args, **keywords):
     call = op.resolve(*args, **keywords)
-    request = Request.of(call, Target())
-    costs = request.costs
-    return lower(partition(optimised(call.program, costs), costs), call.shapes, call.scalars, request.strides)
+    frame = Request.of(call, Target()).frame
+    costs = frame.costs
+    return lower(
+        partition(optimised(frame.program, costs), costs),
+        frame.shapes,
+        frame.scalars,
+        frame.strides,
+        frame.pieces,
+    )
 
 
 def assert_shown(found, expected):

@@ -106,7 +106,7 @@ def element_type(access: Access) -> str:
 def registers_for(scope: Scope, patch: Patch, lane: Lane, unroll: int | None, noun: str) -> Registers:
     access, symbols = patch.access, scope.symbols
     dtype, is_read = access.buffer.dtype, isinstance(access, Read)
-    name = symbols.names.of((access, noun), f"{access.buffer.name}_{noun}")
+    name = symbols.names.of((patch.record or access, noun), f"{access.buffer.name}_{noun}")
     repeats = lane.unrolled(scope, patch.repeats)
     levels = [("u", unroll)] * bool(unroll and is_read) + repeats
     run = name + "".join(f"[{variable}]" for variable, _ in levels)
@@ -169,7 +169,8 @@ class Part:
         return replace(inner, targets=targets)
 
     def loads(self, used: set[Node]) -> list[Registers]:
-        return [r for r in self.registers if r.is_read and r.patch.access in used]
+        wanted = {r.name for r in self.registers if r.patch.access in used}
+        return [r for r in self.registers if r.is_read and r.name in wanted and not r.patch.is_shared]
 
 
 def points(loops: Sequence[Unrolled]) -> int:

@@ -23,11 +23,12 @@ def explain_passes(call: Call, target: Target) -> str:
 
 
 def _sections(call: Call, target: Target) -> Iterator[tuple[str, str]]:
-    request = Request.of(call, target)
-    costs = request.costs
-    program: Program = call.program
-    yield "As the spec means it:", (before := _checked(program))
-    for run, program in after_each_pass(call.program, costs):
+    frame = Request.of(call, target).frame
+    costs, program = frame.costs, frame.program
+    yield "As the spec means it:", (before := _checked(call.program))
+    if program is not call.program:
+        yield "With its axes split and joined:", (before := _checked(program))
+    for run, program in after_each_pass(frame.program, costs):
         after = _checked(program)
         yield (
             (f"After {run.__name__}:", after) if after != before else (f"{run.__name__} changed nothing.", "")
@@ -41,7 +42,7 @@ def _sections(call: Call, target: Target) -> Iterator[tuple[str, str]]:
             if axes
         )
         yield f"Group {number}{''.join(loops)}:", _checked(group)
-    for number, nest in enumerate(lower(groups, call.shapes, call.scalars, request.strides), 1):
+    for number, nest in enumerate(lower(groups, frame.shapes, frame.scalars, frame.strides, frame.pieces), 1):
         yield f"Nest {number}:", show_nest(nest)
 
 

@@ -74,6 +74,14 @@ class Program:
             rounded=frozenset(new[node] for node in products),
         )
 
+    def with_copies(self, copies: Mapping[Node, Node], original: "Program") -> Self:
+        """With the names and the roundings of another Program's values, for their copies in this one."""
+        products = [n for n in original.nodes if is_call(n, "multiply") and n not in original.fusable]
+        named = (item for item in original.labels.items() if item[1] not in original.outputs)
+        labels = {copies[node]: label for node, label in named if node in copies}
+        rounded = self.rounded.union(products, (copies.get(node, node) for node in products))
+        return replace(self, rounded=rounded).labelled(labels)
+
     def labelled(self, labels: Mapping[Node, str]) -> Self:
         """With names for those of these values that have none."""
         return replace(self, labels={**labels, **self.labels}) if labels else self

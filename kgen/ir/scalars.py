@@ -1,12 +1,12 @@
 """Works out, on the host, the expressions that read no data: sizes, conditions and indices."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from kgen.dtypes import Array, Number, convert
-from kgen.ir.nodes import Apply, Cast, Const, Index, Node, Param, Size, walk
+from kgen.dtypes import INT64, Array, Number, convert
+from kgen.ir.nodes import Apply, Cast, Const, Index, Node, Param, Size, substitute, walk
 
 ParamValue = Number | str | tuple[Number, ...]
 
@@ -15,6 +15,14 @@ ParamValue = Number | str | tuple[Number, ...]
 class Scalars:
     sizes: Mapping[str, int]
     params: Mapping[str, ParamValue]
+    # The lengths of the axes that kgen has made, in terms of the spec's own.
+    defined: Mapping[str, Node] = field(default_factory=dict, kw_only=True)
+
+    def spelt(self, node: Node) -> Node:
+        """As any call of the spec can work it out."""
+        if not self.defined:
+            return node
+        return substitute(node, {Size(INT64, axis): length for axis, length in self.defined.items()})
 
     def value(self, node: Node) -> Number:
         number: Number = self.array(node, {}).item()

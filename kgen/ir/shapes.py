@@ -11,6 +11,8 @@ _T = TypeVar("_T")
 Shape = tuple[int, ...]
 # One dimension of an axis. `...` and the axis that `axis=` places may have any number of them.
 Dim = tuple[str, int]
+# An axis that kgen makes is named as a part of one of the spec's, as in `k.inner`.
+PART = "."
 
 
 def sorted_axis(axes: Iterable[str]) -> str:

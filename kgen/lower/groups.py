@@ -17,9 +17,13 @@ _SHORTEST_PADDED = 32
 
 
 def lower(
-    groups: Sequence[Group], shapes: Shapes, scalars: Scalars, strides: Mapping[str, Mapping[Dim, int]]
+    groups: Sequence[Group],
+    shapes: Shapes,
+    scalars: Scalars,
+    strides: Mapping[str, Mapping[Dim, int]],
+    pieces: Mapping[str, tuple[str, int]],
 ) -> list[Nest]:
-    """`strides` has each argument's."""
+    """`strides` has each argument's, and `pieces` where those that are a part of another lie in it."""
 
     def laid_out(axes: Sequence[str], dtype: DType, is_aligned: bool) -> dict[Dim, int]:
         dims = [(axis, i) for axis in axes for i in range(len(shapes.lengths[axis]))]
@@ -33,13 +37,13 @@ def lower(
     for group in groups:
         declared = {node.name: node.declared for node in group.nodes if isinstance(node, Input)}
         declared |= {name: output.axes for name, output in group.outputs.items()}
-        views = {
-            name: View(
-                Buffer(name, dtype),
-                strides[name] if name in strides else laid_out(declared[name], dtype, name in group.aligned),
+        views = {}
+        for name, dtype in group.dtypes.items():
+            steps = (
+                strides[name] if name in strides else laid_out(declared[name], dtype, name in group.aligned)
             )
-            for name, dtype in group.dtypes.items()
-        }
+            whole, start = pieces.get(name, (name, 0))
+            views[name] = View(Buffer(whole, dtype), steps, start)
         nests.append(simplify_loops(_nest(group, Inliner(group, shapes, scalars, views))))
     return nests
 

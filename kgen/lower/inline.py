@@ -64,6 +64,7 @@ _AFFINE_LIMIT = (-(2**60), 2**60)
 class View:
     buffer: Buffer
     strides: Mapping[Dim, int]
+    start: int = 0
 
     def as_type(self, dtype: DType) -> "View":
         return replace(self, buffer=replace(self.buffer, dtype=dtype))
@@ -164,7 +165,8 @@ class Inliner:
             if stride and not isinstance(index, Position)
         ]
         gather = reduce(lambda a, b: apply("add", INT64, a, b), gathered) if gathered else None
-        return weighted_sum((i, stride) for i, stride in terms if isinstance(i, Position)), gather
+        affine = [(index, stride) for index, stride in terms if isinstance(index, Position)]
+        return weighted_sum([*affine, (position(view.start), 1)]), gather
 
     def read(self, view: View, axes: Collection[str], bindings: Mapping[str, Binding]) -> Node:
         if not all(self.shapes.sizes[axis] for axis in axes):
@@ -186,7 +188,7 @@ class Inliner:
             label = plain.name if plain.item is None else f"{plain.name}_{plain.item}"
         elif isinstance(plain, Size):
             label = f"size_{'batch' if plain.axis == BATCH else plain.axis}"
-        return Scalar(node.dtype, HostValue(node, label))
+        return Scalar(node.dtype, HostValue(self.scalars.spelt(node), label))
 
     def _as_position(self, node: Node) -> Position | None:
         if isinstance(node, Const | Scalar) and node.dtype is INT64:
@@ -312,7 +314,7 @@ class Inliner:
         ).result()
 
     def _count(self, node: Node) -> Node:
-        return Scalar(node.dtype, HostValue(node, "length"))
+        return Scalar(node.dtype, HostValue(self.scalars.spelt(node), "length"))
 
     def _with_scalars(self, reducer: Reducer) -> Reducer:
         new = rewrite(

@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import count, permutations
 
 from kgen.ir.nodes import BATCH, Node
+from kgen.ir.shapes import PART
 from kgen.lower.nest import Fold, Nest, Position, position, where_of
 
 
@@ -41,7 +42,7 @@ def simplify_loops(nest: Nest) -> Nest:
     names: dict[str, str] = {}
     seen: Counter[str] = Counter()
     for run in runs:
-        axes = " ".join(dict.fromkeys(axis for loop in run for axis in axes_of(loop)))
+        axes = " ".join(dict.fromkeys(axis for loop in run for axis in _parts_of(loop)))
         names[run[-1]] = f"{axes}#{seen[axes]}"
         seen[axes] += 1
     return replace(_renamed(nest, names), extents={names[run[-1]]: nest.points(run) for run in runs})
@@ -67,12 +68,16 @@ def split_loop(nest: Nest, loop: str, points: int) -> Nest:
 
 def axes_of(loop: str) -> list[str]:
     """The axes of the spec that a loop runs over."""
+    return [axis if axis == BATCH else axis.partition(PART)[0] for axis in _parts_of(loop)]
+
+
+def _parts_of(loop: str) -> list[str]:
     return loop.partition("#")[0].split(" ")
 
 
 def label_of(loop: str) -> str:
     """What a person would call a loop: `hw`, `batch`, or `batch2` for the second of that name."""
-    axes = ["batch" if axis == BATCH else axis for axis in axes_of(loop)]
+    axes = ["batch" if axis == BATCH else axis.replace(PART, "_") for axis in _parts_of(loop)]
     ordinal = int(loop.partition("#")[2])
     return ("" if max(map(len, axes)) == 1 else "_").join(axes) + (str(ordinal + 1) if ordinal else "")
 

@@ -185,7 +185,21 @@ class _Cutter:
             unfit |= short
         axes = [axis for axis in program.axes if axis in node.axes]
         last = next((a for a in (*wishes, *axes[::-1]) if a in node.axes - unfit), None)
-        return tuple(sorted(axes, key=lambda axis: axis == last))
+        inner = [last, *self._spread_inside(node, last, inputs)]
+        return tuple(sorted(axes, key=lambda axis: inner.index(axis) if axis in inner else -1))
+
+    def _spread_inside(self, node: Node, axis: str | None, inputs: Sequence[Node]) -> tuple[str, ...]:
+        """The short axes that a value is unpacked along, if another array has them inside this one."""
+        costs = self.costs
+        packed = next((n for n in inputs if isinstance(n, Input) and axis in n.axes), None)
+        for other in (n for n in self.program.nodes if isinstance(n, Input) and axis in n.declared[:-1]):
+            inside = other.declared[other.declared.index(axis or "") + 1 :]
+            is_short = (
+                costs.size(inside) <= costs.target.short_loop and costs.contiguous.get(other.name) in inside
+            )
+            if packed and is_short and {*inside} <= node.axes - packed.axes:
+                return inside
+        return ()
 
     def groups(self, kernels: Sequence[Placement]) -> list[Group]:
         read = {node for kernel in kernels for node in kernel.reads}

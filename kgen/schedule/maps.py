@@ -93,7 +93,8 @@ def _packing(job: Job, short: list[str], inner: list[str]) -> Packing:
     stores = [access for access in job.major if isinstance(access, Store)]
     lane = next(filter(None, (fastest(job, a, walked) for a in (*stores, *job.major, *nest.accesses))), None)
     loops = tuple(sorted(walked, key=lambda loop: loop == lane))
-    return best_packing(Packing(job, loops, lane, (*short, *inner), tuple(nest.accesses)), ragged="edges")
+    base = Packing(job, loops, lane, (*short, *inner), tuple(nest.accesses), records=True)
+    return best_packing(base, ragged="edges")
 
 
 def _lane_steps(walk: Walk) -> Int:

@@ -189,6 +189,9 @@ class Job:
         # A whole number of clusters, whatever their size.
         most = self.target.max_blocks // self.target.max_cluster * self.target.max_cluster
         first_block = Arg("first_block", 0) if blocks > most else None
+        # The pieces of an output share its buffer, and one may be read while another is written.
+        writes = dict.fromkeys(node.buffer for node in stores if isinstance(node, Store))
+        reads = dict.fromkeys(node.buffer for node in nodes if isinstance(node, Read))
         kernel = Kernel(
             tiling=tiling,
             threads=most_threads or threads,
@@ -199,8 +202,8 @@ class Job:
             parallel=nest.parallel,
             row=nest.row,
             serial=tuple(sorted(own.items(), key=lambda item: order.index(item[0]))),
-            reads=tuple(dict.fromkeys(node.buffer for node in nodes if isinstance(node, Read))),
-            writes=(*(node.buffer for node in stores if isinstance(node, Store)), *workspace),
+            reads=tuple(buffer for buffer in reads if buffer not in writes),
+            writes=(*writes, *workspace),
             integers=(*integers, *([first_block] if first_block else [])),
             scalars=tuple(node for node in computed if isinstance(node, Scalar)),
             first_block=first_block,
@@ -228,6 +231,13 @@ class Job:
             for loop, _ in part.run
         }
 
+        # A field's place in its record is written into the kernel anyway.
+        in_records = {
+            p.access.at
+            for p in parts_of(tiling)
+            if isinstance(p, Patch) and p.is_shared and where_of(p.access).offset == -p.start
+        }
+
         def address(at: Position) -> Node:
             owner = owners.get(at, "index")
 
@@ -245,7 +255,7 @@ class Job:
                 )
                 for loop, stride in sorted(at.strides, key=lambda term: (-abs(term[1]), term[0]))
             )
-            return Address(self.index, number("offset", at.offset), strides)
+            return Address(self.index, number("offset", at.offset, at in in_records), strides)
 
         packed = {p.loops[-1] for p in parts_of(tiling) if isinstance(p, Walk) and p.vector > 1}
         own = {*packed, *unrolled, *(nest.extents.keys() - nest.parallel)}

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeGuard
 
 from kgen.formulas import gcd
 from kgen.ir.nodes import Node, walk
@@ -42,6 +42,10 @@ def fastest(job: Job, access: Access, loops: Iterable[str]) -> str | None:
 
 def _gather(access: Access) -> Node | None:
     return access.gather if isinstance(access, Read) else None
+
+
+def _is_plain_read(access: Access) -> TypeGuard[Read]:
+    return isinstance(access, Read) and not access.guard and not access.gather
 
 
 def short_loops(job: Job, loops: Sequence[str], unrolled: Sequence[str] = ()) -> list[str]:
@@ -84,6 +88,8 @@ class Packing:
     peel: Peel | None = None
     # A ragged lane ends with a pack that overlaps the one before, in place of edges.
     overlap: bool = False
+    # Reads of neighbouring elements may share their loads.
+    records: bool = False
 
     @property
     def length(self) -> int:
@@ -123,11 +129,15 @@ class Packing:
         ]
 
     def bytes(self, patches: Iterable[Patch]) -> int:
-        return sum(self.points(p.repeats) * p.length * p.access.buffer.dtype.size for p in patches)
+        return sum(
+            self.points(p.repeats) * p.length * p.access.buffer.dtype.size for p in patches if not p.is_shared
+        )
 
     def registers(self, patches: Iterable[Patch]) -> int:
         return sum(
-            self.points(p.repeats) * ceil_div(p.length * p.access.buffer.dtype.size, WORD) for p in patches
+            self.points(p.repeats) * ceil_div(p.length * p.access.buffer.dtype.size, WORD)
+            for p in patches
+            if not p.is_shared
         )
 
     def _can_patch(self, access: Access) -> bool:
@@ -165,7 +175,7 @@ class Packing:
                 loops.insert(0, self.lane)
             if along and along.step:
                 moves[self.lane] = along.step, self.vector // along.hold
-        run, start, length = {}, 0, 1
+        run, (record, start, length) = {}, self._record(access, [abs(step) for step, _ in moves.values()])
         for loop, (stride, steps) in sorted(moves.items(), key=lambda move: (abs(move[1][0]), move[0])):
             if abs(stride) <= length:
                 run[loop], reach = stride, stride * (steps - 1)
@@ -178,8 +188,22 @@ class Packing:
         repeats = tuple(loop for loop in loops if loop not in run)
         alignment = size if shifted else max(alignment, size)
         return Patch(
-            access, tuple(run.items()), start, length, alignment, repeats, along.hold if along else 1
+            access, tuple(run.items()), start, length, alignment, repeats, along.hold if along else 1, record
         )
+
+    def _record(self, access: Access, steps: Sequence[int]) -> tuple[Read | None, int, int]:
+        """If other reads take what this one steps over: the first of them, its place, and their span."""
+        step, at = min(steps, default=0), where_of(access)
+        if not (self.records and _is_plain_read(access) and 1 < step <= self.job.target.unrolled_points):
+            return None, 0, 1
+        alike = [
+            (where_of(read).offset, read)
+            for read in self.accesses
+            if _is_plain_read(read) and (read.buffer, where_of(read).strides) == (access.buffer, at.strides)
+        ]
+        start = -((at.offset - min(offset for offset, _ in alike)) % step) if len(alike) > 1 else 0
+        ends = [read for end in (0, step - 1) for offset, read in alike if offset == at.offset + start + end]
+        return (ends[0], int(start), int(step)) if len(ends) == 2 else (None, 0, 1)
 
     def _first_byte(self, access: Access, start: int) -> int:
         offset = (where_of(access).offset + start) * access.buffer.dtype.size
@@ -240,6 +264,8 @@ class Packing:
             size = access.buffer.dtype.size
             apart = abs(where_of(access).stride(self.lane or "")) * self.vector * size
             if patch := patches.get(access):
+                if patch.is_shared:
+                    continue
                 width = patch.alignment if patch.alignment >= WORD or not patch.run else WORD
                 ends = WORD // size - 1 if patch.run and patch.alignment < WORD else 0
                 count = self.points(patch.repeats) * (patch.length * size / width + ends)

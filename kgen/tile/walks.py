@@ -48,6 +48,12 @@ class Patch:
     repeats: tuple[str, ...]
     # The points of the lane that share each element, as in `k // 2`.
     hold: int = 1
+    # For a field of a record, as in `x.at(c=1)`: the read of the first field, whose runs hold this one too.
+    record: Access | None = None
+
+    @property
+    def is_shared(self) -> bool:
+        return self.record not in (None, self.access)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Finds the axes that a Program's indices imply, so that the passes and the partition see those."""

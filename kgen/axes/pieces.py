@@ -1,0 +1,150 @@
+"""Writes an output that `stack` or `concatenate` has put together piece by piece.
+
+    y[m, k] = where(k < size(i), a.at(i=k), b.at(j=k - size(i))) * 2
+    y[m, :i] = a * 2; y[m, i:] = b * 2
+
+Each part is then worked out only where it is used, and is read and written as any other array is.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from kgen.axes.algebra import ZERO, minus, plus
+from kgen.axes.frame import Frame
+from kgen.axes.substitution import substituted
+from kgen.dtypes import BOOL, INT64
+from kgen.ir.nodes import Apply, At, Cast, Index, Input, Node, RowOp, constant, is_call, walk
+from kgen.ir.program import Output
+from kgen.lang.values import by_index
+from kgen.passes.costs import instructions
+
+
+def cut_into_pieces(frame: Frame, axis: str) -> Frame:
+    seams = _Seams.of(frame, axis)
+    if not seams or not frame.is_plain(axis):
+        return frame
+    edges = _edges(frame, axis, [test.children[1] for test in seams.tests])
+    size, target = frame.shapes.sizes[axis], frame.target
+    step = min(abs(frame.strides[name][axis, 0]) * out.dtype.size for name, out in seams.outputs.items())
+    # Stores of very short pieces would each fill a part of a sector.
+    if step * size < target.piece_bytes * (len(edges) - 1):
+        if size > target.unrolled_points:
+            return frame
+        # A thread takes all of such a run, so it knows each point's part beforehand.
+        run = max(n for n in range(1, target.short_loop + 1) if size % n == 0)
+        frame = _point_by_point(frame, seams) if len(edges) <= size else frame
+        edges, seams = [constant(edge) for edge in range(0, size + 1, run)], _Seams.of(frame, axis)
+    return _cut(frame, seams, edges) if seams and len(edges) > 2 and _pays(frame, seams, edges) else frame
+
+
+@dataclass(frozen=True)
+class _Seams:
+    axis: str
+    # Each is `axis < bound`.
+    tests: Sequence[Node]
+    # All that depends on a test, at its own place along the axis.
+    nodes: Set[Node]
+    outputs: Mapping[str, Output]
+
+    @classmethod
+    def of(cls, frame: Frame, axis: str) -> "_Seams | None":
+        """None if something reduces or moves along the axis, and would work the parts out a second time."""
+        program, index = frame.program, Index(INT64, axis)
+        less = (node for node in program.nodes if is_call(node, "less"))
+        tests = [node for node in less if node.children[0] is index and node.children[1].uniform]
+        nodes = set(tests)
+        for node in (node for node in program.nodes if not nodes.isdisjoint(node.children)):
+            if not _keeps(node, axis):
+                return None
+            nodes.add(node)
+        outputs = {name: output for name, output in program.outputs.items() if output.value in nodes}
+        return cls(axis, tests, nodes, outputs) if outputs else None
+
+    def within(self, frame: Frame, roots: Iterable[Node], index: Node) -> dict[Node, Node]:
+        """The values at an index, without the parts that it never reaches."""
+        algebra = frame.algebra
+        ends = algebra.range(algebra.linear(index))
+
+        def change(old: Node, node: Node) -> Node:
+            known = {end < algebra.value(old.children[1]) for end in ends} if old in self.tests else set()
+            return constant(known.pop(), BOOL) if len(known) == 1 else algebra.simplified(old, node)
+
+        return substituted(roots, self.axis, index, change, self.nodes.__contains__)
+
+
+def _point_by_point(frame: Frame, seams: _Seams) -> Frame:
+    """With each concatenation as a stack of its points, whose reads need no guards."""
+    program = frame.program
+
+    def is_join(node: Node) -> bool:
+        return is_call(node, "where") and node.children[0] in seams.tests
+
+    joins = [*filter(is_join, walk((output.value for output in seams.outputs.values()), is_join))]
+    points = [seams.within(frame, joins, constant(i)) for i in range(frame.shapes.sizes[seams.axis])]
+    stacks = {join: by_index(seams.axis, [point[join] for point in points]) for join in joins}
+    stacked = program.rewritten(stacks.get)
+    for point in points:
+        stacked = stacked.with_copies({old: new for old, new in point.items() if old not in joins}, program)
+    return replace(frame, program=stacked)
+
+
+def _cut(frame: Frame, seams: _Seams, edges: Sequence[Node]) -> Frame:
+    program, axis, outputs = frame.program, seams.axis, seams.outputs
+    kept = {name: output for name, output in program.outputs.items() if name not in outputs}
+    strides, pieces, parts = dict(frame.strides), dict(frame.pieces), list[str]()
+    copies = []
+    for number, (start, end) in enumerate(pairwise(edges)):
+        frame, own = _with_axis_for(frame, axis, minus(end, start), parts)
+        place = plus(Index(INT64, own[0]) if own else ZERO, start)
+        copies.append(new := seams.within(frame, (output.value for output in outputs.values()), place))
+        for name, output in outputs.items():
+            piece, steps = f"{name} piece {number}", dict(strides[name])
+            axes = tuple(part for old in output.axes for part in (own if old == axis else [old]))
+            kept[piece] = replace(output, axes=axes, value=new[output.value])
+            step, (whole, offset) = steps.pop((axis, 0)), pieces.get(name, (name, 0))
+            strides[piece] = steps | {(part, 0): step for part in own}
+            pieces[piece] = whole, offset + frame.algebra.value(start) * step
+    axes = tuple(part for old in program.axes for part in (old, *(parts if old == axis else ())))
+    cut = replace(program, axes=axes, outputs=kept)
+    for new in copies:
+        cut = cut.with_copies(new, program)
+    return replace(frame, program=cut, strides=strides, pieces=pieces)
+
+
+def _keeps(node: Node, axis: str) -> bool:
+    """Whether it takes its operands at its own place along the axis."""
+    if isinstance(node, RowOp):
+        return axis in node.kept
+    return axis not in node.along if isinstance(node, At) else isinstance(node, Apply | Cast)
+
+
+def _edges(frame: Frame, axis: str, bounds: Sequence[Node]) -> list[Node]:
+    """Where the pieces start and end, in order."""
+    value, edges = frame.algebra.value, list[Node]([ZERO])
+    for bound in sorted(bounds, key=value):
+        if value(edges[-1]) < value(bound) < frame.shapes.sizes[axis]:
+            edges.append(bound)
+    return [*edges, frame.length(axis)]
+
+
+def _with_axis_for(frame: Frame, axis: str, length: Node, parts: list[str]) -> tuple[Frame, list[str]]:
+    """A piece of one point needs none. Pieces of one length share theirs, so they can share a kernel."""
+    size = frame.algebra.value(length)
+    if size == 1:
+        return frame, []
+    if same := [part for part in parts if frame.shapes.sizes[part] == size]:
+        return frame, same
+    parts.append(frame.fresh(axis, "part", parts))
+    return frame.with_axes({parts[-1]: length}), parts[-1:]
+
+
+def _pays(frame: Frame, seams: _Seams, edges: Sequence[Node]) -> bool:
+    """Whether working out every part at every point would take longer than a launch for each length."""
+    outputs = seams.outputs.values()
+    below = walk((output.value for output in outputs), lambda n: isinstance(n, Input | RowOp))
+    if any(isinstance(node, RowOp) for node in below):
+        return True
+    costs, lengths = frame.costs, sorted(b - a for a, b in pairwise(map(frame.algebra.value, edges)))
+    work = max(costs.size(output.axes) for output in outputs) * sum(map(instructions, below))
+    return costs.computing(work) >= sum(a != b for a, b in pairwise(lengths)) * frame.target.launch_cycles

@@ -1,0 +1,73 @@
+"""Makes a sum whose mask picks one residue of an index run over that residue alone.
+
+    sum(where((p.inner + 1 - r) % 2 == 0, x.at(h=p.outer + (p.inner + 1 - r) // 2), 0) * w, over=r)
+    sum(x.at(h=p.outer + p.inner - r.step) * w.at(r=2 * r.step + 1 - p.inner), over=r.step)
+
+So a transposed convolution of stride s is a dense one for each of its s residues.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kgen.axes.algebra import ONE, ZERO, Linear, division_of, minus, over, plus, times
+from kgen.axes.frame import Frame
+from kgen.axes.substitution import substituted
+from kgen.dtypes import BOOL, INT64
+from kgen.ir.nodes import TRUE, Index, Node, Reduce, apply, conjuncts, constant, is_call, is_zero, walk
+from kgen.ir.products import is_indicator
+
+
+def solve_residues(frame: Frame) -> Frame:
+    sums = (node for node in frame.program.nodes if isinstance(node, Reduce) and node.how == "sum")
+    found = (_solved(frame, node, test) for node in sums for test in _masks(node))
+    return solve_residues(solved) if (solved := next(filter(None, found), None)) else frame
+
+
+def _masks(node: Reduce) -> Iterator[Node]:
+    """The tests without which a term is left out, or has a factor of 0."""
+    factors = walk(node.args, lambda n: not is_call(n, "multiply"))
+    zeroed = (f for f in factors if is_indicator(f) or (is_call(f, "where") and is_zero(f.children[2])))
+    masks = [*filter(None, [node.where]), *(factor.children[0] for factor in zeroed)]
+    return (test for mask in masks for test in conjuncts(mask) if is_call(test, "equal"))
+
+
+def _solved(frame: Frame, node: Reduce, test: Node) -> Frame | None:
+    algebra, sizes = frame.algebra, frame.shapes.sizes
+    left, wanted = sorted(test.children, key=lambda side: side.uniform)
+    division = division_of(left)
+    if not (division and division.is_remainder and wanted.uniform and algebra.is_tractable(division)):
+        return None
+    divisor, dividend = division.divisor, algebra.linear(division.dividend)
+    by, summed = algebra.value(divisor), [axis for axis in node.over if axis in left.axes]
+    if len(summed) != 1 or not 0 <= algebra.value(wanted) < by:
+        return None
+    (axis,) = summed
+    others = dict(dividend.terms)
+    sign = others.pop(Index(INT64, axis), ZERO)
+    # The factors that had the axis will vary along the others instead. A long one would undo a product.
+    is_short = all(isinstance(term, Index) and sizes[term.axis] <= by for term in others)
+    if abs(algebra.value(sign)) != 1 or not is_short or sizes[axis] < by or not frame.is_plain(axis):
+        return None
+    gap = (Linear({}, wanted) - Linear(others, dividend.offset)) * sign
+    first = apply("remainder", INT64, algebra.spelt(gap), divisor)
+    index, steps = algebra.simplified(first, first), list[str]()
+    if sizes[axis] > by:
+        steps = [frame.fresh(axis, "step")]
+        frame = frame.with_axes({steps[0]: over(plus(frame.length(axis), minus(divisor, ONE)), divisor)})
+        index = plus(times(Index(INT64, steps[0]), divisor), index)
+    overruns = sizes[axis] % by != 0
+    inside = apply("less", BOOL, index, frame.length(axis)) if overruns else TRUE
+
+    def change(old: Node, new: Node) -> Node:
+        return inside if old is test else frame.algebra.simplified(old, new)
+
+    new = substituted(node.children, axis, index, change, may_overrun=overruns)
+    term, where = new[node.args[0]], new[node.where] if node.where else TRUE
+    rest = tuple(kept for old in node.over for kept in (steps if old == axis else [old]))
+    total: Node = apply("where", node.dtype, where, term, constant(0, node.dtype))
+    if rest:
+        total = replace(node, args=(term,), over=rest, where=None if where is TRUE else where)
+    program = frame.program.rewritten(lambda old, same: total if old is node else same)
+    axes = tuple(kept for old in program.axes for kept in (old, *(steps if old == axis else ())))
+    program = replace(program.with_copies(new, frame.program), axes=axes)
+    return replace(frame, program=program)

@@ -20,6 +20,7 @@ from kgen.verify.drawing import TOY
 from kgen.verify.trial import Trial
 from kgen.verify.views import View
 from tests.helpers import array, formula, plan, whole_numbers
+from tests.test_docs import blocks
 
 SHUFFLE = formula("x", "int32[c, 1, (h, r), (w, s)]", x="int32[(c, r, s), h, w]", sizes={"r": 2, "s": 3})
 
@@ -237,9 +238,9 @@ def test_four_bit_weights_by_index_are_the_compound_kernel(rows, byte, half):
 
 
 HEADS = formula(
-    "sum(query * key.at(kv=head // (size(head) // size(kv))), over=d)",
-    "float16[head, i, j]",
-    query="float16[head, i, d]",
+    "sum(query * key.at(kv=qh // (size(qh) // size(kv))), over=d)",
+    "float16[qh, i, j]",
+    query="float16[qh, i, d]",
     key="float16[kv, j, d]",
 )
 
@@ -248,12 +249,12 @@ HEADS = formula(
 def test_grouped_heads_by_index_are_the_compound_kernel(shared):
     compound = formula(
         "sum(query * key, over=d)",
-        "float16[(kv, head_inner), i, j]",
-        query="float16[(kv, head_inner), i, d]",
+        "float16[(kv, qh_inner), i, j]",
+        query="float16[(kv, qh_inner), i, d]",
         key="float16[kv, j, d]",
     )
     arrays = array("float16", 32, 512, 128), array("float16", shared, 512, 128)
-    mine, theirs = ([word.replace("kv", "head") for word in cuda(op, *arrays)] for op in (HEADS, compound))
+    mine, theirs = ([word.replace("kv", "qh") for word in cuda(op, *arrays)] for op in (HEADS, compound))
     assert mine == theirs
 
 
@@ -336,3 +337,23 @@ def test_torch_traces_compound_dimensions_with_dynamic_shapes():
         np.testing.assert_array_equal(compiled(torch.from_numpy(x)), shuffled(x).ravel() + 1)
     assert counter.frame_count == 1
     assert shuffle(torch.empty(12, 5, 8, dtype=torch.int32, device="meta")).shape == (2, 1, 10, 24)
+
+
+def recipe(doc):
+    (text,) = (text for _, text in blocks("toml", ["cookbook"]) if f'doc = "{doc}' in text)
+    return kgen.loads(text)
+
+
+def test_the_cookbook_agrees_with_torch(call):
+    torch = pytest.importorskip("torch")
+    functional, random = torch.nn.functional, np.random.default_rng(0)
+    x, weight, bias, angle = (random.normal(size=s).astype("f4") for s in [(2, 18, 5, 8), 18, 18, (18, 4)])
+    tensor = torch.from_numpy(x)
+    np.testing.assert_array_equal(
+        call(recipe("Pixel shuffle"), x, factor=3), functional.pixel_shuffle(tensor, 3)
+    )
+    normed = functional.group_norm(tensor, 6, torch.from_numpy(weight), torch.from_numpy(bias))
+    result = call(recipe("Group norm"), x, weight, bias, groups=6)
+    np.testing.assert_allclose(result, functional.silu(normed), atol=1e-5)
+    turned = (x.view("c8") * np.exp(1j * angle[:, None])).view("f4")
+    np.testing.assert_allclose(call(recipe("Rotary"), x, np.cos(angle), np.sin(angle)), turned, atol=1e-5)

@@ -106,7 +106,8 @@ class Target:
     # The bytes of keys that a thread sorts, and that a block does.
     sort_bytes: int = 128
     block_sort_bytes: int = 32 * 1024
-    # A longer row is sorted by digits of at most this many bits. A thread moves up to this many keys at a
+    merge_bytes: int = 16 * 1024
+    # A longer row may be sorted by digits of at most this many bits. A thread moves up to this many keys at a
     # time, a block this many bytes of them, and this many blocks share a multiprocessor.
     radix_bits: int = 9
     radix_keys: int = 16

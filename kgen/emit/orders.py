@@ -32,7 +32,8 @@ def describe_long_sort(scope: Scope, tiling: LongSort) -> dict[str, Any]:
     # The first pass's move tells the later kernels how many keys the mask left.
     shares_count = radix and described["mask"] and not (radix.is_first and tiling.phase == "digits")
     return described | {
-        "uses_tally": TALLIES in written and bool(tiling.bins or shares_count or not radix),
+        "uses_tally": TALLIES in written
+        and bool(tiling.bins or shares_count or not (radix or tiling.phase == "merge")),
         "sorted_indices": written.get(INDICES),
         "digit_counts": written.get(DIGITS),
         "digit_sums": written.get(DIGIT_SUMS),

@@ -1,5 +1,6 @@
-"""Plans for rows that are too long for a block: a radix sort through memory, and what is picked from it."""
+"""Plans for rows that are too long for a block: a sort through memory, and what is picked from it."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -18,7 +19,7 @@ _TALLY_BYTES = 32
 _FILLS_BINS = 4
 _COUNTED_TILES = 8
 
-Phase = Literal["clear", "count", "digits", "move", "longest", "first", "finish"]
+Phase = Literal["clear", "count", "runs", "merge", "digits", "move", "longest", "first", "finish"]
 
 
 @dataclass(frozen=True)
@@ -56,20 +57,24 @@ class LongSort(Tiling):
     copies: int
     # A row whose keys span no more than this is counted, and not sorted. 0 if none is.
     bins: int
-    radix: Radix | None
+    # For a pass of a radix sort, and for one of a merge sort the tiles in a sorted run.
+    radix: Radix | None = None
+    width: Int = 1
 
     @property
     def skips_counted_rows(self) -> bool:
-        return self.bins > 0 and self.radix is not None
+        return self.bins > 0 and self.phase in ("runs", "merge", "digits", "move")
 
     def moves(self) -> Moves:
         phase, radix, copy = self.phase, self.radix, 1 / max(self.copies, 1)
         if radix is None:
+            reads_keys = phase in ("merge", "longest") or (phase == "finish" and self.order.ranks is not None)
             workspace = {
-                KEYS: (copy * (phase == "longest"), 0.0),
+                KEYS: (copy * reads_keys, copy * (phase in ("runs", "merge"))),
                 BINS: (phase in ("count", "longest"), phase in ("clear", "count")),
             }
-            return Moves(phase in ("count", "first"), phase == "finish", workspace, phase == "first")
+            skips = phase == "first" or self.skips_counted_rows
+            return Moves(phase in ("count", "runs", "first"), phase == "finish", workspace, skips)
         is_move = phase == "move"
         stores = is_move and radix.is_last and self.order.ranks is not None
         read, written = copy * (not radix.is_first), copy * (is_move and not stores)
@@ -82,95 +87,151 @@ def plan_order(job: Job) -> Step:
     ordering = Ordering(in_position_order(job))
     if "start" in ordering.picks:
         return plan_starts(ordering)
-    return plan_in_registers(ordering) or _LongSorter(ordering).plan()
+    if in_registers := plan_in_registers(ordering):
+        return in_registers
+    ordering.order = replace(ordering.order, narrow=False)
+    # A pass of either takes about as long. One takes a pass for each digit, and the other for each doubling.
+    by_radix, by_merges = _RadixSorter(ordering), _MergeSorter(ordering)
+    return (by_merges if by_merges.passes <= by_radix.passes else by_radix).plan()
 
 
-class _LongSorter:
-    def __init__(self, ordering: Ordering) -> None:
-        ordering.order = self.order = replace(ordering.order, narrow=False)
-        self.ordering, self.job, self.target = ordering, ordering.job, ordering.job.target
+class _Sorter(ABC):
+    """Sorts rows in memory, and picks from them."""
+
+    # The copies of the keys that it keeps.
+    copies = 2
+
+    def __init__(self, ordering: Ordering, each: int) -> None:
+        self.ordering, self.order, self.job, self.each = ordering, ordering.order, ordering.job, each
         self.rows, self.length, self.key = ordering.rows, ordering.length, ordering.source.key
-        target = self.target
-        self.each = min(
-            power_below(target.radix_bytes // ordering.key_bytes // target.threads), target.radix_keys
+        target = self.target = self.job.target
+        self.tiles = ceil_div(self.length, target.threads * each)
+        self.wants_mode = bool(ordering.picks & {"mode", "argmode"})
+        # A row that is counted is never sorted, so nothing else can be picked from it.
+        only_mode = self.wants_mode and ordering.picks <= {"mode", "argmode", "selected"}
+        fills_bins = self.length * self.key.size >= _FILLS_BINS * target.bins * WORD
+        self.bins = target.bins if only_mode and not self.key.is_float and fills_bins else 0
+        self.row_blocks, self.side = self.job.arg("tiles", 0), self.job.arg("side", 0)
+
+    @abstractmethod
+    def own_scratch(self) -> dict[str, int]: ...
+
+    @abstractmethod
+    def sort(self) -> list[Launch]: ...
+
+    @property
+    def adds_to_tallies(self) -> bool:
+        return self.wants_mode
+
+    @property
+    def stores_results(self) -> bool:
+        return False
+
+    @cached_property
+    def scratch(self) -> dict[str, int]:
+        sizes = {TALLIES: self.rows * _TALLY_BYTES * self.adds_to_tallies, BINS: self.rows * self.bins * WORD}
+        return {name: size for name, size in (sizes | self.own_scratch()).items() if size}
+
+    def plan(self) -> Step:
+        chunks = ceil_div(self.tiles, _COUNTED_TILES)
+        launches = self.phase("clear", 1) if self.adds_to_tallies else []
+        launches += self.phase("count", chunks) if self.bins else []
+        launches += self.sort()
+        launches += self.phase("longest", self.tiles) if self.wants_mode else []
+        launches += self.phase("first", chunks) if "argmode" in self.ordering.picks else []
+        return launches + ([] if self.stores_results else self.phase("finish", 1)), self.scratch
+
+    def phase(
+        self, phase: Phase, row_blocks: int, radix: Radix | None = None, width: Int = 1
+    ) -> list[Launch]:
+        job, threads, rows = self.job, self.target.threads, self.rows
+        job.values[self.row_blocks] = row_blocks
+        return job.launches(
+            LongSort(
+                self.order, phase, self.each, self.row_blocks, self.side, self.copies, self.bins, radix, width
+            ),
+            blocks=ceil_div(rows * self.ordering.wanted, threads) if phase == "finish" else rows * row_blocks,
+            threads=threads,
+            reason=f"Rows are too long for a block, so they are sorted in memory: {phase}"
+            + (f", {radix.bits} bits at a time." if radix else "."),
+            workspace=tuple(
+                Buffer(name, UINT8 if name in (KEYS, TALLIES) else UINT32) for name in self.scratch
+            ),
+            resident=self.target.radix_blocks if radix else 0,
         )
-        self.tiles = ceil_div(self.length, target.threads * self.each)
-        self.passes = ceil_div(self.key_bits, target.radix_bits)
-        self.digit_bits = ceil_div(self.key_bits, self.passes)
-        # The last pass stores the results if they are ranks.
-        self.copies = min(self.passes - (self.order.ranks is not None), 2)
+
+
+class _MergeSorter(_Sorter):
+    def __init__(self, ordering: Ordering) -> None:
+        target = ordering.job.target
+        super().__init__(ordering, power_below(target.merge_bytes // ordering.key_bytes // target.threads))
+        self.passes = 1 + (self.tiles - 1).bit_length()
+
+    @property
+    def adds_to_tallies(self) -> bool:
+        return self.wants_mode or bool(self.ordering.source.where and not self.order.ranks)
+
+    def own_scratch(self) -> dict[str, int]:
+        stored = self.ordering.key_bytes if self.order.indexed else self.key.size
+        return {KEYS: self.copies * self.rows * self.length * stored}
+
+    def sort(self) -> list[Launch]:
+        launches, values, width = self.phase("runs", self.tiles), self.job.values, self.job.arg("width", 1)
+        for number in range(1, self.passes):
+            launches += self.phase("merge", self.tiles, width=width)
+            values[self.side], values[width] = number % 2, 2**number
+        return launches
+
+
+class _RadixSorter(_Sorter):
+    def __init__(self, ordering: Ordering) -> None:
+        target = ordering.job.target
+        most_each = power_below(target.radix_bytes // ordering.key_bytes // target.threads)
+        super().__init__(ordering, min(most_each, target.radix_keys))
+        bits = self._key_bits()
+        self.passes = ceil_div(bits, target.radix_bits)
+        self.digit_bits = ceil_div(bits, self.passes)
+        self.own_digits = ceil_div(2**self.digit_bits, target.threads)
+        self.copies = min(self.passes - self.stores_results, 2)
         # All the blocks run at once, and each takes the same number of tiles.
         most_parts = max(target.multiprocessors * target.radix_blocks // self.rows, 1)
         self.part_tiles = ceil_div(self.tiles, most_parts)
         self.parts = ceil_div(self.tiles, self.part_tiles)
         is_brief = self.tiles <= target.recounted_tiles and self.rows * self.parts <= target.multiprocessors
         self.group = 0 if is_brief or self.parts == 1 else target.radix_group
-        self.own_digits = ceil_div(2**self.digit_bits, target.threads)
-        self.wants_mode = bool(ordering.picks & {"mode", "argmode"})
-        # A row that is counted is never sorted, so nothing else can be picked from it.
-        only_mode = self.wants_mode and ordering.picks <= {"mode", "argmode", "selected"}
-        fills_bins = self.length * self.key.size >= _FILLS_BINS * target.bins * WORD
-        self.bins = target.bins if only_mode and not self.key.is_float and fills_bins else 0
-        self.row_blocks, self.side, self.shift, self.span = (
-            self.job.arg(name, 0) for name in ("tiles", "side", "shift", "span")
-        )
 
-    @cached_property
-    def key_bits(self) -> int:
+    def _key_bits(self) -> int:
         """Those up to the highest in which two selected keys can differ."""
         source = self.ordering.source
         low, high = self.job.ranges.where(source.where)(source.value)
         return 8 * self.key.size if self.key.is_float or low < 0 else max(high.bit_length(), 1)
 
-    @cached_property
-    def scratch(self) -> dict[str, int]:
+    @property
+    def stores_results(self) -> bool:
+        return self.order.ranks is not None
+
+    def own_scratch(self) -> dict[str, int]:
         rows, elements = self.rows, self.copies * self.rows * self.length
-        sizes = {KEYS: elements * self.key.size} if self.copies else {}
-        if self.copies and self.order.indexed:
-            sizes[INDICES] = elements * WORD
-        if self.wants_mode or (self.copies and self.ordering.source.where):
+        sizes = {KEYS: elements * self.key.size, INDICES: elements * WORD * self.order.indexed}
+        if self.copies and self.ordering.source.where:
             sizes[TALLIES] = rows * _TALLY_BYTES
-        if self.bins:
-            sizes[BINS] = rows * self.bins * WORD
         if self.group:
-            groups = ceil_div(self.parts, self.group)
-            table = self.target.threads * self.own_digits * WORD
+            groups, table = ceil_div(self.parts, self.group), self.target.threads * self.own_digits * WORD
             sizes[DIGITS] = rows * self.parts * table
             sizes[DIGIT_SUMS] = rows * (self.parts + groups) * table
             sizes[COUNTERS] = rows * groups * WORD
         return sizes
 
-    def plan(self) -> Step:
-        values, chunks = self.job.values, ceil_div(self.tiles, _COUNTED_TILES)
-        launches = self._phase("clear", 1) if self.wants_mode else []
-        launches += self._phase("count", chunks) if self.bins else []
-        values[self.span] = self.part_tiles * self.each * self.target.threads
+    def sort(self) -> list[Launch]:
+        job, launches = self.job, list[Launch]()
+        shift, span = (
+            job.arg("shift", 0),
+            job.arg("part_keys", self.part_tiles * self.each * self.target.threads),
+        )
         for number in range(self.passes):
-            values[self.shift] = number * self.digit_bits
-            radix = Radix(
-                self.digit_bits, self.shift, self.own_digits, self.span, self.group, number == 0, False
-            )
-            launches += self._phase("digits", self.parts, radix) if self.group else []
-            launches += self._phase("move", self.parts, replace(radix, is_last=number == self.passes - 1))
-            values[self.side] = number % 2
-        launches += self._phase("longest", self.tiles) if self.wants_mode else []
-        launches += self._phase("first", chunks) if "argmode" in self.ordering.picks else []
-        return launches + ([] if self.order.ranks else self._phase("finish", 1)), self.scratch
-
-    def _phase(self, phase: Phase, row_blocks: int, radix: Radix | None = None) -> list[Launch]:
-        job, threads = self.job, self.target.threads
-        job.values[self.row_blocks] = row_blocks
-        tiling = LongSort(
-            self.order, phase, self.each, self.row_blocks, self.side, self.copies, self.bins, radix
-        )
-        return job.launches(
-            tiling,
-            blocks=ceil_div(self.rows, threads) if phase == "finish" else self.rows * row_blocks,
-            threads=threads,
-            reason=f"Rows are too long for a block, so their {self.key_bits}-bit keys are sorted in memory, "
-            f"{self.digit_bits} bits at a time: {phase}.",
-            workspace=tuple(
-                Buffer(name, UINT8 if name in (KEYS, TALLIES) else UINT32) for name in self.scratch
-            ),
-            resident=self.target.radix_blocks if radix else 0,
-        )
+            job.values[shift] = number * self.digit_bits
+            radix = Radix(self.digit_bits, shift, self.own_digits, span, self.group, number == 0, False)
+            launches += self.phase("digits", self.parts, radix) if self.group else []
+            launches += self.phase("move", self.parts, replace(radix, is_last=number == self.passes - 1))
+            job.values[self.side] = number % 2
+        return launches

@@ -37,7 +37,7 @@ PATHS = (
     "cross folds by block", "cross folds by team", "pieces", "full block across rows", "cluster across rows",
     "straddling loads", "block scan across rows", "chained scan across rows",
     "short ragged rows", "long ragged rows", "ragged columns",
-    "select", "select in parts", "radix sort", "recounted digits", "counting", "starts",
+    "select", "select in parts", "merge sort", "radix sort", "recounted digits", "counting", "starts",
     "product in lanes", "product in warps", "product in warpgroups", "split floats", "split depth",
     "tiles by tensor_map", "tiles by async", "tiles by registers", "turned tiles", "turned results",
     "gathered windows", "held results", "stored parts", "several products", "joined tiles", "folded rows",
@@ -107,7 +107,8 @@ def paths(kernel: Kernel) -> Iterator[str]:
     elif isinstance(tiling, Select):
         yield "select" if tiling.is_last else "select in parts"
     elif isinstance(tiling, LongSort):
-        yield "counting" if tiling.phase == "count" else "radix sort"
+        methods = {"count": "counting", "runs": "merge sort", "move": "radix sort"}
+        yield from (method for phase, method in methods.items() if phase == tiling.phase)
         yield from ["recounted digits"] * bool(tiling.radix and tiling.radix.recounts)
     elif isinstance(tiling, Loops):
         yield "sorted rows" if tiling.order else f"lanes {'along' if tiling.along else 'across'} rows"

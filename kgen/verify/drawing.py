@@ -43,6 +43,7 @@ TOY = {
     "ragged_fan_in": 2,
     "serial_scans": 24,
     "block_sort_bytes": 2048,
+    "merge_bytes": 1024,
     "radix_keys": 4,
     "radix_group": 2,
     "recounted_tiles": 3,

@@ -96,8 +96,8 @@ struct RadixTile {
     #pragma unroll
     for (int w = 0; w < WARPS; ++w) counts.threads[w * 32 + lane] = {};
 
-    // How many of the warp's earlier keys have the same digit.
-    uint32 places[EACH];
+    // How many of the warp's earlier keys have the same digit, two to a register.
+    uint32 places[EACH / 2] = {};
     #pragma unroll
     for (int u = 0; u < EACH; ++u) {
       const uint32 digit = digit_of(own[u]);
@@ -105,9 +105,10 @@ struct RadixTile {
       #pragma unroll
       for (int bit = 0; bit < BITS; ++bit) peers &= lanes_alike(digit, 1u << bit);
       __syncwarp();
-      places[u] = counts[digit] + __popc(peers & ((1u << lane) - 1));
+      const uint32 place = counts[digit] + __popc(peers & ((1u << lane) - 1));
       __syncwarp();
-      if (peers >> lane == 1) counts[digit] = places[u] + 1;
+      if (peers >> lane == 1) counts[digit] = place + 1;
+      places[u / 2] += place << u % 2 * 16;
     }
     __syncthreads();
 
@@ -133,7 +134,7 @@ struct RadixTile {
 
     #pragma unroll
     for (int u = 0; u < EACH; ++u) {
-      if (chosen >> u & 1) keys[counts[digit_of(own[u])] + places[u]] = own[u];
+      if (chosen >> u & 1) keys[counts[digit_of(own[u])] + uint16(places[u / 2] >> u % 2 * 16)] = own[u];
     }
     __syncthreads();
     return taken;

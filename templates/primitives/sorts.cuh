@@ -167,6 +167,53 @@ __device__ inline void share_keys(const Key (&keys)[EACH], Shared& shared) {
   __syncthreads();
 }
 
+//: store_tile
+// A block's sorted keys to memory, as far as there is room, with neighbours writing side by side.
+template <typename Key, int EACH, int TILE, typename Stored>
+__device__ inline void store_tile(const Key (&keys)[EACH], SharedKeys<Key, TILE>& shared, Stored* memory, uint32 room) {
+  share_keys(keys, shared);
+  #pragma unroll
+  for (int e = 0; e < EACH; ++e) {
+    const uint32 rank = e * (TILE / EACH) + threadIdx.x;
+    if (rank < room) memory[rank] = shared[rank];
+  }
+}
+
+//: load_to_merge
+// The keys that belong in one tile, once runs of `width` tiles are merged in pairs: those of the
+// first run rising, and those of the second falling.
+template <typename Key, int EACH, int TILE, typename Stored>
+__device__ inline void load_to_merge(Key (&keys)[EACH], SharedKeys<Key, TILE>& shared, uint32 (&from_a)[2],
+                                     const Stored* row, uint32 tile, uint32 width, uint32 length, Key last) {
+  const uint32 start = tile / (2 * width) * (2 * width) * TILE;
+  const uint32 size_a = min(width * TILE, length - start), size_b = min(width * TILE, length - start - size_a);
+  const Stored *const a = row + start, *const b = a + size_a;
+  const uint32 begin = tile * TILE - start, end = min(begin + TILE, size_a + size_b);
+  if (threadIdx.x < 2) {
+    // How many of the merge's first `taken` keys come from the first run.
+    const uint32 taken = threadIdx.x == 0 ? begin : end;
+    uint32 low = taken - min(taken, size_b), high = min(taken, size_a);
+    while (low < high) {
+      const uint32 middle = (low + high) / 2;
+      if (b[taken - 1 - middle] < a[middle]) high = middle; else low = middle + 1;
+    }
+    from_a[threadIdx.x] = low;
+  }
+  __syncthreads();
+  const uint32 count_a = from_a[1] - from_a[0], count_b = end - begin - count_a;
+  #pragma unroll
+  for (int e = 0; e < EACH; ++e) {
+    const uint32 i = e * (TILE / EACH) + threadIdx.x, back = TILE - 1 - i;
+    keys[e] = last;
+    if (i < count_a || back < count_b) keys[e] = *(i < count_a ? a + from_a[0] + i : b + (begin - from_a[0]) + back);
+  }
+  #pragma unroll
+  for (int e = 0; e < EACH; ++e) shared[e * (TILE / EACH) + threadIdx.x] = keys[e];
+  __syncthreads();
+  #pragma unroll
+  for (int e = 0; e < EACH; ++e) keys[e] = shared[threadIdx.x * EACH + e];
+}
+
 //: keep_best
 // A warp's best 32 keys, in order across its lanes, after the candidates of the `chosen` lanes.
 template <typename Key>

@@ -232,8 +232,8 @@ struct RadixTile {
     #pragma unroll
     for (int w = 0; w < WARPS; ++w) counts.threads[w * 32 + lane] = {};
 
-    // How many of the warp's earlier keys have the same digit.
-    uint32 places[EACH];
+    // How many of the warp's earlier keys have the same digit, two to a register.
+    uint32 places[EACH / 2] = {};
     #pragma unroll
     for (int u = 0; u < EACH; ++u) {
       const uint32 digit = digit_of(own[u]);
@@ -241,9 +241,10 @@ struct RadixTile {
       #pragma unroll
       for (int bit = 0; bit < BITS; ++bit) peers &= lanes_alike(digit, 1u << bit);
       __syncwarp();
-      places[u] = counts[digit] + __popc(peers & ((1u << lane) - 1));
+      const uint32 place = counts[digit] + __popc(peers & ((1u << lane) - 1));
       __syncwarp();
-      if (peers >> lane == 1) counts[digit] = places[u] + 1;
+      if (peers >> lane == 1) counts[digit] = place + 1;
+      places[u / 2] += place << u % 2 * 16;
     }
     __syncthreads();
 
@@ -269,7 +270,7 @@ struct RadixTile {
 
     #pragma unroll
     for (int u = 0; u < EACH; ++u) {
-      if (chosen >> u & 1) keys[counts[digit_of(own[u])] + places[u]] = own[u];
+      if (chosen >> u & 1) keys[counts[digit_of(own[u])] + uint16(places[u / 2] >> u % 2 * 16)] = own[u];
     }
     __syncthreads();
     return taken;
@@ -284,7 +285,8 @@ extern "C" __global__ void __launch_bounds__(256, 3)
 sort_kernel1(
     const float* __restrict__ x, float* __restrict__ y, uint8* __restrict__ sorted_keys,
     uint32* __restrict__ digit_counts, uint32* __restrict__ digit_sums,
-    uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift, int span_) {
+    uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift,
+    int part_keys) {
   constexpr int THREADS = 256;
   const uint32 block = blockIdx.x;
   constexpr int EACH = 16;
@@ -299,29 +301,31 @@ sort_kernel1(
   using Counts = DigitCounts<uint32, OWN>;
   const auto digit_of = [&](Key key) { return uint32(Memory::bits_of(key) >> shift) % (1 << BITS); };
   const uint32 present = k_size;
-  const uint32 part_start = tile * span_, part_end = min(part_start + uint32(span_), present);
+  const uint32 part_start = tile * part_keys, part_end =
+      min(part_start + uint32(part_keys), present);
   constexpr int GROUP = 16;
   const uint32 groups = (tiles + GROUP - 1) / GROUP, group = tile / GROUP;
 
   // For each part, the counts of its group's earlier parts. After those come the counts of each group.
   Counts* const sums = reinterpret_cast<Counts*>(digit_sums) + row * (tiles + groups) * THREADS;
-  __shared__ DigitTable<uint32, THREADS, OWN> counts;
-  counts.own() = {};
-  __syncthreads();
-  for (uint32 start = part_start; start < part_end; start += TILE) {
+  Key keys[EACH];
+  uint32 chosen;
+  const auto read_tile = [&](uint32 start) {
     const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
-    Key keys[EACH];
-    uint32 chosen = 0;
+    chosen = (1ULL << min((max(present, first) - first + 31) / 32, uint32(EACH))) - 1;
     #pragma unroll
     for (int u = 0; u < EACH; ++u) {
       const uint32 element = first + u * 32;
       const uint32 item = min(element, uint32(k_size - 1));
       const int k = item;
-      const Key own = Keys::encode(x[k], item);
-      const bool selected = element < k_size;
-      keys[u] = selected ? own : Keys::last();
-      chosen |= uint32(selected) << u;
+      keys[u] = Keys::encode(x[k], item);
     }
+  };
+  __shared__ DigitTable<uint32, THREADS, OWN> counts;
+  counts.own() = {};
+  __syncthreads();
+  for (uint32 start = part_start; start < part_end; start += TILE) {
+    read_tile(start);
     #pragma unroll
     for (int u = 0; u < EACH; ++u) {
       if (chosen >> u & 1) atomicAdd(&counts[digit_of(keys[u])], 1u);
@@ -356,7 +360,8 @@ extern "C" __global__ void __launch_bounds__(256, 3)
 sort_kernel2(
     const float* __restrict__ x, float* __restrict__ y, uint8* __restrict__ sorted_keys,
     uint32* __restrict__ digit_counts, uint32* __restrict__ digit_sums,
-    uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift, int span_) {
+    uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift,
+    int part_keys) {
   constexpr int THREADS = 256;
   const uint32 block = blockIdx.x;
   constexpr int EACH = 16;
@@ -371,14 +376,29 @@ sort_kernel2(
   using Counts = DigitCounts<uint32, OWN>;
   const auto digit_of = [&](Key key) { return uint32(Memory::bits_of(key) >> shift) % (1 << BITS); };
   const uint32 present = k_size;
-  const uint32 part_start = tile * span_, part_end = min(part_start + uint32(span_), present);
+  const uint32 part_start = tile * part_keys, part_end =
+      min(part_start + uint32(part_keys), present);
   constexpr int GROUP = 16;
   const uint32 groups = (tiles + GROUP - 1) / GROUP, group = tile / GROUP;
 
   // For each part, the counts of its group's earlier parts. After those come the counts of each group.
   Counts* const sums = reinterpret_cast<Counts*>(digit_sums) + row * (tiles + groups) * THREADS;
+  Key keys[EACH];
+  uint32 chosen;
+  const auto read_tile = [&](uint32 start) {
+    const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
+    chosen = (1ULL << min((max(present, first) - first + 31) / 32, uint32(EACH))) - 1;
+    #pragma unroll
+    for (int u = 0; u < EACH; ++u) {
+      const uint32 element = first + u * 32;
+      const uint32 item = min(element, uint32(k_size - 1));
+      const int k = item;
+      keys[u] = Keys::encode(x[k], item);
+    }
+  };
 
   // Each digit's keys go after all the lower digits', and after its own in earlier parts.
+  read_tile(part_start);
   Counts before = sums[tile * THREADS + threadIdx.x], next = {};
   #pragma unroll 8
   for (uint32 other = 0; other < groups; ++other) {
@@ -392,29 +412,17 @@ sort_kernel2(
   const Memory sink = {reinterpret_cast<Memory::Bits*>(sorted_keys) +
       (uint64(0) * 1 + row) * k_size};
   for (uint32 start = part_start; start < part_end; start += TILE) {
-    const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
-    Key keys[EACH];
-    uint32 chosen = 0;
-    #pragma unroll
-    for (int u = 0; u < EACH; ++u) {
-      const uint32 element = first + u * 32;
-      const uint32 item = min(element, uint32(k_size - 1));
-      const int k = item;
-      const Key own = Keys::encode(x[k], item);
-      const bool selected = element < k_size;
-      keys[u] = selected ? own : Keys::last();
-      chosen |= uint32(selected) << u;
-    }
     const uint32 taken = shared.take(keys, chosen, digit_of, next);
+    if (start + TILE < part_end) read_tile(start + TILE);
+    if (taken == 0) continue;
 
     // Neighbours now have the same digit, so they write side by side.
     #pragma unroll
     for (int u = 0; u < EACH; ++u) {
       const uint32 slot = u * THREADS + threadIdx.x;
-      if (slot < taken) {
-        const Key own = shared.keys[slot];
-        sink.set(slot + shared.moves[digit_of(own)], own);
-      }
+      const Key own = shared.keys[min(slot, taken - 1)];
+      const uint32 rank = slot + shared.moves[digit_of(own)];
+      if (slot < taken) sink.set(rank, own);
     }
   }
 }
@@ -427,7 +435,8 @@ extern "C" __global__ void __launch_bounds__(256, 3)
 sort_kernel3(
     const float* __restrict__ x, float* __restrict__ y, uint8* __restrict__ sorted_keys,
     uint32* __restrict__ digit_counts, uint32* __restrict__ digit_sums,
-    uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift, int span_) {
+    uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift,
+    int part_keys) {
   constexpr int THREADS = 256;
   const uint32 block = blockIdx.x;
   constexpr int EACH = 16;
@@ -444,23 +453,28 @@ sort_kernel3(
   const Memory source = {reinterpret_cast<Memory::Bits*>(sorted_keys) +
       (uint64(side) * 1 + row) * k_size};
   const uint32 present = k_size;
-  const uint32 part_start = tile * span_, part_end = min(part_start + uint32(span_), present);
+  const uint32 part_start = tile * part_keys, part_end =
+      min(part_start + uint32(part_keys), present);
   constexpr int GROUP = 16;
   const uint32 groups = (tiles + GROUP - 1) / GROUP, group = tile / GROUP;
 
   // For each part, the counts of its group's earlier parts. After those come the counts of each group.
   Counts* const sums = reinterpret_cast<Counts*>(digit_sums) + row * (tiles + groups) * THREADS;
+  Key keys[EACH];
+  uint32 chosen;
+  const auto read_tile = [&](uint32 start) {
+    const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
+    chosen = (1ULL << min((max(present, first) - first + 31) / 32, uint32(EACH))) - 1;
+    #pragma unroll
+    for (int u = 0; u < EACH; ++u) {
+      keys[u] = chosen >> u & 1 ? source.get<false>(first + u * 32) : Key{};
+    }
+  };
   __shared__ DigitTable<uint32, THREADS, OWN> counts;
   counts.own() = {};
   __syncthreads();
   for (uint32 start = part_start; start < part_end; start += TILE) {
-    const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
-    Key keys[EACH];
-    #pragma unroll
-    for (int u = 0; u < EACH; ++u) {
-      keys[u] = first + u * 32 < present ? source.get<false>(first + u * 32) : Key{};
-    }
-    const uint32 chosen = (1ULL << min((max(present, first) - first + 31) / 32, uint32(EACH))) - 1;
+    read_tile(start);
     #pragma unroll
     for (int u = 0; u < EACH; ++u) {
       if (chosen >> u & 1) atomicAdd(&counts[digit_of(keys[u])], 1u);
@@ -495,7 +509,8 @@ extern "C" __global__ void __launch_bounds__(256, 3)
 sort_kernel4(
     const float* __restrict__ x, float* __restrict__ y, uint8* __restrict__ sorted_keys,
     uint32* __restrict__ digit_counts, uint32* __restrict__ digit_sums,
-    uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift, int span_) {
+    uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift,
+    int part_keys) {
   constexpr int THREADS = 256;
   const uint32 block = blockIdx.x;
   constexpr int EACH = 16;
@@ -512,14 +527,26 @@ sort_kernel4(
   const Memory source = {reinterpret_cast<Memory::Bits*>(sorted_keys) +
       (uint64(side) * 1 + row) * k_size};
   const uint32 present = k_size;
-  const uint32 part_start = tile * span_, part_end = min(part_start + uint32(span_), present);
+  const uint32 part_start = tile * part_keys, part_end =
+      min(part_start + uint32(part_keys), present);
   constexpr int GROUP = 16;
   const uint32 groups = (tiles + GROUP - 1) / GROUP, group = tile / GROUP;
 
   // For each part, the counts of its group's earlier parts. After those come the counts of each group.
   Counts* const sums = reinterpret_cast<Counts*>(digit_sums) + row * (tiles + groups) * THREADS;
+  Key keys[EACH];
+  uint32 chosen;
+  const auto read_tile = [&](uint32 start) {
+    const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
+    chosen = (1ULL << min((max(present, first) - first + 31) / 32, uint32(EACH))) - 1;
+    #pragma unroll
+    for (int u = 0; u < EACH; ++u) {
+      keys[u] = chosen >> u & 1 ? source.get<true>(first + u * 32) : Key{};
+    }
+  };
 
   // Each digit's keys go after all the lower digits', and after its own in earlier parts.
+  read_tile(part_start);
   Counts before = sums[tile * THREADS + threadIdx.x], next = {};
   #pragma unroll 8
   for (uint32 other = 0; other < groups; ++other) {
@@ -533,23 +560,17 @@ sort_kernel4(
   const Memory sink = {reinterpret_cast<Memory::Bits*>(sorted_keys) +
       (uint64(1 - side) * 1 + row) * k_size};
   for (uint32 start = part_start; start < part_end; start += TILE) {
-    const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
-    Key keys[EACH];
-    #pragma unroll
-    for (int u = 0; u < EACH; ++u) {
-      keys[u] = first + u * 32 < present ? source.get<true>(first + u * 32) : Key{};
-    }
-    const uint32 chosen = (1ULL << min((max(present, first) - first + 31) / 32, uint32(EACH))) - 1;
     const uint32 taken = shared.take(keys, chosen, digit_of, next);
+    if (start + TILE < part_end) read_tile(start + TILE);
+    if (taken == 0) continue;
 
     // Neighbours now have the same digit, so they write side by side.
     #pragma unroll
     for (int u = 0; u < EACH; ++u) {
       const uint32 slot = u * THREADS + threadIdx.x;
-      if (slot < taken) {
-        const Key own = shared.keys[slot];
-        sink.set(slot + shared.moves[digit_of(own)], own);
-      }
+      const Key own = shared.keys[min(slot, taken - 1)];
+      const uint32 rank = slot + shared.moves[digit_of(own)];
+      if (slot < taken) sink.set(rank, own);
     }
   }
 }
@@ -561,7 +582,8 @@ extern "C" __global__ void __launch_bounds__(256, 3)
 sort_kernel5(
     const float* __restrict__ x, float* __restrict__ y, uint8* __restrict__ sorted_keys,
     uint32* __restrict__ digit_counts, uint32* __restrict__ digit_sums,
-    uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift, int span_) {
+    uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift,
+    int part_keys) {
   constexpr int THREADS = 256;
   const uint32 block = blockIdx.x;
   constexpr int EACH = 16;
@@ -578,14 +600,26 @@ sort_kernel5(
   const Memory source = {reinterpret_cast<Memory::Bits*>(sorted_keys) +
       (uint64(side) * 1 + row) * k_size};
   const uint32 present = k_size;
-  const uint32 part_start = tile * span_, part_end = min(part_start + uint32(span_), present);
+  const uint32 part_start = tile * part_keys, part_end =
+      min(part_start + uint32(part_keys), present);
   constexpr int GROUP = 16;
   const uint32 groups = (tiles + GROUP - 1) / GROUP, group = tile / GROUP;
 
   // For each part, the counts of its group's earlier parts. After those come the counts of each group.
   Counts* const sums = reinterpret_cast<Counts*>(digit_sums) + row * (tiles + groups) * THREADS;
+  Key keys[EACH];
+  uint32 chosen;
+  const auto read_tile = [&](uint32 start) {
+    const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
+    chosen = (1ULL << min((max(present, first) - first + 31) / 32, uint32(EACH))) - 1;
+    #pragma unroll
+    for (int u = 0; u < EACH; ++u) {
+      keys[u] = chosen >> u & 1 ? source.get<true>(first + u * 32) : Key{};
+    }
+  };
 
   // Each digit's keys go after all the lower digits', and after its own in earlier parts.
+  read_tile(part_start);
   Counts before = sums[tile * THREADS + threadIdx.x], next = {};
   #pragma unroll 8
   for (uint32 other = 0; other < groups; ++other) {
@@ -607,23 +641,17 @@ sort_kernel5(
     place(rank, Keys::last());
   }
   for (uint32 start = part_start; start < part_end; start += TILE) {
-    const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
-    Key keys[EACH];
-    #pragma unroll
-    for (int u = 0; u < EACH; ++u) {
-      keys[u] = first + u * 32 < present ? source.get<true>(first + u * 32) : Key{};
-    }
-    const uint32 chosen = (1ULL << min((max(present, first) - first + 31) / 32, uint32(EACH))) - 1;
     const uint32 taken = shared.take(keys, chosen, digit_of, next);
+    if (start + TILE < part_end) read_tile(start + TILE);
+    if (taken == 0) continue;
 
     // Neighbours now have the same digit, so they write side by side.
     #pragma unroll
     for (int u = 0; u < EACH; ++u) {
       const uint32 slot = u * THREADS + threadIdx.x;
-      if (slot < taken) {
-        const Key own = shared.keys[slot];
-        place(slot + shared.moves[digit_of(own)], own);
-      }
+      const Key own = shared.keys[min(slot, taken - 1)];
+      const uint32 rank = slot + shared.moves[digit_of(own)];
+      if (slot < taken) place(rank, own);
     }
   }
 }

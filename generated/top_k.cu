@@ -94,6 +94,7 @@ template <typename T, bool DESCENDING, bool WIDE = sizeof(T) == 8>
 struct IndexedKeys {
   using Order = Ordering<T, DESCENDING>;
   using Key = uint64;
+  using Stored = Key;
   static __device__ Key last() { return ~0ULL; }
   static __device__ Key encode(T x, uint32 index) {
     return uint64(Order::key(x, true)) << 32 | (uint32(index) << 1 | Order::is_negative_zero(x));
@@ -107,6 +108,7 @@ template <typename T, bool DESCENDING>
 struct IndexedKeys<T, DESCENDING, true> {
   using Order = Ordering<T, DESCENDING>;
   using Key = WideKey;
+  using Stored = Key;
   static __device__ Key last() { return {~0ULL, ~0ULL}; }
   static __device__ Key encode(T x, uint32 index) {
     return {Order::key(x, true), uint32(index) << 1 | Order::is_negative_zero(x)};

@@ -37,7 +37,7 @@ def passes_of(op, *arrays):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "int64"])
-@pytest.mark.parametrize("length", [9001, 40_003])
+@pytest.mark.parametrize("length", [9001, 70_003])
 def test_a_long_argsort_is_stable(call, dtype, length):
     x = np.random.default_rng(0).normal(0, 50, (2, length)).astype(np.int64).astype(dtype)
     op = formula("argsort(x, over=k)", "int32[i, k]", x=f"{dtype}[i, k]")
@@ -62,6 +62,10 @@ def test_a_sort_takes_only_the_passes_that_its_keys_need(key, dtype, passes):
 
 def test_a_short_long_row_takes_a_launch_for_each_pass():
     assert len(plan(ops.sort, array("float16", 30_000)).launches) == 2
+
+
+def test_wide_keys_are_merged_until_that_takes_more_passes():
+    assert [passes_of(ops.sort, array("float64", length)) for length in (10**5, 10**7)] == [0, 8]
 
 
 def test_the_rewrite():

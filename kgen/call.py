@@ -36,6 +36,12 @@ class Call:
     schedule: Schedule
 
     @property
+    def destinations(self) -> tuple[Any, ...]:
+        """For each output: the input that it updates, its `out`, or None."""
+        updates, outs = self.program.spec.updates, zip(self.program.outputs, self.outs, strict=True)
+        return tuple(self.arrays[updates[name]] if name in updates else out for name, out in outs)
+
+    @property
     def first_array(self) -> Any:
         """The first that was given as one, whose library the others share."""
         inputs = (array for name, array in self.arrays.items() if name not in self.constants)
@@ -128,6 +134,7 @@ def resolve(spec: Spec, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> C
     scalars = Scalars(shapes.sizes, binding.params)
     check_preconditions(program, scalars)
     outs = _outs(program, shapes, values["out"])
+    _check_updates(program, shapes, outs)
     layouts = dict(binding.layouts) | {
         name: layout for name, out in zip(spec.outputs, outs, strict=True) if (layout := layout_of(out))
     }
@@ -311,6 +318,18 @@ def _outs(program: BoundSpec, shapes: Shapes, value: Any) -> tuple[Any, ...]:
             )
         seen.append(layout)
     return outs
+
+
+def _check_updates(program: BoundSpec, shapes: Shapes, outs: tuple[Any, ...]) -> None:
+    spec = program.spec
+    for name, source in spec.updates.items():
+        new, old = (f"{program.dtypes[own]} of shape {shapes.of(own)}" for own in (name, source))
+        if new != old:
+            raise CallError(
+                f"{spec.name}: `{name}` is {new}, so it cannot update `{source}`, which is {old}."
+            )
+        if outs[[*spec.outputs].index(name)] is not None:
+            raise CallError(f"{spec.name}: `{name}` is written into `{source}`, so `out` for it takes None.")
 
 
 def _device(spec: Spec, layouts: Mapping[str, Layout]) -> int:

@@ -1,6 +1,6 @@
 """What a plan depends on, and the way from that through the passes, lowering and the schedule."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -17,9 +17,11 @@ from kgen.lang.spec import Schedule
 from kgen.lower.groups import lower
 from kgen.lower.nest import dense_strides
 from kgen.passes.costs import Costs
-from kgen.passes.partition import partition
+from kgen.passes.partition import Group
 from kgen.passes.sequence import optimised
+from kgen.passes.updates import Aliases, groups_in_turn
 from kgen.runtime.arrays import layout_of
+from kgen.schedule.in_place import overwritten_too_soon, with_shared_pointers
 from kgen.schedule.planner import Plan, plan
 from kgen.target import PACK_BYTES, Target
 
@@ -37,25 +39,35 @@ class Request:
     given_strides: Mapping[str, tuple[int, ...]]
     # Each argument's address, modulo 16.
     misalignment: Mapping[str, int]
+    aliases: Aliases
 
     @classmethod
     def of(cls, call: Call, target: Target) -> "Request":
-        arrays: Mapping[str, Any] = {**call.arrays, **dict(zip(call.program.outputs, call.outs, strict=True))}
+        arrays: Mapping[str, Any] = {
+            **call.arrays,
+            **dict(zip(call.program.outputs, call.destinations, strict=True)),
+        }
         layouts = {name: None if name in call.constants else layout_of(x) for name, x in arrays.items()}
         strides = {name: layout.steps for name, layout in layouts.items() if layout}
         misalignment = {
             name: layout.address % PACK_BYTES if layout else 0 for name, layout in layouts.items()
         }
-        return cls(call.program, call.shapes, call.scalars, call.schedule, target, strides, misalignment)
+        aliases = {source: name for name, source in call.program.spec.updates.items()}
+        for name in call.program.outputs:
+            if out := layouts[name]:
+                aliases |= {x: name for x in call.arrays if (own := layouts[x]) and own.is_same_view(out)}
+        facts = call.program, call.shapes, call.scalars, call.schedule
+        return cls(*facts, target, strides, misalignment, aliases)
 
     @cached_property
     def strides(self) -> dict[str, dict[Dim, int]]:
         """Each argument's, along each dimension of its axes."""
-        shapes = self.shapes
-        return {
-            name: shapes.strides(name, self.given_strides.get(name) or dense_strides(shapes.of(name)))
-            for name in self.misalignment
-        }
+        shapes, strides = self.shapes, {}
+        for name in self.misalignment:
+            # One view has one set of strides, in a replay's formulas too.
+            steps = self.given_strides.get(self.aliases.get(name, name))
+            strides[name] = shapes.strides(name, steps or dense_strides(shapes.of(name)))
+        return strides
 
     @cached_property
     def frame(self) -> Frame:
@@ -76,7 +88,7 @@ class Request:
         """All that the plan depends on, but for lengths, strides and integer params."""
         ranks = tuple(map(len, self.shapes.lengths.values()))
         tables = tuple(self.shapes.dims.items()), tuple(self.given_strides), tuple(self.misalignment.items())
-        return self.program, self.schedule, self.target, ranks, *tables
+        return self.program, self.schedule, self.target, ranks, *tables, *self.aliases.items()
 
     @cached_property
     def _key(self) -> tuple[object, ...]:
@@ -90,10 +102,19 @@ class Request:
         return isinstance(other, Request) and self._key == other._key
 
     def plan(self) -> Plan:
+        return self.groups_and_plan(optimised(self.frame.program, self.frame.costs))[1]
+
+    def groups_and_plan(self, program: Program, copied: Set[str] = frozenset()) -> tuple[list[Group], Plan]:
+        """An input is copied first only if the kernels would otherwise overwrite it too soon."""
         frame = self.frame
-        groups = partition(optimised(frame.program, frame.costs), frame.costs)
+        groups = groups_in_turn(program, frame.costs, self.aliases, copied)
         nests = lower(groups, frame.shapes, frame.scalars, frame.strides, frame.pieces)
-        return plan(nests, self.scalars, self.misalignment, self.schedule, self.target)
+        found = plan(nests, self.scalars, self.misalignment, self.schedule, self.target)
+        if not self.aliases:
+            return groups, found
+        if more := overwritten_too_soon(found, self.aliases) - copied:
+            return self.groups_and_plan(program, copied | more)
+        return groups, with_shared_pointers(found, self.aliases)
 
 
 planned = lru_cache(maxsize=1024)(Request.plan)

@@ -127,6 +127,10 @@ class Target:
     # Up to this length, and with enough rows, a few threads keep the first few in their registers instead.
     top_length: int = 8192
     bins: int = 4096
+    # Each block of a put looks for later writes to its places itself, if a batch has at most this many,
+    # and if all blocks together look at no more than this many.
+    rival_entries: int = 8192
+    rival_checks: int = 2**22
     tile_elements: int = 64 * 64
     # The shared memory of a tile whose rows are not aligned.
     skewed_tile_bytes: int = 36 * 1024

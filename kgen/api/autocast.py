@@ -18,8 +18,18 @@ def casts(spec: Spec, given: Mapping[str, DType], low: DType) -> dict[str, DType
     """The new dtype of each input that changes, where `low` is autocast's own.
 
     A spec with a matrix product takes `low` for float32. In any other, the inputs that share a type variable
-    take the widest of their dtypes.
+    take the widest of their dtypes. One that is updated must stay itself, so others of its type follow it.
     """
+    fixed = {spec.inputs[name].type: given[name] for name in spec.updates.values() if name in given}
+    wanted = _free_casts(spec, given, low) | {
+        name: fixed[variable]
+        for name, dtype in given.items()
+        if (variable := spec.inputs[name].type) in fixed and dtype.is_float and fixed[variable].is_float
+    }
+    return {n: to for n, to in wanted.items() if to is not given[n] and n not in spec.updates.values()}
+
+
+def _free_casts(spec: Spec, given: Mapping[str, DType], low: DType) -> dict[str, DType]:
     floats = {name: dtype for name, dtype in given.items() if dtype.is_float}
     shared: dict[str, set[DType]] = {}
     for name, dtype in floats.items():

@@ -2,7 +2,7 @@
 
 import threading
 from collections import namedtuple
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import count
@@ -10,6 +10,7 @@ from sys import modules
 from typing import Any
 from weakref import WeakValueDictionary
 
+from kgen.api.writers import Launcher, Writer
 from kgen.call import Call, bound_arguments, resolve
 from kgen.errors import OutOfHostMemory
 from kgen.lang.parse import listed
@@ -29,7 +30,6 @@ _remembering = threading.Lock()
 specs: "WeakValueDictionary[str, Spec]" = WeakValueDictionary()
 _serials = count()
 
-Launcher = gpu.Launcher | cpu.Launcher
 # Says that a remembered call cannot be repeated just now.
 Veto = Callable[[], bool] | None
 
@@ -44,7 +44,7 @@ class Caller:
         self._result: Any = _result_type(tuple(spec.outputs)) if len(spec.outputs) > 1 else None
         # For each form of call, oldest first: its launcher, its arrays' places among the arguments, its
         # veto, and what it counts as.
-        self._repeats: dict[object, tuple[Launcher, slice | list[int], Veto, int]] = {}
+        self._repeats: dict[object, tuple[Launcher | Writer, slice | list[int], Veto, int]] = {}
         self._weight = 0
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
@@ -74,12 +74,12 @@ class Caller:
             return self._new_call(args, keywords, form)
         inputs = values[places] if type(places) is slice else [values[place] for place in places]
         try:
-            if not keywords or (out := keywords.get("out")) is None:
-                outputs = launcher.run(inputs)
-            elif launcher.may_share_memory(inputs, outs := listed(out)):
-                return self._new_call(args, keywords, None)
+            if type(launcher) is not Writer:
+                outputs: Any = launcher.run(inputs)  # type: ignore[call-arg]
             else:
-                outputs = launcher.run(inputs, outs)
+                out = keywords.get("out")
+                if (outputs := launcher.run(inputs, None if out is None else listed(out))) is None:
+                    return self._new_call(args, keywords, form)
         except MemoryError:
             with host_memory(self.name):
                 raise
@@ -90,7 +90,7 @@ class Caller:
         arguments = bound_arguments(self.spec, args, keywords)
         try:
             read = self._read(arguments)
-            views, exchange = self._exchanged(arguments | read)
+            views, exchange = self._exchanged(arguments | read, self.spec.updates.values())
             # No form has these arguments' values, or their owners' streams. What they became has one.
             if exchange.borrowed:
                 return self.pack(exchange.finish(self.unpack(self(**views))))
@@ -103,8 +103,8 @@ class Caller:
             if form is not None and call is given:
                 names = [*list(arguments)[: len(args)], *keywords]
                 self._remember(form, call, launcher, [*map(names.index, inputs)])
-            outs = call.outs if any(out is not None for out in call.outs) else None
-            return self.pack(delivered(given, launcher.run([*inputs.values()], outs)))
+            outs = call.destinations if _writes_given_arrays(call) else None
+            return self.pack(delivered(given.destinations, launcher.run([*inputs.values()], outs)))
         except MemoryError:
             with host_memory(self.name):
                 raise
@@ -112,8 +112,11 @@ class Caller:
     def _remember(self, form: object, call: Call, launcher: Launcher, places: list[int]) -> None:
         weight = 1 + sum(call.arrays[name].size for name in call.constants) // _ITEMS_IN_A_CALL
         where = slice(len(places)) if places == [*range(len(places))] else places
-        repeat, forgotten = (launcher, where, self._veto(call), weight), []
+        runner = Writer(call) if _writes_given_arrays(call) else launcher
+        repeat, forgotten = (runner, where, self._veto(call), weight), []
         with _remembering:
+            if isinstance(known := self._repeats.get(form, repeat)[0], Writer):
+                known.remember(call, launcher)
             if form in self._repeats:
                 return
             self._weight += weight
@@ -134,12 +137,14 @@ class Caller:
                 read[name] = plain
         return read
 
-    def _exchanged(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], Exchange]:
+    def _exchanged(
+        self, arguments: dict[str, Any], updated: Collection[str] = ()
+    ) -> tuple[dict[str, Any], Exchange]:
         """The arguments with every array as a view that a kernel can take."""
         outs = {f"out[{i}]": out for i, out in enumerate(listed(arguments["out"]))}
         values = {name: arguments[name] for name in self.spec.inputs} | outs
         arrays = {name: value for name, value in values.items() if is_array(value)}
-        exchange = Exchange(self.name, arrays, [name for name in outs if name in arrays])
+        exchange = Exchange(self.name, arrays, [name for name in outs if name in arrays], updated)
         values |= exchange.views
         out = None if arguments["out"] is None else tuple(values.pop(name) for name in outs)
         return arguments | {name: values[name] for name in self.spec.inputs} | {"out": out}, exchange
@@ -166,6 +171,10 @@ def host_memory(op: str) -> Iterator[None]:
             raise
         detail = f" {error}." if str(error) else ""
         raise OutOfHostMemory(f"{op}: this process has run out of host memory.{detail}") from None
+
+
+def _writes_given_arrays(call: Call) -> bool:
+    return any(out is not None for out in call.destinations)
 
 
 def _launcher(call: Call) -> Launcher:

@@ -95,7 +95,7 @@ class Op(Caller):
         with host_memory(self.name):
             on_host = {name: to_host(array) for name, array in call.arrays.items()}
             outputs = reference(Arguments(call.program, call.shapes, call.scalars, on_host))
-        return self.pack(delivered(call, outputs) if call.device == HOST else outputs)
+        return self.pack(delivered(call.outs, outputs) if call.device == HOST else outputs)
 
     def emulate(self, /, *args: Any, **keywords: Any) -> Any:
         """Runs the CUDA source on the CPU, with every access checked. NumPy arrays in and out."""

@@ -21,7 +21,7 @@ from kgen.api.torch_ops import Backward, Passing, names_of, register
 from kgen.call import free_type, signature
 from kgen.dtypes import named
 from kgen.errors import CallError
-from kgen.runtime.exchange import python_value, refuse_gradient
+from kgen.runtime.exchange import python_value, refuse_gradient, refuse_update
 from kgen.runtime.tensors import interception_test, may_have_tangent, needs_gradient
 
 _any_autocast = torch._C._is_any_autocast_enabled
@@ -62,7 +62,9 @@ class TorchOp(torch.library.CustomOpDef):  # type: ignore[misc]
     def _takes(self, values: Mapping[str, Any]) -> bool:
         """Any arguments of these types. A list's type says nothing of its items."""
         has_list = any(isinstance(value, (list, tuple)) for value in values.values())
-        return not has_list and _route(self.key, self.backward_key, _kinds(values)) == (self._name, ())
+        if has_list or specs[self.key].updates:
+            return False
+        return bool(_route(self.key, self.backward_key, _kinds(values), False) == (self._name, ()))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -116,7 +118,8 @@ def _followed(op: Caller, values: Mapping[str, Any], out: Any) -> Any:
     for value in (*values.values(), *outs):
         if isinstance(value, torch.Tensor) and needs_gradient(value):
             return None
-    result = _dispatched(op.key, "", op.name, values)
+    # An `out` that does not fit must be refused before any input is updated.
+    result = None if outs and any(_updated(op.key)) else _dispatched(op.key, "", op.name, values)
     if result is None:
         return None
     outputs = [result] if isinstance(result, torch.Tensor) else list(result)
@@ -217,7 +220,14 @@ def _kinds(values: Mapping[str, Any]) -> tuple[tuple[str, Kind], ...]:
 
 def _dispatched(key: str, backward_key: str, op: str, values: Mapping[str, Any]) -> Any:
     """Calls the custom op whose schema suits these arguments. None if there can be no such op."""
-    name, changes = _route(key, backward_key, _kinds(values))
+    updated, is_tracked = _updated(key), False
+    for source in updated:
+        if source and not isinstance(values.get(source), torch.Tensor):
+            return None
+        if source:
+            refuse_update(op, source, values[source])
+            is_tracked = any([isinstance(v, torch.Tensor) and needs_gradient(v) for v in values.values()])  # noqa: C419
+    name, changes = _route(key, backward_key, _kinds(values), is_tracked)
     if not name:
         return None
     values = {**values}
@@ -231,17 +241,40 @@ def _dispatched(key: str, backward_key: str, op: str, values: Mapping[str, Any])
             values[argument] = getattr(torch, _dtype_name(key, argument, value))
         elif not isinstance(value, (list, tuple)):
             values[argument] = [value] * int(change)
-    return getattr(torch.ops.kgen, name).default(**values)
+    custom = getattr(torch.ops.kgen, name).default
+    return _updating(custom, values, updated, is_tracked) if any(updated) else custom(**values)
+
+
+def _updating(custom: Any, values: dict[str, Any], updated: tuple[str, ...], is_tracked: bool) -> Any:
+    """Every output. Autograd follows an update as new values, which are then copied into the input.
+
+    The backward may need the old values, so it is given copies of them.
+    """
+    old = {name: value.clone() for name, value in values.items() if name in updated} if is_tracked else {}
+    result = custom(**{**values, **old})
+    new = [] if result is None else [result] if isinstance(result, torch.Tensor) else list(result)
+    outputs = [
+        new.pop(0) if not source else values[source].copy_(new.pop(0)) if is_tracked else values[source]
+        for source in updated
+    ]
+    return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
 
 @constant  # type: ignore[untyped-decorator]
-def _route(key: str, backward_key: str, kinds: tuple[tuple[str, Kind], ...]) -> Any:
-    return _known_route(key, backward_key, kinds)
+def _updated(key: str) -> tuple[str, ...]:
+    """For each output, the input that it updates, or an empty name."""
+    spec = specs[key]
+    return tuple(spec.updates.get(name, "") for name in spec.outputs)
+
+
+@constant  # type: ignore[untyped-decorator]
+def _route(key: str, backward_key: str, kinds: tuple[tuple[str, Kind], ...], is_pure: bool) -> Any:
+    return _known_route(key, backward_key, kinds, is_pure)
 
 
 @cache
 def _known_route(
-    key: str, backward_key: str, kinds: tuple[tuple[str, Kind], ...]
+    key: str, backward_key: str, kinds: tuple[tuple[str, Kind], ...], is_pure: bool
 ) -> tuple[str, tuple[tuple[str, str], ...]]:
     """The op's name, and what some arguments must become: a tensor, text, a dtype, or so many copies."""
     spec, changes = specs[key], {}
@@ -266,9 +299,8 @@ def _known_route(
             changes[name] = "tensor"
         elif isinstance(default, tuple):
             changes[name] = str(len(default))
-    passing = Passing(
-        *(frozenset(name for name in changes if changes[name] == way) for way in ("tensor", "text"))
-    )
+    in_tensors, in_text = (frozenset(n for n in changes if changes[n] == way) for way in ("tensor", "text"))
+    passing = Passing(in_tensors, in_text, is_pure)
     return _sibling(key, backward_key, passing)._name, tuple(changes.items())
 
 

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import count
 from typing import Any
@@ -31,6 +31,8 @@ class Passing:
     in_tensors: frozenset[str] = frozenset()
     # Inputs that are numbers or lists, and come as JSON.
     in_text: frozenset[str] = frozenset()
+    # It updates no input, and gives new tensors instead. Only such an op can have a backward.
+    is_pure: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ def names_of(spec: Spec) -> tuple[str, ...]:
 
 def register(kind: type, spec: Spec, backward: Backward | None, passing: Passing) -> Any:
     """A new custom op, of a subclass of PyTorch's `CustomOpDef`."""
+    spec = replace(spec, updates={}) if passing.is_pure else spec
     names, caller = names_of(spec), Caller(spec)
     read_inputs = passing.in_tensors & spec.inputs.keys()
 
@@ -68,12 +71,12 @@ def register(kind: type, spec: Spec, backward: Backward | None, passing: Passing
             values[name] = python_value(spec.name, name, values[name])
         torch._C._set_grad_enabled(False)  # `no_grad` takes a tenth of a small call.
         try:
-            return _returned(caller.unpack(caller(**values)))
+            return _returned(spec, caller.unpack(caller(**values)))
         finally:
             torch._C._set_grad_enabled(tracking)
 
     def fake(*args: Any, **keywords: Any) -> Any:
-        return _returned(fake_outputs(spec, given(args, keywords), passing.in_tensors))
+        return _returned(spec, fake_outputs(spec, given(args, keywords), passing.in_tensors))
 
     # A CUDA graph would replay the numbers that were read while it was captured.
     unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
@@ -81,13 +84,16 @@ def register(kind: type, spec: Spec, backward: Backward | None, passing: Passing
     custom = kind("kgen", _unique_name(spec, backward, passing), _schema(spec, passing), forward, **options)
     custom.register_kernel(None)(forward)
     custom.register_fake(fake)
-    if backward:
+    if backward and not spec.updates:
         _register_backward(custom, spec, given, backward)
     return custom
 
 
-def _returned(outputs: list[Any]) -> Any:
-    return tuple(outputs) if len(outputs) > 1 else outputs[0]
+def _returned(spec: Spec, outputs: list[Any]) -> Any:
+    """A custom op may not return an input, so it leaves out those that it updates."""
+    if spec.updates:
+        outputs = [new for name, new in zip(spec.outputs, outputs, strict=True) if name not in spec.updates]
+    return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
 
 
 def _unique_name(spec: Spec, backward: Backward | None, passing: Passing) -> str:
@@ -98,7 +104,7 @@ def _unique_name(spec: Spec, backward: Backward | None, passing: Passing) -> str
         if backward and backward.spec
         else code and (code.co_code, code.co_names, code.co_consts)
     )
-    whole = repr((spec.keys, behind, sorted(passing.in_tensors), sorted(passing.in_text)))
+    whole = repr((spec.keys, [*spec.updates], behind, sorted(passing.in_tensors), sorted(passing.in_text)))
     stem = f"{identifier(spec.name)}_{hashlib.sha256(whole.encode()).hexdigest()[:8]}"
     name = next(name for n in count() if (name := stem + f"_{n}" * (n > 0)) not in _registered)
     _registered.add(name)
@@ -109,9 +115,10 @@ def _schema(spec: Spec, passing: Passing) -> str:
     if not spec.inputs or not all(name.isascii() for name in names_of(spec)):
         raise Error(f"{spec.name}: a PyTorch op needs an input, and ASCII names for its arguments.")
     optional, parameters = False, []
-    for name, tensor in spec.inputs.items():
+    for place, (name, tensor) in enumerate(spec.inputs.items()):
         optional |= tensor.optional
         kind = "str" if name in passing.in_text else "Tensor"
+        kind += f"(a{place}!)" * (name in spec.updates.values())
         parameters.append(f"{kind}? {name}=None" if optional else f"{kind} {name}")
     for name, param in spec.params.items():
         items = listed(param.default)
@@ -125,8 +132,8 @@ def _schema(spec: Spec, passing: Passing) -> str:
         single = axes is None or len(axes) == 1
         parameters.append(f"int[1]? axis={axes and axes[0]}" if single else f"int[1] axis={list(axes or ())}")
     parameters += ["bool? keepdims=None"] * spec.takes_keepdims
-    results = ", ".join(["Tensor"] * len(spec.outputs))
-    return f"({', '.join(parameters)}) -> {f'({results})' if len(spec.outputs) > 1 else results}"
+    results = ", ".join(["Tensor"] * (count := len(spec.outputs) - len(spec.updates)))
+    return f"({', '.join(parameters)}) -> {results if count == 1 else f'({results})'}"
 
 
 def _register_backward(

@@ -18,6 +18,7 @@ _FILES = (
     "straddles",
     "teams",
     "ragged",
+    "claims",
     "scans",
     "keys",
     "sorts",

@@ -42,6 +42,8 @@ RAGGED_LOCALS = """
     column done first_row is_last is_last_block length others piece piece_length piece_start pieces place
     present queued turn warp
 """
+LAST_WINS_LOCALS = "claims end_entry entry first_entry last_entry place_of"
+CLAIM_LOCALS = "entry leads loser own_place table"
 PRODUCT_LOCALS = """
     batch_start column corner depth end_column end_term filled first_column first_row first_term group_row
     later line matrix present ring side steps sum sum_column sum_row term tiles values wanted warp warp_column

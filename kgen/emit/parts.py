@@ -116,11 +116,11 @@ def registers_for(scope: Scope, patch: Patch, lane: Lane, unroll: int | None, no
     inside = spell_sum([*((steps[loop], s) for loop, s in reversed(patch.run)), (None, -patch.start)])
     here = lane.entered(scope) if lane.loop in patch.repeats else scope.block()
     here.known, here.used = ChainMap(), set()  # It must not rely on what a later loop defines.
-    irregular = [*filter(None, (access.guard, access.gather))] if isinstance(access, Read) else []
+    irregular = [*filter(None, (access.guard, access.gather))]
     codes = dict(zip(irregular, here.values(irregular), strict=True))
     offset = here.address(access.at, dict(patch.run).keys() - {lane.loop}, patch.start)
-    guard = codes[access.guard].text if isinstance(access, Read) and access.guard else ""
-    if isinstance(access, Read) and access.gather:
+    guard = codes[access.guard].text if access.guard else ""
+    if access.gather:
         offset = spell_gathered(offset, codes[access.gather])
     return Registers(
         patch=patch,

@@ -8,7 +8,9 @@ from itertools import accumulate
 
 from kgen.dtypes import BOOL, INT64, DType
 from kgen.emit.names import (
+    CLAIM_LOCALS,
     COLUMN_SCAN_LOCALS,
+    LAST_WINS_LOCALS,
     LONG_SORT_LOCALS,
     LOOPS_LOCALS,
     PAIRS_LOCALS,
@@ -34,6 +36,7 @@ from kgen.schedule.contract import Contract
 from kgen.schedule.long_sorts import LongSort
 from kgen.schedule.loops import Loops
 from kgen.schedule.pairs import PairTiles
+from kgen.schedule.puts import Claim, LastWins
 from kgen.schedule.ragged import LongRows, ShortRows
 from kgen.schedule.scans import ColumnScan
 from kgen.tile.kernel import Kernel
@@ -50,6 +53,8 @@ _LOCALS: dict[type, str] = {
     ColumnScan: COLUMN_SCAN_LOCALS,
     ShortRows: RAGGED_LOCALS,
     LongRows: RAGGED_LOCALS,
+    LastWins: LAST_WINS_LOCALS,
+    Claim: CLAIM_LOCALS,
 }
 _MASK = Slot(BOOL, "arg", "is selected")
 
@@ -65,7 +70,7 @@ class Symbols:
         self.kernel, self.names = kernel, Names(_LOCALS.get(type(kernel.tiling), ""))
         self.labels = dict(kernel.labels)
         self.unroll = "#pragma GCC unroll 64" if isinstance(kernel.tiling, Loops) else "#pragma unroll"
-        self.serial = dict(kernel.serial)
+        self.serial, self.shared = dict(kernel.serial), dict(kernel.shared)
         # The spec's own names go first, so that made-up ones give way.
         for buffer in (*kernel.reads, *kernel.writes):
             self.buffer(buffer)
@@ -77,6 +82,7 @@ class Symbols:
             self.number(arg)
 
     def buffer(self, buffer: Buffer) -> str:
+        buffer = self.shared.get(buffer, buffer)
         return self.names.of(buffer, buffer.name)
 
     def scalar(self, scalar: Scalar) -> str:
@@ -267,20 +273,36 @@ class Scope:
 
     def stores(self, stores: Sequence[Node], loops: Sequence[str] = ()) -> None:
         """Prints stores, inside those of the serial `loops` that they vary along."""
-        here = [s for s in stores if isinstance(s, Store) and s.at.axes.isdisjoint(loops)]
+        here = [s for s in stores if isinstance(s, Store) and s.loops.isdisjoint(loops)]
         deeper = [store for store in stores if store not in here]
         hoisted = invariants(deeper, loops)
-        codes = self.values([*(store.value for store in here), *hoisted], keep=bool(hoisted))
-        for store, code in zip(here, codes, strict=False):
-            dtype, target = store.buffer.dtype, self.targets.get(store)
+        values = [store.value for store in here]
+        if self.symbols.shared and len(here) > 1:
+            # One store must not change what the next one reads.
+            reads = (node for node in schedule(values, self.is_known) if isinstance(node, Read))
+            self.values([read for read in reads if read.buffer in self.symbols.shared], keep=True)
+        places = [n for s in here if s not in self.targets for n in (s.gather, s.guard) if n]
+        roots = [*values, *places, *hoisted]
+        codes = dict(zip(roots, self.values(roots, keep=bool(hoisted)), strict=True))
+        for store in here:
+            dtype, target, code = store.buffer.dtype, self.targets.get(store), codes[store.value]
             value = code.text
             if is_half(dtype) and not target:
                 is_quotient = is_call(store.value, "stored_quotient")
                 value = f"{code}.rounded<{dtype.name}>()" if is_quotient else f"to_{dtype.name}({code})"
-            target = target or f"{self.symbols.buffer(store.buffer)}[{self.address(store.at)}]"
-            self.lines.append(f"{target} = {value};")
+            if target:
+                self.lines.append(f"{target} = {value};")
+                continue
+            offset = self.address(store.at)
+            offset = spell_gathered(offset, codes[store.gather]) if store.gather else offset
+            line = f"{self.symbols.buffer(store.buffer)}[{offset}] = {value};"
+            self.lines.append(
+                f"if ({_bare(codes[store.guard].text)}) {{\n{line}\n}}" if store.guard else line
+            )
         if deeper:
-            loop = next(loop for loop in loops if any(loop in store.children[0].axes for store in deeper))
+            loop = next(
+                loop for loop in loops if any(isinstance(s, Store) and loop in s.loops for s in deeper)
+            )
             inner = self.block()
             inner.stores(deeper, [other for other in loops if other != loop])
             self.loops([loop], inner.text())

@@ -19,6 +19,7 @@ from kgen.emit.orders import describe_long_sort, describe_order, describe_top
 from kgen.emit.pairs import describe_pairs
 from kgen.emit.printer import Scope, Symbols
 from kgen.emit.products import describe_product, wgmma_forms
+from kgen.emit.puts import describe_claim, describe_in_order, describe_last_wins
 from kgen.emit.ragged import describe_ragged
 from kgen.emit.reductions import describe_reduce
 from kgen.emit.scans import describe_column_scan, describe_scan
@@ -34,6 +35,7 @@ from kgen.schedule.loops import Loops
 from kgen.schedule.maps import Map, Plain
 from kgen.schedule.orders import Select, TeamSort, TeamTop
 from kgen.schedule.pairs import PairTiles
+from kgen.schedule.puts import Claim, InOrder, LastWins
 from kgen.schedule.ragged import LongRows, ShortRows
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan
@@ -58,6 +60,9 @@ _SKELETONS: dict[type, tuple[str, Any]] = {
     Select: ("select.cu.j2", describe_order),
     Contract: ("product.cu.j2", describe_product),
     PairTiles: ("pairs.cu.j2", describe_pairs),
+    LastWins: ("last_wins.cu.j2", describe_last_wins),
+    Claim: ("claim.cu.j2", describe_claim),
+    InOrder: ("in_order.cpp.j2", describe_in_order),
     Loops: ("loops.cpp.j2", describe_loops),
     LongSort: ("long_sort.cu.j2", describe_long_sort),
     Starts: ("starts.cu.j2", describe_order),
@@ -121,6 +126,7 @@ def render(program: BoundSpec, kernels: tuple[Kernel, ...], portable: bool = Fal
             program=program,
             primitives=primitives_for("\n".join([*bodies, *fallback])) + instructions,
             kernels=bodies,
+            shares_pointers=any(kernel.shared for kernel in kernels),
         )
     )
     return Source(text, entries)

@@ -9,7 +9,6 @@ from kgen.ir.program import Program
 from kgen.ir.validity import violations
 from kgen.lower.groups import lower
 from kgen.lower.printer import show_nest
-from kgen.passes.partition import partition
 from kgen.passes.sequence import after_each_pass
 from kgen.planning import Request
 from kgen.target import Target
@@ -23,7 +22,8 @@ def explain_passes(call: Call, target: Target) -> str:
 
 
 def _sections(call: Call, target: Target) -> Iterator[tuple[str, str]]:
-    frame = Request.of(call, target).frame
+    request = Request.of(call, target)
+    frame = request.frame
     costs, program = frame.costs, frame.program
     yield "As the spec means it:", (before := _checked(call.program))
     if program is not call.program:
@@ -34,7 +34,7 @@ def _sections(call: Call, target: Target) -> Iterator[tuple[str, str]]:
             (f"After {run.__name__}:", after) if after != before else (f"{run.__name__} changed nothing.", "")
         )
         before = after
-    groups = partition(program, costs)
+    groups, _ = request.groups_and_plan(program)
     for number, group in enumerate(groups, 1):
         loops = (
             f", {word} {' '.join(axes)}"

@@ -7,6 +7,8 @@ from kgen.ir.nodes import Node, walk
 from kgen.lower.loops import axes_of, label_of
 from kgen.lower.nest import Fold, Nest, Read, Sorted, Store
 from kgen.lower.splits import PART
+from kgen.passes.updates import FOR_PUT, OLD
+from kgen.schedule.puts import CLAIMS
 
 
 def why_stored(nest: Nest, store: Store, readers: Mapping[str, Nest]) -> str:
@@ -15,6 +17,8 @@ def why_stored(nest: Nest, store: Store, readers: Mapping[str, Nest]) -> str:
     what = _described(rows[-1]) if rows else "it"
     *others, last = readers
     names = f"{', '.join(others)} and {last}" if others else last
+    if reason := _for_an_update(store, names, readers.values()):
+        return reason
     # A loop that numbers the parts of a fold is in the position, and unknown to the value.
     if parts := store.at.axes - store.value.axes:
         return f"{what} is worked out in {nest.points(parts):,} parts, which {names} combines."
@@ -35,6 +39,19 @@ def why_stored(nest: Nest, store: Store, readers: Mapping[str, Nest]) -> str:
             f"{_described(users[0])} in {names} needs {what}, and the two share out their work differently."
         )
     return f"{names} uses {what} in loops of another shape, where it would be slower or be repeated."
+
+
+def _for_an_update(store: Store, names: str, readers: Iterable[Nest]) -> str | None:
+    label, _, tag = store.buffer.name.partition(" ")
+    if store.buffer.name.endswith(OLD):
+        return f"`{label}` is overwritten, and {names} reads it for other results than each element's own."
+    if label == CLAIMS and store.value.uniform:
+        return f"{names} must know which of several writes to one place is the last."
+    if not tag.startswith(FOR_PUT):
+        return None
+    if any(isinstance(own, Store) and own.is_scattered for reader in readers for own in reader.stores):
+        return f"{names} makes a put, whose operands may hold no reduction and read nothing that it changes."
+    return f"a put comes between this and {names}."
 
 
 def _outermost_rows(roots: Iterable[Node]) -> list[Fold | Sorted]:

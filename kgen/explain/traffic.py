@@ -118,7 +118,7 @@ class Meter:
         call = self.call
         if name in self.plan.scratch:
             return 0, [(item, self.plan.scratch[name] // item)]
-        arrays = {**call.arrays, **dict(zip(call.program.outputs, call.outs, strict=True))}
+        arrays = {**call.arrays, **dict(zip(call.program.outputs, call.destinations, strict=True))}
         if layout := layout_of(arrays[name]):
             return layout.address % SECTOR_BYTES, [*zip(layout.strides, layout.shape, strict=True)]
         return 0, [(item, math.prod(call.shapes.of(name)))]
@@ -131,7 +131,7 @@ class _Touch:
 
     @property
     def gather(self) -> Node | None:
-        return self.access.gather if isinstance(self.access, Read) else None
+        return self.access.gather
 
     def pattern(self, grain: int, start: int) -> Pattern:
         """Of a gather, what it reads at one index."""

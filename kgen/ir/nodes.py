@@ -295,6 +295,29 @@ class At(Node):
         return kept.union(*(node.axes for node in (*self.indices, *fill)))
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Put(Node):
+    """`value` with `new` written at `indices`, for each point of `over` in C order where `where` holds."""
+
+    value: Node
+    new: Node
+    along: tuple[str, ...]
+    indices: tuple[Node, ...]
+    where: Node | None
+    # The axes that tell one write from another. They may include those of `along`.
+    over: tuple[str, ...]
+    # Every element, old or new, is a value of this type.
+    held: DType
+
+    def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
+        return inherited - set(self.over) | set(self.along)
+
+    @property
+    def kept(self) -> frozenset[str]:
+        """The axes at each point of which the writes are made afresh."""
+        return self.axes - set(self.along)
+
+
 TRUE, FALSE = Const(BOOL, True), Const(BOOL, False)
 
 

@@ -14,6 +14,7 @@ from kgen.ir.nodes import (
     Node,
     Ordering,
     Param,
+    Put,
     Reduce,
     RowOp,
     Scan,
@@ -123,6 +124,10 @@ class Printer:
                 outside = repr(node.outside) if isinstance(node.outside, str) else node.outside
                 indices = dict(zip(node.along, node.indices, strict=True))
                 return self.call(f"{self.inside(node.value, ATOM)}.at", [], {**indices, "outside": outside})
+            case Put():
+                indices = dict(zip(node.along, node.indices, strict=True))
+                name = f"{self.inside(node.value, ATOM)}.put"
+                return self.call(name, [node.new], {**indices, "where": node.where})
             case RowOp():
                 name = f"scan_{node.name}" if isinstance(node, Scan) else node.name
                 return self.call(name, node.args, _keywords(node) | self._destination(node))

@@ -5,7 +5,7 @@ from itertools import product
 from operator import add, floordiv, lshift, mul, rshift, sub
 
 from kgen.dtypes import BOOL, DTYPES, DType, unsigned_like
-from kgen.ir.nodes import Apply, At, Cast, Const, Index, Input, Node, RowOp, Size, is_call, walk
+from kgen.ir.nodes import Apply, At, Cast, Const, Index, Input, Node, Put, RowOp, Size, is_call, walk
 
 Range = tuple[int, int]
 
@@ -90,6 +90,8 @@ def exact_range(node: Apply, args: Sequence[Range]) -> Range | None:
 
 def choices_of(node: Node) -> list[Node]:
     """The values of which it is always one, if there are such."""
+    if isinstance(node, Put):
+        return [node.value, node.new]
     if isinstance(node, At):
         return [node.value, *([node.outside] if isinstance(node.outside, Node) else [])]
     if isinstance(node, RowOp) and node.how in _SELECTIONS:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kgen.dtypes import BOOL, INT64
 from kgen.ir.functions import Rule
-from kgen.ir.nodes import Apply, At, Cast, Input, Node, Ordering, Reducer, RowOp, Scan, Scatter
+from kgen.ir.nodes import Apply, At, Cast, Input, Node, Ordering, Put, Reducer, RowOp, Scan, Scatter
 from kgen.ir.printer import show_value
 from kgen.ir.program import Program
 from kgen.ir.reductions import BUILTINS
@@ -44,6 +44,11 @@ def _problems(program: Program, node: Node) -> Iterator[str]:
                 part.dtype is not node.dtype for part in (node.value, node.outside) if isinstance(part, Node)
             ):
                 yield "the value and its fill differ in type"
+        case Put():
+            if len(set(node.along)) != len(node.indices) or any(i.dtype is not INT64 for i in node.indices):
+                yield "each axis takes one int64 index"
+            if {node.value.dtype, node.new.dtype, node.held.computed} != {node.dtype}:
+                yield "the old and the new values differ in type"
         case RowOp():
             yield from _of_row(node)
 

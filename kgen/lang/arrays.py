@@ -16,6 +16,7 @@ from kgen.ir.nodes import (
     Input,
     Node,
     Ordering,
+    Put,
     Reduce,
     RowOp,
     Scan,
@@ -29,6 +30,7 @@ from kgen.ir.reductions import PUBLIC_REDUCTIONS
 from kgen.lang.expressions import Reader
 from kgen.lang.joins import JOINS, joined
 from kgen.lang.powers import FloatForm
+from kgen.lang.puts import read_put
 from kgen.lang.reducers import type_reducer
 from kgen.lang.softmax import SOFTMAXES, softmax
 from kgen.lang.spec import ReducerSpec
@@ -64,6 +66,9 @@ class ArrayReader(Reader):
             if tree.args:
                 raise Invalid("`.at` takes its indices by axis name, as in `x.at(i=i + 1)`.")
             return _with_floats(lambda value: self._at(value, dict(keywords)), self.value(tree.func.value))
+        if isinstance(tree.func, ast.Attribute) and tree.func.attr == "put":
+            x = self._strong(self.value(tree.func.value))
+            return read_put(self, x, tree, lambda index, axis: _signed(index, axis, None))
         name = self.called_name(tree)
         if self._is_scalar(name, keywords):
             return super().call(tree)
@@ -305,7 +310,7 @@ class ArrayReader(Reader):
                 raise Invalid(f"the value has no axis `{axis}`.{did_you_mean(axis, value.axes)}")
             if index.dtype.is_float:
                 raise Invalid(f"the index for `{axis}` is a float. Use `//`, or cast it to int64.")
-            if outside is None and any(isinstance(n, Input | RowOp | At) for n in walk([index.node])):
+            if outside is None and any(isinstance(n, Input | RowOp | At | Put) for n in walk([index.node])):
                 raise Invalid(f"the index for `{axis}` depends on data, so it needs `outside=`.")
         nodes = tuple(
             _signed(index.node, axis, outside) for axis, index in zip(keywords, indices, strict=True)

@@ -235,7 +235,7 @@ class Reader:
             raise Invalid(f"write `{name}`, with no `{owner.id}.` before it.")
         state = self.meaning(owner)
         if not isinstance(state, Mapping):
-            remedy = _ATTRIBUTES.get(name, "It has only the method `.at(...)`.")
+            remedy = _ATTRIBUTES.get(name, "It has only the methods `.at(...)` and `.put(...)`.")
             raise Invalid(f"a value has no attribute `{name}`. {remedy}")
         if name not in state:
             raise Invalid(f"the state has no field `{name}`.{did_you_mean(name, state)}")
@@ -243,13 +243,13 @@ class Reader:
 
     def called_name(self, tree: ast.Call) -> str:
         if not isinstance(tree.func, ast.Name):
-            if isinstance(tree.func, ast.Attribute) and tree.func.attr != "at":
+            if isinstance(tree.func, ast.Attribute) and tree.func.attr not in ("at", "put"):
                 remedy = _ATTRIBUTES.get(
                     tree.func.attr, f"Instead, write `{tree.func.attr}(...)`, as a plain function."
                 )
-                raise Invalid(f"there are no modules here, and no method but `.at`. {remedy}")
+                raise Invalid(f"there are no modules here, and no methods but `.at` and `.put`. {remedy}")
             if isinstance(tree.func, ast.Attribute):
-                raise Invalid(f"`.at` {_ONLY_IN_COMPUTE}")
+                raise Invalid(f"`.{tree.func.attr}` {_ONLY_IN_COMPUTE}")
             raise Invalid("only a named scalar function can be called here.")
         word = self.names.get(tree.func.id, self.context.params.get(tree.func.id))
         return word if isinstance(word, str) else tree.func.id

@@ -100,7 +100,12 @@ def parse_keys(keys: Mapping[str, Any], name: str, site: Site) -> Spec:
         types=types,
         derived_types=derived,
         inputs={entry: _input(value, known, at) for entry, value, at in table("inputs")},
-        outputs={entry: _tensor(value, known, at) for entry, value, at in table("outputs")},
+        outputs={entry: _output(value, known, at) for entry, value, at in table("outputs")},
+        updates={
+            entry: _expect(value["updates"], str, at / "updates")
+            for entry, value, at in table("outputs")
+            if isinstance(value, dict) and "updates" in value
+        },
         params={entry: _parameter(value, at) for entry, value, at in table("params")},
         sizes={entry: _expression(value, at) for entry, value, at in table("sizes")},
         compute={entry: _expression(value, at) for entry, value, at in table("compute")},
@@ -113,6 +118,7 @@ def parse_keys(keys: Mapping[str, Any], name: str, site: Site) -> Spec:
     spec = with_implied_sizes(spec)
     _check_names(spec)
     _check_axes(spec)
+    _check_updates(spec)
     # The caller may go on to change its own. They are copied last, once they are known to be plain values.
     return replace(spec, keys=deepcopy(dict(keys)))
 
@@ -284,6 +290,13 @@ def _input(value: Any, known: Collection[str], site: Site) -> Tensor:
     return replace(tensor, default=default)
 
 
+def _output(value: Any, known: Collection[str], site: Site) -> Tensor:
+    if not isinstance(value, dict):
+        return _tensor(value, known, site)
+    _only(value, ("type", "updates"), site)
+    return _tensor(value.get("type"), known, site / "type")
+
+
 def _parameter(value: Any, site: Site) -> Parameter:
     items = listed(value)
     if items and all(isinstance(item, str) for item in items):
@@ -334,6 +347,21 @@ def _check_names(spec: Spec) -> None:
             raise (site / "outputs" / name).error("an output's name cannot start with `_`.")
     for name in spec.reducers.keys() & spec.functions.keys():
         raise (site / "reducers" / name).error(f"`{name}` is already a function.")
+
+
+def _check_updates(spec: Spec) -> None:
+    owners: dict[str, str] = {}
+    for name, source in spec.updates.items():
+        site = spec.site / "outputs" / name / "updates"
+        if source not in spec.inputs:
+            raise site.error(f"there is no input `{source}`.{did_you_mean(source, spec.inputs)}")
+        if spec.inputs[source].optional:
+            raise site.error(f"`{source}` is optional, so there may be no array to update.")
+        if owners.setdefault(source, name) != name:
+            raise site.error(f"`{owners[source]}` already updates `{source}`, which can hold one result.")
+        types = spec.outputs[name].type, spec.inputs[source].type
+        if types[0] != types[1] and all(word in DTYPES for word in types):
+            raise site.error(f"`{name}` is {types[0]}, so it cannot update `{source}`, which is {types[1]}.")
 
 
 def _check_axes(spec: Spec) -> None:

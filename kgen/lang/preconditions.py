@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from kgen.errors import CallError
-from kgen.ir.nodes import At, Index, Node, Ordering, RowOp, Scan, is_call, walk
+from kgen.ir.nodes import At, Index, Node, Ordering, Put, RowOp, Scan, is_call, walk
 from kgen.ir.ranges import Range, hull, range_of, within
 from kgen.ir.reductions import BUILTINS
 from kgen.ir.scalars import Scalars
@@ -107,6 +107,10 @@ def _check_indices(program: BoundSpec, scalars: Scalars) -> None:
             read(node.value, moved)
             for child in node.children[1:]:
                 read(child, region)
+        elif isinstance(node, Put):
+            read(node.value, {axis: whole[axis] for axis in node.axes})
+            for child in node.children[1:]:
+                read(child, {axis: whole[axis] for axis in (*node.kept, *node.over)})
         elif isinstance(node, RowOp):
             for child in node.children:
                 inside = child is not node.empty or child in node.args

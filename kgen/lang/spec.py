@@ -105,6 +105,8 @@ class Spec:
     derived_types: Mapping[str, DerivedType]
     inputs: Mapping[str, Tensor]
     outputs: Mapping[str, Tensor]
+    # The outputs that are written into an input's memory, and that input.
+    updates: Mapping[str, str]
     params: Mapping[str, Parameter]
     sizes: Mapping[str, Expression]
     compute: Mapping[str, Expression]

@@ -11,7 +11,9 @@ from kgen.ir.shapes import Dim, Shapes
 from kgen.lower.inline import Inliner, View
 from kgen.lower.loops import simplify_loops
 from kgen.lower.nest import Buffer, Nest, Store, dense_strides, pitch
+from kgen.lower.puts import nest_of_writes
 from kgen.passes.partition import Group
+from kgen.passes.updates import Writes
 
 _SHORTEST_PADDED = 32
 
@@ -44,7 +46,9 @@ def lower(
             )
             whole, start = pieces.get(name, (name, 0))
             views[name] = View(Buffer(whole, dtype), steps, start)
-        nests.append(simplify_loops(_nest(group, Inliner(group, shapes, scalars, views))))
+        inliner = Inliner(group, shapes, scalars, views)
+        nest = nest_of_writes(group, inliner) if isinstance(group, Writes) else _nest(group, inliner)
+        nests += [simplify_loops(nest)] if nest.stores else []
     return nests
 
 

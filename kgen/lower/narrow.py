@@ -63,12 +63,12 @@ class _Narrower:
         self.bounded: set[Node] = set()
 
     def change(self, old: Node, node: Node) -> Node:
-        if isinstance(old, Read) and isinstance(node, Read) and old.gather:
+        if isinstance(old, Read | Store) and isinstance(node, Read | Store) and old.gather:
             node = replace(node, gather=self._gather(old, old.gather))
         self.narrowed[old] = self._narrow(old, node)
         return self.narrowed[old]
 
-    def _gather(self, read: Read, gather: Node) -> Node:
+    def _gather(self, read: Read | Store, gather: Node) -> Node:
         """An offset is 32-bit if it fits wherever its guard lets it be read."""
         narrow, span, at = self.narrowed[gather], self.ranges.where(read.guard)(gather), self.ranges(read.at)
         if self.narrowed[read.at].dtype is not INT32:

@@ -165,11 +165,22 @@ class Field(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Store(Node):
-    """Writes `value` at every point of the loops that `at` varies along."""
+    """Writes `value` to `buffer[at + gather]` at every point of its loops, unless `guard` is false."""
 
     buffer: Buffer
     at: Node
     value: Node
+    # Only a put has these, and its nest is a map.
+    gather: Node | None = None
+    guard: Node | None = None
+
+    @property
+    def is_scattered(self) -> bool:
+        return len(self.children) > 2
+
+    @property
+    def loops(self) -> frozenset[str]:
+        return self.axes if self.is_scattered else self.at.axes
 
 
 Access = Read | Store
@@ -269,7 +280,7 @@ class Nest:
     def footprint(self, access: Access) -> int:
         """About how many different bytes an access touches."""
         points = self.points(access.at.axes)
-        if isinstance(access, Read) and access.gather is not None:
+        if access.gather is not None:
             points = self.points(access.axes)
         elif isinstance(access.at, Position):
             low, high = access.at.range(self.extents)

@@ -42,7 +42,8 @@ class _NestPrinter(Printer):
             case Read():
                 return self.element(node), ATOM
             case Store():
-                return f"{self.element(node)} = {self.inside(node.value)}", 0
+                condition = f" if {self.inside(node.guard)}" if node.guard else ""
+                return f"{self.element(node)} = {self.inside(node.value)}{condition}", 0
             case Fold():
                 is_dot = node.reducer.name == "sum" and node.reducer.sweeps and len(node.args) == 2
                 name = "scan_" * bool(node.running) + ("dot" if is_dot else node.reducer.name)
@@ -65,7 +66,7 @@ class _NestPrinter(Printer):
 
     def element(self, access: Access) -> str:
         parts = [access.at]
-        if isinstance(access, Read) and access.gather:
+        if access.gather:
             parts = [access.gather] if access.at is position(0) else [access.gather, access.at]
         index = " + ".join(self.inside(part, SUM * (len(parts) > 1)) for part in parts)
         return f"{one_word(access.buffer.name)}[{index}]"

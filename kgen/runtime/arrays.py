@@ -63,9 +63,18 @@ class Layout:
             reach += stride * (length - 1)
         return False
 
+    @property
+    def has_memory(self) -> bool:
+        """Unlike an empty array, or a phantom that stands for any array of its shape."""
+        return self.address != _NOWHERE and self.size > 0
+
+    def is_same_view(self, other: "Layout") -> bool:
+        """Whether each element is the other's own."""
+        return self == other and self.has_memory
+
     def overlaps(self, other: "Layout") -> bool:
         (low, high), (other_low, other_high) = self.span, other.span
-        if max(low, other_low) >= min(high, other_high):
+        if max(low, other_low) >= min(high, other_high) or not (self.has_memory and other.has_memory):
             return False
         try:
             return bool(np.shares_memory(self._phantom(), other._phantom(), max_work=10_000))  # type: ignore[arg-type]
@@ -101,6 +110,11 @@ def phantom(
         "version": 3,
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype, _Phantom)
+
+
+def is_description(array: Array) -> bool:
+    """Whether it is a phantom, at whatever address."""
+    return isinstance(array, _Phantom)
 
 
 def is_phantom(array: Array) -> bool:

@@ -86,14 +86,6 @@ class Launcher:
                 function(arguments, False)
         return outputs
 
-    def may_share_memory(self, inputs: Sequence[Array], outs: Sequence[Any]) -> bool:
-        written = [out for out in outs if out is not None]
-        return any(
-            np.may_share_memory(out, other)
-            for i, out in enumerate(written)
-            for other in (*written[:i], *inputs)
-        )
-
 
 def _in_leader(leaders: ThreadPoolExecutor, function: Any, arguments: Any, arrays: object) -> None:
     # `torch.set_num_threads` tells OpenMP, but only for the thread that calls it.

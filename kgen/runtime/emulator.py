@@ -95,7 +95,13 @@ def emulate(
         _ZEROED: zeroed,
     }
     arrays = {name: array for group in groups.values() for name, array in group.items()}
-    regions = [_region(array, role) for role, group in groups.items() for array in group.values()]
+    # An output in an input's memory starts with values, so it need not be written in full.
+    updated = {id(out) for out in outputs if any(layout_of(x) == layout_of(out) for x in inputs)}
+    regions = [
+        _region(array, _SCRATCH if role == _OUTPUT and id(array) in updated else role)
+        for role, group in groups.items()
+        for array in group.values()
+    ]
     library = _library(executable.source, executable.entries)
     launches = [_launch(library, step, arrays) for step in executable.steps]
     fault = _Fault()

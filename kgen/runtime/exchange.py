@@ -6,7 +6,7 @@ NumPy arrays, CuPy arrays and tensors on a GPU are taken as they are. The rest c
 
 import operator
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,10 +74,13 @@ def _flipped(tensor: Any, dimensions: list[int]) -> Any:
 
 
 class Exchange:
-    """`arrays` has a call's inputs, and then its outs, whose names are in `written`."""
+    """`arrays` has a call's inputs, and then its outs, whose names are in `outs`. `updated` names inputs."""
 
-    def __init__(self, op: str, arrays: Mapping[str, Any], written: Sequence[str]) -> None:
-        self.op, self.arrays, self.written = op, arrays, written
+    def __init__(
+        self, op: str, arrays: Mapping[str, Any], outs: Sequence[str], updated: Collection[str] = ()
+    ) -> None:
+        self.op, self.arrays, self.updated = op, arrays, updated
+        self.written = [*outs, *(name for name in updated if name in arrays)]
         self.first: Any = next(iter(arrays.values()), None)
         # For each array that runs backwards: a tensor that reads it forwards, and along which dimensions.
         self.reversed: dict[str, tuple[Any, list[int]]] = {}
@@ -103,6 +106,8 @@ class Exchange:
         return CallError(f"{self.op}: `{name}` {problem}.")
 
     def _plain_tensor(self, name: str, tensor: Any) -> Any:
+        if name in self.updated:
+            refuse_update(self.op, name, tensor)
         if needs_gradient(tensor):
             raise self._refused(
                 name, "needs a gradient, which a plain call would drop. Use `as_torch()`, or `.detach()`"
@@ -191,6 +196,19 @@ class Exchange:
             load_cupy().cuda.runtime.streamSynchronize(stream)
         else:
             keep_while_used(([self.views[name] for name in self.borrowed], self.reversed), device, stream)
+
+
+def refuse_update(op: str, name: str, tensor: Any) -> None:
+    """What autograd forbids of any change in place."""
+    base = tensor if tensor._base is None else tensor._base
+    if needs_gradient(tensor) and (tensor.is_leaf or base.is_leaf):
+        raise CallError(
+            f"{op}: `{name}` is a leaf that needs a gradient, or a view of one, so it cannot be updated in "
+            "place. Call this under `torch.no_grad()`, as an optimiser does."
+        )
+    torch = sys.modules["torch"]
+    if not torch.compiler.is_compiling() and tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise CallError(f"{op}: `{name}` was made in inference mode, so it can be updated only there.")
 
 
 def refuse_gradient(op: str, name: str, tensor: Any) -> None:

@@ -4,11 +4,10 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from kgen.errors import Error
-from kgen.runtime.arrays import layout_of
 from kgen.runtime.driver import EarlyLaunch, beside_captures
 from kgen.runtime.executable import Executable, Step
 from kgen.runtime.libraries import Library, Reserved, library_of, load_cupy, packed
@@ -117,8 +116,6 @@ class Launcher:
         self.needs_memory = bool(executable.scratch or executable.zeroed or constants)
         self.pointer, self.stream = library.pointer, library.stream
         self.current_device, self.may_be_elsewhere = library.current_device, _device_count() > 1
-        # How far before and after its pointer each input and given output reaches, once that is needed.
-        self.reaches: list[tuple[int, int]] | None = None
 
     def run(self, inputs: Sequence[Any], outs: Sequence[Any] | None = None) -> Sequence[Any]:
         """`inputs` leaves the constants out."""
@@ -139,26 +136,16 @@ class Launcher:
             launch(stream, table, 0)
         return outs
 
-    def may_share_memory(self, inputs: Sequence[Any], outs: Sequence[Any]) -> bool:
-        """A quick test, by the first and last byte of each array."""
-        arrays = [out for out in outs if out is not None]
-        written = len(arrays)
-        arrays += inputs
-        if self.reaches is None:
-            self.reaches = [*map(_reach, arrays)]
-        pairs = zip(map(self.pointer, arrays), self.reaches)  # noqa: B905
-        spans = [(pointer + low, pointer + high) for pointer, (low, high) in pairs]
-        for i in range(written):
-            low, high = spans[i]
-            for other_low, other_high in spans[i + 1 :]:
-                if low < other_high and other_low < high:
-                    return True
-        return False
+    def _completed(self, outs: Sequence[Any]) -> Sequence[Any]:
+        given = [out for out in outs if out is not None]
+        self.library.mark_written(given)
+        if len(given) == len(outs):
+            return outs
+        return [new()[0] if out is None else out for out, new in zip(outs, self._allocators, strict=True)]
 
-    def _completed(self, outs: Sequence[Any]) -> list[Any]:
-        self.library.mark_written([out for out in outs if out is not None])
-        pairs = zip(outs, self.forms, strict=True)
-        return [self.library.allocator([form])()[0] if out is None else out for out, form in pairs]
+    @cached_property
+    def _allocators(self) -> list[Callable[[], list[Any]]]:
+        return [self.library.allocator([form]) for form in self.forms]
 
     def _add_memory(self, pointers: list[int], stream: int) -> object:
         """Adds the addresses of the constants and of the scratch, and returns what keeps that."""
@@ -179,13 +166,6 @@ class Launcher:
         pointers += map(scratch[1].__add__, self.scratch_offsets)
         pointers += map(workspace.zeroed[1].__add__, self.zeroed_offsets)
         return workspace, scratch
-
-
-def _reach(array: Any) -> tuple[int, int]:
-    layout = layout_of(array)
-    assert layout is not None
-    low, high = layout.span
-    return low - layout.address, high - layout.address
 
 
 def _upload(array: Any, library: Library, device: int) -> Reserved:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from kgen.lower.loops import label_of
-from kgen.lower.nest import Store
+from kgen.lower.nest import Read, Store, where_of
 from kgen.schedule.transposes import is_aligned, plan_skewed_tile, plan_transpose
 from kgen.tile.job import (
     Job,
@@ -55,7 +55,8 @@ def plan_map(job: Job) -> list[Launch]:
     if len(short) == len(nest.parallel) or nest.points([*short, *inner]) > job.target.unrolled_points:
         short = []
     packing = _packing(job, [], inner)
-    store_lane = None if job.folds or row else packing.lane
+    scattered = any(isinstance(store, Store) and store.is_scattered for store in nest.stores)
+    store_lane = None if job.folds or row or scattered else packing.lane
     if store_lane and not short and (launches := plan_transpose(job, store_lane)):
         return launches
     if short and (across_short := _packing(job, short, inner)).cost / nest.points(short) < packing.cost:
@@ -86,12 +87,23 @@ def plan_map(job: Job) -> list[Launch]:
     return job.launches(tiling, blocks=blocks, threads=job.threads, reason=reason, unrolled=packing.unrolled)
 
 
-def _packing(job: Job, short: list[str], inner: list[str]) -> Packing:
+def lane_of_map(job: Job, walked: list[str]) -> str | None:
     """Lanes follow the stores, which suffer more from being scattered than loads do."""
+
+    def has_runs(store: Store) -> bool:
+        """Where the data chooses along the contiguous axis, no loop keeps a put's writes together."""
+        lane = fastest(job, store, job.nest.parallel)
+        return not store.gather or abs(where_of(store).stride(lane or "")) <= job.target.short_loop
+
+    stores = [access for access in job.major if isinstance(access, Store) and has_runs(access)]
+    accesses = (*stores, *(a for a in job.major if isinstance(a, Read)), *job.nest.accesses)
+    return next(filter(None, (fastest(job, access, walked) for access in accesses)), None)
+
+
+def _packing(job: Job, short: list[str], inner: list[str]) -> Packing:
     nest = job.nest
     walked = [loop for loop in nest.parallel if loop not in short]
-    stores = [access for access in job.major if isinstance(access, Store)]
-    lane = next(filter(None, (fastest(job, a, walked) for a in (*stores, *job.major, *nest.accesses))), None)
+    lane = lane_of_map(job, walked)
     loops = tuple(sorted(walked, key=lambda loop: loop == lane))
     base = Packing(job, loops, lane, (*short, *inner), tuple(nest.accesses), records=True)
     return best_packing(base, ragged="edges")

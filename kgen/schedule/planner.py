@@ -7,6 +7,7 @@ from kgen.ir.scalars import Scalars
 from kgen.lang.spec import Schedule
 from kgen.lower.crossing import is_separable, split_cross_folds, split_row_stores, transposed
 from kgen.lower.nest import Nest, Store, where_of
+from kgen.lower.puts import Contest
 from kgen.lower.splits import without_row
 from kgen.lower.stages import merge_exponential_sums, split_first_stage
 from kgen.schedule.crossings import plan_crossing
@@ -15,6 +16,7 @@ from kgen.schedule.loops import plan_loops
 from kgen.schedule.maps import plan_map, plan_plain
 from kgen.schedule.pairs import best_register_tile, plan_pairs, split_unfused_pairs
 from kgen.schedule.products import plan_products, split_unfused_product, with_masked_products
+from kgen.schedule.puts import plan_contest
 from kgen.schedule.ragged import plan_ragged, ragged_span
 from kgen.schedule.reductions import plan_rows
 from kgen.schedule.scans import plan_scan
@@ -65,7 +67,9 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
     def with_stored(step: Step) -> Step:
         return step[0], {**step[1], **stored}
 
-    if nest.cross_folds:
+    if isinstance(nest, Contest):
+        yield plan_contest(job, tag)
+    elif nest.cross_folds:
         yield from _steps_across(job, tag)
     elif nest.row and not (nest.stages or nest.scans or nest.sorted):
         yield from _steps_of_parts(job, without_row(nest), tag)
@@ -146,5 +150,5 @@ def _scratch_stored(nest: Nest, arguments: Collection[str]) -> dict[str, int]:
     return {
         store.buffer.name: (where_of(store).range(nest.extents)[1] + 1) * store.buffer.dtype.size
         for store in nest.stores
-        if isinstance(store, Store) and store.buffer.name not in arguments
+        if isinstance(store, Store) and store.buffer.name not in arguments and not store.is_scattered
     }

@@ -85,6 +85,15 @@ class Kernel:
     scalars: tuple[Scalar, ...]
     # Set when the grid is too large for one launch.
     first_block: Arg | None
+    # The inputs that it overwrites, and their outputs, each with the one parameter that stands for both.
+    shared: tuple[tuple[Buffer, Buffer], ...] = ()
+
+    def is_restricted(self, buffer: Buffer) -> bool:
+        """Whether nothing changes its memory but through this parameter, as `__restrict__` promises."""
+        if self.needs.starts_early:  # The kernel before may still be writing.
+            return False
+        others = (*self.reads, *self.writes) if buffer in self.writes else self.writes
+        return not any(other.name == buffer.name and other != buffer for other in others)
 
     @cached_property
     def nest(self) -> Nest:

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Literal, TypeGuard
 
 from kgen.formulas import gcd
-from kgen.ir.nodes import Node, walk
+from kgen.ir.nodes import walk
 from kgen.lower.indices import Packs, Progression
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Access, Fold, Read, Sorted, Store, where_of
@@ -38,10 +38,6 @@ def fastest(job: Job, access: Access, loops: Iterable[str]) -> str | None:
     at = where_of(access)
     moving = [loop for loop in loops if loop in at.axes]
     return min(moving, key=lambda loop: abs(at.stride(loop)), default=None)
-
-
-def _gather(access: Access) -> Node | None:
-    return access.gather if isinstance(access, Read) else None
 
 
 def _is_plain_read(access: Access) -> TypeGuard[Read]:
@@ -111,7 +107,7 @@ class Packing:
     @cached_property
     def patches(self) -> tuple[Patch, ...]:
         found = filter(None, map(self.patch_of, self.accesses))
-        return tuple(patch for patch in found if not _gather(patch.access) or self._saves_loads(patch))
+        return tuple(patch for patch in found if not patch.access.gather or self._saves_loads(patch))
 
     def patch_of(self, access: Access) -> Patch | None:
         return self._patch(access) if self._can_patch(access) else None
@@ -151,7 +147,7 @@ class Packing:
     def _along_lane(self, access: Access) -> Progression | None:
         """How an access moves within a pack, if it moves evenly and its guard stays the same."""
         affine = Progression(where_of(access).stride(self.lane or ""), modulus=0)
-        if not isinstance(access, Read) or not (access.guard or access.gather):
+        if not (access.guard or access.gather):
             return affine
         aligned = 1 if self.peel else gcd(self.vector, self.length * self.overlap)
         packs = Packs(self.job.ranges, self.lane, self.vector, aligned)
@@ -162,9 +158,8 @@ class Packing:
 
     def _patch(self, access: Access) -> Patch:
         at, size = where_of(access), access.buffer.dtype.size
-        varying = access.axes if isinstance(access, Read) else at.axes
-        irregular = (access.guard, access.gather) if isinstance(access, Read) else ()
-        broken = {loop for node in filter(None, irregular) for loop in node.axes}
+        varying = access.axes if isinstance(access, Read) else access.loops
+        broken = {loop for node in filter(None, (access.guard, access.gather)) for loop in node.axes}
         loops = [loop for loop in self.unrolled if loop in varying]
         # The stride and the number of steps of each loop that could be part of a run.
         moves = {loop: (at.stride(loop), self.points([loop])) for loop in loops if loop not in broken}
@@ -216,7 +211,7 @@ class Packing:
         first = self._first_byte(access, start)
         moves = {loop: at.stride(loop) * size for loop in (*self.walked, *self.unrolled) if loop not in run}
         others = [step * self.vector, step * (self.length - self.vector) * self.overlap]
-        if gather := _gather(access):
+        if gather := access.gather:
             gathered = along or Packs(self.job.ranges).progression(gather)
             assert gathered
             first += gathered.rest * size
@@ -235,11 +230,7 @@ class Packing:
         """The same, starting each row where `access` is aligned, if that is possible and needed."""
         at, size = where_of(access), access.buffer.dtype.size
         step = at.stride(self.lane or "") * size
-        if (
-            not step
-            or not self._can_patch(access)
-            or (isinstance(access, Read) and (access.guard or access.gather))
-        ):
+        if not step or not self._can_patch(access) or access.guard or access.gather:
             return None
         unit = gcd(step, PACK_BYTES)
         period = gcd(step * self.vector, PACK_BYTES) // unit

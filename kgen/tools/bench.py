@@ -11,11 +11,11 @@ from kgen.api.op import Op
 from kgen.call import Call
 from kgen.dtypes import FLOAT32, FLOAT64, from_numpy
 from kgen.explain.traffic import Meter
-from kgen.ir.nodes import At, Input
+from kgen.ir.nodes import At, Input, Put
 from kgen.lower.parts import MOST_PARTS, part_pairs
 from kgen.pipeline import compile_call
 from kgen.planning import plan_call
-from kgen.running import check_fit_on_gpu, target_of
+from kgen.running import check_fit_on_gpu, prepared, target_of
 from kgen.runtime import gpu, nvrtc
 from kgen.runtime.arrays import is_phantom
 from kgen.runtime.exchange import is_array
@@ -66,12 +66,15 @@ class Bench:
         random, size = np.random.default_rng(0), sum(array.nbytes for array in arrays.values())
         indexed = _indexed_lengths(described)
         first = {name: self._filled(array, random, indexed.get(name)) for name, array in arrays.items()}
+        # These may be the caller's own arrays, so only copies of them are ever updated.
+        self.before = {name: first[name] for name in op.spec.updates.values() if name in first}
+        first |= {name: array.copy() for name, array in self.before.items()}
         others = min(ceil_div(_ROTATED_BYTES, max(size, 1)), _MOST_SETS) - 1
         self.sets = [{**arguments, **first}]
         self.sets += [
             {**arguments, **{name: array.copy() for name, array in first.items()}} for _ in range(others)
         ]
-        self.call: Call = op.resolve(**self.sets[0])
+        self.call: Call = prepared(op.resolve(**self.sets[0]))
         self.target: Target = target_of(self.call)
 
     def _filled(self, array: Any, random: np.random.Generator, below: int | None) -> Any:
@@ -89,30 +92,41 @@ class Bench:
         """Fills the compile cache. Several threads can do this at once."""
         nvrtc.cubin(executable.source, self.target.arch)
 
-    def _launches(self, executable: Executable) -> list[Callable[..., Sequence[Any]]]:
-        call = self.call
+    def _launches(
+        self, executable: Executable, sets: Sequence[Mapping[str, Any]]
+    ) -> list[Callable[[], Sequence[Any]]]:
+        """Into poisoned outputs, so that what a kernel leaves unwritten is not some earlier result."""
+        call, updates = self.call, self.op.spec.updates
         launcher = gpu.Launcher(
             executable, _device(), None, {name: call.arrays[name] for name in call.constants}
         )
+        new = {name: self.xp.empty(*form) for name, form in executable.outputs.items() if name not in updates}
+        for out in new.values():
+            out.data.memset_async(0xAB, out.nbytes, self.xp.cuda.get_current_stream())
         given = [name for name in call.arrays if name not in call.constants]
-        return [partial(launcher.run, [arguments[name] for name in given]) for arguments in self.sets]
+        return [
+            partial(
+                launcher.run,
+                [arguments[name] for name in given],
+                [arguments[updates[name]] if name in updates else new[name] for name in executable.outputs],
+            )
+            for arguments in sets
+        ]
 
     def run(self, executable: Executable) -> Sequence[Any]:
-        """Into poisoned outputs, so that what a kernel leaves unwritten is not some earlier result."""
-        outs = [self.xp.empty(*form) for form in executable.outputs.values()]
-        for out in outs:
-            out.data.memset_async(0xAB, out.nbytes, self.xp.cuda.get_current_stream())
-        return self._launches(executable)[0](outs)
+        """Always from the same values, which timing an update would have changed."""
+        arguments = {**self.sets[0], **{name: array.copy() for name, array in self.before.items()}}
+        return self._launches(executable, [arguments])[0]()
 
     def microseconds(self, executable: Executable) -> float:
         """Of the kernels alone, as they run in a graph."""
-        launches, cuda = self._launches(executable), self.xp.cuda
-        outs = launches[0]()
+        launches, cuda = self._launches(executable, self.sets), self.xp.cuda
+        launches[0]()
         cuda.get_current_stream().synchronize()
         with cuda.Stream() as stream:
             stream.begin_capture()
             for i in range(count := max(len(launches), 4)):
-                launches[i % len(launches)](outs)
+                launches[i % len(launches)]()
             graph = stream.end_capture()
             return _microseconds([graph.launch], on_gpu=True) / count
 
@@ -152,7 +166,7 @@ def _indexed_lengths(call: Call) -> dict[str, int]:
     return {
         index.name: min(call.shapes.sizes[axis], int(index.stored.limits[1]) + 1)
         for node in call.program.nodes
-        if isinstance(node, At)
+        if isinstance(node, At | Put)
         for axis, index in zip(node.along, node.indices, strict=True)
         if isinstance(index, Input)
     }

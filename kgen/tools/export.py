@@ -1,6 +1,7 @@
 """One call as a `.cu` file and a C header, which need nothing but nvcc."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,15 +37,21 @@ class _Argument:
 def export(call: Call, target: Target) -> dict[str, str]:
     """Each file's name and text."""
     program, names = call.program, Names(_LOCALS)
+    updates = program.spec.updates
+
+    def pointer(buffer: str) -> str:
+        return names.of(owner := updates.get(buffer, buffer), owner)
+
     executable = compile_call(call, target, portable=True)
     arguments = [
         _Argument(
-            names.of(name, name),
-            "const " * (name in program.inputs) + _header_type(dtype),
-            f"{dtype}{list(call.shapes.of(name))}",
+            pointer(name),
+            "const " * (name in program.inputs and name not in updates.values()) + _header_type(dtype),
+            f"{dtype}{list(call.shapes.of(name))}" + ", updated in place" * (name in updates.values()),
             0 in call.shapes.of(name),
         )
         for name, dtype in program.dtypes.items()
+        if name not in updates
     ]
     buffers = {**executable.zeroed, **executable.scratch}
     offsets, scratch_bytes = packed(buffers.values())
@@ -58,12 +65,12 @@ def export(call: Call, target: Target) -> dict[str, str]:
         "arch": arch_name(target.arch).removeprefix("sm_"),
         "arguments": arguments,
         "source": executable.source,
-        "name": lambda buffer: names.of(buffer, buffer),
+        "name": pointer,
         "buffers": dict(zip(buffers, offsets, strict=True)),
         "scratch_bytes": scratch_bytes,
         "zeroed_bytes": packed(executable.zeroed.values())[1],
         "steps": [
-            (step, _values(step, launch, names))
+            (step, _values(step, launch, pointer))
             for step, launch in zip(executable.steps, launches, strict=True)
         ],
     }
@@ -77,11 +84,11 @@ def _header_type(dtype: DType) -> str:
     return "void" if is_half(dtype) else f"{dtype.name}_t" if dtype.is_int else c_type(dtype)
 
 
-def _values(step: Step, launch: Launch, names: Names) -> list[str]:
+def _values(step: Step, launch: Launch, pointer: Callable[[str], str]) -> list[str]:
     """A kernel's arguments, as C++."""
     kernel = launch.kernel
     values = [
-        f"({'const ' * (b in kernel.reads)}{c_type(b.dtype)}*){names.of(b.name, b.name)}"
+        f"({'const ' * (b in kernel.reads)}{c_type(b.dtype)}*){pointer(b.name)}"
         for b in (*kernel.reads, *kernel.writes)
     ]
     values += [f"map[{i}]" for i in range(len(step.maps))]

@@ -40,6 +40,9 @@ def schema() -> Schema:
     optional = _record(
         ("type",), type=(tensor, "A dtype and axes."), default=(_NUMBER, "Its value if it is omitted.")
     )
+    updating = _record(
+        ("type",), type=(tensor, "A dtype and axes."), updates=(_TEXT, "The input that it is written into.")
+    )
     derived = {**_table(_TEXT), "required": ["of"]}
     rules = _table(_EXPRESSION)
     reducer = _record(
@@ -77,7 +80,10 @@ def schema() -> Schema:
         require=(_one_or_more(_EXPRESSION), "Conditions on sizes and params, checked at each call."),
         types=(_table({"anyOf": [_one_or_more({"enum": [*GROUPS, *DTYPES]}), derived]}), "Type variables."),
         inputs=(_table({"anyOf": [tensor, optional]}), "Each input's dtype and axes."),
-        outputs=(_table(tensor), "Each output's dtype and axes, in the order of the results."),
+        outputs=(
+            _table({"anyOf": [tensor, updating]}),
+            "Each output's dtype and axes, in the order of the results.",
+        ),
         params=(_table(_one_or_more(_EXPRESSION)), "Keywords of the call. A list of words is a choice."),
         sizes=(rules, "The length of an axis that no input has, or that is fixed."),
         compute=(rules, "Expressions, in order. Names that are not outputs are temporaries."),

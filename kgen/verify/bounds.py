@@ -1,19 +1,20 @@
 """Derives from a Program the results that a correct kernel can give. No one sets a tolerance."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property, reduce
 
 import numpy as np
 
 from kgen.dtypes import FLOAT32, Array, DType
 from kgen.ir.functions import FUNCTIONS
-from kgen.ir.nodes import Apply, At, Cast, Node, Ordering, Reduce, Reducer, RowOp, Scan, is_call
+from kgen.ir.nodes import Apply, At, Cast, Node, Ordering, Put, Reduce, Reducer, RowOp, Scan, is_call
 from kgen.ir.products import terms_of
 from kgen.verify import intervals, row_bounds
 from kgen.verify.intervals import Interval, anything, either, point, select
 from kgen.verify.orders import contenders, order_bounds, rank_ranges
 from kgen.verify.products import indicators_in, is_as_written, regrouped_total, subnormal_slack
+from kgen.verify.puts import putting
 from kgen.verify.reducers import fold_bounds
 from kgen.verify.reference import Arguments
 from kgen.verify.scans import scan_bounds
@@ -83,6 +84,8 @@ class _Bounder:
                 return intervals.cast(self.values[node.value], node.to)
             case At():
                 return self._at(node)
+            case Put():
+                return self._put(node)
             case RowOp():
                 return self._reduce(node).map(lambda part: self.grid.from_rows(node, part))
         assert isinstance(node, Apply)
@@ -105,6 +108,16 @@ class _Bounder:
         if isinstance(node.outside, Node):
             value = select(self.grid.inside(indices), value, self.values[node.outside])
         return select(reduce(np.logical_and, (span.is_point for span in spans)), value, anything(node.dtype))
+
+    def _put(self, node: Put) -> Interval:
+        mask = self.values[node.where] if node.where else point(self.grid.scalar(np.array(True)))
+        spans = [self.values[index] for index in node.indices]
+        put = putting(self.grid, node, [span.low for span in spans], mask.low)
+        old, new = self.values[node.value], self.values[node.new]
+        value = Interval(*(put(getattr(old, part.name), getattr(new, part.name)) for part in fields(old)))
+        # A write that rounding may move, or leave out, could land anywhere in its batch.
+        certain = reduce(np.logical_and, (span.is_point for span in (mask, *spans)))
+        return select(self.grid.rows(certain, node.kept, node.over).all(-1), value, anything(node.dtype))
 
     def _reduce(self, node: RowOp) -> Interval:
         def rows(value: Interval) -> Interval:

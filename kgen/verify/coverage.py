@@ -12,6 +12,7 @@ from kgen.schedule.loops import Loops
 from kgen.schedule.orders import Select, TeamSort, TeamTop
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.planner import Plan
+from kgen.schedule.puts import Claim, InOrder, LastWins
 from kgen.schedule.ragged import RaggedRows, ShortRows
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan
@@ -45,6 +46,7 @@ PATHS = (
     "stored pairs", "reduced pairs", "ranked pairs", "deep pairs", "shallow pairs", "pairs in parts",
     "sorted rows", "lanes along rows", "lanes across rows", "threads in a row", "threads on rows",
     "turned in the cache", "combined in pairs",
+    "last wins in a block", "claims in a table", "claims in a hash table", "writes in order", "in place",
     "packed loads", "packed stores", "unaligned loads", "peeled heads", "edges", "overlapping packs",
 )  # fmt: skip
 
@@ -64,7 +66,7 @@ def features(trial: Trial, call: Call, plan: Plan) -> Features:
 
 def _layouts(trial: Trial, call: Call) -> Iterator[str]:
     for out in trial.outs.values():
-        yield "out=" if isinstance(out, View) else "overlapping out="
+        yield "out=" if isinstance(out, View) else "out= in place" if trial.in_place else "overlapping out="
     for view in trial.views.values():
         kinds = {
             "transposed": view.order,
@@ -96,6 +98,10 @@ def paths(kernel: Kernel) -> Iterator[str]:
         yield from ["ragged columns"] * tiling.team.across
     elif isinstance(tiling, TeamTop):
         yield "top in registers"
+    elif isinstance(tiling, LastWins | InOrder):
+        yield "last wins in a block" if isinstance(tiling, LastWins) else "writes in order"
+    elif isinstance(tiling, Claim):
+        yield "claims in a hash table" if tiling.mask else "claims in a table"
     elif isinstance(tiling, SkewedTile):
         yield "joined tile" if tiling.joined else "skewed tile"
     elif isinstance(tiling, ColumnScan):
@@ -144,6 +150,7 @@ def paths(kernel: Kernel) -> Iterator[str]:
     else:
         yield "reduce" if isinstance(tiling, TeamReduce) else type(tiling).__name__.lower()
     yield f"{8 * kernel.index.size}-bit indices"
+    yield from ["in place"] * bool(kernel.shared)
     if kernel.first_block:
         yield "several launches"
     if any(isinstance(extent, int) for _, extent in kernel.serial):

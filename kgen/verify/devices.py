@@ -50,8 +50,10 @@ class Device:
             build(self.edit(executable.source), executable.entries)
 
     def call(self, op: Runnable, arguments: Mapping[str, Any]) -> list[Array]:
-        """An ordinary call, with the arrays taken to this device and the results brought back."""
-        call = prepared(resolve(op.spec, (), arguments))
+        """A call on this device, with the results brought back. It changes no argument."""
+        call = resolve(op.spec, (), arguments)
+        copies = {name: call.arrays[name].copy() for name in op.spec.updates.values()}
+        call = prepared(replace(call, arrays={**call.arrays, **copies}, constants=call.constants - {*copies}))
         if self.name != "gpu":
             return list(run(call, self.target, partial(self._on_host, 0)))
         cupy = load_cupy()
@@ -103,10 +105,9 @@ class Device:
 
     def _run_on_gpu(self, spec: Spec, trial: Trial, arguments: Mapping[str, Any]) -> list[Array]:
         mirror = Mirror()
-        outs: tuple[Any, ...] = arguments.get("out") or (None,) * len(spec.outputs)
+        outs = (call := trial.call(spec, arguments)).destinations
         if any(out is None for out in outs):
             # Poisoned outputs show what a kernel leaves unwritten.
-            call = trial.call(spec, arguments)
             forms = (
                 (call.shapes.of(name), output.dtype.numpy) for name, output in call.program.outputs.items()
             )
@@ -114,8 +115,11 @@ class Device:
                 View().empty(*form) if out is None else out for out, form in zip(outs, forms, strict=True)
             )
         on_gpu = {name: mirror.view(v) if isinstance(v, np.ndarray) else v for name, v in arguments.items()}
+        given = (
+            None if n in spec.updates else mirror.view(out) for n, out in zip(spec.outputs, outs, strict=True)
+        )
         run(
-            trial.call(spec, on_gpu | {"out": tuple(map(mirror.view, outs))}),
+            trial.call(spec, on_gpu | {"out": tuple(given)}),
             trial.target(self.target),
             self._launch,
         )

@@ -54,6 +54,7 @@ TOY = {
     "top_length": 64,
     "skewed_tile_bytes": 4096,
     "bins": 16,
+    "rival_entries": 96,
     "prefetch_bytes": 1024,
     "product_results": 4,
     "crossed_rows": 2,
@@ -165,7 +166,7 @@ class Drawer:
             ):
                 break
         views = {
-            name: draw_view(self.choose, values.ndim, is_input=True, far=self.far)
+            name: draw_view(self.choose, values.ndim, name not in self.spec.updates.values(), self.far)
             for name, values in trial.inputs.items()
         }
         if self.ideal:
@@ -173,7 +174,9 @@ class Drawer:
         elif self.has_product and self.choose.chance(0.4):
             views = {name: View(order=view.order) for name, view in views.items()}
         trial = replace(trial, views=views)
-        return replace(trial, outs=self._outs(trial, call) if out and self.choose.chance(0.25) else {})
+        outs = self._outs(trial, call) if out and self.choose.chance(0.25) else {}
+        takes_over = any(isinstance(place, str) for place in outs.values())
+        return replace(trial, outs=outs, in_place=takes_over and self.choose.chance(0.7))
 
     def toy(self) -> dict[str, Any]:
         if not self.choose.chance(0.8):
@@ -201,6 +204,8 @@ class Drawer:
     def _outs(self, trial: Trial, call: Call) -> dict[str, View | str]:
         outs: dict[str, View | str] = {}
         for name, output in call.program.outputs.items():
+            if name in self.spec.updates:
+                continue
             shape = call.shapes.of(name)
             alike = [
                 other
@@ -208,7 +213,7 @@ class Drawer:
                 if (values.shape, values.dtype) == (shape, output.dtype.numpy)
                 if not trial.views[other].broadcast
                 and not trial.views[other].far
-                and other not in outs.values()
+                and other not in (*outs.values(), *self.spec.updates.values())
             ]
             outs[name] = (
                 self.choose.pick(alike)

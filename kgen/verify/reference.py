@@ -16,6 +16,7 @@ from kgen.ir.nodes import (
     Input,
     Node,
     Ordering,
+    Put,
     Reduce,
     Reducer,
     RowOp,
@@ -31,6 +32,7 @@ from kgen.ir.shapes import Shapes
 from kgen.lang.program import BoundSpec
 from kgen.verify.grid import Grid
 from kgen.verify.orders import ordered
+from kgen.verify.puts import putting
 from kgen.verify.scans import scanned
 
 State = list[Array]
@@ -92,6 +94,10 @@ class Evaluator:
             return leaf
         if isinstance(node, At):
             return self._at(node)
+        if isinstance(node, Put):
+            mask = self.values[node.where] if node.where else self.grid.scalar(np.array(True))
+            put = putting(self.grid, node, [self.values[index] for index in node.indices], mask)
+            return put(self.values[node.value], self.values[node.new])
         if isinstance(node, Scatter):
             for part in walk([meaning := node.as_mask()], lambda n: n.uniform or n in self.values):
                 if part not in self.values:

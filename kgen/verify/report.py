@@ -58,8 +58,9 @@ def describe_failure(
         lines.append(f"{name}: {values.dtype}{list(values.shape)}{layout} = {show(view.holding(values))}")
     lines += [f"{name} = {value!r}" for name, value in trial.keywords.items()]
     lines += [f"{name} is given as {spelling}" for name, spelling in trial.spellings.items()]
+    way = "" if trial.in_place else ", reversed"
     lines += [
-        f"out for {name}: {f'the memory of {out}, reversed' if isinstance(out, str) else out}"
+        f"out for {name}: {f'the memory of {out}{way}' if isinstance(out, str) else out}"
         for name, out in trial.outs.items()
     ]
     lines.append(f"schedule: {_schedule(trial.call(spec).schedule)}")
@@ -92,6 +93,7 @@ def _trial_text(spec: Spec, trial: Trial) -> str:
     keywords={dict(trial.keywords)!r},
     views={views!r},
     outs={dict(trial.outs)!r},
+    in_place={trial.in_place},
     schedule={_schedule(trial.call(spec).schedule)},
     toy={dict(trial.toy)!r},
     seed={trial.seed},

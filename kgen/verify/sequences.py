@@ -34,7 +34,8 @@ def draw_sequence(drawer: Drawer) -> list[Trial]:
         valid = _valid(drawer, (t for t in changed if t.keywords[name] != first.keywords[name]))
         second = next(valid, second)
     # A list has no dtype, so not every input can be one.
-    names = choose.sample(list(base.inputs), len(base.inputs))
+    names = [name for name in base.inputs if name not in spec.updates.values()]
+    names = choose.sample(names, len(names))
     groups = (names[: 1 + choose.below(max(len(names), 1))], *([name] for name in names))
     lists = (replace(first, spellings=dict.fromkeys(group, "numbers")) for group in groups)
     listed = next(_valid(drawer, map(filled, lists)), first).spellings
@@ -42,7 +43,9 @@ def draw_sequence(drawer: Drawer) -> list[Trial]:
     for spelling in get_args(Spelling):
         spellings += [dict.fromkeys(group, spelling) for group in (numeric, listed) if group]
     calls = [replace(trial, spellings=own) for own in spellings for trial in (first, second)]
-    views = {name: draw_view(choose, values.ndim, is_input=True) for name, values in base.inputs.items()}
+    views = {
+        name: draw_view(choose, x.ndim, name not in spec.updates.values()) for name, x in base.inputs.items()
+    }
     calls += [replace(first, views=views), first]
     return [*_valid(drawer, map(filled, calls))]
 

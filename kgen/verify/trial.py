@@ -23,6 +23,8 @@ class Trial:
     views: Mapping[str, View] = field(default_factory=dict)
     # For each output that is passed as `out=`: its view, or the input whose memory it takes over.
     outs: Mapping[str, View | str] = field(default_factory=dict)
+    # Those inputs are taken over as they are, and not backwards.
+    in_place: bool = False
     # None leaves the choice to the spec.
     schedule: Schedule | None = None
     # The changes that make the device's Target a toy one.
@@ -45,7 +47,9 @@ class Trial:
             place = self.outs.get(name)
             if isinstance(place, View):
                 return place.empty(call.shapes.of(name), call.program.outputs[name].dtype.numpy)
-            return None if place is None else (arrays[place][::-1] if arrays[place].ndim else arrays[place])
+            if place is None:
+                return None
+            return arrays[place] if self.in_place or not arrays[place].ndim else arrays[place][::-1]
 
         return {**given, "out": tuple(map(out, spec.outputs))}
 

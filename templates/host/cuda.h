@@ -47,6 +47,14 @@ inline unsigned lanes_alike(unsigned value, unsigned bit, int line = __builtin_L
   const unsigned set = __ballot_sync(~0u, value & bit, line);
   return value & bit ? set : ~set;
 }
+inline unsigned __match_any_sync(unsigned, unsigned long long value, int line = __builtin_LINE()) {
+  unsigned lanes = 0;
+  for (int lane = 0; lane < 32; ++lane) {
+    const unsigned low = kgen::kgen_shuffle(value, lane, line), high = kgen::kgen_shuffle(value >> 32, lane, line);
+    lanes |= unsigned(low == unsigned(value) && high == value >> 32) << lane;
+  }
+  return lanes;
+}
 inline void __syncwarp(int line = __builtin_LINE()) { kgen::kgen_warp_barrier(line); }
 inline void prefetch(const void*) {}
 // The bytes that are not wanted may be in a view's gaps, so they are made up, and never read.
@@ -80,6 +88,18 @@ KGEN_ATOMIC(atomicAdd, old + value)
 KGEN_ATOMIC(atomicMax, old > value ? old : value)
 KGEN_ATOMIC(atomicInc, old >= value ? 0 : old + 1)
 KGEN_ATOMIC(atomicExch, value)
+
+template <typename T>
+KGEN_UNCHECKED T atomicCAS_now(T* cell, T expected, T value) {
+  const T old = *cell;
+  if (old == expected) *cell = value;
+  return old;
+}
+template <typename T>
+inline T atomicCAS(T* cell, T expected, T value) {
+  kgen::kgen_atomic(cell, sizeof(T));
+  return atomicCAS_now(cell, expected, value);
+}
 
 template <typename T>
 inline void __stwb(T* memory, T value) { *memory = value; }

@@ -1,0 +1,77 @@
+"""Repeats of a call that writes into arrays that it is given: as `out=`, or as inputs that it updates."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from kgen.call import Call
+from kgen.runtime import cpu, gpu
+from kgen.runtime.arrays import HOST, is_tensor, layout_of
+from kgen.runtime.libraries import library_of
+
+Launcher = gpu.Launcher | cpu.Launcher
+# For each array whose span meets a written one's: the places of the two, and how far apart they start.
+Sharing = tuple[tuple[int, int, int], ...]
+
+_MOST_SHARINGS = 16
+
+
+class Writer:
+    """A form of call cannot say which arrays share memory, so this has a launcher for each way they do."""
+
+    def __init__(self, call: Call) -> None:
+        spec = call.program.spec
+        names = [name for name in call.arrays if name not in call.constants]
+        # For each output, the place among the inputs of the one that it updates.
+        self.updated = [names.index(spec.updates[n]) if n in spec.updates else None for n in spec.outputs]
+        self.launchers: dict[Sharing, Launcher] = {}
+        arrays = self._arrays([call.arrays[name] for name in names], call.outs)
+        spans = [_reach(array) for array in arrays]
+        written = {*self.updated, *range(len(names), len(arrays))}
+        # Two spans meet if the second starts more than `low` and less than `high` after the first.
+        self.pairs = [
+            (i, j, spans[i][0] - spans[j][1], spans[i][1] - spans[j][0])
+            for j in range(len(arrays))
+            for i in range(j)
+            if i in written or j in written
+        ]
+        self.pointer = _host_address if call.device == HOST else library_of(arrays[0]).pointer
+        self.tensors = [i for i in self.updated if i is not None and is_tensor(arrays[i])]
+
+    def _arrays(self, inputs: Sequence[Any], outs: Sequence[Any] | None) -> Sequence[Any]:
+        return inputs if outs is None else [*inputs, *[out for out in outs if out is not None]]
+
+    def _sharing(self, inputs: Sequence[Any], outs: Sequence[Any] | None) -> Sharing:
+        at = [*map(self.pointer, self._arrays(inputs, outs))]
+        return tuple([(i, j, at[j] - at[i]) for i, j, low, high in self.pairs if low < at[j] - at[i] < high])
+
+    def remember(self, call: Call, launcher: Launcher) -> None:
+        if len(self.launchers) >= _MOST_SHARINGS:
+            self.launchers = {}
+        inputs = [array for name, array in call.arrays.items() if name not in call.constants]
+        self.launchers[self._sharing(inputs, call.outs)] = launcher
+
+    def run(self, inputs: Sequence[Any], outs: Sequence[Any] | None) -> Sequence[Any] | None:
+        """None if these arrays must be checked afresh."""
+        launcher = self.launchers.get(self._sharing(inputs, outs))
+        if launcher is None:
+            return None
+        for place in self.tensors:
+            if inputs[place].is_inference() and not sys.modules["torch"].is_inference_mode_enabled():
+                return None
+        destinations = [
+            inputs[place] if place is not None else outs and outs[i] for i, place in enumerate(self.updated)
+        ]
+        return launcher.run(inputs, destinations)
+
+
+def _host_address(array: Any) -> int:
+    return array.ctypes.data  # type: ignore[no-any-return]
+
+
+def _reach(array: Any) -> tuple[int, int]:
+    """How far before and after its pointer an array reaches."""
+    layout = layout_of(array)
+    assert layout is not None
+    low, high = layout.span
+    return low - layout.address, high - layout.address

@@ -166,7 +166,9 @@ class Drawer:
             ):
                 break
         views = {
-            name: draw_view(self.choose, values.ndim, name not in self.spec.updates.values(), self.far)
+            name: draw_view(self.choose, values.ndim, is_input=False)
+            if name in self.spec.updates.values()
+            else draw_view(self.choose, values.ndim, is_input=True, far=self.far)
             for name, values in trial.inputs.items()
         }
         if self.ideal:

@@ -235,7 +235,7 @@ class Reader:
             raise Invalid(f"write `{name}`, with no `{owner.id}.` before it.")
         state = self.meaning(owner)
         if not isinstance(state, Mapping):
-            remedy = _ATTRIBUTES.get(name, "It has only the methods `.at(...)` and `.put(...)`.")
+            remedy = _ATTRIBUTES.get(name, "It has only the method `.at(...)`, and `.put(...)`.")
             raise Invalid(f"a value has no attribute `{name}`. {remedy}")
         if name not in state:
             raise Invalid(f"the state has no field `{name}`.{did_you_mean(name, state)}")
@@ -247,7 +247,7 @@ class Reader:
                 remedy = _ATTRIBUTES.get(
                     tree.func.attr, f"Instead, write `{tree.func.attr}(...)`, as a plain function."
                 )
-                raise Invalid(f"there are no modules here, and no methods but `.at` and `.put`. {remedy}")
+                raise Invalid(f"there are no modules here, and no method but `.at` or `.put`. {remedy}")
             if isinstance(tree.func, ast.Attribute):
                 raise Invalid(f"`.{tree.func.attr}` {_ONLY_IN_COMPUTE}")
             raise Invalid("only a named scalar function can be called here.")

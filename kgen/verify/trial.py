@@ -23,8 +23,6 @@ class Trial:
     views: Mapping[str, View] = field(default_factory=dict)
     # For each output that is passed as `out=`: its view, or the input whose memory it takes over.
     outs: Mapping[str, View | str] = field(default_factory=dict)
-    # Those inputs are taken over as they are, and not backwards.
-    in_place: bool = False
     # None leaves the choice to the spec.
     schedule: Schedule | None = None
     # The changes that make the device's Target a toy one.
@@ -33,6 +31,8 @@ class Trial:
     seed: int = 0
     # The params that are not given as Python's numbers, and the inputs that are given as lists.
     spellings: Mapping[str, Spelling] = field(default_factory=dict)
+    # The inputs in `outs` are taken over as they are, and not backwards.
+    in_place: bool = False
 
     def arguments(self, spec: Spec) -> dict[str, Any]:
         """Fresh NumPy arrays and keywords for a call."""

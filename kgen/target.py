@@ -56,6 +56,8 @@ class Target:
     short_loop: int = 8
     # Parts that are stacked or concatenated in shorter runs than this are stored together.
     piece_bytes: int = 32
+    # What is moved in vain where one kernel's piece of a line meets another's.
+    seam_bytes: int = 256
     # The most points of a window or an inner reduction that are unrolled.
     unrolled_points: int = 64
     # The most registers that a thread's loads may fill at once.

@@ -12,15 +12,17 @@ from kgen.ir.printer import show
 from kgen.ir.validity import violations
 from kgen.lower.nest import Read
 from kgen.pipeline import compile_call
-from kgen.planning import Request
+from kgen.planning import Request, plan_call
 from kgen.replays import inputs_of, listed, traced
 from kgen.target import Target
 from kgen.verify.devices import find_device
 from kgen.verify.drawing import TOY
 from kgen.verify.trial import Trial
 from kgen.verify.views import View
+from tests import named_calls
 from tests.helpers import array, formula, plan, whole_numbers
 from tests.test_docs import blocks
+from tests.test_mutations import Bug
 
 SHUFFLE = formula("x", "int32[c, 1, (h, r), (w, s)]", x="int32[(c, r, s), h, w]", sizes={"r": 2, "s": 3})
 
@@ -155,10 +157,10 @@ def test_a_list_param_is_worked_out_on_the_host_and_compiles_nothing(call):
     assert "double" not in op.source(x).partition("__global__")[2]
 
 
-LAUNCH_IS_FREE = TOY | {"launch_cycles": 0}
+PIECES_ARE_FREE = TOY | {"launch_cycles": 0}
 
 
-@pytest.mark.parametrize("toy", [TOY, LAUNCH_IS_FREE], ids=["whole", "pieces"])
+@pytest.mark.parametrize("toy", [TOY, PIECES_ARE_FREE], ids=["whole", "pieces"])
 @pytest.mark.parametrize("lengths", [(3, 1), (16, 40), (37, 18), (0, 5), (5, 7)])
 def test_concatenate(device, toy, lengths):
     inputs = {"a": "int16[m, i]", "b": "int16[m, j]"}
@@ -185,20 +187,31 @@ def test_a_join_that_is_reduced_or_shifted_stays_whole(device):
     a, b = whole_numbers("int32", 6, 24), whole_numbers("int32", 6, 17)
     whole = np.hstack([a, b])
     expected = np.pad(whole, [(0, 0), (1, 0)])[:, :-1] - whole.max(1, keepdims=True)
-    np.testing.assert_array_equal(on_both(device, op, LAUNCH_IS_FREE, a=a, b=b), expected)
+    np.testing.assert_array_equal(on_both(device, op, PIECES_ARE_FREE, a=a, b=b), expected)
 
 
 def test_each_part_is_worked_out_only_where_it_is_used():
     op = formula(
-        "concatenate(exp(a), b, over=(i, j), into=k) * 2",
+        "concatenate(gelu(a), b, over=(i, j), into=k) * 2",
         "float16[m, k]",
         a="float16[m, i]",
         b="float16[m, j]",
     )
     arrays = array("float16", 8192, 1000), array("float16", 8192, 3000)
-    assert planned_for(op, *arrays) == "y#piece#0[m, i] = exp(a) * 2.0; y#piece#1[m, j] = b * 2.0"
+    assert planned_for(op, *arrays) == "y#piece#0[m, i] = gelu(a) * 2.0; y#piece#1[m, j] = b * 2.0"
     assert [launch.kernel.tiling.packs.vector for launch in plan(op, *arrays).launches] == [8, 8]
     assert len(plan(op, array("float16", 8, 1000), array("float16", 8, 3000)).launches) == 1
+
+
+def test_light_parts_share_a_launch(device):
+    inputs = {f"x{n}": f"float16[m, i{n}]" for n in range(9)}
+    over = ", ".join(f"i{n}" for n in range(9))
+    op = formula(f"concatenate({', '.join(inputs)}, over=({over}), into=k)", "float16[m, k]", **inputs)
+    assert 1 < len(plan(op, *(array("float16", 16384, 128 + 16 * n) for n in range(9))).launches) < 9
+    parts = {name: whole_numbers("float16", 3, 128 + 16 * n) for n, name in enumerate(inputs)}
+    toy = TOY | {"launch_cycles": 50}
+    assert 1 < len(plan_call(Trial(parts).call(op.spec), replace(Target(), **toy)).launches) < 9
+    np.testing.assert_array_equal(on_both(device, op, toy, **parts), np.hstack([*parts.values()]))
 
 
 def test_the_fields_of_a_record_share_their_loads(device):
@@ -208,6 +221,21 @@ def test_the_fields_of_a_record_share_their_loads(device):
     patches = plan(op, array("int16", 2**20, 3)).kernels[0].tiling.packs.patches
     (loaded,) = (patch for patch in patches if isinstance(patch.access, Read) and not patch.is_shared)
     assert loaded.length >= 12
+
+
+@pytest.mark.parametrize(
+    ("expression", "shape", "pattern", "replacement"),
+    [
+        ("stack(x.at(c=1), x.at(c=0), into=j)", (200, 2), r"(x_pack\[v \* 2) \+ 1\]", r"\1]"),
+        ("concatenate(x, -x, over=c, into=j)", (9, 32), r" \+ y_offset", ""),
+    ],
+    ids=["the wrong field of a record", "a piece at the wrong place"],
+)
+def test_the_checker_catches(expression, shape, pattern, replacement):
+    op = formula(expression, "float32[n, j]", x="float32[n, c]")
+    named = named_calls.call(op, x=f"float32{list(shape)}")
+    assert not named.problem(lambda source: source, range(1))
+    assert Bug(pattern, replacement, named).is_caught()
 
 
 INT4 = "sum(x * float16((((packed{} >> {} * 4) & 15) - 8) * scale{}), over={})"
@@ -282,6 +310,8 @@ def test_splitting_holds_no_length_and_is_replayed():
             "y[k.outer, k.inner] = z.at(b=k.outer + k.inner, outside=0.0)",
         ),
         ("x.at(k=k // 2 * 2 + 1 - k % 2)", 64, "y[k.outer, k.inner] = x.at(k.inner=1 - k.inner)"),
+        ("x * z.at(b=k // 3)", 24, "y[k] = x * z.at(b=k // 3)"),
+        ("z.at(b=k // 3) + k % 3", 24, "y[b, k.inner] = z + float32(k.inner)"),
         ("x * z.at(b=k // 8)", 61, "y[k] = x * z.at(b=k // 8)"),
         ("x.at(k=k + 1, outside=0) * (k // 8)", 64, "y[k] = x.at(k=k + 1, outside=0.0) * float32(k // 8)"),
         ("cumsum(z.at(b=k // 8), over=k)", 64, "y[k] = scan_sum(z.at(b=k // 8), over=k)"),

@@ -4,6 +4,7 @@
     y[m, :i] = a * 2; y[m, i:] = b * 2
 
 Each part is then worked out only where it is used, and is read and written as any other array is.
+Pieces of different lengths take a launch each, so a few light parts may stay together.
 """
 
 from collections.abc import Iterable, Mapping, Sequence, Set
@@ -18,6 +19,9 @@ from kgen.ir.nodes import Apply, At, Cast, Index, Input, Node, RowOp, constant, 
 from kgen.ir.program import Output
 from kgen.lang.values import by_index
 from kgen.passes.costs import instructions
+
+# Measured: how much longer a choice among guarded reads takes than its instructions say.
+_GUARDED = 1.5
 
 
 def cut_into_pieces(frame: Frame, axis: str) -> Frame:
@@ -35,7 +39,8 @@ def cut_into_pieces(frame: Frame, axis: str) -> Frame:
         run = max(n for n in range(1, target.short_loop + 1) if size % n == 0)
         frame = _point_by_point(frame, seams) if len(edges) <= size else frame
         edges, seams = [constant(edge) for edge in range(0, size + 1, run)], _Seams.of(frame, axis)
-    return _cut(frame, seams, edges) if seams and len(edges) > 2 and _pays(frame, seams, edges) else frame
+    edges = _quickest(frame, seams, edges, step * size) if seams else []
+    return _cut(frame, seams, edges) if seams and len(edges) > 2 else frame
 
 
 @dataclass(frozen=True)
@@ -139,12 +144,22 @@ def _with_axis_for(frame: Frame, axis: str, length: Node, parts: list[str]) -> t
     return frame.with_axes({parts[-1]: length}), parts[-1:]
 
 
-def _pays(frame: Frame, seams: _Seams, edges: Sequence[Node]) -> bool:
-    """Whether working out every part at every point would take longer than a launch for each length."""
-    outputs = seams.outputs.values()
+def _quickest(frame: Frame, seams: _Seams, edges: list[Node], line_bytes: int) -> list[Node]:
+    """Neighbours share a piece while choosing among them hides behind memory, since a launch does not."""
+    outputs, costs, parts = seams.outputs.values(), frame.costs, len(edges) - 1
     below = walk((output.value for output in outputs), lambda n: isinstance(n, Input | RowOp))
     if any(isinstance(node, RowOp) for node in below):
-        return True
-    costs, lengths = frame.costs, sorted(b - a for a, b in pairwise(map(frame.algebra.value, edges)))
-    work = max(costs.size(output.axes) for output in outputs) * sum(map(instructions, below))
-    return costs.computing(work) >= sum(a != b for a, b in pairwise(lengths)) * frame.target.launch_cycles
+        return edges
+    size = sum(costs.size(output.axes) * output.dtype.size for output in outputs)
+    points = max(costs.size(output.axes) for output in outputs)
+    choosing = costs.computing(points * _GUARDED * sum(map(instructions, below)))
+
+    def cycles(count: int) -> float:
+        ends = map(frame.algebra.value, [*edges[:-1:count], edges[-1]])
+        lengths = sorted(end - start for start, end in pairwise(ends))
+        launches = sum(a != b for a, b in pairwise(lengths))
+        # Where two kernels meet in a line, both may move the memory around the seam.
+        moved = 2 * size + launches * frame.target.seam_bytes * size / max(line_bytes, 1)
+        return max(costs.moving(moved), choosing * count / parts) + launches * frame.target.launch_cycles
+
+    return [*edges[: -1 : min(range(1, parts + 1), key=cycles)], edges[-1]]

@@ -41,8 +41,22 @@ def _cuts(frame: Frame) -> Iterator[tuple[str, Node]]:
         for index in indices if len(indices) == len(rest.terms) else ():
             by, step = algebra.value(division.divisor), abs(algebra.value(factor := rest.terms[index]))
             size = frame.shapes.sizes[index.axis]
-            if by % step == 0 and 1 < by // step < size and size % (by // step) == 0:
+            if (
+                by % step == 0
+                and 1 < by // step < size
+                and size % (by // step) == 0
+                and not _breaks_packs(frame, index.axis, by // step)
+            ):
                 yield index.axis, over(division.divisor, ONE if step == 1 else apply("abs", INT64, factor))
+
+
+def _breaks_packs(frame: Frame, axis: str, inner: int) -> bool:
+    """A map that only repeats values an odd number of times stores whole packs if the axis stays whole."""
+    nodes = frame.program.nodes
+    is_stored_along = any(frame.costs.contiguous.get(name) == axis for name in frame.program.outputs)
+    has_remainder = any(d and d.is_remainder and axis in d.dividend.axes for d in map(division_of, nodes))
+    is_map = not any(isinstance(node, RowOp) for node in nodes)
+    return is_map and is_stored_along and not has_remainder and inner != 2 and inner % 4 != 0
 
 
 def _split(frame: Frame, axis: str, inner: Node) -> Frame | None:

@@ -176,6 +176,8 @@ def paths(kernel: Kernel) -> Iterator[str]:
                 "batched loads": part.unroll > 1,
             }
             yield from (kind for kind, present in kinds.items() if present)
+        elif isinstance(part, Patch) and part.is_shared:
+            yield "loads shared by fields"
         elif isinstance(part, Patch) and part.run:
             yield (
                 "unaligned loads"

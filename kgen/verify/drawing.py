@@ -83,6 +83,7 @@ TOY = {
     "lanes_across": 16,
     "batch_steps": 4,
     "turned_side": 8,
+    "seam_bytes": 0,
     "threaded_points": 512,
 }
 _TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from kgen import ops
-from kgen.runtime.libraries import load_cupy
 from kgen.target import Target
 from kgen.tools.bench import Bench
 from kgen.tools.export import export
 from tests.helpers import array, formula
+from tests.test_updates import ROWS
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 
@@ -35,6 +35,10 @@ CALLS = {
         )
         for dtype in ("float32", "float16")
     },
+    "put": (
+        ROWS,
+        {"x": array("float32", 9000, 64), "place": array("int64", 20_000), "v": array("float32", 20_000, 64)},
+    ),
     "conv2d": (
         ops.conv2d,
         {
@@ -132,16 +136,19 @@ def test_the_launchers_own_names_are_ordinary_names(tmp_path):
 def test_a_cpp_program_gets_pythons_bits(name, tmp_path):
     op, described = CALLS[name]
     bench = Bench(op, described, on_gpu=True)
-    inputs, results = list(bench.call.arrays.values()), op.unpack(op(**bench.sets[0]))
-    files = [tmp_path / f"{i}.bin" for i in range(len(inputs) + len(results))]
-    for file, content in zip(files, [*inputs, *map(load_cupy().empty_like, results)], strict=True):
-        file.write_bytes(content.get().tobytes() if file in files[: len(inputs)] else bytes(content.nbytes))
+    arrays = {name: array.get() for name, array in bench.call.arrays.items()}
+    results = dict(zip(op.spec.outputs, op.unpack(op(**bench.sets[0])), strict=True))
+    arrays |= {name: np.zeros(y.shape, y.dtype) for name, y in results.items() if name not in op.spec.updates}
+    files = {name: tmp_path / f"{name}.bin" for name in arrays}
+    for name, content in arrays.items():
+        files[name].write_bytes(content.tobytes())
     pointers = ", ".join(f"device[{i + 1}]" for i in range(len(files)))
     program = PROGRAM.replace("NAME", op.name).replace("UPPER", op.name.upper()).replace("POINTERS", pointers)
     (tmp_path / "main.cpp").write_text(program)
     build(tmp_path, op.resolve(**described), bench.target, "main.cpp", "-o", "main")
-    subprocess.run([tmp_path / "main", *files], check=True)
-    for file, result in zip(files[len(inputs) :], results, strict=True):
+    subprocess.run([tmp_path / "main", *files.values()], check=True)
+    for name, result in results.items():
+        file = files[op.spec.updates.get(name, name)]
         np.testing.assert_array_equal(
             np.fromfile(file, np.uint8), np.frombuffer(result.get().tobytes(), np.uint8)
         )

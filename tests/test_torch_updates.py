@@ -85,6 +85,15 @@ def test_compiled_code_sees_the_update(normal, custom):
         assert cache._version > version
 
 
+def test_a_tracer_sees_the_update(normal):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x, w = normal(4), normal(4)
+    expected, graph = x * w, make_fx(lambda x, w: SCALE(x, w) + 1)(normal(4), normal(4))
+    close(graph(x, w), expected + 1)
+    close(x, expected)
+
+
 def test_the_custom_op_declares_what_it_changes(normal):
     cache = normal(9, 4)
     torch.library.opcheck(ROWS.as_torch(), (cache, torch.tensor([1, 1], device=cache.device), normal(2, 4)))
@@ -109,6 +118,24 @@ def test_the_cookbook_s_adamw_is_pytorch_s(normal):
         with torch.no_grad():
             adamw(ours, theirs.grad, mean, variance, step.add_(1), rate)
     close(ours, theirs)
+
+
+def test_a_compiled_optimiser_step_updates_its_parameters(normal):
+    adamw, weights = recipe("AdamW"), [torch.nn.Parameter(normal(50)) for _ in range(2)]
+    torch.compiler.reset()
+
+    def train(weight, m, v, step, grad):
+        adamw(weight, grad, m, v, step.add_(1), step.new_full((), 0.1))
+
+    backend = "inductor" if weights[0].is_cuda else "aot_eager"
+    compiled = torch.compile(train, fullgraph=True, backend=backend)
+    with torch.no_grad():
+        weights[1].copy_(weights[0])
+        states = [[weight, weight * 0, weight * 0, weight.new_zeros(())] for weight in weights]
+        for _ in range(3):
+            train(*states[0], grad := normal(50))
+            compiled(*states[1], grad)
+    close(*states)
 
 
 @pytest.mark.gpu

@@ -157,6 +157,7 @@ ENTRIES = {"place": "int64[n]", "v": "float32[n, j]", "start": "int32[]"}
         ("x.put(v, i=start + n)", 1, False),
         ("x.put(v, i=(start + n) % size(i))", 1, False),
         ("x.put(v, i=100_000 - 3 * n, where=place > 0)", 1, False),
+        ("x.put(1, i=(start + n) // 128, j=(start + n) % 128)", 1, False),
         ("x.put(v, i=place)", 1, True),
         ("x.put(v, i=n // 2)", 1, True),
         ("x.put(v, i=(start + n) % 4095)", 1, True),
@@ -287,6 +288,14 @@ def test_an_array_of_another_library_is_updated(place):
     foreign = Foreign(own)
     assert op(foreign) is foreign
     assert back(own).tolist() == [1] * 3
+
+
+def test_an_immutable_array_is_refused():
+    x = pytest.importorskip("jax.numpy").zeros(3)
+    with pytest.raises(kgen.CallError, match="read-only"):
+        updating("x + 1")(x)
+    assert updating("x + 1").reference(x).tolist() == [1] * 3
+    assert not x.any()
 
 
 def test_the_tools_leave_the_arguments_alone(tmp_path):

@@ -17,6 +17,7 @@ PUTS = (
     "v.at(j=0, outside=0), i=place % size(i), j=other % size(j)",
     "n, j=each % (size(j) + 1)",
     "7, j=each.at(n=0, outside=0) % size(j)",
+    "n, i=(start % 4 + n) // size(j), j=(start % 4 + n) % size(j)",
     "1, j=i",
     "{a}, i=size(i) - 1 - i",
     "{a} + 1, i=i // 3, j=(j + 1) % size(j), where={b} > 0",
@@ -39,6 +40,10 @@ VALUES = (
     "{a}.at(i=size(i) - 1 - i) + {b}",
     "scan(max, {a}, over=j) + {b}",
     "sort({a}, over=j)",
+    "{a} + sum(v, over=n, into=i, at=place % size(i))",
+    "{a} + sum(v, over=n, where=(each.at(n=0, outside=0) <= n) & (n < i))",
+    "{a} - max({a}, over=j, where=j <= i, empty=0)",
+    "{a}.at(j=j // 2) + {b}",
 )
 SUMMARIES = {
     "max({a} - {b}, over=j, empty=0)": "T[i]",

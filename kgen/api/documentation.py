@@ -47,7 +47,10 @@ def docstring(spec: Spec) -> str:
     arguments += [f"axis: the dimensions that `{spec.axis.name}` stands for"] if spec.axis else []
     sections = {
         "Args": arguments,
-        "Returns": [f"{name}: {tensor}" for name, tensor in spec.outputs.items()],
+        "Returns": [
+            f"{name}: {tensor}" + (f", written into `{spec.updates[name]}`" if name in spec.updates else "")
+            for name, tensor in spec.outputs.items()
+        ],
         "Types": [f"{name}: {', '.join(map(str, dtypes))}" for name, dtypes in spec.types.items()],
         "Computes": [f"{name} = {' '.join(line.text.split())}" for name, line in spec.compute.items()],
     }

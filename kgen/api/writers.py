@@ -24,6 +24,7 @@ class Writer:
         names = [name for name in call.arrays if name not in call.constants]
         # For each output, the place among the inputs of the one that it updates.
         self.updated = [names.index(spec.updates[n]) if n in spec.updates else None for n in spec.outputs]
+        self.updates = bool(spec.updates)
         self.launchers: dict[Sharing, Launcher] = {}
         arrays = self._arrays([call.arrays[name] for name in names], call.outs)
         spans = [_reach(array) for array in arrays]
@@ -38,11 +39,11 @@ class Writer:
         self.pointer = _host_address if call.device == HOST else library_of(arrays[0]).pointer
         self.tensors = [i for i in self.updated if i is not None and is_tensor(arrays[i])]
 
-    def _arrays(self, inputs: Sequence[Any], outs: Sequence[Any] | None) -> Sequence[Any]:
-        return inputs if outs is None else [*inputs, *[out for out in outs if out is not None]]
+    def _arrays(self, inputs: Sequence[Any], outs: Sequence[Any]) -> Sequence[Any]:
+        return [*inputs, *[out for out in outs if out is not None]]
 
     def _sharing(self, inputs: Sequence[Any], outs: Sequence[Any] | None) -> Sharing:
-        at = [*map(self.pointer, self._arrays(inputs, outs))]
+        at = [*map(self.pointer, inputs if outs is None else self._arrays(inputs, outs))]
         return tuple([(i, j, at[j] - at[i]) for i, j, low, high in self.pairs if low < at[j] - at[i] < high])
 
     def remember(self, call: Call, launcher: Launcher) -> None:
@@ -56,6 +57,8 @@ class Writer:
         launcher = self.launchers.get(self._sharing(inputs, outs))
         if launcher is None:
             return None
+        if not self.updates:
+            return launcher.run(inputs, outs)
         for place in self.tensors:
             if inputs[place].is_inference() and not sys.modules["torch"].is_inference_mode_enabled():
                 return None

@@ -121,7 +121,10 @@ def _affine_part(node: Node) -> tuple[Position, Node | None]:
 
 def _are_distinct(indices: Sequence[Node], loops: Collection[str], ranges: Ranges) -> bool:
     """Whether the indices tell every point of these loops from every other, whatever the data."""
-    unknown = set(loops)
+    unknown, quotients = set(loops), {index.children for index in indices if is_call(index, "floor_divide")}
+    # A quotient and a remainder between them tell what was divided.
+    divided = (index.children for index in indices if is_call(index, "remainder"))
+    indices = [*indices, *(a for a, b in divided if (a, b) in quotients and ranges(b)[0] > 0 and not b.axes)]
     while told := {loop for index in indices for loop in _told_by(index, unknown, ranges)}:
         unknown -= told
     return not unknown

@@ -146,6 +146,8 @@ class PyTorch:
         # PyTorch puts off a return to a GPU that it has not used, so its current one can differ from CUDA's.
         self.current_device: Callable[[], int] = torch._C._cuda_getDevice
         self.on_device = torch.cuda.device
+        # So that autograd notices if it had saved one of them.
+        self.mark_written: Callable[[Sequence[Any]], None] = torch.autograd.graph.increment_version
 
     def is_capturing(self, device: int) -> bool:
         return self.module._C._cuda_isCurrentStreamCapturing()  # type: ignore[no-any-return]
@@ -182,10 +184,6 @@ class PyTorch:
 
     def to_host(self, array: Any) -> Array:
         return tensor_as_numpy(array.cpu())
-
-    def mark_written(self, arrays: Sequence[Any]) -> None:
-        """So that autograd notices if it had saved one of them."""
-        self.module.autograd.graph.increment_version(arrays)
 
 
 Library = CuPy | PyTorch

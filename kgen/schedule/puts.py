@@ -21,7 +21,7 @@ from kgen.tile.walks import Int, Walk
 CLAIMS = "claims"
 _MOST_UNROLL = 8
 # A block's table has this many cells for each of its threads, so that most searches end at the first.
-_CELLS_FOR_A_THREAD = 4
+_CELLS_FOR_A_THREAD, _MOST_CELLS = 4, 2048
 # The table has a cell for each place, unless a hash table would be smaller.
 _PLACES_FOR_AN_ENTRY = 8
 
@@ -95,7 +95,7 @@ def _in_one_launch(job: Job, nest: Contest, entries: list[str], columns: list[st
         job.walk(entries, "entries"),
         job.number("entry_packs", entry_packs),
         job.arg("rivals", nest.rivals),
-        _CELLS_FOR_A_THREAD * power_above(job.threads),
+        min(_CELLS_FOR_A_THREAD * power_above(job.threads), _MOST_CELLS),
     )
     reason = (
         f"Each thread takes {unroll} x {packing.vector} points along `{label_of(loops[-1])}`. "

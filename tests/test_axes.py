@@ -157,6 +157,11 @@ def test_a_list_param_is_worked_out_on_the_host_and_compiles_nothing(call):
     assert "double" not in op.source(x).partition("__global__")[2]
 
 
+def test_a_power_of_a_lists_integers_is_a_fraction_where_it_reaches_a_float(call):
+    op = formula("x * 2 ** -bits[c] + 1", "float32[c]", x="uint8[c]", params={"bits": [1, 3]})
+    np.testing.assert_array_equal(call(op, np.array([3, 4], "u1")), [2.5, 1.5])
+
+
 PIECES_ARE_FREE = TOY | {"launch_cycles": 0}
 
 

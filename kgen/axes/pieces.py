@@ -7,14 +7,14 @@ Each part is then worked out only where it is used, and is read and written as a
 Pieces of different lengths take a launch each, so a few light parts may stay together.
 """
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from kgen.axes.algebra import ZERO, minus, plus
 from kgen.axes.frame import Frame
 from kgen.axes.substitution import substituted
-from kgen.dtypes import BOOL, INT64
+from kgen.dtypes import INT64
 from kgen.ir.nodes import Apply, At, Cast, Index, Input, Node, RowOp, constant, is_call, walk
 from kgen.ir.program import Output
 from kgen.lang.values import by_index
@@ -47,7 +47,7 @@ def cut_into_pieces(frame: Frame, axis: str) -> Frame:
 class _Seams:
     axis: str
     # Each is `axis < bound`.
-    tests: Sequence[Node]
+    tests: Collection[Node]
     # All that depends on a test, at its own place along the axis.
     nodes: Set[Node]
     outputs: Mapping[str, Output]
@@ -64,18 +64,22 @@ class _Seams:
                 return None
             nodes.add(node)
         outputs = {name: output for name, output in program.outputs.items() if output.value in nodes}
-        return cls(axis, tests, nodes, outputs) if outputs else None
+        return cls(axis, dict.fromkeys(tests), nodes, outputs) if outputs else None
 
     def within(self, frame: Frame, roots: Iterable[Node], index: Node) -> dict[Node, Node]:
         """The values at an index, without the parts that it never reaches."""
         algebra = frame.algebra
         ends = algebra.range(algebra.linear(index))
 
-        def change(old: Node, node: Node) -> Node:
-            known = {end < algebra.value(old.children[1]) for end in ends} if old in self.tests else set()
-            return constant(known.pop(), BOOL) if len(known) == 1 else algebra.simplified(old, node)
+        def decided(test: Node) -> bool | None:
+            known = {end < algebra.value(test.children[1]) for end in ends} if test in self.tests else set()
+            return known.pop() if len(known) == 1 else None
 
-        return substituted(roots, self.axis, index, change, self.nodes.__contains__)
+        def taken(node: Node) -> Node | None:
+            holds = decided(node.children[0]) if is_call(node, "where") else None
+            return None if holds is None else node.children[1 if holds else 2]
+
+        return substituted(roots, self.axis, index, algebra.simplified, self.nodes.__contains__, taken=taken)
 
 
 def _point_by_point(frame: Frame, seams: _Seams) -> Frame:

@@ -13,11 +13,15 @@ def substituted(
     change: Callable[[Node, Node], Node],
     enters: Callable[[RowOp], bool] = lambda _: False,
     may_overrun: bool = False,
+    taken: Callable[[Node], Node | None] = lambda _: None,
 ) -> dict[Node, Node]:
     """Each node under the roots, and what it becomes. `change` sees each that is made anew, as in `rewrite`.
 
-    A row that it `enters` is worked out again at that index. Any other is read there.
+    A row that it `enters` is worked out again at that index. Any other is read there. `taken` gives the
+    branch of a choice that the index always takes, and the other is never looked at.
     """
+
+    inside: dict[Node, Node] = {}
 
     def is_read(node: Node) -> bool:
         if isinstance(node, At):
@@ -31,6 +35,9 @@ def substituted(
     def moved(old: Node, node: Node) -> Node:
         if axis not in old.axes:
             return old
+        if branch := taken(old):
+            inside.update(substituted([branch], axis, index, change, enters, may_overrun, taken))
+            return inside[branch]
         if isinstance(old, Index):
             return index
         if is_read(old):
@@ -39,4 +46,5 @@ def substituted(
             node = replace(node, value=old.value)
         return change(old, node)
 
-    return rewrite(roots, moved, lambda node: axis not in node.axes or is_read(node))
+    new = rewrite(roots, moved, lambda node: axis not in node.axes or is_read(node) or bool(taken(node)))
+    return inside | new

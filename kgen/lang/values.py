@@ -42,8 +42,7 @@ class Value:
     @property
     def may_be_inexact(self) -> bool:
         """Whether its integer form may have wrapped, or dropped a fraction."""
-        is_own = self.floats is not None and self.floats.exact is None
-        return is_own or any(item.may_be_inexact for item in self.items)
+        return self.floats is not None and self.floats.exact is None
 
     @property
     def exact_range(self) -> Range | None:
@@ -84,7 +83,9 @@ def by_index(axis: str, choices: Sequence[Node], ends: Sequence[Node] = ()) -> N
 def listed_along(axis: str, items: Sequence[Value], arithmetic: "Arithmetic") -> Value:
     """Literals, params and sizes along an axis, which widen nothing, as each alone would not."""
     value, nodes = arithmetic.one_of(items, on_host=True)
-    return replace(value, node=by_index(axis, nodes), axes=frozenset([axis]), items=tuple(items))
+    value = replace(value, node=by_index(axis, nodes), axes=frozenset([axis]), items=tuple(items))
+    is_inexact = value.dtype.is_int and any(item.may_be_inexact for item in items)
+    return replace(value, floats=FloatForm.of(value.to)) if is_inexact else value
 
 
 def data(node: Node, held: DType, axes: frozenset[str] = frozenset()) -> Value:
@@ -208,7 +209,7 @@ class Arithmetic:
         if not value.items:
             return value
         dtype = self.float_type([value]) if value.dtype.is_float else value.dtype
-        return Value(value.to(dtype), dtype, value.axes)
+        return Value(value.to(dtype), dtype, value.axes, floats=value.floats)
 
     def _call(self, name: str, args: Sequence[Value]) -> Value:
         rule = FUNCTIONS[name].rule

@@ -166,7 +166,7 @@ PIECES_ARE_FREE = TOY | {"launch_cycles": 0}
 
 
 @pytest.mark.parametrize("toy", [TOY, PIECES_ARE_FREE], ids=["whole", "pieces"])
-@pytest.mark.parametrize("lengths", [(3, 1), (16, 40), (37, 18), (0, 5), (5, 7)])
+@pytest.mark.parametrize("lengths", [(3, 1), (16, 40), (37, 18), (0, 5), (5, 7), (1, 3)])
 def test_concatenate(device, toy, lengths):
     inputs = {"a": "int16[m, i]", "b": "int16[m, j]"}
     op = formula("concatenate(a, -b, 7, a * m, over=(i, j, j, i), into=k) + k", "int32[m, k]", **inputs)
@@ -176,7 +176,7 @@ def test_concatenate(device, toy, lengths):
 
 
 @pytest.mark.parametrize(("declared", "place"), [("j, m, n", 0), ("m, j, n", 1), ("m, n, j", 2)])
-@pytest.mark.parametrize("count", [3, 12])
+@pytest.mark.parametrize("count", [3, 11, 16])
 def test_stack(device, declared, place, count):
     op = formula(
         f"stack({''.join(f'x + {i}, ' for i in range(count))}into=j)", f"int16[{declared}]", x="int8[m, n]"
@@ -316,7 +316,7 @@ def test_splitting_holds_no_length_and_is_replayed():
         ),
         ("x.at(k=k // 2 * 2 + 1 - k % 2)", 64, "y[k.outer, k.inner] = x.at(k.inner=1 - k.inner)"),
         ("x * z.at(b=k // 3)", 24, "y[k] = x * z.at(b=k // 3)"),
-        ("z.at(b=k // 3) + k % 3", 24, "y[b, k.inner] = z + float32(k.inner)"),
+        ("z.at(b=k // 4) + k % 4", 32, "y[b, k.inner] = z + float32(k.inner)"),
         ("x * z.at(b=k // 8)", 61, "y[k] = x * z.at(b=k // 8)"),
         ("x.at(k=k + 1, outside=0) * (k // 8)", 64, "y[k] = x.at(k=k + 1, outside=0.0) * float32(k // 8)"),
         ("cumsum(z.at(b=k // 8), over=k)", 64, "y[k] = scan_sum(z.at(b=k // 8), over=k)"),

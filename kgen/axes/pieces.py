@@ -19,9 +19,11 @@ from kgen.ir.nodes import Apply, At, Cast, Index, Input, Node, RowOp, constant, 
 from kgen.ir.program import Output
 from kgen.lang.values import by_index
 from kgen.passes.costs import instructions
+from kgen.target import PACK_BYTES, Target
 
-# Measured: how much longer a choice among guarded reads takes than its instructions say.
-_GUARDED = 1.5
+# Measured: how much longer a choice among guarded reads takes than its instructions say, in whole packs
+# and where a seam breaks them.
+_GUARDED, _UNALIGNED = 1.5, 2.4
 
 
 def cut_into_pieces(frame: Frame, axis: str) -> Frame:
@@ -33,14 +35,21 @@ def cut_into_pieces(frame: Frame, axis: str) -> Frame:
     step = min(abs(frame.strides[name][axis, 0]) * out.dtype.size for name, out in seams.outputs.items())
     # Stores of very short pieces would each fill a part of a sector.
     if step * size < target.piece_bytes * (len(edges) - 1):
-        if size > target.unrolled_points:
+        is_stack, run = len(edges) > size, _run(size, step, target)
+        if not run or (size > target.unrolled_points and not is_stack):
             return frame
-        # A thread takes all of such a run, so it knows each point's part beforehand.
-        run = max(n for n in range(1, target.short_loop + 1) if size % n == 0)
-        frame = _point_by_point(frame, seams) if len(edges) <= size else frame
+        frame = frame if is_stack else _point_by_point(frame, seams)
         edges, seams = [constant(edge) for edge in range(0, size + 1, run)], _Seams.of(frame, axis)
-    edges = _quickest(frame, seams, edges, step * size) if seams else []
+    edges = _quickest(frame, seams, edges, step) if seams else []
     return _cut(frame, seams, edges) if seams and len(edges) > 2 else frame
+
+
+def _run(size: int, step: int, target: Target) -> int | None:
+    """How many points, `step` bytes apart, a thread takes together. It knows each one's part beforehand."""
+    runs = [run for run in range(target.short_loop, 0, -1) if size % run == 0]
+    packed = (run for run in runs if run == size or run * step % PACK_BYTES == 0)
+    # Scattered stores are slow, but not as slow as a choice among very many parts.
+    return next(packed, runs[0] if size > target.unrolled_points else None)
 
 
 @dataclass(frozen=True)
@@ -148,7 +157,7 @@ def _with_axis_for(frame: Frame, axis: str, length: Node, parts: list[str]) -> t
     return frame.with_axes({parts[-1]: length}), parts[-1:]
 
 
-def _quickest(frame: Frame, seams: _Seams, edges: list[Node], line_bytes: int) -> list[Node]:
+def _quickest(frame: Frame, seams: _Seams, edges: list[Node], step: int) -> list[Node]:
     """Neighbours share a piece while choosing among them hides behind memory, since a launch does not."""
     outputs, costs, parts = seams.outputs.values(), frame.costs, len(edges) - 1
     below = walk((output.value for output in outputs), lambda n: isinstance(n, Input | RowOp))
@@ -156,14 +165,19 @@ def _quickest(frame: Frame, seams: _Seams, edges: list[Node], line_bytes: int) -
         return edges
     size = sum(costs.size(output.axes) * output.dtype.size for output in outputs)
     points = max(costs.size(output.axes) for output in outputs)
-    choosing = costs.computing(points * _GUARDED * sum(map(instructions, below)))
+    is_aligned = all(frame.algebra.value(edge) * step % PACK_BYTES == 0 for edge in edges)
+    choosing = costs.computing(
+        points * (_GUARDED if is_aligned else _UNALIGNED) * sum(map(instructions, below))
+    )
 
     def cycles(count: int) -> float:
         ends = map(frame.algebra.value, [*edges[:-1:count], edges[-1]])
         lengths = sorted(end - start for start, end in pairwise(ends))
         launches = sum(a != b for a, b in pairwise(lengths))
         # Where two kernels meet in a line, both may move the memory around the seam.
-        moved = 2 * size + launches * frame.target.seam_bytes * size / max(line_bytes, 1)
+        moved = 2 * size + launches * frame.target.seam_bytes * size / max(
+            step * frame.shapes.sizes[seams.axis], 1
+        )
         return max(costs.moving(moved), choosing * count / parts) + launches * frame.target.launch_cycles
 
     return [*edges[: -1 : min(range(1, parts + 1), key=cycles)], edges[-1]]

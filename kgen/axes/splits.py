@@ -51,12 +51,11 @@ def _cuts(frame: Frame) -> Iterator[tuple[str, Node]]:
 
 
 def _breaks_packs(frame: Frame, axis: str, inner: int) -> bool:
-    """A map that only repeats values an odd number of times stores whole packs if the axis stays whole."""
+    """A map stores whole packs along an axis, which it could not along a part of 3 points, or of 17."""
     nodes = frame.program.nodes
     is_stored_along = any(frame.costs.contiguous.get(name) == axis for name in frame.program.outputs)
-    has_remainder = any(d and d.is_remainder and axis in d.dividend.axes for d in map(division_of, nodes))
     is_map = not any(isinstance(node, RowOp) for node in nodes)
-    return is_map and is_stored_along and not has_remainder and inner != 2 and inner % 4 != 0
+    return is_map and is_stored_along and inner != 2 and inner % 4 != 0
 
 
 def _split(frame: Frame, axis: str, inner: Node) -> Frame | None:

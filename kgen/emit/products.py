@@ -8,7 +8,7 @@ from kgen.dtypes import FLOAT32, DType
 from kgen.emit.epilogues import Sums, describe_epilogue
 from kgen.emit.parts import Part, Registers, bare, lane_of, registers_for
 from kgen.emit.printer import Scope
-from kgen.emit.spelling import c_type, is_half
+from kgen.emit.spelling import CHOICE, c_type, is_half
 from kgen.ir.nodes import TRUE
 from kgen.lower.parts import SCALE_EXPONENT, part_pairs
 from kgen.schedule.contract import Contract
@@ -46,6 +46,8 @@ class Staged:
     turned: str
     tensor_map: str
     mapped_batch: list[str]
+    # The statements that find the last of those in data.
+    picking: str
     # If that gathers windows: where one starts in two dimensions, and how far on a tap is.
     window: list[str]
     tap: list[str]
@@ -75,6 +77,7 @@ def _staged(scope: Scope, operand: Operand, side: Side, noun: str) -> Staged:
             part.loads(inner.used),
             code.text if operand.value.dtype is held else f"{c_type(held)}({code})",
         )
+    picks = _picks(scope, operand)
     return Staged(
         operand=operand,
         side=side,
@@ -89,10 +92,24 @@ def _staged(scope: Scope, operand: Operand, side: Side, noun: str) -> Staged:
         type=c_type(held),
         turned=scope.symbols.names.of((operand, "turned"), f"{noun}_turned"),
         tensor_map=scope.symbols.tensor_map(operand) if operand.box else "",
-        mapped_batch=[scope.symbols.loop(loop) for loop in operand.mapped_batch],
+        mapped_batch=[scope.symbols.loop(loop) for loop in operand.mapped_batch] + picks,
+        picking=scope.text(),
         window=[_affine(scope, s.place, s.step, s.start) for s in operand.sliding],
         tap=[_affine(scope, s.tap, s.dilation, 0) for s in operand.sliding],
     )
+
+
+def _picks(scope: Scope, operand: Operand) -> list[str]:
+    """Variables for the coordinates that come from data. Outside the guard they are outside the array."""
+    found = []
+    for number, index in enumerate(operand.picks):
+        inner = scope.block()
+        code, inside = inner.values([index, operand.guard or TRUE])
+        found.append(scope.symbols.names.of((operand, "pick", number), "picked"))
+        value = f"{inside.inside(CHOICE + 1)} ? int({code}) : -1" if operand.guard else code
+        scope.lines += [inner.text(), f"const int {found[-1]} = {value};"]
+        scope.variables |= inner.variables
+    return found
 
 
 def _affine(scope: Scope, loop: str | None, stride: Int, offset: Int) -> str:

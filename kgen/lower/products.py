@@ -24,6 +24,8 @@ class Factor:
     lead: Read | None
     contiguous: str | None
     parted: Parted | None = None
+    # Its lead is gathered a whole matrix at a time, as in `w.at(e=owner)`.
+    is_picked: bool = False
 
     @property
     def whole(self) -> Node:
@@ -33,7 +35,7 @@ class Factor:
     def is_copy(self) -> bool:
         """Whether it is its lead as that lies in memory, with zeros where the read is guarded."""
         value, lead = self.value, self.lead
-        if lead is None or lead.gather is not None:
+        if lead is None or (lead.gather is not None and not self.is_picked):
             return False
         if lead.guard is None:
             return value is lead
@@ -225,7 +227,8 @@ def _factor(nest: Nest, value: Node, free: tuple[str, ...], depth: tuple[str, ..
     contiguous = max(
         (loop for loop in units if loop in free + depth), key=nest.extents.__getitem__, default=None
     )
-    return Factor(value, free, lead, contiguous)
+    is_picked = bool(lead and lead.gather and lead.gather.axes.isdisjoint(free + depth))
+    return Factor(value, free, lead, contiguous, is_picked=is_picked)
 
 
 def _outermost_first(loops: tuple[str, ...], read: Read | None) -> tuple[str, ...]:

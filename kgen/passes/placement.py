@@ -299,7 +299,7 @@ class Placement:
         costs = self.costs
         for factor, other in (node.args, node.args[::-1]):
             value = factor
-            while isinstance(value, At) and _is_window(value):
+            while isinstance(value, At) and (_is_window(value) or _picks_matrices(value, node, other)):
                 value = value.value
             narrow, beside = (
                 [dtype for dtype in costs.widths.holders(side) if dtype.size == 1 + dtype.is_float]
@@ -356,6 +356,12 @@ def _is_window(node: At) -> bool:
     computed = walk(node.indices)
     is_zero_padded = node.outside is None or (isinstance(node.outside, Node) and is_zero(node.outside))
     return is_zero_padded and not any(isinstance(n, Input | RowOp | At) for n in computed)
+
+
+def _picks_matrices(node: At, product: RowOp, other: Node) -> bool:
+    """Whether it gathers a whole matrix for each of a product's batches, which is read in place too."""
+    is_plain = not isinstance(node.outside, Node) or is_zero(node.outside)
+    return is_plain and all(index.axes <= other.axes - {*product.over} for index in node.indices)
 
 
 def _within(node: Node, use: _Use) -> _Use:

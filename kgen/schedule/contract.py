@@ -48,6 +48,8 @@ class Contract(Tiling):
     cluster: int
     # Tiles are taken down bands of this many rows.
     band: int
+    # Bands run on from one matrix of the batch into the next, which may well pick the same columns.
+    stacked: bool
     # Down and across one matrix, counting a cluster's tiles as one, and a run's.
     tiles: tuple[Int, Int]
     # With warpgroups, this many clusters stay resident and take tile after tile.
@@ -111,6 +113,8 @@ class Contract(Tiling):
     def needs(self) -> Needs:
         mapped = tuple(operand for operand in self.operands if operand.box)
         factors = [operand.value for operand in self.operands if not operand.box]
+        for operand in (operand for operand in mapped if operand.picks):
+            factors += filter(None, (*operand.picks, operand.guard))
         for total in self.totals if self.redoes else ():
             factors += filter(None, (*total.factors, total.where))
         return Needs(
@@ -154,6 +158,7 @@ def contract_launches(job: Job, option: Option) -> list[Launch]:
         registers=option.register_shares,
         cluster=option.cluster,
         band=option.band,
+        stacked=bool(product.batch) and any(factor.is_picked for factor in product.factors(1)),
         tiles=(
             job.arg("row_tiles", ceil_div(option.lengths[1], option.tile[0] * option.cluster)),
             job.arg("column_tiles", option.column_runs),
@@ -239,6 +244,7 @@ def _operand(option: Option, source: Source, tile: str, place: int, part: int | 
         box=box,
         sharers=sharers,
         mapped_batch=source.mapped_batch,
+        picks=source.picks,
         sliding=tuple(_sliding(job, s.sliding) for s in source.windows.slides) if source.windows else (),
     )
 

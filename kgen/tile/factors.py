@@ -6,8 +6,8 @@ from functools import cached_property
 
 from kgen.dtypes import DType
 from kgen.formulas import gcd
-from kgen.ir.nodes import Apply, Node, walk
-from kgen.lower.nest import Access, Read, dense_strides, where_of
+from kgen.ir.nodes import Apply, Node, is_call, walk
+from kgen.lower.nest import Access, Position, Read, dense_strides, where_of
 from kgen.lower.products import Factor, Product
 from kgen.target import LINE_BYTES, PACK_BYTES
 from kgen.tile.job import Job, power_below
@@ -40,6 +40,15 @@ def widest_packing(
 def work_of(nodes: Iterable[Node]) -> int:
     """About how many more instructions the inexact functions among these take than plain arithmetic."""
     return sum(4 * node.function.ulps for node in nodes if isinstance(node, Apply))
+
+
+def _indices_of(gather: Node) -> list[tuple[Node, int]]:
+    """A gathered offset as indices, each with its stride."""
+    if is_call(gather, "add") and all(is_call(term, "add", "multiply") for term in gather.children):
+        return [found for term in gather.children for found in _indices_of(term)]
+    if is_call(gather, "multiply") and isinstance(stride := gather.children[1], Position) and not stride.axes:
+        return [(gather.children[0], stride.offset)]
+    return [(gather, 1)]
 
 
 @dataclass(frozen=True)
@@ -144,7 +153,18 @@ class Source:
 
     @property
     def _batch(self) -> tuple[str, ...]:
-        return tuple(loop for loop in self.product.batch if loop in self.factor.value.axes)
+        lead = self.factor.lead
+        return tuple(loop for loop in self.product.batch if lead and loop in lead.at.axes)
+
+    @property
+    def picks(self) -> tuple[Node, ...]:
+        """The indices from data that are its tensor map's last coordinates."""
+        return tuple(index for index, _ in self._gathered) if self.loading == "tensor_map" else ()
+
+    @property
+    def _gathered(self) -> list[tuple[Node, int]]:
+        lead = self.factor.lead
+        return _indices_of(lead.gather) if lead and lead.gather else []
 
     @property
     def windows(self) -> Windows | None:
@@ -155,7 +175,7 @@ class Source:
     def _possible_windows(self) -> Windows | None:
         """Plain boxes come first, where the copy engine can take them."""
         lead = self.factor.lead
-        if lead is None or self._whole_array or not self.along_depth:
+        if lead is None or lead.gather or self._whole_array or not self.along_depth:
             return None
         return find_windows(self.job, lead, self.factor.free, self.product.depth)
 
@@ -184,7 +204,10 @@ class Source:
     def _whole_array(self) -> TensorMap | None:
         """Its lead as a batch of matrices, if its loops merge into those."""
         lead, nest, size = self.factor.lead, self.job.nest, self.stored.size
-        if lead is None or lead.guard or len(self._batch) > _MOST_MAPPED_BATCHES:
+        if lead is None or len(self._batch) + len(self._gathered) > _MOST_MAPPED_BATCHES:
+            return None
+        # Outside the array the copy engine gives zeros, which serves for the guard of a whole matrix.
+        if lead.guard and not (lead.gather and lead.guard.axes.isdisjoint(self.factor.free + self.product.depth)):
             return None
         at, groups = where_of(lead), [self.factor.free, self.product.depth][:: -1 if self.along_depth else 1]
         groups += [(loop,) for loop in self._batch]
@@ -197,7 +220,13 @@ class Source:
         )
         if not merges or strides[0] != size:
             return None
-        spare = 2 + _MOST_MAPPED_BATCHES - len(groups)
+        for index, stride in self._gathered:
+            low, high = self.job.ranges.where(lead.guard)(index)
+            if low < 0:
+                return None
+            strides.append(stride * size)
+            lengths.append(high + 1)
+        spare = 2 + _MOST_MAPPED_BATCHES - len(strides)
         return TensorMap(
             lead.buffer.name, at.offset * size, (*strides, *[LINE_BYTES] * spare), (*lengths, *[1] * spare)
         )

@@ -5,7 +5,7 @@ from typing import Generic, Literal, TypeVar
 
 from kgen.dtypes import DType
 from kgen.ir.nodes import Node
-from kgen.lower.nest import Access
+from kgen.lower.nest import Access, Read
 from kgen.tile.walks import Int, Walk
 
 # The rows and columns of a product that a warp finishes at a time.
@@ -58,8 +58,14 @@ class Operand:
     box: tuple[int, int] | None
     sharers: int
     mapped_batch: tuple[str, ...]
+    # The indices from data that follow those loops.
+    picks: tuple[Node, ...]
     # The two middle dimensions, if the map gathers windows.
     sliding: tuple[Sliding[Int], ...]
+
+    @property
+    def guard(self) -> Node | None:
+        return self.copied.guard if isinstance(self.copied, Read) else None
 
     @property
     def box_side(self) -> int:

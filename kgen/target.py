@@ -153,6 +153,8 @@ class Target:
     # if that is estimated to be this many times as fast.
     stored_parts_reuse: int = 256
     stored_parts_gain: float = 1.05
+    # A mask on the outer loops of a depth cuts it into sections, if those have this many terms.
+    long_section: int = 256
     # The most steps that loading warps can be ahead.
     ring_stages: int = 6
     # The copy engine gathers windows if their channels come in runs of this many bytes.

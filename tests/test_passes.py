@@ -125,9 +125,12 @@ def test_masks(before, expected):
         ("sum(a * b, over=k, where=keep)", "dot(where(keep, a, 0.0), where(keep, b, 0.0), over=k)"),
         ("sum(a * b, over=k, where=m <= n)", "where(m <= n, dot(a, b, over=k), 0.0)"),
         (
-            "sum(a * b * u, over=k, where=k <= m)",
-            "k <= m; y[m, n] = where(any(%1, over=k), dot(a, b, over=k, where=%1) * u, 0.0)",
+            "sum(a * b * u, over=k, where=k != m)",
+            "k != m; y[m, n] = where(any(%1, over=k), dot(a, b, over=k, where=%1) * u, 0.0)",
         ),
+        ("sum(a * b * u, over=k, where=k < m)", "where(0 < m, dot(a, b, over=k, where=k < m) * u, 0.0)"),
+        ("sum((k <= m) * a * b * u, over=k)", "dot(a, b, over=k, where=k <= m) * u"),
+        ("sum(a * b, over=k, where=k < 7)", "dot(a, b, over=k, where=k < 7)"),
         # None of these may change its rounding.
         ("sum(square(a - b), over=k)", "a - b; y[m, n] = sum(%1 * %1, over=k)"),
         ("sum(a / b, over=k)", "sum(a / b, over=k)"),

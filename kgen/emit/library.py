@@ -27,6 +27,7 @@ _FILES = (
     "chunks",
     "tensor_cores",
     "products",
+    "masks",
     "pairs",
     "host_sorts",
 )

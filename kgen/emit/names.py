@@ -47,7 +47,9 @@ CLAIM_LOCALS = "entry leads loser own_place table"
 PRODUCT_LOCALS = """
     batch_start column corner depth end_column end_term filled first_column first_row first_term group_row
     later line matrix present ring side steps sum sum_column sum_row term tiles values wanted warp warp_column
-    warp_row held held_column held_matrix held_row store_strip strips_stored
+    warp_row held held_column held_matrix held_row store_strip strips_stored end_section erased_lap
+    first_section is_kept is_wanted lead_section may_count own_end own_first pending section step_term
+    stretch ticket_lap was_partial
 """
 PAIRS_LOCALS = """
     c column depth end_column end_term first_column first_place first_row first_term leaders padding pairs

@@ -6,6 +6,7 @@ from typing import Any
 
 from kgen.dtypes import FLOAT32, DType
 from kgen.emit.epilogues import Sums, describe_epilogue
+from kgen.emit.masks import describe_mask
 from kgen.emit.parts import Part, Registers, bare, lane_of, registers_for
 from kgen.emit.printer import Scope
 from kgen.emit.spelling import CHOICE, c_type, is_half
@@ -147,6 +148,7 @@ def describe_product(scope: Scope, tiling: Contract) -> dict[str, Any]:
         Side(noun, length, bare(scope, walk))
         for noun, length, walk in zip(("row", "column"), tiling.tile, tiling.sides, strict=False)
     ]
+    mask = describe_mask(scope, tiling, tiling.mask) if tiling.mask else None
     staged: list[Staged] = []
     for operand in tiling.operands:
         before = sum(other.side is sides[operand.side] for other in staged)
@@ -183,5 +185,6 @@ def describe_product(scope: Scope, tiling: Contract) -> dict[str, Any]:
         ],
         "part_exponent": SCALE_EXPONENT,
         "redone": redone,
+        "mask": mask,
         **describe_epilogue(scope, tiling, sums),
     }

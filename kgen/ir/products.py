@@ -5,7 +5,7 @@ the factors (c, d) under the mask `keep`. The compiler may regroup the factors o
 allows for exactly that.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -68,6 +68,13 @@ def terms_of(node: Node, absorbs: bool = True) -> list[Term]:
         value, masks = value.children[1], masks + conjuncts(value.children[0])
     terms = _distributed(Term(node.over, (value,), masks=tuple(masks)), absorbs, _MOST_TERMS)
     return terms if any(term.is_product for term in terms) else []
+
+
+def is_matrix_product(factors: Sequence[Node], tests: Iterable[Node], over: Iterable[str]) -> bool:
+    """Whether each of two factors has an axis of its own, and no test of their mask has one of each."""
+    a, b = (factor.axes for factor in factors)
+    rows, columns = (a - b).difference(over), (b - a).difference(over)
+    return bool(a - b and b - a) and not any(test.axes & rows and test.axes & columns for test in tests)
 
 
 def has_matrix_product(nodes: Iterable[Node]) -> bool:

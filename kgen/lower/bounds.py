@@ -101,7 +101,7 @@ def span_along(
     )
     if not bounds:
         return None
-    start, stop = bounds.clamped(_extent(loop, ranges), ranges)
+    start, stop = bounds.clamped(extent_of(loop, ranges), ranges)
     is_data = any(isinstance(node, Read | Field | Pick) for node in walk([start, stop]))
     usual = _usual_length(loop, bounds, operands, ranges) if is_data else _middle_length(start, stop, ranges)
     left = tuple((test, all_of(own.rest)) for test, own in solved.items() if own)
@@ -117,7 +117,7 @@ def span_along(
     )
 
 
-def _extent(loop: str, ranges: Ranges) -> Node:
+def extent_of(loop: str, ranges: Ranges) -> Node:
     axis, *more = axes_of(loop)
     if more or ranges.scalars.sizes.get(axis) != ranges.extents[loop]:
         return position(ranges.extents[loop])

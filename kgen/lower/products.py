@@ -6,10 +6,10 @@ product's rows. Only the second varies along `o`, its columns, and `r` and `c` a
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 
-from kgen.dtypes import BOOL
-from kgen.ir.nodes import TRUE, Apply, Const, Node, apply, conjuncts, constant, is_call, walk
+from kgen.ir.nodes import Apply, Const, Node, apply, conjuncts, constant, is_call, walk
+from kgen.ir.products import is_matrix_product
+from kgen.lower.limits import Limits
 from kgen.lower.nest import Field, Fold, Nest, Read, where_of
 from kgen.lower.parts import Parted
 
@@ -23,9 +23,15 @@ class Factor:
     # Its largest read, and the loop along which that is contiguous.
     lead: Read | None
     contiguous: str | None
+    # The loops along which its tiles take their terms.
+    depth: tuple[str, ...]
     parted: Parted | None = None
-    # Its lead is gathered a whole matrix at a time, as in `w.at(e=owner)`.
-    is_picked: bool = False
+
+    @property
+    def is_picked(self) -> bool:
+        """Whether its lead is gathered a whole matrix at a time, as in `w.at(e=owner)`."""
+        gather = self.lead.gather if self.lead else None
+        return gather is not None and gather.axes.isdisjoint(self.free + self.depth)
 
     @property
     def whole(self) -> Node:
@@ -47,6 +53,18 @@ class Factor:
 
 
 @dataclass(frozen=True)
+class Mask:
+    """What lets a product skip tiles."""
+
+    # The terms of a section that count.
+    limits: Limits
+    # The sums are used only where these hold.
+    wanted: tuple[Node, ...]
+    # About what share of the terms count for one result.
+    share: float
+
+
+@dataclass(frozen=True)
 class Product:
     """One product, or several with the same rows, columns and depth."""
 
@@ -57,6 +75,12 @@ class Product:
     depth: tuple[str, ...]
     # The nest's outer folds run along the columns. Otherwise the products are its outer folds.
     reduced: bool
+    # The tests of `where` that all the products have, and those of them that zero no factor.
+    tests: tuple[Node, ...] = ()
+    unapplied: tuple[Node, ...] = ()
+    # The sums run over `depth` once for each point of these.
+    sections: tuple[str, ...] = ()
+    mask: Mask | None = None
 
     @property
     def sides(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -65,7 +89,40 @@ class Product:
 
     @property
     def loops(self) -> tuple[str, ...]:
-        return (*self.batch, *self.sides[0], *self.sides[1], *self.depth)
+        return (*self.batch, *self.sides[0], *self.sides[1], *self.summed)
+
+    @property
+    def summed(self) -> tuple[str, ...]:
+        return self.sections + self.depth
+
+    @property
+    def unsolved(self) -> list[Node]:
+        """The tests that no kernel obeys, until they zero a factor."""
+        return [test for test in self.unapplied if not self.mask or test in self.mask.limits.unsolved]
+
+    def side_of(self, node: Node) -> int | None:
+        """The first side that it varies along."""
+        return next((side for side in range(2) if not node.axes.isdisjoint(self.sides[side])), None)
+
+    def erased(self, side: int) -> tuple[Node, ...]:
+        """The tests that may fail for some of a side's staged elements."""
+        return tuple(
+            test
+            for test in self.unapplied
+            if self.side_of(test) == side or (self.side_of(test) is None and test.axes & {*self.depth})
+        )
+
+    @property
+    def splits_sections(self) -> bool:
+        """Whether blocks that share a tile take whole sections, as they do unless rows keep their own."""
+        gates = self.mask.limits.gates if self.mask else ()
+        return bool(self.sections) and all(self.side_of(gate) is None for gate in gates)
+
+    def with_sections(self, count: int) -> "Product":
+        """With the first so many loops of its depth as sections."""
+        depth = self.depth[count:]
+        pairs = tuple((replace(a, depth=depth), replace(b, depth=depth)) for a, b in self.pairs)
+        return replace(self, pairs=pairs, sections=self.depth[:count], depth=depth)
 
     @property
     def folds(self) -> list[Fold]:
@@ -87,6 +144,7 @@ class _Shape:
     depth: frozenset[str]
     is_float: bool
     size: int
+    unapplied: frozenset[Node]
 
 
 def find_product(nest: Nest) -> Product | None:
@@ -98,10 +156,20 @@ def find_product(nest: Nest) -> Product | None:
 
 
 def factors_of(fold: Fold) -> tuple[Node, ...]:
-    """The two values whose products a fold sums, or none. They must be zero wherever it selects nothing."""
+    """The two values whose products a fold sums, or none. No test may vary along axes of both alone."""
     values = _multiplied(fold)
-    zeroed = (conjuncts(mask) for mask in map(_mask_of, values) if mask)
-    return values if not fold.where or {*conjuncts(fold.where)} <= set().union(*zeroed) else ()
+    tests = _unapplied(fold)
+    return values if values and (not tests or is_matrix_product(values, tests, fold.loops)) else ()
+
+
+def _tests(fold: Fold) -> list[Node]:
+    return conjuncts(fold.where) if fold.where else []
+
+
+def _unapplied(fold: Fold) -> list[Node]:
+    """The tests of its `where` that zero neither factor."""
+    zeroed = [test for mask in map(_mask_of, _multiplied(fold)) if mask for test in conjuncts(mask)]
+    return [test for test in _tests(fold) if test not in zeroed]
 
 
 def _multiplied(fold: Fold) -> tuple[Node, ...]:
@@ -126,25 +194,6 @@ def _mask_of(factor: Node) -> Node | None:
 def with_factors(fold: Fold, values: Sequence[Node]) -> Fold:
     is_dot = len(fold.args) == 2
     return replace(fold, args=tuple(values) if is_dot else (apply("multiply", values[0].dtype, *values),))
-
-
-def with_masked_factors(fold: Fold) -> Fold:
-    """The same sum, with each condition of its `where` also zeroing the factors that it can.
-
-    For floats the `where` stays, since a zero times the other factor's infinity would not leave the term out.
-    """
-    values = _multiplied(fold)
-    if not (values and fold.where) or (values[0].dtype.is_float and factors_of(fold)):
-        return fold
-    masked = []
-    for value, other in _either_way(values):
-        own = [
-            c for c in conjuncts(fold.where) if c.axes.isdisjoint(other.axes - value.axes - set(fold.loops))
-        ]
-        mask = reduce(lambda a, b: apply("logical_and", BOOL, a, b), own) if own else TRUE
-        masked.append(apply("where", value.dtype, mask, value, constant(0, value.dtype)))
-    result = with_factors(fold, masked)
-    return replace(result, where=None) if values[0].dtype.is_int and factors_of(result) else result
 
 
 def product_of(nest: Nest, folds: Sequence[Fold]) -> Product | None:
@@ -188,7 +237,9 @@ def _by_shape(folds: Sequence[Fold]) -> dict[_Shape, dict[Fold, tuple[Node, Node
             depth = frozenset(fold.loops)
             rows, columns = a.axes - b.axes - depth, b.axes - a.axes - depth
             if rows and columns:
-                shape = _Shape(rows, columns, depth, a.dtype.is_float, a.dtype.size)
+                shape = _Shape(
+                    rows, columns, depth, a.dtype.is_float, a.dtype.size, frozenset(_unapplied(fold))
+                )
                 groups.setdefault(shape, {})[fold] = a, b
     return groups
 
@@ -200,7 +251,8 @@ def _either_way(values: Sequence[Node]) -> Iterator[tuple[Node, Node]]:
 
 
 def _product(nest: Nest, shape: _Shape, found: dict[Fold, tuple[Node, Node]], reduced: bool) -> Product:
-    loops, depth = nest.parallel + nest.row * reduced, next(iter(found)).loops
+    first = next(iter(found))
+    loops, depth = nest.parallel + nest.row * reduced, first.loops
     sides = [tuple(loop for loop in loops if loop in own) for own in (shape.rows, shape.columns)]
     pairs = [
         (_factor(nest, a, sides[0], depth), _factor(nest, b, sides[1], depth)) for a, b in found.values()
@@ -215,6 +267,8 @@ def _product(nest: Nest, shape: _Shape, found: dict[Fold, tuple[Node, Node]], re
         batch=tuple(loop for loop in loops if loop not in rows + columns),
         depth=_outermost_first(depth, deepest.lead),
         reduced=reduced,
+        tests=tuple(test for test in _tests(first) if all(test in _tests(fold) for fold in found)),
+        unapplied=tuple(_unapplied(first)),
     )
 
 
@@ -227,8 +281,7 @@ def _factor(nest: Nest, value: Node, free: tuple[str, ...], depth: tuple[str, ..
     contiguous = max(
         (loop for loop in units if loop in free + depth), key=nest.extents.__getitem__, default=None
     )
-    is_picked = bool(lead and lead.gather and lead.gather.axes.isdisjoint(free + depth))
-    return Factor(value, free, lead, contiguous, is_picked=is_picked)
+    return Factor(value, free, lead, contiguous, depth)
 
 
 def _outermost_first(loops: tuple[str, ...], read: Read | None) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from kgen.ir.program import Program
 from kgen.passes.canonical import in_order
 from kgen.passes.chains import cheapest_chain, times
 from kgen.passes.costs import Costs
+from kgen.passes.factor_masks import selects_any, skipping_tests
 
 
 def normalise_contractions(program: Program, costs: Costs) -> Program:
@@ -79,8 +80,9 @@ def _contracted(program: Program, costs: Costs, term: Term, dtype: DType) -> Nod
     factors = _merged(factors) or [constant(1, dtype)]
 
     # Zeros in every factor that a mask's axes meet leave its terms out, even those with an infinity.
-    kept_masks, unmasked = [], set(range(len(factors)))
-    for mask in masks:
+    factors, kept_masks = skipping_tests(costs, factors, masks, over)
+    unmasked = set(range(len(factors)))
+    for mask in [mask for mask in masks if mask not in kept_masks]:
         met = [i for i, factor in enumerate(factors) if factor.axes & mask.axes & {*over}]
         if len(met) > 1 and all(mask.axes <= factors[i].axes for i in met):
             unmasked -= set(met)
@@ -97,7 +99,7 @@ def _contracted(program: Program, costs: Costs, term: Term, dtype: DType) -> Nod
         value = apply("divide", dtype, value, share)
     if (selected := _all(masks)) and (scales or shares or (unmasked and len(factors) > 2)) and dtype.is_float:
         # A sum that selects nothing is 0, even beside a factor that is infinite.
-        guards.append(Reduce(BOOL, "any", (selected,), tuple(axis for axis in over if axis in selected.axes)))
+        guards.append(selects_any(costs, selected, over))
     return apply("where", dtype, guard, value, constant(0, dtype)) if (guard := _all(guards)) else value
 
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from kgen.dtypes import DType
-from kgen.ir.nodes import Apply, At, Cast, Index, Input, Node, Reduce, RowOp, is_zero, walk
+from kgen.ir.nodes import Apply, At, Cast, Index, Input, Node, Reduce, RowOp, conjuncts, is_zero, walk
+from kgen.ir.products import is_matrix_product
 from kgen.passes.bounds import DENSE, Sparsity, sparsity
 from kgen.passes.costs import Costs, instructions
 from kgen.passes.forms import Axes, Form, Result
@@ -332,9 +333,10 @@ class Placement:
 
 
 def is_plain_product(node: RowOp) -> bool:
-    """Whether tensor cores could take it: two factors, each with an axis of its own, and no mask."""
-    a, b = node.args[0].axes, node.args[-1].axes
-    return node.how == "dot" and node.where is None and bool(a - b and b - a)
+    """Whether tensor cores could take it: two factors with axes of their own, and no test of both."""
+    return node.how == "dot" and is_matrix_product(
+        node.args, conjuncts(node.where) if node.where else (), node.over
+    )
 
 
 def is_tiled(costs: Costs, node: Reduce) -> bool:

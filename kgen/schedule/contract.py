@@ -1,21 +1,28 @@
 """Composes a product's kernel from the tiling that was chosen: staging, a ring, multiplying, an epilogue."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
+from kgen.dtypes import UINT32
 from kgen.formulas import gcd
+from kgen.ir.nodes import conjuncts
 from kgen.lower.loops import label_of
+from kgen.lower.nest import Buffer
 from kgen.lower.splits import PART
 from kgen.target import LINE_BYTES, SECTOR_BYTES, Engine
 from kgen.tile.engines import WARPGROUP_ROWS, Option
 from kgen.tile.factors import Source
-from kgen.tile.job import Job, Launch, ceil_div, power_below
-from kgen.tile.kernel import Needs, Tiling
+from kgen.tile.job import Job, Step, ceil_div, power_below
+from kgen.tile.kernel import COUNTERS, Moves, Needs, Tiling
+from kgen.tile.masks import Masking, plan_masking
 from kgen.tile.methods import Method, Multiplication, Total
 from kgen.tile.operands import PIECE, Operand, Sliding, TensorMap
 from kgen.tile.packing import WORD
 from kgen.tile.results import Epilogue, plan_epilogue
 from kgen.tile.shared import Member, total_bytes
 from kgen.tile.walks import WARP, Int, Walk
+
+Redone = Literal["all", "partial"]
 
 _ENGINES = {"lanes": "Each lane's own arithmetic", "warps": "mma.sync", "warpgroups": "wgmma"}
 _LOADINGS = {"tensor_map": "the copy engine", "async": "asynchronous copies", "registers": "registers"}
@@ -54,6 +61,9 @@ class Contract(Tiling):
     tiles: tuple[Int, Int]
     # With warpgroups, this many clusters stay resident and take tile after tile.
     clusters: Int | None
+    mask: Masking | None
+    # The tiles in which a sum that is not finite may be wrong, so that it is done again from the factors.
+    redoes: Redone | None
 
     @property
     def engine(self) -> Engine:
@@ -104,11 +114,10 @@ class Contract(Tiling):
         rows, columns = self.sides
         return [(rows.loops, self.tile[0] * self.cluster), (columns.loops, self.tile[1])]
 
-    @property
-    def redoes(self) -> bool:
-        """Whether a sum that is not finite may be wrong, so that it is done again from the factors."""
-        is_masked = self.method.sums.is_float and any(total.where for total in self.totals)
-        return is_masked or self.method.products > 1
+    def moves(self) -> Moves | None:
+        if not self.mask:
+            return None
+        return Moves(True, True, {COUNTERS: (1, 1)} if self.mask.draws else {}, skips=True)
 
     def needs(self) -> Needs:
         mapped = tuple(operand for operand in self.operands if operand.box)
@@ -117,6 +126,7 @@ class Contract(Tiling):
             factors += filter(None, (*operand.picks, operand.guard))
         for total in self.totals if self.redoes else ():
             factors += filter(None, (*total.factors, total.where))
+        factors += self.mask.nodes if self.mask else ()
         return Needs(
             shared_bytes=total_bytes(self.shared),
             cluster=self.cluster,
@@ -127,7 +137,7 @@ class Contract(Tiling):
         )
 
 
-def contract_launches(job: Job, option: Option) -> list[Launch]:
+def plan_contract(job: Job, option: Option) -> Step:
     """`job` has the nest that the kernel runs, which stores partial results if the option leaves any."""
     product = option.product
     job = replace(
@@ -141,6 +151,8 @@ def contract_launches(job: Job, option: Option) -> list[Launch]:
     ]
     operands = tuple(_operand(option, *load) for load in loads)
     epilogue = plan_epilogue(job, option)
+    mask = plan_masking(job, option)
+    has_fixed_parts = option.splits > 1 and not (mask and (mask.parts or mask.part_sections))
     tiling = Contract(
         method=option.method,
         operands=operands,
@@ -150,7 +162,7 @@ def contract_launches(job: Job, option: Option) -> list[Launch]:
         stages=option.stages,
         batch=job.walk((PART,) * (option.splits > 1) + product.batch, "batches"),
         depth=job.walk(product.depth, "terms"),
-        part_depth=job.arg("part_depth", option.steps * option.depth) if option.splits > 1 else None,
+        part_depth=job.arg("part_depth", option.part * option.depth) if has_fixed_parts else None,
         run_columns=job.arg("run_columns", option.run * option.tile[1]) if option.run > 1 else None,
         tile=(*option.tile, option.depth),
         warps=option.warps,
@@ -164,6 +176,8 @@ def contract_launches(job: Job, option: Option) -> list[Launch]:
             job.arg("column_tiles", option.column_runs),
         ),
         clusters=job.arg("clusters", option.blocks // option.cluster) if option.by_warpgroups else None,
+        mask=mask,
+        redoes=_redone(option),
     )
     launches = job.launches(
         tiling,
@@ -171,10 +185,27 @@ def contract_launches(job: Job, option: Option) -> list[Launch]:
         threads=option.threads,
         reason=_reason(option, tiling),
         resident=min(option.resident, 2),
+        workspace=(Buffer(COUNTERS, UINT32),) * option.draws,
     )
     pairs = zip(loads, operands, strict=True)
     maps = tuple(_boxed(source, operand) for (source, *_), operand in pairs if operand.box)
-    return [replace(launch, maps=maps) for launch in launches]
+    return [replace(launch, maps=maps) for launch in launches], {
+        COUNTERS: UINT32.size
+    } if option.draws else {}
+
+
+def _redone(option: Option) -> Redone | None:
+    """A term that is left out of one factor alone may be a zero times an infinity."""
+    product, method = option.product, option.method
+    tests = [
+        test
+        for fold in product.folds
+        if fold.where and method.sums.is_float
+        for test in conjuncts(fold.where)
+    ]
+    if method.products > 1 or any(test not in product.unapplied for test in tests):
+        return "all"
+    return "partial" if any(product.side_of(test) is not None for test in tests) else None
 
 
 def _reason(option: Option, tiling: Contract) -> str:
@@ -186,6 +217,7 @@ def _reason(option: Option, tiling: Contract) -> str:
         f"{' parts' * (method.products > 1)}{f' for {count} products' * (count > 1)}, loaded through {ways}."
         + " Of the tilings that fit, this has the least estimated time."
         + f" {option.splits} blocks share the depth of each tile." * (option.splits > 1)
+        + " Steps that the mask leaves out are skipped." * bool(tiling.mask)
         + " Rows are folded in registers." * option.product.reduced
         + f" {option.column_runs} blocks share each." * (option.product.reduced and option.column_runs > 1)
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.ir.nodes import Node, walk
+from kgen.lower.masked_products import with_mask, with_masked_factors
 from kgen.lower.nest import Fold, Nest
 from kgen.lower.parts import Parted, store_parts
 from kgen.lower.products import (
@@ -14,14 +15,13 @@ from kgen.lower.products import (
     find_product,
     product_of,
     with_factors,
-    with_masked_factors,
 )
 from kgen.lower.splits import split_depth, split_fold, split_row, storing_fold
-from kgen.schedule.contract import contract_launches
+from kgen.schedule.contract import plan_contract
 from kgen.tile.costs import cycles, least_cycles, with_passes
 from kgen.tile.engines import Option, asked_side, options
 from kgen.tile.factors import Source
-from kgen.tile.job import Job, Launch
+from kgen.tile.job import Job, Step
 from kgen.tile.methods import Method, methods
 
 # Results that are stored along the rows cross shared memory one by one, and cannot be held.
@@ -30,7 +30,7 @@ _TURNED_COST = 1.1
 _MOST_GROWTH = 2
 
 # What runs in turn in a nest's place: nests that are yet to be planned, and the launches of a product.
-Work = list[Nest | list[Launch]]
+Work = list[Nest | Step]
 
 
 @dataclass(frozen=True)
@@ -52,21 +52,26 @@ class _Choice:
 
 
 def with_masked_products(job: Job, tag: str) -> Job:
-    """Moves the `where` of each large product into its factors, so that tensor cores can take it."""
+    """Moves the tests that tiles cannot obey into the factors of each large product."""
     for fold in job.folds if job.target.tuned and not job.target.is_cpu else ():
-        if (masked := with_masked_factors(fold)) is not fold:
-            new: dict[Node, Node] = {fold: masked}
-            changed = job.with_nest(job.nest.rewritten(new.get, new.__contains__))
-            if _as_product(changed, masked, tag):
-                return with_masked_products(changed, tag)
+        found = _in_own_nest(job, fold, tag) if fold.where else None
+        if found and (mask := found[1].mask) and (tests := found[1].unsolved):
+            new: dict[Node, Node] = {fold: with_masked_factors(fold, tests, bool(mask.limits))}
+            return with_masked_products(job.with_nest(job.nest.rewritten(new.get, new.__contains__)), tag)
     return job
+
+
+def _masked(job: Job, product: Product) -> Product:
+    return product if job.target.is_cpu else with_mask(product, job.nest, job.ranges, job.target)
 
 
 def tileable_product(job: Job) -> Product | None:
     """The products that one kernel can make in tiles, with the rest of the nest as its epilogue."""
     product = find_product(job.nest)
-    is_taken = product and _fills_tiles(job, product) and (_is_single(product) or not job.target.is_cpu)
-    return product if is_taken else None
+    if not (product and _fills_tiles(job, product) and (_is_single(product) or not job.target.is_cpu)):
+        return None
+    product = _masked(job, product)
+    return None if product.unsolved else product
 
 
 def split_unfused_product(job: Job, tag: str) -> tuple[Nest, Nest] | None:
@@ -94,7 +99,7 @@ def _is_single(product: Product) -> bool:
 def _fills_tiles(job: Job, product: Product) -> bool:
     """False if it is so small or so thin that tiles would be mostly empty."""
     nest, target = job.nest, job.target
-    depth, sides = nest.points(product.depth), [nest.points(side) for side in product.sides]
+    depth, sides = nest.points(product.summed), [nest.points(side) for side in product.sides]
     # A small product among other work is better unrolled into the threads that do that.
     large = min(depth, *sides) >= target.product_side or depth > target.unrolled_points
     return (
@@ -105,18 +110,21 @@ def _fills_tiles(job: Job, product: Product) -> bool:
     )
 
 
-def _as_product(job: Job, fold: Fold, tag: str) -> tuple[Job, Product] | None:
+def _in_own_nest(job: Job, fold: Fold, tag: str) -> tuple[Job, Product] | None:
     """The fold as a product that a nest of its own stores, if it gains from tiles."""
     if not factors_of(fold):
         return None
     alone = job.with_nest(storing_fold(job.nest, fold, tag))
     product = product_of(alone.nest, [fold])
-    return (alone, product) if product and _fills_tiles(alone, replace(product, reduced=True)) else None
+    if not (product and _fills_tiles(alone, replace(product, reduced=True))):
+        return None
+    return alone, _masked(alone, product)
 
 
 def _alone(job: Job, fold: Fold, tag: str) -> tuple[Job, Product] | None:
-    """The same, unless it is too large to store."""
-    return _as_product(job, fold, tag) if _fits(job, fold) else None
+    """The same, unless it is too large to store or tiles cannot obey its mask."""
+    found = _in_own_nest(job, fold, tag) if _fits(job, fold) else None
+    return None if found and found[1].unsolved else found
 
 
 def _stored_first(job: Job, own: Product | None, tag: str) -> Fold | None:
@@ -128,7 +136,7 @@ def _stored_first(job: Job, own: Product | None, tag: str) -> Fold | None:
             # An outer fold would be worked out again for each element of a factor, so it goes first.
             return next((f for f in below if nest.is_outer(f)), fold)
         # As a loop in the epilogue, it would load its operands one by one for every result.
-        is_late = own and nest.is_inner(fold) and fold.axes <= {*own.loops} - {*own.depth} and not below
+        is_late = own and nest.is_inner(fold) and fold.axes <= {*own.loops} - {*own.summed} and not below
         if own and (_shadows(fold, own) or (is_late and _fits(job, fold))):
             alike = (f for f in job.folds if (f.loops, f.axes) == (fold.loops, fold.axes))
             return [f for f in alike if fold in walk([f])][-1]
@@ -137,7 +145,7 @@ def _stored_first(job: Job, own: Product | None, tag: str) -> Fold | None:
 
 def _shadows(fold: Fold, product: Product) -> bool:
     """Whether it runs along the product's depth, of which a tile holds only a step."""
-    return not {*fold.loops}.isdisjoint(product.depth)
+    return not {*fold.loops}.isdisjoint(product.summed)
 
 
 def _fits(job: Job, fold: Fold) -> bool:
@@ -192,7 +200,13 @@ def _with_stored_parts(option: Option, tag: str) -> _Choice | None:
         outer, line = (factor.free, product.depth)[:: 1 if source.depth_major else -1]
         name = f"{('row', 'column')[source.side]} part{{}} {tag}" + "+" * len(before)
         storing, parted[factor.value] = store_parts(
-            nest, factor.value, product.batch + outer, line, source.stored, source.parts, name
+            nest,
+            factor.value,
+            product.batch + product.sections + outer,
+            line,
+            source.stored,
+            source.parts,
+            name,
         )
         before.append(storing)
         sizes.append(sum(map(storing.footprint, storing.accesses)))
@@ -208,7 +222,7 @@ def _with_stored_parts(option: Option, tag: str) -> _Choice | None:
         return with_factors(old, [new.get(value, value) for value in factors_of(old)])
 
     job = job.with_nest(nest.rewritten(with_parts))
-    found = find_product(job.nest)
+    found = tileable_product(job)
     best = _best_option(job, found, methods(job, found)) if found else None
     return _Choice(with_passes(job, best.cycles, sizes), best.option, tuple(before)) if best else None
 
@@ -234,4 +248,4 @@ def _work(choice: _Choice, tag: str) -> Work:
         nests = split_depth(job.nest, product, option.splits, option.method.sums, tag)
     elif option.leaves_states:
         nests = split_row(job.nest, product.sides[1], option.column_runs, tag)
-    return [*choice.before, contract_launches(job.with_nest(nests[0]), option), *nests[1:]]
+    return [*choice.before, plan_contract(job.with_nest(nests[0]), option), *nests[1:]]

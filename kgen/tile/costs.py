@@ -75,7 +75,7 @@ def _multiply_rate(option: Option, costs: Costs) -> float:
 
 def least_cycles(job: Job, product: Product, method: Method, costs: Costs = Costs()) -> float:
     """No tiling of this method is estimated to take fewer."""
-    work = job.nest.points(product.loops) * len(product.totals)
+    work = job.nest.points(product.loops) * len(product.totals) * (product.mask.share if product.mask else 1)
     return work / _peak_rate(method, costs) / job.target.multiprocessors
 
 
@@ -112,9 +112,13 @@ def cycles(option: Option, costs: Costs = Costs()) -> float:
     idle = max(8 * WARP / option.threads, 1) ** 0.5
     waits = any(source.loading == "registers" for source in option.sources) and not option.by_warpgroups
     slowest_step = step * idle + (costs.latency if waits else costs.step)
-    alone = option.steps * slowest_step + finish * max(8 * WARP / option.multipliers, 1) ** 0.5 + costs.tile
+    alone = (
+        option.usual_steps * slowest_step + finish * max(8 * WARP / option.multipliers, 1) ** 0.5 + costs.tile
+    )
     each = ceil_div(option.tiles, job.target.multiprocessors)
-    busy = option.run * max(each * (option.steps * step + finish), ceil_div(each, option.resident) * alone)
+    busy = option.run * max(
+        each * (option.usual_steps * step + finish), ceil_div(each, option.resident) * alone
+    )
     time = together(busy, _moving(job, sum(map(job.nest.footprint, job.major)), costs))
     if option.splits > 1:
         partials = option.lengths[2] * option.splits * option.method.sums.size * len(option.product.totals)

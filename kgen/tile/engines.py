@@ -54,7 +54,7 @@ class Option:
 
     @cached_property
     def lengths(self) -> tuple[int, ...]:
-        """The batch, the rows, the columns and the depth."""
+        """The batch, the rows, the columns and the depth of a section."""
         product = self.product
         return tuple(map(self.job.nest.points, (product.batch, *product.sides, product.depth)))
 
@@ -155,7 +155,18 @@ class Option:
                 if self.method.swizzled
                 else padded_tiles(name, source.stored, side, terms, *counts)
             )
-        return members + [barriers(name, count) for name in ("filled", "emptied") if self.by_warpgroups]
+        if not self.by_warpgroups:
+            return members
+        members += [barriers(name, count) for name in ("filled", "emptied")]
+        members += [barriers("erased")] * any(map(self.product.erased, range(2)))
+        return members + [Member("tickets", "Tickets", (), (), 24)] * self.draws
+
+    @cached_property
+    def draws(self) -> bool:
+        """Whether resident blocks draw their tiles from a counter, since a mask makes those uneven."""
+        mask, summed = self.product.mask, {*self.product.summed}
+        varies = mask is not None and any(node.axes - summed for node in (*mask.limits.nodes, *mask.wanted))
+        return varies and self.by_warpgroups
 
     @cached_property
     def _outlet_bytes(self) -> int:
@@ -184,7 +195,27 @@ class Option:
 
     @property
     def steps(self) -> int:
-        return ceil_div(self.lengths[3], self.depth * self.splits)
+        """The most that a block takes for one tile."""
+        return self.part * self.units[1]
+
+    @cached_property
+    def units(self) -> tuple[int, int]:
+        """What blocks that share a tile share out: how many there are, and the steps of each."""
+        steps, sections = ceil_div(self.lengths[3], self.depth), self.job.nest.points(self.product.sections)
+        return (sections, steps) if self.product.splits_sections else (steps, sections)
+
+    @property
+    def part(self) -> int:
+        return ceil_div(self.units[0], self.splits)
+
+    @property
+    def usual_steps(self) -> float:
+        """A tile takes the terms that any of its rows keeps, so a longer side takes more."""
+        if not (mask := self.product.mask):
+            return self.steps
+        sides = {self.product.side_of(node) for node in mask.limits.nodes}
+        spread = sum(self.tile[side] / self.lengths[1 + side] for side in range(2) if side in sides)
+        return self.steps * min(mask.share + spread, 1)
 
     @cached_property
     def cluster(self) -> int:
@@ -192,7 +223,7 @@ class Option:
 
         That pays for their waiting only if copies straddle cache lines, and so load the cache twice over.
         """
-        if not self.is_mapped or self.tile[1] % (2 * WARPGROUP_ROWS):
+        if not self.is_mapped or self.tile[1] % (2 * WARPGROUP_ROWS) or self.product.mask:
             return 1
         rows, target = ceil_div(self.lengths[1], self.tile[0]), self.job.target
         shares = any(source.straddles(self.depth) for source in self.sources)
@@ -212,7 +243,7 @@ class Option:
         target, work = self.job.target, self.tiles // self.cluster
         most = min(work, min(target.multiprocessors, target.max_blocks) // self.cluster)
         even = ceil_div(work, ceil_div(work, most))
-        return (even if even >= _LEAST_BUSY * most else most) * self.cluster
+        return (even if even >= _LEAST_BUSY * most and not self.draws else most) * self.cluster
 
     @property
     def column_runs(self) -> int:
@@ -248,7 +279,7 @@ class Option:
         return (
             self._stages_that_fit(self.depth) >= 2
             and self.steps * self.depth <= self.method.deepest
-            and self.steps * self.depth * (self.splits - 1) < self.lengths[3]
+            and self.part * (self.splits - 1) < self.units[0]
         )
 
 
@@ -281,10 +312,10 @@ def options(job: Job, product: Product, method: Method) -> Iterator[Option]:
 
 def _splits(whole: Option) -> list[Option]:
     """As few as the sums' range allows, and enough to fill the GPU."""
-    steps, room = whole.steps, whole.job.target.multiprocessors
-    fewest = math.ceil(steps / max(min(whole.method.deepest / whole.depth, steps) // 1, 1))
-    filling = (min(blocks // whole.tiles, steps) for blocks in (room, room * whole.resident))
-    counts = {ceil_div(steps, ceil_div(steps, max(count, fewest))) for count in (1, *filling)}
+    (units, each), room = whole.units, whole.job.target.multiprocessors
+    fewest = math.ceil(units / max(min(whole.method.deepest / (whole.depth * each), units) // 1, 1))
+    filling = (min(blocks // whole.tiles, units) for blocks in (room, room * whole.resident))
+    counts = {ceil_div(units, ceil_div(units, max(count, fewest))) for count in (1, *filling)}
     return [replace(whole, splits=count) if count > 1 else whole for count in counts]
 
 

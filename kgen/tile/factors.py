@@ -153,8 +153,8 @@ class Source:
 
     @property
     def _batch(self) -> tuple[str, ...]:
-        lead = self.factor.lead
-        return tuple(loop for loop in self.product.batch if lead and loop in lead.at.axes)
+        lead, loops = self.factor.lead, self.product.batch + self.product.sections
+        return tuple(loop for loop in loops if lead and loop in lead.at.axes)
 
     @property
     def picks(self) -> tuple[Node, ...]:
@@ -175,7 +175,7 @@ class Source:
     def _possible_windows(self) -> Windows | None:
         """Plain boxes come first, where the copy engine can take them."""
         lead = self.factor.lead
-        if lead is None or lead.gather or self._whole_array or not self.along_depth:
+        if lead is None or lead.gather or self.product.sections or self._whole_array or not self.along_depth:
             return None
         return find_windows(self.job, lead, self.factor.free, self.product.depth)
 
@@ -207,7 +207,9 @@ class Source:
         if lead is None or len(self._batch) + len(self._gathered) > _MOST_MAPPED_BATCHES:
             return None
         # Outside the array the copy engine gives zeros, which serves for the guard of a whole matrix.
-        if lead.guard and not (lead.gather and lead.guard.axes.isdisjoint(self.factor.free + self.product.depth)):
+        if lead.guard and not (
+            lead.gather and lead.guard.axes.isdisjoint(self.factor.free + self.product.depth)
+        ):
             return None
         at, groups = where_of(lead), [self.factor.free, self.product.depth][:: -1 if self.along_depth else 1]
         groups += [(loop,) for loop in self._batch]

@@ -177,10 +177,10 @@ class Job:
         own |= {loop: self.extent(loop) for loop in (*serial, *inner) if loop not in own}
         order = [*nest.parallel, *nest.row, *inner]
         stores = tuple(new[store] for store in nest.stores)
-        nodes = walk(stores)
+        needs = tiling.needs()
+        nodes = walk([*stores, *needs.factors])
         rules = [rule for node in nodes if isinstance(node, Fold) for rule in node.reducer.rules]
         # A tensor map brings its own strides and bounds.
-        needs = tiling.needs()
         computed = walk([*stores, *rules, *needs.factors], set(needs.totals).__contains__)
         addresses = [node for node in computed if isinstance(node, Address)]
         used = {part for part in parts_of((tiling, *own.values())) if isinstance(part, Arg)}
@@ -259,9 +259,10 @@ class Job:
 
         packed = {p.loops[-1] for p in parts_of(tiling) if isinstance(p, Walk) and p.vector > 1}
         own = {*packed, *unrolled, *(nest.extents.keys() - nest.parallel)}
-        return narrow(
-            nest, self.scalars, address, None if self.target.is_cpu else Gpu(own, self.target.fast_float64)
-        )
+        gpu = None if self.target.is_cpu else Gpu(own, self.target.fast_float64)
+        # A tiling may have worked values out from the nest's, such as the bounds of its mask.
+        derived = (part for part in parts_of(tiling) if isinstance(part, Node))
+        return narrow(replace(nest, stores=(*nest.stores, *derived)), self.scalars, address, gpu)
 
 
 def _with_nodes(value: Any, new: Mapping[Node, Node]) -> Any:

@@ -55,8 +55,8 @@ def padded_tiles(name: str, dtype: DType, side: Named, depth: Named, *counts: Na
     return Member(name, "PaddedTile", (dtype, side, depth), counts, size)
 
 
-def barriers(name: str, count: Named) -> Member:
-    return Member(name, "Barrier", (), (count,), 8)
+def barriers(name: str, *counts: Named) -> Member:
+    return Member(name, "Barrier", (), counts, 8)
 
 
 def numbered(name: str, number: int) -> str:

@@ -43,6 +43,7 @@ PATHS = (
     "tiles by tensor_map", "tiles by async", "tiles by registers", "turned tiles", "turned results",
     "gathered windows", "held results", "stored parts", "several products", "joined tiles", "folded rows",
     "runs of tiles", "held batches", "folded whole tiles",
+    "picked matrices", "erased steps", "sections of a depth", "discarded tiles", "drawn tiles",
     "stored pairs", "reduced pairs", "ranked pairs", "deep pairs", "shallow pairs", "pairs in parts",
     "sorted rows", "lanes along rows", "lanes across rows", "threads in a row", "threads on rows",
     "turned in the cache", "combined in pairs",
@@ -145,6 +146,11 @@ def paths(kernel: Kernel) -> Iterator[str]:
             "folded rows": isinstance(epilogue, FoldRows),
             "folded whole tiles": isinstance(epilogue, FoldRows) and not epilogue.ragged,
             "runs of tiles": tiling.run_columns,
+            "picked matrices": any(operand.picks for operand in tiling.operands),
+            "erased steps": tiling.mask and any(tiling.mask.erased),
+            "sections of a depth": tiling.mask and tiling.mask.sections.loops,
+            "discarded tiles": tiling.mask and any(tiling.mask.wanted),
+            "drawn tiles": tiling.mask and tiling.mask.draws,
         }
         yield from (form for form, present in forms.items() if present)
     else:

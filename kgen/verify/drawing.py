@@ -72,6 +72,7 @@ TOY = {
     "staged_terms": 8,
     "staged_columns": 32,
     "combining_cycles": 0,
+    "long_section": 16,
     "ring_stages": 2,
     "window_bytes": 32,
     "held_results": 0,

@@ -155,6 +155,8 @@ class Target:
     stored_parts_gain: float = 1.05
     # A mask on the outer loops of a depth cuts it into sections, if those have this many terms.
     long_section: int = 256
+    # With up to this many sections, tiles can start where each one's rows do.
+    grouped_sections: int = 512
     # The most steps that loading warps can be ahead.
     ring_stages: int = 6
     # The copy engine gathers windows if their channels come in runs of this many bytes.

@@ -117,7 +117,7 @@ def test_any_name_that_the_templates_use_is_an_ordinary_name():
         ("argmode(x + {0}, over=k, where=x > 0)", "[...]"),
     ):
         op = formula(
-            expression.format(" + ".join(names)),
+            expression.format(f"({' + '.join(names[::2])}) + ({' + '.join(names[1::2])})"),
             f"int64{result}",
             x="int16[..., k]",
             sizes={"j": 24},

@@ -153,6 +153,22 @@ def test_rows_take_only_their_own_sections(device, engine, multiprocessors, mask
     np.testing.assert_array_equal(result, np.sum(each, 1, where=keep[..., None]))
 
 
+@pytest.mark.parametrize("mask", [OFFSETS, "owner == e"])
+@pytest.mark.parametrize(("dtype", "multiprocessors"), [("float16", 2), ("float32", 64)])
+def test_tiles_start_where_ordered_sections_do(device, mask, dtype, multiprocessors):
+    count, rows = 40, 400
+    owner = np.repeat([-1, 0, 2, 3, 33, 39, 40], [5, 1, 150, 64, 129, 40, 11])
+    start, end = (
+        np.searchsorted(owner, np.arange(count), side).astype(np.int32) for side in ("left", "right")
+    )
+    x, w = whole_numbers(dtype, rows, 256), spoilt(whole_numbers(dtype, count, N, 256), (2, 3, 3), (1, 0, 0))
+    inputs = {"x": x, "w": w, "start": start, "end": end, "owner": owner}
+    result, tiling = run(device, grouped(mask, dtype), "warpgroups", inputs, multiprocessors=multiprocessors)
+    assert tiling.mask.groups
+    keep = (owner == owner.clip(0, count - 1))[:, None, None]
+    np.testing.assert_array_equal(result, masked_sum(x[:, None], w[owner.clip(0, count - 1)], keep, 2))
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_each_batch_takes_its_own_part_of_the_depth(device, engine):
     op = formula(
@@ -263,7 +279,7 @@ def test_a_bounded_product_is_one_kernel_fed_by_the_copy_engine(expression):
 
 
 def test_the_cookbooks_mixture_of_experts(call):
-    (op,) = (kgen.loads(text) for _, text in blocks("toml", ["cookbook"]) if "expert" in text)
+    (op,) = (kgen.loads(text) for _, text in blocks("toml", ["cookbook"]) if "own expert" in text)
     x, weight = whole_numbers("float16", 300, 64), whole_numbers("float16", 4, 24, 64)
     end = np.array([70, 70, 299, 300], np.int32)
     expected = [rows @ own.T for rows, own in zip(np.split(x.astype(float), end[:-1]), weight, strict=True)]

@@ -97,6 +97,7 @@ BUGS = {
     "erasing that is not waited for": Bug(r"meet\(shared.erased, erased_lap\);", "", call(OWN["causal"], a="float16[136, 80]", b="float16[80, 64]", length="int8[]", target={"engines": ("warpgroups",)})),
     "a ticket that is replaced in use": Bug(r"await_phase\(taken, lap \^ 1\);", "", call(OWN["causal"], a="float16[520, 16]", b="float16[16, 16]", length="int8[]", schedule={"tile": {"m": 64}}, target={"engines": ("warpgroups",)})),
     "a section that is passed over": Bug(r"pending &= pending - 1", "pending = 0", call(OWN["grouped"], x="float16[72, 16]", w="float16[5, 16, 16]", start="int8[5]", end="int8[5]", owner="int8[72]", target={"engines": ("warps",)})),
+    "a tile that stores past its group": Bug(r"= of_group.end_row;", "= m_size;", call(OWN["ranges"], x="float16[136, 64]", w="float16[3, 128, 64]", start="int8[3]", schedule={"tile": {"m": 64, "n": 128}}, target={"engines": ("warpgroups",)})),
     "a pick outside its array": Bug(r"(picked =[^;]*) : -1;", r"\1 : 0;", call(OWN["picked"], x="float16[5, 8, 16]", w="float16[3, 16, 16]", owner="int8[5]", target={"engines": ("warpgroups",)})),
     "tiles that are not waited for": Bug(r"await_phase\(shared.filled\[ring.slot\], ring.lap\);", "", call("matmul", a="bfloat16[2, 16]", b="bfloat16[16, 80]", target={"engines": ("warpgroups",)})),
     "tiles that are overwritten in use": Bug(r"await_phase\(shared.emptied\[ring.slot\], ring.lap \^ 1\);", "", call("matmul", a="bfloat16[3, 16, 72]", b="bfloat16[3, 72, 2]", target={"engines": ("warpgroups",)})),

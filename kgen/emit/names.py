@@ -49,7 +49,8 @@ PRODUCT_LOCALS = """
     later line matrix present ring side steps sum sum_column sum_row term tiles values wanted warp warp_column
     warp_row held held_column held_matrix held_row store_strip strips_stored end_section erased_lap
     first_section is_kept is_wanted lead_section may_count own_end own_first pending section step_term
-    stretch ticket_lap was_partial
+    stretch ticket_lap was_partial end_row group_start group_stop group_tiles held_end_row is_ordered
+    of_group strip
 """
 PAIRS_LOCALS = """
     c column depth end_column end_term first_column first_place first_row first_term leaders padding pairs

@@ -25,6 +25,8 @@ class Side:
     noun: str
     length: int
     free: Part
+    # Where a tile's rows or columns must end.
+    end: int | str
 
 
 @dataclass(frozen=True)
@@ -145,9 +147,11 @@ def wgmma_forms(tiling: Contract) -> Iterator[dict[str, Any]]:
 def describe_product(scope: Scope, tiling: Contract) -> dict[str, Any]:
     method, names = tiling.method, scope.symbols.names
     sides = [
-        Side(noun, length, bare(scope, walk))
+        Side(noun, length, bare(scope, walk), scope.symbols.number(walk.count))
         for noun, length, walk in zip(("row", "column"), tiling.tile, tiling.sides, strict=False)
     ]
+    if tiling.mask and tiling.mask.groups:
+        sides[0] = replace(sides[0], end="end_row")
     mask = describe_mask(scope, tiling, tiling.mask) if tiling.mask else None
     staged: list[Staged] = []
     for operand in tiling.operands:

@@ -13,7 +13,7 @@ from kgen.ir.nodes import TRUE, Node, apply, conjuncts, constant, is_call, walk
 from kgen.lower.bounds import span_along
 from kgen.lower.limits import limits_of
 from kgen.lower.nest import Fold, Nest
-from kgen.lower.products import Mask, Product, factors_of, with_factors
+from kgen.lower.products import Groups, Mask, Product, factors_of, with_factors
 from kgen.lower.ranges import Ranges
 from kgen.target import Target
 
@@ -32,7 +32,17 @@ def with_mask(product: Product, nest: Nest, ranges: Ranges, target: Target) -> P
     share = span.usual / span.extent if span else 1
     if any(gate.axes & {*product.sections} and product.side_of(gate) is not None for gate in limits.gates):
         share /= nest.points(product.sections)  # Each row usually keeps one.
-    return replace(product, mask=Mask(limits, wanted, share))
+    return replace(product, mask=Mask(limits, wanted, share, _groups(product, limits.gates, nest, ranges)))
+
+
+def _groups(product: Product, gates: Sequence[Node], nest: Nest, ranges: Ranges) -> Groups | None:
+    for side in (side for side in product.sides if len(side) == 1 and product.sections):
+        own = [gate for gate in gates if gate.axes & {*side} and gate.axes <= {*side, *product.sections}]
+        for solved, other in ((side, product.sections), (product.sections, side)):
+            found = limits_of(own, solved, nest, ranges)
+            if len(solved) == 1 and found.start and found.stop and found.start.axes & {*other}:
+                return Groups(side[0], found.start, found.stop)
+    return None
 
 
 def _sections(product: Product, nest: Nest, ranges: Ranges, target: Target) -> int:

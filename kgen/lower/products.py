@@ -53,6 +53,20 @@ class Factor:
 
 
 @dataclass(frozen=True)
+class Groups:
+    """Each section may count for one run of a side's loop."""
+
+    loop: str
+    # Each section's part of that loop, or else the sections that each of its points keeps.
+    start: Node
+    stop: Node
+
+    @property
+    def by_rows(self) -> bool:
+        return self.loop in self.start.axes
+
+
+@dataclass(frozen=True)
 class Mask:
     """What lets a product skip tiles."""
 
@@ -62,6 +76,7 @@ class Mask:
     wanted: tuple[Node, ...]
     # About what share of the terms count for one result.
     share: float
+    groups: Groups | None
 
 
 @dataclass(frozen=True)

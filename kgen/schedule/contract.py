@@ -158,7 +158,7 @@ def plan_contract(job: Job, option: Option) -> Step:
         operands=operands,
         multiplications=_multiplications(option),
         epilogue=epilogue,
-        ring=tuple(option.ring(option.depth, option.stages)),
+        ring=(*option.ring(option.depth, option.stages), *option.mask_members),
         stages=option.stages,
         batch=job.walk((PART,) * (option.splits > 1) + product.batch, "batches"),
         depth=job.walk(product.depth, "terms"),

@@ -65,6 +65,15 @@ def _masked(job: Job, product: Product) -> Product:
     return product if job.target.is_cpu else with_mask(product, job.nest, job.ranges, job.target)
 
 
+def skips_tiles(job: Job, tag: str) -> bool:
+    """Whether it has a large product whose tiles follow their mask, which beats any loop over the rest."""
+    for fold in (fold for fold in job.folds if fold.where):
+        product = found[1] if (found := _in_own_nest(job, fold, tag)) else None
+        if product and product.mask and product.mask.limits:
+            return min(map(job.nest.points, product.sides)) >= job.target.product_side
+    return False
+
+
 def tileable_product(job: Job) -> Product | None:
     """The products that one kernel can make in tiles, with the rest of the nest as its epilogue."""
     product = find_product(job.nest)

@@ -155,11 +155,35 @@ class Option:
                 if self.method.swizzled
                 else padded_tiles(name, source.stored, side, terms, *counts)
             )
-        if not self.by_warpgroups:
-            return members
-        members += [barriers(name, count) for name in ("filled", "emptied")]
-        members += [barriers("erased")] * any(map(self.product.erased, range(2)))
-        return members + [Member("tickets", "Tickets", (), (), 24)] * self.draws
+        return members + [barriers(name, count) for name in ("filled", "emptied") if self.by_warpgroups]
+
+    @property
+    def mask_members(self) -> list[Member]:
+        """What resident blocks keep for a mask."""
+        if not (self.product.mask and self.by_warpgroups):
+            return []
+        most = self.job.target.grouped_sections
+        return [
+            *[barriers("erased")] * any(map(self.product.erased, range(2))),
+            *[Member("tickets", "Tickets", (), (), 24)] * self.draws,
+            *[Member("groups", "RowGroups", (most, Named("ROWS", self.tile[0])), (), 16 * most + 152)]
+            * self.in_groups,
+        ]
+
+    @cached_property
+    def in_groups(self) -> bool:
+        """Whether tiles start where a section's rows do, which packs that run along the rows could not."""
+        product, target = self.product, self.job.target
+        groups = product.mask.groups if product.mask else None
+        return (
+            groups is not None
+            and product.sides[0] == (groups.loop,)
+            and self.by_warpgroups
+            and all(source.along_depth for source in self.sources if source.side == 0)
+            and not self.outlet.turned
+            and self.job.nest.points(product.sections) <= target.grouped_sections
+            and self.lengths[1] < target.index_limit
+        )
 
     @cached_property
     def draws(self) -> bool:
@@ -170,7 +194,8 @@ class Option:
 
     @cached_property
     def _outlet_bytes(self) -> int:
-        return total_bytes(self.outlet.members(self.method.sums, self.tile[0], math.prod(self.warps)))
+        members = self.outlet.members(self.method.sums, self.tile[0], math.prod(self.warps))
+        return total_bytes(members + self.mask_members)
 
     @cached_property
     def _stage_bytes(self) -> dict[int, int]:
@@ -213,7 +238,9 @@ class Option:
         """A tile takes the terms that any of its rows keeps, so a longer side takes more."""
         if not (mask := self.product.mask):
             return self.steps
-        sides = {self.product.side_of(node) for node in mask.limits.nodes}
+        sides = {self.product.side_of(node) for node in mask.limits.nodes} - (
+            {0} if self.in_groups else set()
+        )
         spread = sum(self.tile[side] / self.lengths[1 + side] for side in range(2) if side in sides)
         return self.steps * min(mask.share + spread, 1)
 
@@ -253,6 +280,8 @@ class Option:
     def tiles(self) -> int:
         """A run counts as one."""
         down = ceil_div(self.lengths[1], self.tile[0] * self.cluster) * self.cluster
+        if self.in_groups:
+            down = min(down + self.job.nest.points(self.product.sections) // 2, self.lengths[1])
         return self.lengths[0] * down * self.column_runs * self.splits
 
     @property

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from kgen.ir.nodes import Node, walk
 from kgen.lower.limits import Limits, limits_of
 from kgen.lower.nest import Position, Read
+from kgen.lower.products import Groups
 from kgen.tile.engines import Option
 from kgen.tile.job import Job
 from kgen.tile.walks import Int, Walk
@@ -24,6 +25,8 @@ class Masking:
     sections: Walk
     # The rows and the columns that keep any of a section.
     keepers: tuple[Limits, Limits]
+    # Where tiles of rows start, if that follows the sections.
+    groups: Groups | None
     # Steps start at a multiple of this many terms.
     alignment: int
     # If blocks share a tile: how many share its steps, or else the sections that each takes.
@@ -39,6 +42,7 @@ class Masking:
         """What the kernel works out."""
         limits = (self.common, *self.own, *self.wanted, *self.keepers)
         return [
+            *([self.groups.start, self.groups.stop] if self.groups else []),
             *(node for own in limits for node in (*own.nodes, *own.unsolved)),
             *self.erased[0],
             *self.erased[1],
@@ -76,6 +80,7 @@ def plan_masking(job: Job, option: Option) -> Masking | None:
         wanted=(replace(limits(of_rows, columns), unsolved=()), limits(of_columns, rows)),
         sections=job.walk(product.sections, "sections"),
         keepers=(keepers(0), keepers(1)),
+        groups=mask.groups if option.in_groups else None,
         alignment=option.depth if is_aligned else 1,
         parts=job.arg("parts", option.splits) if option.splits > 1 and not product.sections else None,
         part_sections=job.arg("part_sections", option.part) if by_sections else None,

@@ -43,7 +43,8 @@ PATHS = (
     "tiles by tensor_map", "tiles by async", "tiles by registers", "turned tiles", "turned results",
     "gathered windows", "held results", "stored parts", "several products", "joined tiles", "folded rows",
     "runs of tiles", "held batches", "folded whole tiles",
-    "picked matrices", "erased steps", "sections of a depth", "discarded tiles", "drawn tiles",
+    "picked matrices", "erased steps", "sections of a depth", "grouped rows", "discarded tiles",
+    "drawn tiles",
     "stored pairs", "reduced pairs", "ranked pairs", "deep pairs", "shallow pairs", "pairs in parts",
     "sorted rows", "lanes along rows", "lanes across rows", "threads in a row", "threads on rows",
     "turned in the cache", "combined in pairs",
@@ -149,6 +150,7 @@ def paths(kernel: Kernel) -> Iterator[str]:
             "picked matrices": any(operand.picks for operand in tiling.operands),
             "erased steps": tiling.mask and any(tiling.mask.erased),
             "sections of a depth": tiling.mask and tiling.mask.sections.loops,
+            "grouped rows": tiling.mask and tiling.mask.groups,
             "discarded tiles": tiling.mask and any(tiling.mask.wanted),
             "drawn tiles": tiling.mask and tiling.mask.draws,
         }

@@ -28,6 +28,7 @@ inline void arrive_expecting(Barrier& barrier, int bytes) { kgen::kgen_arrive(&b
 inline void arrive(Barrier& barrier) { arrive_expecting(barrier, 0); }
 inline void arrive_after_copies(Barrier& barrier) { arrive(barrier); }
 inline void await_phase(Barrier& barrier, unsigned parity) { kgen::kgen_await_phase(&barrier, parity); }
+inline unsigned hidden_zero() { return 0; }
 inline void fence_for_async() {}
 template <int> inline void give_up_registers() {}
 template <int> inline void take_registers() {}

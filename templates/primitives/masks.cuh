@@ -103,3 +103,82 @@ struct Tickets {
     return own;
   }
 };
+
+//: first_where
+// The first of `count` points at which a test holds, if it holds at all later ones.
+template <typename Test>
+__device__ inline uint32 first_where(uint32 count, Test holds) {
+  uint32 first = 0;
+  while (first < count) {
+    const uint32 middle = (first + count) / 2;
+    if (holds(middle)) {
+      count = middle;
+    } else {
+      first = middle + 1;
+    }
+  }
+  return first;
+}
+
+//: RowGroups
+// Cuts rows into tiles that start where a section's rows do, so that each tile takes one section whole.
+// If the sections' rows overlap or are out of order, all rows are one group, which may take any section.
+template <int MOST_SECTIONS, int ROWS>
+struct RowGroups {
+  // Group 2 * s + 1 has the rows of section s, and the groups between have none's.
+  int starts[2 * MOST_SECTIONS + 2], tiles_before[2 * MOST_SECTIONS + 2];
+  uint32 disordered[32], groups;
+  struct Tile {
+    uint32 first_row, end_row, first_section, end_section;
+  };
+  __device__ void set(uint32 section, int start, int stop) { starts[2 * section + 1] = start, starts[2 * section + 2] = stop; }
+  // The whole block calls it once each section is set. It gives the number of tiles.
+  __device__ uint32 count_tiles(uint32 sections, int rows, uint32 warps, bool is_ordered) {
+    const uint32 lane = threadIdx.x % 32, last = 2 * sections + 1, votes = __ballot_sync(0xffffffff, !is_ordered);
+    if (lane == 0) disordered[threadIdx.x / 32] = votes;
+    if (threadIdx.x == 0) starts[0] = 0, starts[last] = rows;
+    __syncthreads();
+    if (threadIdx.x < 32) {
+      is_ordered = lane >= warps || !disordered[lane];
+      for (uint32 lead = 0, before = 0; lead <= last; lead += 32) {
+        const uint32 group = lead + lane;
+        const int length = group < last ? starts[group + 1] - starts[group] : 0;
+        const uint32 own = uint32(length + ROWS - 1) / ROWS;
+        const uint32 through = before + scan_in_warp<32>(own, [](uint32 a, uint32 b) { return a + b; });
+        if (group <= last) tiles_before[group] = through - own;
+        is_ordered &= length >= 0, before = shuffle(through, 31);
+      }
+      is_ordered = !__ballot_sync(0xffffffff, !is_ordered);
+      __syncwarp();
+      if (lane == 0) groups = is_ordered ? last : 1;
+      if (lane == 0 && !is_ordered) starts[1] = rows, tiles_before[1] = (rows + ROWS - 1) / ROWS;
+    }
+    __syncthreads();
+    return shuffle(tiles_before[groups], 0);
+  }
+  __device__ Tile tile(int number, uint32 sections) const {
+    const uint32 group = shuffle(first_where(groups, [&](uint32 g) { return tiles_before[g + 1] > number; }), 0);
+    const uint32 first_row = starts[group] + (number - tiles_before[group]) * ROWS;
+    return {first_row, uint32(starts[group + 1]), group / 2, groups > 1 ? (group + 1) / 2 : sections};
+  }
+};
+
+//: hidden_zero
+#ifdef __CUDACC__
+// 0, but the compiler cannot tell that, nor that it is the same every time.
+__device__ inline uint32 hidden_zero() {
+  uint32 lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane - threadIdx.x % 32;
+}
+#endif
+
+//: Unhoisted
+// A tile whose addresses are worked out where they are used. Kept across loops, they would take the
+// registers that a mask needs.
+template <typename Tile>
+struct Unhoisted {
+  Tile& tile;
+  uint32 zero;
+  __device__ auto* at(uint32 side, uint32 depth) { return tile.at(side + zero, depth); }
+};

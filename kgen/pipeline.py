@@ -4,6 +4,7 @@ import numpy as np
 
 from kgen.call import Call
 from kgen.emit.render import render
+from kgen.lower.tallies import CELL_BUFFER
 from kgen.planning import Request
 from kgen.replays import launches_of
 from kgen.runtime.executable import Executable, Step
@@ -34,7 +35,8 @@ def compile_call(call: Call, target: Target, portable: bool = False) -> Executab
             kernel.needs.starts_early,
         )
         steps.append(Step(entries[kernel], *grid, buffers, maps, tuple(numbers)))
-    zeroed = {name: size for name, size in scratch.items() if name in (COUNTERS, CELLS)}
+    kept_zero = () if target.is_cpu else (COUNTERS, CELLS, CELL_BUFFER.name)
+    zeroed = {name: size for name, size in scratch.items() if name in kept_zero}
     return Executable(
         source=source.text,
         steps=tuple(steps),

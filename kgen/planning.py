@@ -81,7 +81,8 @@ class Request:
 
     @cached_property
     def _declared(self) -> Frame:
-        return Frame(self.program, self.shapes, self.scalars, self.target, self.strides)
+        atomic = self.schedule.combine == "atomic"
+        return Frame(self.program, self.shapes, self.scalars, self.target, self.strides, atomic=atomic)
 
     @cached_property
     def family(self) -> tuple[object, ...]:

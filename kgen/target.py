@@ -181,6 +181,21 @@ class Target:
     # What a second kernel costs that combines the parts of a reduction.
     combining_cycles: int = 6000
 
+    # A scatter's blocks have cells of their own if those fit in these bytes, in at most so many slices.
+    # A block serves one table if that has this many entries, and with this many it is as large as can be.
+    tally_bytes: int = 192 * 1024
+    tally_slices: int = 4
+    owned_entries: int = 256
+    heavy_entries: int = 2**15
+    # Otherwise it keeps this many of the cells that recur, and takes at most this many entries.
+    hot_cells: int = 1024
+    hot_entries: int = 2**15
+    # The most entries that a thread takes at once, and the registers that their loads may fill.
+    tally_points: int = 64
+    tally_registers: int = 24
+    # Entries go to cells if that is estimated to take less than this many times as long as another way.
+    tally_loss: float = 1
+
     # These apply to the CPU, which gets plain loops: the vector lanes along and across rows, the steps of
     # a batch, and the points that are worth waking threads for.
     is_cpu: bool = False
@@ -191,6 +206,7 @@ class Target:
     # Where memory runs along two loops: the side of a map's tiles, and the rows that a fold takes at once.
     turned_side: int = 64
     lanes_crossing: int = 16
+    core_cache_bytes: int = 2**20
 
     @property
     def resident_threads(self) -> int:
@@ -235,6 +251,7 @@ def target_for(arch: int, multiprocessors: int, threads_per_multiprocessor: int)
         multiprocessors,
         threads_per_multiprocessor,
         block_shared_bytes=kilobytes * 1024,
+        tally_bytes=min(kilobytes * 1024, Target.tally_bytes),
         engines=Target.engines[: 1 + (arch >= 80) + (arch == 90)],
         fast_tensor_cores=data_centre,
         fast_float64=arch in (80, 90, 100),

@@ -114,10 +114,11 @@ def test_any_name_that_the_templates_use_is_an_ordinary_name():
         ("sum(x * x.at(k=j, outside=0), over=...) + {0}", "[k, j]"),
         ("cumsum(x + {0}, over=k)", "[..., k]"),
         ("argsort(x + {0}, over=k)", "[..., k]"),
+        ("sum(x + {0}, over=k, into=j, at=x % 25)", "[..., j]"),
         ("argmode(x + {0}, over=k, where=x > 0)", "[...]"),
     ):
         op = formula(
-            expression.format(f"({' + '.join(names[::2])}) + ({' + '.join(names[1::2])})"),
+            expression.format(" + ".join(f"({' + '.join(names[i::4])})" for i in range(4))),
             f"int64{result}",
             x="int16[..., k]",
             sizes={"j": 24},

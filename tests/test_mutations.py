@@ -132,6 +132,14 @@ BUGS = {
     "a pair that is left on the stack": Bug(r"row_top > 0", "row_top > 1", call("sum", x="float32[1000]", cpu=True)),
     "a scan that forgets earlier pairs": Bug(r"= before_total\[top - 1\]", "= before_total[0]", call("cumsum", x="float32[100]", cpu=True)),
     "a tile in the cache that is not turned": Bug(r"= x_tile\[v\]\[u\]", "= x_tile[u][v]", call("transpose", x="int32[24, 40]", cpu=True)),
+    "a carry that is dropped": Bug(r"\+ \(uint32\(sum\) >> 31\)", r"", call(OWN["binned_mean"], x="float32[2, 701]", index="int16[2, 701]")),
+    "cells that are flushed too soon": Bug(r"__syncthreads\(\);(\s+\w+\.flush)", r"\1", call(OWN["binned_mean"], x="float32[2, 701]", index="int16[2, 701]")),
+    "a last run that is dropped": Bug(r"\w+\.end_run\(\);", r"", call(OWN["binned_mean"], x="float32[2, 701]", index="int16[2, 701]")),
+    "a bin one past the end": Bug(r"< size_v", r"<= size_v", call(OWN["counts"], x="uint8[3001]")),
+    "a copy that is left out": Bug(r"copy < COPIES", r"copy + 1 < COPIES", call(OWN["counts"], x="uint8[3001]")),
+    "a slot that two bins share": Bug(r"\(holder == 0 \? claim : holder\) == tag", r"holder != 0", call(OWN["binned_mean"], x="float32[1, 900]", index="int16[1, 900]", bins=40, target={"tally_bytes": 1024, "tally_slices": 1})),
+    "cells that are not cleared": Bug(r"if \(value != 0\) \*word = 0;", r"", call(OWN["binned_mean"], x="float32[2, 701]", index="int16[2, 701]")),
+    "a part that is left out on the CPU": Bug(r"part = 1; part < parts", r"part = 2; part < parts", call(OWN["binned_mean"], x="float32[1, 900]", index="int16[1, 900]", cpu=True)),
 }  # fmt: skip
 
 

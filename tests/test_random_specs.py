@@ -9,12 +9,19 @@ import kgen
 from kgen.verify.check import Checker, NoValidCall, check_sequences
 from kgen.verify.devices import find_device
 from tests.random_axes import axes_specs
+from tests.random_scatters import scatter_specs
 from tests.random_specs import as_toml, damaged_specs, pair_specs, product_specs, specs
 from tests.spellings import contraction_specs
 
 
 @given(
-    specs(varied=True) | specs() | axes_specs() | product_specs() | pair_specs() | contraction_specs(),
+    specs(varied=True)
+    | specs()
+    | axes_specs()
+    | product_specs()
+    | pair_specs()
+    | scatter_specs()
+    | contraction_specs(),
     st.integers(0, 1000),
 )
 def test_every_well_typed_spec_runs_and_is_right(keys, seed):

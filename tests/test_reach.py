@@ -24,6 +24,8 @@ OWN = {
     "padded": formula("sum(x * g, over=(s, t), where=t < length % 32)", "float32[m, n]", x="float32[s, t, m]", g="float32[s, t, n]", length="int8[s]"),
     "picked": formula("sum(x * w.at(e=owner % 4, outside=0), over=k)", "float16[t, m, n]", x="float16[t, m, k]", w="float16[e, n, k]", owner="int8[t]"),
     "triangle": formula("where(n <= m - 64, sum(a * b, over=k), 0)", "float16[m, n]", a="float16[m, k]", b="float16[n, k]"),
+    "binned_mean": formula("mean(x, over=n, into=v, at=index % (bins + 1))", "float32[m, v]", x="float32[m, n]", index="int16[m, n]", params={"bins": 6}, sizes={"v": "bins"}),
+    "counts": formula("sum(x == v, over=n)", "int64[v]", x="uint8[n]", sizes={"v": 50}),
     "masked_mode": formula("argmode(x, over=k, where=x != 1)", "int64[i]", x="int16[i, k]"),
     "masked_order": formula("argmode(x, over=k, where=x != 1) + median(x, over=k, where=x != 1, empty=0)", "float64[i]", x="T[i, k]", types={"T": ["int16", "float32"]}),
     "masked_top": formula("argtop(x, over=k, into=j, where=x != 1)", "int64[i, j]", x="float16[i, k]", sizes={"j": 3}),
@@ -167,6 +169,13 @@ CALLS = [
     call(OWN["segment_totals"], x="float32[3, 300]", start="int32[20]"),
     call(OWN["segments"], x="float32[300, 12]", start="int32[20]", cpu=True),
     call(OWN["segment_totals"], x="float32[3, 300]", start="int32[20]", cpu=True),
+    call(OWN["binned_mean"], x="float32[2, 701]", index="int16[2, 701]"),
+    call(OWN["binned_mean"], x="float32[1, 1300]", index="int16[1, 1300]", bins=300),
+    call(OWN["binned_mean"], x="float32[1, 900]", index="int16[1, 900]", bins=300, target={"tally_slices": 1}, schedule={"vector": 1, "combine": "atomic"}),
+    call(OWN["counts"], x="uint8[3001]", views={"x": View(offset=1)}),
+    call(OWN["counts"], x="uint8[90]", target={"small_points": 999}),
+    call(OWN["binned_mean"], x="float32[2, 701]", index="int16[2, 701]", bins=40, cpu=True),
+    call(OWN["counts"], x="uint8[1]", target={"tally_loss": 1e9}, cpu=True),
 ]  # fmt: skip
 
 

@@ -18,6 +18,7 @@ from kgen.tile.kernel import COUNTERS, TALLIES
 from kgen.verify.views import View
 from tests.helpers import formula
 from tests.named_calls import call
+from tests.test_reach import OWN
 
 RECORD = np.dtype([(name, np.int64) for name in ("launch", "region", "address", "size", "write")])
 MATRIX = {"x": "float32[i, j]"}
@@ -116,6 +117,13 @@ def test_the_counts_are_what_the_emulator_touches(name):
         "split": "partial sums",
     }
     assert [kind for words, kind in expected.items() if words in name and kind not in kinds] == []
+
+
+def test_a_scatter_touches_no_more_cells_than_are_counted():
+    named = call(OWN["binned_mean"], x="float32[2, 4096]", index="int16[2, 4096]", bins=100)
+    for what, counted, measured in comparisons(named):
+        assert measured <= counted + 2 * SECTOR_BYTES
+        assert what.endswith("cells") or counted == pytest.approx(measured, abs=2 * SECTOR_BYTES)
 
 
 def test_overlapping_patterns_are_counted_once():

@@ -24,6 +24,7 @@ class Frame:
     strides: Mapping[str, Mapping[Dim, int]]
     # For each output that is a piece of one of the call's: which that is, and the element at which it starts.
     pieces: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+    atomic: bool = False
 
     @cached_property
     def costs(self) -> Costs:
@@ -32,7 +33,7 @@ class Frame:
             moving = {dim: abs(step) for dim, step in strides.items() if step and lengths[dim[0]][dim[1]] > 1}
             if moving:
                 contiguous[name] = min(moving, key=moving.__getitem__)[0]
-        return Costs(self.shapes, self.scalars, self.target, contiguous)
+        return Costs(self.shapes, self.scalars, self.target, contiguous, self.atomic)
 
     @cached_property
     def algebra(self) -> Algebra:

@@ -29,7 +29,9 @@ _FILES = (
     "products",
     "masks",
     "pairs",
+    "tallies",
     "host_sorts",
+    "host_tallies",
 )
 
 

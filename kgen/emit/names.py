@@ -52,6 +52,7 @@ PRODUCT_LOCALS = """
     stretch ticket_lap was_partial end_row group_start group_stop group_tiles held_end_row is_ordered
     of_group strip
 """
+TALLY_LOCALS = "ahead end owner part_cells rest slice threaded vector_exp"
 PAIRS_LOCALS = """
     c column depth end_column end_term first_column first_place first_row first_term leaders padding pairs
     place present present_columns promising record records steps term

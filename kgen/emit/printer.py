@@ -16,6 +16,7 @@ from kgen.emit.names import (
     PAIRS_LOCALS,
     PRODUCT_LOCALS,
     RAGGED_LOCALS,
+    TALLY_LOCALS,
     Names,
 )
 from kgen.emit.spelling import (
@@ -39,6 +40,7 @@ from kgen.schedule.pairs import PairTiles
 from kgen.schedule.puts import Claim, LastWins
 from kgen.schedule.ragged import LongRows, ShortRows
 from kgen.schedule.scans import ColumnScan
+from kgen.schedule.tallies import Tally, TallyLoops
 from kgen.tile.kernel import Kernel
 from kgen.tile.operands import Operand
 from kgen.tile.walks import Address, Int
@@ -47,6 +49,8 @@ from kgen.tile.walks import Address, Int
 _LONGEST = 56
 _LOCALS: dict[type, str] = {
     Contract: PRODUCT_LOCALS,
+    Tally: TALLY_LOCALS,
+    TallyLoops: TALLY_LOCALS,
     Loops: LOOPS_LOCALS,
     LongSort: LONG_SORT_LOCALS,
     PairTiles: PAIRS_LOCALS,
@@ -69,7 +73,9 @@ class Symbols:
         self.portable = portable
         self.kernel, self.names = kernel, Names(_LOCALS.get(type(kernel.tiling), ""))
         self.labels = dict(kernel.labels)
-        self.unroll = "#pragma GCC unroll 64" if isinstance(kernel.tiling, Loops) else "#pragma unroll"
+        self.unroll = (
+            "#pragma GCC unroll 64" if isinstance(kernel.tiling, Loops | TallyLoops) else "#pragma unroll"
+        )
         self.serial, self.shared = dict(kernel.serial), dict(kernel.shared)
         # The spec's own names go first, so that made-up ones give way.
         for buffer in (*kernel.reads, *kernel.writes):

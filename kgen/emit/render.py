@@ -25,6 +25,7 @@ from kgen.emit.reductions import describe_reduce
 from kgen.emit.scans import describe_column_scan, describe_scan
 from kgen.emit.spelling import c_type
 from kgen.emit.statements import statements_of, without_unused
+from kgen.emit.tallies import describe_settle, describe_tally, describe_tally_loops
 from kgen.emit.transposes import describe_skewed_tile, describe_tile
 from kgen.lang.program import BoundSpec
 from kgen.resources import TEMPLATES
@@ -40,6 +41,7 @@ from kgen.schedule.ragged import LongRows, ShortRows
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan
 from kgen.schedule.starts import Starts
+from kgen.schedule.tallies import Settle, Tally, TallyLoops
 from kgen.schedule.transposes import SkewedTile, Tile
 from kgen.target import PACK_BYTES
 from kgen.tile.kernel import BINS, CELLS, COUNTERS, KEYS, PARTIALS, QUEUE, TALLIES, Kernel
@@ -63,6 +65,9 @@ _SKELETONS: dict[type, tuple[str, Any]] = {
     LastWins: ("last_wins.cu.j2", describe_last_wins),
     Claim: ("claim.cu.j2", describe_claim),
     InOrder: ("in_order.cpp.j2", describe_in_order),
+    Tally: ("tally.cu.j2", describe_tally),
+    Settle: ("settle.cu.j2", describe_settle),
+    TallyLoops: ("tally.cpp.j2", describe_tally_loops),
     Loops: ("loops.cpp.j2", describe_loops),
     LongSort: ("long_sort.cu.j2", describe_long_sort),
     Starts: ("starts.cu.j2", describe_order),

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Self
 
 from kgen.dtypes import DType
-from kgen.ir.nodes import Node, Reduce, is_call, is_zero, rewrite, walk
+from kgen.ir.nodes import Node, Reduce, Scatter, is_call, is_zero, rewrite, walk
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,9 @@ class Program:
     def fusable(self) -> frozenset[Node]:
         """The products whose one use is an addition. No other use could see them skip their rounding."""
         added = [arg for node in self.nodes if is_call(node, "add", "subtract") for arg in node.children]
-        summed = [n.args[0] for n in self.nodes if isinstance(n, Reduce) and n.how in ("sum", "mean")]
+        summed = [
+            n.args[0] for n in self.nodes if isinstance(n, Reduce | Scatter) and n.how in ("sum", "mean")
+        ]
         # A term that a mask selects is still added.
         for term in summed:
             if is_call(term, "where") and self.uses[term] == 1 and any(map(is_zero, term.children[1:])):

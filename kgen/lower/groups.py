@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from kgen.dtypes import DType, unsigned_like
 from kgen.ir.bits import made_of_bits
-from kgen.ir.nodes import Input, Ordering, Scan, cast
+from kgen.ir.nodes import Input, Ordering, Scan, Scatter, cast
 from kgen.ir.scalars import Scalars
 from kgen.ir.shapes import Dim, Shapes
 from kgen.lower.inline import Inliner, View
 from kgen.lower.loops import simplify_loops
 from kgen.lower.nest import Buffer, Nest, Store, dense_strides, pitch
 from kgen.lower.puts import nest_of_writes
+from kgen.lower.tallies import Tallier
 from kgen.passes.partition import Group
 from kgen.passes.updates import Writes
 
@@ -35,7 +37,7 @@ def lower(
             lengths[-1] = pitch(lengths[-1], dtype)
         return dict(zip(dims, dense_strides(lengths), strict=True))
 
-    nests = []
+    nests: list[Nest] = []
     for group in groups:
         declared = {node.name: node.declared for node in group.nodes if isinstance(node, Input)}
         declared |= {name: output.axes for name, output in group.outputs.items()}
@@ -46,6 +48,9 @@ def lower(
             )
             whole, start = pieces.get(name, (name, 0))
             views[name] = View(Buffer(whole, dtype), steps, start)
+        if any(isinstance(node, Scatter) for node in group.nodes):
+            nests += map(simplify_loops, Tallier(group, shapes, scalars, views).nests(partial(_nest, group)))
+            continue
         inliner = Inliner(group, shapes, scalars, views)
         nest = nest_of_writes(group, inliner) if isinstance(group, Writes) else _nest(group, inliner)
         nests += [simplify_loops(nest)] if nest.stores else []

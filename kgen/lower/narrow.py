@@ -27,7 +27,18 @@ from kgen.ir.nodes import (
 from kgen.ir.ranges import Range, exact_range, within
 from kgen.ir.scalars import Scalars
 from kgen.lower.divisions import Divisions, Gpu
-from kgen.lower.nest import MAX_BATCH, Field, Fold, Nest, Pick, Position, Read, Scalar, Store, position
+from kgen.lower.nest import (
+    MAX_BATCH,
+    Field,
+    Fold,
+    Nest,
+    Pick,
+    Position,
+    Read,
+    Scalar,
+    Store,
+    position,
+)
 from kgen.lower.ranges import Ranges, updates
 
 

@@ -7,13 +7,14 @@ Its values are the graph's Const, Apply and Cast over new leaves. `image / 255` 
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from kgen.dtypes import INT64, DType
 from kgen.formulas import alike
-from kgen.ir.nodes import Node, Reducer, rewrite, walk
+from kgen.ir.cells import Cell
+from kgen.ir.nodes import TRUE, Node, Reducer, rewrite, walk
 from kgen.ir.ranges import Range
 from kgen.target import LINE_BYTES, PACK_BYTES
 
@@ -170,7 +171,7 @@ class Store(Node):
     buffer: Buffer
     at: Node
     value: Node
-    # Only a put has these, and its nest is a map.
+    # Only a put, whose nest is a map, and a Deposit have these.
     gather: Node | None = None
     guard: Node | None = None
 
@@ -181,6 +182,37 @@ class Store(Node):
     @property
     def loops(self) -> frozenset[str]:
         return self.axes if self.is_scattered else self.at.axes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Deposit(Store):
+    """Adds `value` to the cell `at + gather` where `guard` holds, at every point of the nest."""
+
+    gather: Node = TRUE
+    how: str = "sum"
+    # Which of the nest's kinds of cell.
+    number: int = 0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Total(Node):
+    """What was deposited in the cell `at` of kind `number`, or for a float's maximum `empty` if nothing."""
+
+    at: Node
+    number: int
+    empty: Node | None = None
+
+
+@dataclass(frozen=True)
+class Cells:
+    """What a scatter's two nests share. Its cells come in tables, and each entry stays within one."""
+
+    count: int
+    # The cells of one table, and its entries.
+    table: int
+    entries: int
+    kinds: tuple[Cell, ...]
+    names: tuple[str, ...]
 
 
 Access = Read | Store
@@ -196,6 +228,7 @@ class Nest:
     row: tuple[str, ...]
     stores: tuple[Node, ...]
     labels: Mapping[Node, str]
+    cells: Cells | None = field(default=None, kw_only=True)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -203,7 +236,7 @@ class Nest:
 
     @cached_property
     def accesses(self) -> list[Access]:
-        return [node for node in self.nodes if isinstance(node, Read | Store)]
+        return [node for node in self.nodes if isinstance(node, Read | Store) and type(node) is not Deposit]
 
     @cached_property
     def levels(self) -> dict[Node, int]:

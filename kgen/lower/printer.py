@@ -9,7 +9,21 @@ from collections.abc import Iterable
 from kgen.ir.nodes import Node, walk
 from kgen.ir.printer import ATOM, PRODUCT, SUM, Printer, Text, one_word, tupled
 from kgen.lower.loops import label_of
-from kgen.lower.nest import Access, Field, Fold, Nest, Pick, Position, Read, Scalar, Sorted, Store, position
+from kgen.lower.nest import (
+    Access,
+    Deposit,
+    Field,
+    Fold,
+    Nest,
+    Pick,
+    Position,
+    Read,
+    Scalar,
+    Sorted,
+    Store,
+    Total,
+    position,
+)
 
 
 def show_nest(nest: Nest) -> str:
@@ -41,6 +55,14 @@ class _NestPrinter(Printer):
                 return f"{self.element(node)} if {self.inside(guard, 1)} else 0", 0
             case Read():
                 return self.element(node), ATOM
+            case Deposit():
+                place = self.inside(node.gather, SUM) + f" + {self.inside(node.at)}" * bool(node.at.axes)
+                sign = "+=" if node.how == "sum" else "max="
+                test = f" if {self.inside(node.guard, 1)}" if node.guard else ""
+                return f"cells#{node.number + 1}[{place}] {sign} {self.inside(node.value)}{test}", 0
+            case Total():
+                total = f"cells#{node.number + 1}[{self.inside(node.at)}]"
+                return (f"{total} or {self.inside(node.empty)}", 1) if node.empty else (total, ATOM)
             case Store():
                 condition = f" if {self.inside(node.guard)}" if node.guard else ""
                 return f"{self.element(node)} = {self.inside(node.value)}{condition}", 0

@@ -24,6 +24,8 @@ class Costs:
     target: Target
     # For each input, the axis along which its elements are nearest in memory.
     contiguous: Mapping[str, str] = field(default_factory=dict)
+    # The schedule gives up repeatable bits for speed.
+    atomic: bool = False
 
     @cached_property
     def widths(self) -> Widths:

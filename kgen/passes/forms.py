@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kgen.dtypes import DType
-from kgen.ir.nodes import Node, Ordering, Reduce, RowOp, Scan
+from kgen.ir.nodes import Node, Ordering, Reduce, RowOp, Scan, Scatter
 from kgen.passes.costs import Costs
 
 Axes = frozenset[str]
@@ -30,7 +30,7 @@ class Form:
 
     parallel: Axes
     row: Axes = frozenset()
-    # The scan or ordering that the kernel is built around, if there is one.
+    # The scan, ordering or scatter that the kernel is built around, if there is one.
     lead: RowOp | None = None
     # Whether it also has results over `row` alone, which reduce over `parallel`.
     crosses: bool = False
@@ -46,7 +46,7 @@ class Form:
         return axes in (self.parallel, self.parallel | self.row) or (self.crosses and axes == self.row)
 
     def follows_lead(self, costs: Costs, node: RowOp) -> bool:
-        """Whether a scan runs the lead's way, or an ordering is of the lead's values."""
+        """Whether a scan runs the lead's way, an ordering is of its values, or a scatter has its indices."""
         lead, spanning = self.lead, costs.shapes.spanning
         if lead is None or node.over != lead.over or spanning(node.axes) != spanning(lead.axes):
             return False
@@ -54,6 +54,8 @@ class Form:
             return all(
                 getattr(node, key) == getattr(lead, key) for key in ("args", "where", "ranks", "descending")
             )
+        if isinstance(node, Scatter) and isinstance(lead, Scatter):
+            return (node.bins, node.indices) == (lead.bins, lead.indices)
         return isinstance(node, Scan) and isinstance(lead, Scan) and node.reverse == lead.reverse
 
 

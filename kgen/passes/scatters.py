@@ -7,9 +7,9 @@ sum(x * gain.at(b=index - 1, outside=0), over=n, where=keep, into=b, at=index - 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
 
 from kgen.dtypes import BOOL, INT64
+from kgen.ir.bounds import all_of
 from kgen.ir.nodes import (
     FALSE,
     TRUE,
@@ -36,8 +36,10 @@ from kgen.ir.program import Program
 from kgen.ir.ranges import within
 from kgen.passes.canonical import in_order
 from kgen.passes.costs import Costs
+from kgen.passes.scatter_methods import cheapest_method
 
-_EXTREMES = {"max": -math.inf, "min": math.inf}
+# The least side of a product's tiles, and the instructions that make an element of a one-hot factor.
+_TILE_SIDE, _ONE_HOT = 64, 16
 
 
 def find_scatters(program: Program, costs: Costs) -> Program:
@@ -49,10 +51,11 @@ def find_scatters(program: Program, costs: Costs) -> Program:
 
 
 def as_scatter(program: Program, costs: Costs, written: Reduce) -> Scatter | None:
-    if not costs.size(written.axes.union(written.over)) or terms_of(written):
+    if not costs.size(written.axes.union(written.over)):
         return None
-    node = _with_whole_mask(written)
-    masks = [_plain(mask) for mask in conjuncts(node.where)] if node.where else []
+    node = _with_whole_mask(costs, written)
+    tests = map(_plain, conjuncts(node.where) if node.where else [])
+    masks = [digit for test in tests for digit in _digits(costs, test, node.over)]
     indices: dict[str, Node] = {}
     rest: list[Node] = []
     for mask in in_order(program, masks):
@@ -72,16 +75,22 @@ def as_scatter(program: Program, costs: Costs, written: Reduce) -> Scatter | Non
         return None
     bins = tuple(axis for axis in program.axes if axis in indices)
     args, rest = (_in_own_bin(values, indices) for values in (node.args, rest))
-    where = reduce(_both, in_order(program, rest)) if rest else None
+    where = all_of(in_order(program, rest)) if rest else None
     at = tuple(indices[axis] for axis in bins)
-    return Scatter(node.dtype, node.how, tuple(args), node.over, where, node.empty, node.ddof, bins, at)
+    scatter = Scatter(node.dtype, node.how, tuple(args), node.over, where, node.empty, node.ddof, bins, at)
+    is_product = terms_of(written) and _product_cycles(scatter, costs) < cheapest_method(scatter, costs)[0]
+    return None if is_product else scatter
 
 
-def _both(a: Node, b: Node) -> Node:
-    return apply("logical_and", BOOL, a, b)
+def _product_cycles(scatter: Scatter, costs: Costs) -> float:
+    """As a matrix product, one of whose factors has a 1 for each entry, in the column of its bin."""
+    entries, bins = costs.size(scatter.batches.union(scatter.over)), costs.size(scatter.bins)
+    is_wide = costs.widths.holders(scatter.args[0])[0].size > 2
+    points = entries * max(bins, _TILE_SIDE) * max(costs.size(scatter.columns), _TILE_SIDE)
+    return costs.multiplying(points, is_wide) + costs.computing(entries * bins * _ONE_HOT)
 
 
-def _with_whole_mask(node: Reduce) -> Reduce:
+def _with_whole_mask(costs: Costs, node: Reduce) -> Reduce:
     """With every condition under which an element counts in `where=`."""
     value, empty = node.args[0], node.empty
     masks: list[Node] = []
@@ -89,13 +98,16 @@ def _with_whole_mask(node: Reduce) -> Reduce:
         value = _unmasked(value, masks)
     elif node.how == "any":
         value, masks = TRUE, [value]
-    elif node.how in _EXTREMES and is_call(value, "where"):
-        identity = constant(_EXTREMES[node.name], node.dtype) if node.dtype.is_float else None
+    while node.how in ("min", "max") and is_call(value, "where"):
         keep, yes, no = value.children
-        if identity in (yes, no) and (node.where is None or empty is identity):
-            value, keep = (yes, keep) if no is identity else (no, apply("logical_not", BOOL, keep))
-            masks, empty = [keep], identity
-    where = reduce(_both, masks, node.where or TRUE)
+        if isinstance(yes, Const):
+            keep, yes, no = apply("logical_not", BOOL, keep), no, yes
+        low, high = (-math.inf, math.inf) if yes.dtype.is_float else costs.widths.range(yes)
+        never_wins = isinstance(no, Const) and (no.value <= low if node.how == "max" else no.value >= high)
+        if not never_wins or ((node.where or masks) and empty is not no):
+            break
+        value, masks, empty = yes, [*masks, keep], no
+    where = all_of([node.where or TRUE, *masks])
     return replace(node, args=(value,), where=where, empty=empty) if masks else node
 
 
@@ -132,6 +144,22 @@ def _plain(mask: Node) -> Node:
         if is_call(is_negative, "less") and isinstance(sides[0], Index) and is_zero(sides[1]):
             return otherwise
     return mask
+
+
+def _digits(costs: Costs, mask: Node, over: Sequence[str]) -> list[Node]:
+    """`index == p * 8 + q` as `index // 8 == p` and `index % 8 == q`, if `q` stays below 8."""
+    span = costs.widths.range
+    for side, other in (mask.children, mask.children[::-1]) if is_call(mask, "equal") else ():
+        if side.dtype is not INT64 or side.axes & {*over} or span(side) == INT64.limits:
+            continue
+        sums = (side.children, side.children[::-1]) if is_call(side, "add") else [(side, constant(0))]
+        for scaled, low in sums:
+            for high, base in (scaled.children, scaled.children[::-1]) if is_call(scaled, "multiply") else ():
+                if high.axes and base.uniform and within(span(low), (0, span(base)[0] - 1)):
+                    parts = ((high, "floor_divide"), (low, "remainder"))
+                    tests = (apply("equal", BOOL, apply(how, INT64, other, base), x) for x, how in parts)
+                    return [digit for test in tests for digit in _digits(costs, test, over)]
+    return [mask]
 
 
 def _solutions(costs: Costs, mask: Node) -> Iterator[tuple[str, Node]]:

@@ -14,6 +14,7 @@ from kgen.schedule.maps import Map
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan
+from kgen.schedule.tallies import Tally
 from kgen.schedule.transposes import Tile
 from kgen.target import PACK_BYTES
 from kgen.tile.job import Job
@@ -32,7 +33,7 @@ def hindrances(job: Job, kernel: Kernel) -> Iterator[str]:
         yield from _of_product(job, tiling)
     elif find_product(job.nest):
         yield "The product misses tensor cores: it is too small or shallow for tiles, so it is a reduction."
-    if isinstance(tiling, Map | Tile | TeamReduce | TeamScan | ColumnScan):
+    if isinstance(tiling, Map | Tile | Tally | TeamReduce | TeamScan | ColumnScan):
         patches = reversed([part for part in parts_of(tiling) if isinstance(part, Patch) and part.run])
         packed: dict[Node, Patch] = {patch.access: patch for patch in patches}
         for access in (access for access in job.major if access.buffer.name in job.misalignment):

@@ -20,6 +20,7 @@ from kgen.schedule.puts import plan_contest
 from kgen.schedule.ragged import plan_ragged, ragged_span
 from kgen.schedule.reductions import plan_rows
 from kgen.schedule.scans import plan_scan
+from kgen.schedule.tallies import plan_cells
 from kgen.target import Target
 from kgen.tile.job import Job, Launch, Step
 from kgen.tile.kernel import Kernel
@@ -57,6 +58,10 @@ def plan(
 
 
 def _steps(job: Job, tag: str) -> Iterator[Step]:
+    if job.nest.cells:
+        launches, cells = plan_cells(job)
+        yield launches, {**_scratch_stored(job.nest, job.misalignment), **cells}
+        return
     if any(ragged_span(job, folds) for folds in job.nest.stages) and not skips_tiles(job, tag):
         yield from _steps_within_bounds(job, tag)
         return

@@ -2,18 +2,33 @@
 
 import math
 from dataclasses import dataclass, fields
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 
 import numpy as np
 
 from kgen.dtypes import FLOAT32, Array, DType
 from kgen.ir.functions import FUNCTIONS
-from kgen.ir.nodes import Apply, At, Cast, Node, Ordering, Put, Reduce, Reducer, RowOp, Scan, is_call
+from kgen.ir.nodes import (
+    Apply,
+    At,
+    Cast,
+    Node,
+    Ordering,
+    Put,
+    Reduce,
+    Reducer,
+    RowOp,
+    Scan,
+    Scatter,
+    is_call,
+    walk,
+)
 from kgen.ir.products import terms_of
 from kgen.verify import intervals, row_bounds
+from kgen.verify.bins import Bins
 from kgen.verify.intervals import Interval, anything, either, point, select
 from kgen.verify.orders import contenders, order_bounds, rank_ranges
-from kgen.verify.products import indicators_in, is_as_written, regrouped_total, subnormal_slack
+from kgen.verify.products import is_as_written, masks_in, regrouped_total, subnormal_slack
 from kgen.verify.puts import putting
 from kgen.verify.reducers import fold_bounds
 from kgen.verify.reference import Arguments
@@ -86,8 +101,10 @@ class _Bounder:
                 return self._at(node)
             case Put():
                 return self._put(node)
+            case Scatter():
+                return self._scatter(node)
             case RowOp():
-                return self._reduce(node).map(lambda part: self.grid.from_rows(node, part))
+                return self._reduce(node, *self._operands(node)).map(partial(self.grid.from_rows, node))
         assert isinstance(node, Apply)
         args, fusable = [self.values[arg] for arg in node.args], self.arguments.program.fusable
         if fusable.intersection(node.args):
@@ -119,12 +136,39 @@ class _Bounder:
         certain = reduce(np.logical_and, (span.is_point for span in (mask, *spans)))
         return select(self.grid.rows(certain, node.kept, node.over).all(-1), value, anything(node.dtype))
 
-    def _reduce(self, node: RowOp) -> Interval:
+    def _operands(self, node: RowOp) -> tuple[list[Interval], Interval]:
         def rows(value: Interval) -> Interval:
             return value.map(lambda part: self.grid.rows_of(node, part))
 
         args = [rows(self.values[arg]) for arg in node.args]
         mask = rows(self.values[node.where] if node.where else point(self.grid.scalar(np.array(True))))
+        if node.how in ("sum", "mean") and args[0].is_float:
+            for condition, hides in masks_in(node.args[0]):
+                may_hide = self.values[condition].high if hides else ~self.values[condition].low
+                zero = intervals.union(args[0], point(np.array(0.0)))
+                args[0] = select(self.grid.rows_of(node, may_hide), zero, args[0])
+        return args, mask
+
+    def _scatter(self, node: Scatter) -> Interval:
+        spans = [self.values[index] for index in node.indices]
+        (args, mask), bins = self._operands(node), Bins(self.grid, node, [span.low for span in spans])
+        if not (all(span.is_point.all() for span in spans) and (mask.is_point.all() or not node.gives_index)):
+            for part in walk([meaning := node.as_mask()], lambda n: n.uniform or n in self.values):
+                self.values[part] = self._known(part)
+            return self.values[meaning]
+        batches, parts = list(bins.batches()), []
+        for batch in batches:
+            selected = intervals.interval(*(batch.rows(end) & batch.present for end in (mask.low, mask.high)))
+            found = self._reduce(node, [arg.map(batch.rows) for arg in args], selected).map(np.ravel)
+            if node.gives_index:
+                placed = intervals.interval(batch.positions(found.low), batch.positions(found.high))
+                found = select(selected.low.any(-1), placed, found)
+            parts.append((found.low, found.high, found.maybe_nan))
+        return Interval(
+            *(self.grid.from_rows(node, bins.joined(batches, own)) for own in zip(*parts, strict=True))
+        )
+
+    def _reduce(self, node: RowOp, args: list[Interval], mask: Interval) -> Interval:
         x, how, dtype = args[0], node.how, node.dtype
         if isinstance(how, Reducer):
             return fold_bounds(self.arguments, how, args, mask, dtype, isinstance(node, Scan))
@@ -141,7 +185,7 @@ class _Bounder:
             if node.into:
                 counts, empty = (value.map(lambda part: part[..., None]) for value in (counts, empty))
             return either(intervals.interval(counts.low > ranks, counts.high > ranks), found, empty)
-        assert isinstance(node, Reduce)
+        assert isinstance(node, Reduce | Scatter)
         if how in ("var", "std"):
             variance = row_bounds.variance(
                 x, mask, self.values[node.ddof] if node.ddof else point(np.array(0.0)), dtype
@@ -150,14 +194,14 @@ class _Bounder:
         if how in ("argmin", "argmax"):
             winners = row_bounds.winners(x, mask, smallest=how == "argmin")
             found = row_bounds.index_range(winners)
-            if node.where is None:
+            if node.where is None and isinstance(node, Reduce):
                 self.rank_ranges[node] = np.where(winners, 0, 1), np.zeros(winners.shape, np.int64)
         elif how in ("min", "max", "all", "any"):
             found = row_bounds.extreme(x, mask, smallest=how in ("min", "all"))
         else:
             return (
                 self._total(node, x, mask)
-                if how in ("sum", "mean") and x.is_float
+                if how in ("sum", "mean") and x.is_float and isinstance(node, Reduce)
                 else _ARITHMETIC[how](x, mask, dtype)
             )
         selects = intervals.interval(mask.low.any(-1), mask.high.any(-1))
@@ -166,9 +210,6 @@ class _Bounder:
     def _total(self, node: Reduce, x: Interval, mask: Interval) -> Interval:
         """A sum or a mean of floats as it is written, or as the compiler is free to take it."""
         dtype, value, terms = node.dtype, node.args[0], terms_of(node)
-        for indicator in indicators_in(value):
-            hidden = self.grid.rows_of(node, self.values[indicator].low == 0)
-            x = select(hidden, intervals.union(x, point(np.array(0.0))), x)
         if terms and dtype is FLOAT32 and is_call(value, "multiply"):
             sizes = [self.values[factor].magnitude for factor in value.children]
             slack = self.grid.rows_of(node, subnormal_slack(value.children, sizes))

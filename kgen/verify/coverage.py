@@ -16,6 +16,7 @@ from kgen.schedule.puts import Claim, InOrder, LastWins
 from kgen.schedule.ragged import RaggedRows, ShortRows
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan
+from kgen.schedule.tallies import Tally, TallyLoops
 from kgen.schedule.transposes import SkewedTile
 from kgen.tile.combining import InGroups
 from kgen.tile.kernel import Kernel
@@ -46,6 +47,8 @@ PATHS = (
     "picked matrices", "erased steps", "sections of a depth", "grouped rows", "discarded tiles",
     "drawn tiles",
     "stored pairs", "reduced pairs", "ranked pairs", "deep pairs", "shallow pairs", "pairs in parts",
+    "private cells", "copied cells", "sliced cells", "hot cells", "runs of entries",
+    "settle", "cells in parts",
     "sorted rows", "lanes along rows", "lanes across rows", "threads in a row", "threads on rows",
     "turned in the cache", "combined in pairs",
     "last wins in a block", "claims in a table", "claims in a hash table", "writes in order", "in place",
@@ -122,6 +125,12 @@ def paths(kernel: Kernel) -> Iterator[str]:
         yield "sorted rows" if tiling.order else f"lanes {'along' if tiling.along else 'across'} rows"
         yield from ["turned in the cache"] * bool(tiling.turn) + ["combined in pairs"] * bool(tiling.levels)
         yield "threads in a row" if tiling.shares_rows else "threads on rows"
+    elif isinstance(tiling, Tally):
+        yield "hot cells" if tiling.hot else "private cells"
+        yield from ["copied cells"] * (tiling.copies > 1) + ["sliced cells"] * (tiling.slices > 1)
+        yield from ["runs of entries"] * tiling.runs
+    elif isinstance(tiling, TallyLoops):
+        yield "cells in parts"
     elif isinstance(tiling, PairTiles):
         yield f"{'ranked' if tiling.order else 'reduced' if tiling.sweeps else 'stored'} pairs"
         yield f"{'deep' if tiling.depth else 'shallow'} pairs"

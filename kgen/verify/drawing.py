@@ -80,6 +80,13 @@ TOY = {
     "cached_bytes": 4096,
     "clustered_steps": 1,
     "clustered_rows": 1,
+    "tally_bytes": 8192,
+    "owned_entries": 16,
+    "heavy_entries": 256,
+    "hot_cells": 8,
+    "hot_entries": 1024,
+    "tally_loss": 1e4,
+    "core_cache_bytes": 256,
     "lanes_along": 4,
     "lanes_across": 16,
     "batch_steps": 4,
@@ -100,7 +107,7 @@ _TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (
     {"held_elements": 4, "held_threads": 32, "most_threads": 32, "max_cluster": 1},
     {"block_batches": 1, "across_bytes": 64},
     {"tile_elements": 256, "shared_bytes": 4096},
-    {"reduce_bytes": 32, "map_bytes": 64},
+    {"reduce_bytes": 32, "map_bytes": 64, "tally_bytes": 256},
     {"reduce_bytes": 16, "scan_bytes": 8, "batched_registers": 8},
 )
 

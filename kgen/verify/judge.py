@@ -40,7 +40,7 @@ class Judge:
     @classmethod
     def of(cls, call: Call) -> "Judge":
         """The judge of a call whose arrays are on the host."""
-        return cls(Arguments(call.program, call.shapes, call.scalars, call.arrays))
+        return cls(Arguments(call.program, call.shapes, call.scalars, call.arrays).by_bins())
 
     @cached_property
     def allowed(self) -> list[Allowed]:

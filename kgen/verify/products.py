@@ -24,16 +24,22 @@ def is_as_written(node: Reduce, terms: Sequence[Term]) -> bool:
     return [*terms] == [Term(node.over, factors)] and all({*node.over} <= factor.axes for factor in factors)
 
 
-def indicators_in(term: Node) -> list[Node]:
-    """The masks that are factors of a term. Where one is 0 the term may be left out, even if it is NaN."""
+def masks_in(term: Node) -> list[tuple[Node, bool]]:
+    """The masks that can make a factor of a term zero, each with the truth at which it does.
+
+    There the term may be left out, even if it is NaN.
+    """
     found, pending = [], [term]
     for node in pending:
-        if is_call(node, "multiply"):
-            pending += [factor for factor in node.children if factor not in pending]
+        inner: Sequence[Node] = ()
+        if is_indicator(node):
+            found.append((node.children[0], False))
         elif is_call(node, "where") and any(map(is_zero, node.children[1:])):
-            pending += node.children[1:]
-        elif is_indicator(node):
-            found.append(node)
+            found.append((node.children[0], not is_zero(node.children[2])))
+            inner = node.children[1:]
+        elif is_call(node, "multiply", "negative", "divide") or isinstance(node, Cast):
+            inner = node.children[: 1 + is_call(node, "multiply")]
+        pending += [factor for factor in inner if factor not in pending and not factor.uniform]
     return found
 
 

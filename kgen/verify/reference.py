@@ -1,7 +1,7 @@
 """Evaluates a Program in NumPy. It shares nothing with the compiler past the typed graph."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,6 +30,7 @@ from kgen.ir.program import Output
 from kgen.ir.scalars import Scalars
 from kgen.ir.shapes import Shapes
 from kgen.lang.program import BoundSpec
+from kgen.verify.bins import Bins, as_written_scatter
 from kgen.verify.grid import Grid
 from kgen.verify.orders import ordered
 from kgen.verify.puts import putting
@@ -54,6 +55,10 @@ class Arguments:
     @property
     def nodes(self) -> list[Node]:
         return walk((output.value for output in self.program.outputs.values()), lambda node: node.uniform)
+
+    def by_bins(self) -> "Arguments":
+        """The same call, with its large scatters in a form that needs no mask of entries by bins."""
+        return replace(self, program=self.program.rewritten(lambda _, n: as_written_scatter(n, self.shapes)))
 
     def leaf(self, node: Node) -> Array | None:
         """The value of a node that has no operands to wait for."""
@@ -99,12 +104,9 @@ class Evaluator:
             put = putting(self.grid, node, [self.values[index] for index in node.indices], mask)
             return put(self.values[node.value], self.values[node.new])
         if isinstance(node, Scatter):
-            for part in walk([meaning := node.as_mask()], lambda n: n.uniform or n in self.values):
-                if part not in self.values:
-                    self.values[part] = self.typed(self._evaluate(part), part.dtype)
-            return self.values[meaning]
+            return self.grid.from_rows(node, self._scatter(node))
         if isinstance(node, RowOp):
-            return self.grid.from_rows(node, self._reduce(node))
+            return self.grid.from_rows(node, self._reduce(node, *self.operands(node)))
         return self.scalar(node, self.values)
 
     def scalar(self, node: Node, values: Mapping[Node, Array]) -> Array:
@@ -128,8 +130,21 @@ class Evaluator:
         *args, mask = (self.grid.rows_of(node, v) for v in (*(self.values[a] for a in node.args), mask))
         return args, mask
 
-    def _reduce(self, node: RowOp) -> Array:
-        args, mask = self.operands(node)
+    def _scatter(self, node: Scatter) -> Array:
+        (args, mask), bins = (
+            self.operands(node),
+            Bins(self.grid, node, [self.values[i] for i in node.indices]),
+        )
+        batches, parts = list(bins.batches()), []
+        for batch in batches:
+            selected = batch.rows(mask) & batch.present
+            found = self._reduce(node, [batch.rows(arg) for arg in args], selected).reshape(-1)
+            parts.append(
+                np.where(selected.any(-1), batch.positions(found), found) if node.gives_index else found
+            )
+        return bins.joined(batches, parts)
+
+    def _reduce(self, node: RowOp, args: list[Array], mask: Array) -> Array:
         if isinstance(node.how, Reducer):
             return (
                 self.scan(node.how, args, mask) if isinstance(node, Scan) else self.fold(node.how, args, mask)
@@ -147,7 +162,7 @@ class Evaluator:
                 if node.into
                 else np.where(count > 0, found, empty)
             )
-        assert isinstance(node, Reduce)
+        assert isinstance(node, Reduce | Scatter)
         match node.how:
             case "sum":
                 return self._sum(x, mask)
@@ -289,6 +304,7 @@ class Jittered(Evaluator):
 
 
 def reference(arguments: Arguments) -> list[Array]:
+    arguments = arguments.by_bins()
     evaluator = Evaluator(arguments)
 
     def stored(name: str, output: Output, values: Array) -> Array:

@@ -88,6 +88,16 @@ KGEN_ATOMIC(atomicAdd, old + value)
 KGEN_ATOMIC(atomicMax, old > value ? old : value)
 KGEN_ATOMIC(atomicInc, old >= value ? 0 : old + 1)
 KGEN_ATOMIC(atomicExch, value)
+KGEN_ATOMIC(atomicOr, old | value)
+KGEN_UNCHECKED unsigned atomicCAS_now(unsigned* cell, unsigned expected, unsigned value) {
+  const unsigned old = *cell;
+  if (old == expected) *cell = value;
+  return old;
+}
+inline unsigned atomicCAS(unsigned* cell, unsigned expected, unsigned value) {
+  kgen::kgen_atomic(cell, sizeof *cell);
+  return atomicCAS_now(cell, expected, value);
+}
 
 template <typename T>
 KGEN_UNCHECKED T atomicCAS_now(T* cell, T expected, T value) {

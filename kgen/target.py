@@ -174,6 +174,8 @@ class Target:
     # estimated to take less than this many times as long as another way.
     pair_side: int = 8
     pair_loss: float = 1
+    # A map stores a matrix of pairs if each reads no more elements than this along its depth.
+    mapped_operands: int = 6
     # The most registers that a thread's pairs take, and the most terms or plain columns staged at a step.
     pair_registers: int = 224
     staged_terms: int = 32

@@ -32,3 +32,10 @@ def of_functions(writer, depth):
         keep = writer.condition(0)
         return replace(x, text=f"{text}, where={keep.text})", kind="float", axes=x.axes | keep.axes)
     return replace(x, text=f"{text})", kind="float")
+
+
+def counted_bits(choose, a, b):
+    """A sum that can take several words at a time."""
+    dtype, operator = choose.pick(["uint8", "int16", "uint32", "int64"]), choose.pick(["^", "& ~", "|", "-"])
+    word = f"{dtype}({a.text}) {operator} {dtype}({b.text})"
+    return replace(a, text=f"sum(bitwise_count({word}), over=k)", kind="int", axes=(a.axes | b.axes) - {"k"})

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from kgen.dtypes import DTYPES
 from kgen.ir.functions import FORMULAS, FUNCTIONS, Rule
 from kgen.verify.choices import Choices
-from tests.random_functions import AXIS_FUNCTIONS, of_functions
+from tests.random_functions import AXIS_FUNCTIONS, counted_bits, of_functions
 
 REAL = [name for name, f in FUNCTIONS.items() if f.public and f.arity == 1 and f.rule is Rule.REAL]
 BINARY = [name for name, f in FUNCTIONS.items() if f.public and f.arity == 2 and f.rule is Rule.REAL]
@@ -415,6 +415,7 @@ def pair_specs(draw):
     extra = Term("extra", kind, frozenset(axes))
     pair = joined(choose.pick(["({} - {})", "({} + {})", "maximum({}, {})"]), *sides)
     total = Writer(choose, ["i", "j", "k"], [extra, pair]).reduced(pair, ["k"])
+    total = counted_bits(choose, *sides) if choose.chance(0.15) else total
     named = Term("total", total.kind, total.axes)
     writer = Writer(choose, ["i", "j"], [named] + [extra] * ("k" not in axes or choose.chance(0.3)))
     last = joined("({} + {})", named, writer.term(choose.pick([0, 0, 1])))

@@ -194,3 +194,9 @@ def test_operands_that_no_pairs_share_are_left_to_reductions():
     op = spec("T[m]", SQUARES, {"a": "T[m, k]", "b": "T[k]"})
     planned = plan(op, array("float32", 4096, 4096), array("float32", 4096))
     assert not isinstance(planned.kernels[0].tiling, PairTiles)
+
+
+@pytest.mark.parametrize(("depth", "is_tiled"), [(3, False), (4, True), (8, True)])
+def test_a_short_depth_is_tiled_once_a_map_would_wait_for_its_loads(depth, is_tiled):
+    (kernel,) = plan(DISTANCES, *[array("float32", 8192, depth)] * 2).kernels
+    assert isinstance(kernel.tiling, PairTiles) == is_tiled

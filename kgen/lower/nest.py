@@ -115,6 +115,10 @@ class Fold(Node):
     bounded: str | None = None
     bounds: tuple[Node, ...] = ()
 
+    def is_builtin(self, name: str) -> bool:
+        # Only built-in reducers have sweeps, so a user's own `sum` is not mistaken for ours.
+        return self.reducer.name == name and bool(self.reducer.sweeps)
+
     def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
         return inherited if self.running else inherited - set(self.loops)
 

@@ -32,8 +32,7 @@ def merge_exponential_sums(nest: Nest) -> Nest:
 
 
 def _is(fold: Fold, name: str, arg: Node) -> bool:
-    # Only built-in reducers have sweeps, so a user's own `sum` is not mistaken for ours.
-    return fold.reducer.name == name and bool(fold.reducer.sweeps) and fold.args == (arg,)
+    return fold.is_builtin(name) and fold.args == (arg,)
 
 
 def _is_maximum(peak: Node, x: Node, beside: Fold) -> bool:

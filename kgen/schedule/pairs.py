@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from kgen.ir.nodes import Node, walk
+from kgen.lower.bit_counts import with_fewer_counts
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Buffer, Fold, Nest, Read
 from kgen.lower.pairs import Loops, Pairs, find_pairs
@@ -93,6 +94,12 @@ def best_register_tile(job: Job) -> RegisterTile | None:
     return min(paying, key=rank, default=None)
 
 
+def with_fewer_bit_counts(job: Job) -> Job:
+    """Counting bits is slower than memory only where each word is used many times."""
+    nest = with_fewer_counts(job.nest, job.scalars, job.misalignment) if _reuses_loads(job) else job.nest
+    return job if nest is job.nest else job.with_nest(nest)
+
+
 def _reuses_loads(job: Job) -> bool:
     """A quick test that turns nearly every other nest away."""
     nest, target = job.nest, job.target
@@ -108,14 +115,20 @@ def _suits_tiles(job: Job, pairs: Pairs) -> bool:
         return False
     if nest.points(pairs.unrolled) > target.unrolled_points or 0 in nest.extents.values():
         return False
-    # A short depth is better unrolled: in a sweep, or else in a map, which is as fast as its stores.
-    if pairs.depth and nest.points(pairs.depth) <= target.short_loop:
+    if pairs.depth and _is_better_unrolled(job, pairs):
         return False
     if order := nest.sorted:
         wanted = nest.points(order.rank.axes) if order.rank else math.inf
         if not order.descending or wanted > WARP or nest.points(nest.row) <= target.select_length:
             return False
     return not _suits_tensor_cores(job, pairs)
+
+
+def _is_better_unrolled(job: Job, pairs: Pairs) -> bool:
+    """A short depth is: in a sweep, or else in a map that loads so little that its stores set its speed."""
+    target, depth = job.target, job.nest.points(pairs.depth)
+    reads = sum(isinstance(n, Read) and not n.axes.isdisjoint(pairs.depth) for n in walk(pairs.term_work))
+    return depth <= target.short_loop and (pairs.sweeps or depth * reads <= target.mapped_operands)
 
 
 def _suits_tensor_cores(job: Job, pairs: Pairs) -> bool:

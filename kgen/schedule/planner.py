@@ -14,7 +14,7 @@ from kgen.schedule.crossings import plan_crossing
 from kgen.schedule.long_sorts import plan_order
 from kgen.schedule.loops import plan_loops
 from kgen.schedule.maps import plan_map, plan_plain
-from kgen.schedule.pairs import best_register_tile, plan_pairs, split_unfused_pairs
+from kgen.schedule.pairs import best_register_tile, plan_pairs, split_unfused_pairs, with_fewer_bit_counts
 from kgen.schedule.products import plan_products, skips_tiles, split_unfused_product, with_masked_products
 from kgen.schedule.puts import plan_contest
 from kgen.schedule.ragged import plan_ragged, ragged_span
@@ -65,7 +65,7 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
     if any(ragged_span(job, folds) for folds in job.nest.stages) and not skips_tiles(job, tag):
         yield from _steps_within_bounds(job, tag)
         return
-    job = with_masked_products(job, tag)
+    job = with_fewer_bit_counts(with_masked_products(job, tag))
     nest = job.nest
     stored = _scratch_stored(nest, job.misalignment)
 

@@ -43,10 +43,23 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=["cpu", "emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def run(request):
+    """As `call`, and on the CPU too."""
+    return (
+        (lambda op, *args, **keywords: op(*args, **keywords))
+        if request.param == "cpu"
+        else _caller(request.param)
+    )
+
+
 @pytest.fixture
 def call(device):
     """Calls an op with NumPy arguments on each device, keeping their strides and alignment."""
+    return _caller(device)
 
+
+def _caller(device):
     def on_gpu(op, *args, **keywords):
         mirror = Mirror()
 

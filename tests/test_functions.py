@@ -20,16 +20,6 @@ from tests.helpers import SPAN, array, assert_equal, formula, plan
 F = np.float32
 
 
-@pytest.fixture(params=["cpu", "emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
-@pytest.fixture
-def run(device, call):
-    return (lambda op, *args, **keywords: op(*args, **keywords)) if device == "cpu" else call
-
-
 def program_of(op):
     return show(typical_program(op.spec))
 

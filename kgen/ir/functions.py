@@ -77,6 +77,28 @@ def _sigmoid(x: Array) -> Array:
     return np.asarray(np.where(x < 0, small, 1) / (1 + small))
 
 
+def _softplus(x: Array) -> Array:
+    return np.asarray(np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))))
+
+
+def _hardsigmoid(x: Array) -> Array:
+    return np.asarray(np.clip(x + 3, 0, 6) / 6)
+
+
+def _selu(x: Array) -> Array:
+    return np.where(x > 0, 1.0507009873554805 * x, 1.7580993408473768 * np.expm1(x))
+
+
+def _gelu_tanh(x: Array) -> Array:
+    scale, cubic = np.longdouble("1.5957691216057307117598"), np.longdouble("0.044715")
+    return np.asarray(np.maximum(x, -1000) * _sigmoid(scale * x * (1 + cubic * x * x)))
+
+
+def _extended(function: Callable[..., Array]) -> Callable[..., Array]:
+    """For a function whose tail would magnify the roundings inside it."""
+    return lambda *args: np.asarray(function(*(x.astype(np.longdouble) for x in args))).astype(args[0].dtype)
+
+
 def _least_corrected(b: Array, reciprocal: Array) -> Array:
     return np.where(np.abs(b) <= 2.0**126, np.abs(reciprocal) * 2.0**-100 + 2.0**-125, np.nan)
 
@@ -160,8 +182,10 @@ _TABLE = [
     Function("isfinite", 1, Rule.PREDICATE, np.isfinite, "isfinite"),
     Function("arctan2", 2, Rule.REAL, np.arctan2, "atan2{f}", ulps=3),
     Function("hypot", 2, Rule.REAL, np.hypot, "hypot{f}", ulps=3),
+    Function("logaddexp", 2, Rule.REAL, _extended(np.logaddexp), "logaddexp", ulps=5),
     _real("sqrt", np.sqrt, "sqrt{f}", 0, 0),
     _real("rsqrt", lambda x: 1 / np.sqrt(x), "rsqrt{f}", 2, -0.0, 0.0),
+    _real("cbrt", np.cbrt, "cbrt{f}", 1),
     _real("exp", np.exp, "exp{f}", 2),
     _real("exp2", np.exp2, "exp2{f}", 2),
     _real("expm1", np.expm1, "expm1{f}", 1),
@@ -175,13 +199,24 @@ _TABLE = [
     _real("arcsin", np.arcsin, "asin{f}", 2, -1, 1),
     _real("arccos", np.arccos, "acos{f}", 2, -1, 1),
     _real("arctan", np.arctan, "atan{f}", 2),
+    _real("sinh", np.sinh, "sinh{f}", 3),
+    _real("cosh", np.cosh, "cosh{f}", 3, 0),
     _real("tanh", np.tanh, "tanh{f}", 2),
+    _real("arcsinh", np.arcsinh, "arcsinh", 4),
+    _real("arccosh", np.arccosh, "arccosh", 4, 1),
+    _real("arctanh", np.arctanh, "arctanh", 3, -1, 1),
     _real("erf", _erf, "erf{f}", 2),
+    _real("erfc", _erfc, "complementary_erf", 7),
     _real("elu", lambda x: np.where(x > 0, x, np.expm1(x)), "elu", 1),
     _real("sigmoid", _sigmoid, "sigmoid", 4),
-    _real("softplus", lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))), "softplus", 4),
+    _real("softplus", _softplus, "softplus", 4),
     _real("silu", lambda x: x * _sigmoid(x), "silu", 5, -1.2784645427610738, -1e4),
     _real("gelu", lambda x: x / 2 * _erfc(-x * math.sqrt(0.5)), "gelu", 8, -0.7517915246935645, -1e4),
+    _real("gelu_tanh", _extended(_gelu_tanh), "gelu_tanh", 6, -0.7524614220710163),
+    _real("mish", lambda x: np.maximum(x, -1000) * np.tanh(_softplus(x)), "mish", 5, -1.1924312145154952),
+    _real("selu", _selu, "selu", 3),
+    _real("hardsigmoid", _hardsigmoid, "hardsigmoid", 2),
+    _real("hardswish", lambda x: np.maximum(x, -3) * _hardsigmoid(x), "hardswish", 3, -1.5),
     # What lowering turns the above into, where it can prove more.
     _operator("fma", 3, Rule.REAL, lambda a, b, c: a * b + c, "fma{f}"),
     _operator("quotient", 2, Rule.SHIFT, np.floor_divide, "/"),

@@ -214,7 +214,9 @@ def _float_call(function: Function, args: Sequence[Interval], dtype: DType, exac
     elif name == "remainder":
         whole = _corners(np.floor_divide, args, turns)
         trusted = (whole.low == whole.high) & (whole.magnitude < 2.0 ** (dtype.precision - 2))
-    if function.ulps:
+    if name == "logaddexp":
+        result = _approximate_logaddexp(function, result, args, dtype)
+    elif function.ulps:
         result = select(
             x.magnitude == 0 if name == "exp" else np.array(False),
             result,
@@ -223,10 +225,14 @@ def _float_call(function: Function, args: Sequence[Interval], dtype: DType, exac
     return select(exact | trusted, result, anything(dtype))
 
 
+def _ulps(function: Function, dtype: DType) -> int:
+    return function.ulps + _TWIN_ULPS * (dtype is FLOAT64)
+
+
 def _approximate(function: Function, truth: Interval, x: Interval, dtype: DType) -> Interval:
-    ulps: Array | float = function.ulps + _TWIN_ULPS * (dtype is FLOAT64)
+    ulps: Array | float = _ulps(function, dtype)
     floor: Array | float = 0.0
-    if function.name in ("silu", "gelu"):
+    if function.name in ("silu", "gelu", "gelu_tanh", "mish"):
         # x multiplies the error of a factor that has become subnormal.
         floor = np.minimum(x.magnitude, 1e3) * ulps * dtype.tiniest
     if function.name == "gelu":
@@ -237,6 +243,17 @@ def _approximate(function: Function, truth: Interval, x: Interval, dtype: DType)
         for end in (truth.low, truth.high)
     )
     return cast(widened(truth, below, above), dtype)
+
+
+def _approximate_logaddexp(
+    function: Function, truth: Interval, args: Sequence[Interval], dtype: DType
+) -> Interval:
+    """It adds a logarithm to the larger operand, and where the two cancel the logarithm's error remains."""
+    term = np.nan_to_num(np.clip(truth.high - np.maximum(args[0].low, args[1].low), 0, np.log(2)))
+    below, above = (
+        _ulps(function, dtype) * ulp(np.maximum(np.abs(end), term), dtype) for end in (truth.low, truth.high)
+    )
+    return cast(interval(truth.low - below, truth.high + above, truth.maybe_nan), dtype)
 
 
 def unrounded_product(a: Interval, b: Interval, dtype: DType) -> Interval:

@@ -41,15 +41,19 @@ KGEN_UNARY(fabs) KGEN_UNARY(floor) KGEN_UNARY(ceil) KGEN_UNARY(rint) KGEN_UNARY(
 KGEN_UNARY(exp) KGEN_UNARY(exp2) KGEN_UNARY(expm1)
 KGEN_UNARY(log) KGEN_UNARY(log2) KGEN_UNARY(log10) KGEN_UNARY(log1p)
 KGEN_UNARY(sin) KGEN_UNARY(cos) KGEN_UNARY(tan) KGEN_UNARY(asin) KGEN_UNARY(acos) KGEN_UNARY(atan)
-KGEN_UNARY(tanh) KGEN_UNARY(erf) KGEN_UNARY(erfc)
+KGEN_UNARY(sinh) KGEN_UNARY(cosh) KGEN_UNARY(tanh) KGEN_UNARY(asinh) KGEN_UNARY(acosh) KGEN_UNARY(atanh)
+KGEN_UNARY(cbrt) KGEN_UNARY(erf) KGEN_UNARY(erfc)
 KGEN_BINARY(pow) KGEN_BINARY(atan2) KGEN_BINARY(hypot) KGEN_BINARY(fmod) KGEN_BINARY(copysign)
 
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline double __dmul_rn(double a, double b) { return a * b; }
 inline double widen_here(float x) { return x; }
 inline float rough_reciprocal(float x) { return 1 / x; }
+inline float rough_sqrt(float x) { return sqrtf(x); }
+inline float rough_log2(float x) { return log2f(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float rsqrtf(float x) { return rsqrt(x); }
 

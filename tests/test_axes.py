@@ -341,22 +341,24 @@ def test_a_plan_never_comes_to_rest_on_a_float_param(call):
     assert [call(op, x, gain=gain)[0] for gain in (1.0, 3.0, 9.0)] == [2, 4, 0]
 
 
-@pytest.mark.parametrize(("stride", "taps"), [(2, 4), (2, 3), (2, 2), (3, 7)])
-def test_a_transposed_convolution_runs_over_its_residues(device, stride, taps):
+@pytest.mark.parametrize(("stride", "taps", "short"), [(2, 4, 0), (2, 3, 1), (2, 2, 0), (3, 7, 0), (3, 4, 1)])
+def test_a_transposed_convolution_runs_over_its_residues(device, stride, taps, short):
     window = f"where((p + 1 - r) % {stride} == 0, x.at(h=(p + 1 - r) // {stride}, outside=0), 0)"
     op = formula(
         f"sum({window} * w, over=(c, r))",
         "float32[o, p]",
         x="float32[c, h]",
         w="float32[c, o, r]",
-        sizes={"p": f"size(h) * {stride}"},
+        sizes={"p": f"size(h) * {stride} - {short}"},
     )
     x, w = whole_numbers("float32", 16, 24), whole_numbers("float32", 16, 8, taps)
     expected = np.zeros((8, 24 * stride + taps))
     for r in range(taps):
         expected[:, r : r + 24 * stride : stride] += w[:, :, r].T @ x
-    np.testing.assert_array_equal(on_both(device, op, x=x, w=w), expected[:, 1 : 1 + 24 * stride])
-    assert "==" not in planned_for(op, x, w)
+    np.testing.assert_array_equal(
+        on_both(device, op, PIECES_ARE_FREE, x=x, w=w), expected[:, 1 : 1 + 24 * stride - short]
+    )
+    assert "==" not in planned_for(op, array("float32", 256, 4096), array("float32", 256, 256, taps))
 
 
 def test_torch_traces_compound_dimensions_with_dynamic_shapes():

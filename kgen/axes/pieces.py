@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from kgen.axes.algebra import ZERO, minus, plus
+from kgen.axes.algebra import ZERO, minus, over, plus, times
 from kgen.axes.frame import Frame
 from kgen.axes.substitution import substituted
 from kgen.dtypes import INT64
@@ -28,7 +28,7 @@ _GUARDED, _UNALIGNED = 1.5, 2.4
 
 def cut_into_pieces(frame: Frame, axis: str) -> Frame:
     seams = _Seams.of(frame, axis)
-    if not seams or not frame.is_plain(axis):
+    if not seams:
         return frame
     edges = _edges(frame, axis, [test.children[1] for test in seams.tests])
     size, target = frame.shapes.sizes[axis], frame.target
@@ -42,6 +42,13 @@ def cut_into_pieces(frame: Frame, axis: str) -> Frame:
         edges, seams = [constant(edge) for edge in range(0, size + 1, run)], _Seams.of(frame, axis)
     edges = _quickest(frame, seams, edges, step) if seams else []
     return _cut(frame, seams, edges) if seams and len(edges) > 2 else frame
+
+
+def without_remainder(frame: Frame, axis: str, divisor: Node) -> Frame | None:
+    """With the last few points of each output as a piece, so that the divisor divides the rest."""
+    length = frame.length(axis)
+    seams = _Seams.around(frame, axis, [Index(INT64, axis)], tests=[])
+    return _cut(frame, seams, [ZERO, times(over(length, divisor), divisor), length]) if seams else None
 
 
 def _run(size: int, step: int, target: Target) -> int | None:
@@ -63,17 +70,20 @@ class _Seams:
 
     @classmethod
     def of(cls, frame: Frame, axis: str) -> "_Seams | None":
-        """None if something reduces or moves along the axis, and would work the parts out a second time."""
-        program, index = frame.program, Index(INT64, axis)
-        less = (node for node in program.nodes if is_call(node, "less"))
+        index, less = Index(INT64, axis), (node for node in frame.program.nodes if is_call(node, "less"))
         tests = [node for node in less if node.children[0] is index and node.children[1].uniform]
-        nodes = set(tests)
+        return cls.around(frame, axis, tests, tests)
+
+    @classmethod
+    def around(cls, frame: Frame, axis: str, roots: Iterable[Node], tests: Iterable[Node]) -> "_Seams | None":
+        """None if something reduces or moves along the axis, and would work the parts out a second time."""
+        program, nodes = frame.program, set(roots)
         for node in (node for node in program.nodes if not nodes.isdisjoint(node.children)):
             if not _keeps(node, axis):
                 return None
             nodes.add(node)
         outputs = {name: output for name, output in program.outputs.items() if output.value in nodes}
-        return cls(axis, dict.fromkeys(tests), nodes, outputs) if outputs else None
+        return cls(axis, dict.fromkeys(tests), nodes, outputs) if outputs and frame.is_plain(axis) else None
 
     def within(self, frame: Frame, roots: Iterable[Node], index: Node) -> dict[Node, Node]:
         """The values at an index, without the parts that it never reaches."""

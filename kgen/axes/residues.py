@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from kgen.axes.algebra import ONE, ZERO, Linear, division_of, minus, over, plus, times
 from kgen.axes.frame import Frame
+from kgen.axes.pieces import without_remainder
 from kgen.axes.substitution import substituted
 from kgen.dtypes import BOOL, INT64
 from kgen.ir.nodes import TRUE, Index, Node, Reduce, apply, conjuncts, constant, is_call, is_zero, walk
@@ -18,9 +19,29 @@ from kgen.ir.products import is_indicator
 
 
 def solve_residues(frame: Frame) -> Frame:
-    sums = (node for node in frame.program.nodes if isinstance(node, Reduce) and node.how == "sum")
-    found = (_solved(frame, node, test) for node in sums for test in _masks(node))
+    found = (_solved(frame, node, test) for node in _sums(frame) for test in _masks(node))
     return solve_residues(solved) if (solved := next(filter(None, found), None)) else frame
+
+
+def with_whole_residues(frame: Frame) -> Frame:
+    """Where a large sum's results end in the middle of a run of residues, those last are a piece apart."""
+    costs = frame.costs
+    for node in _sums(frame):
+        if costs.computing(costs.size(node.kept | {*node.over})) < frame.target.launch_cycles:
+            continue
+        for division in (division_of(side) for test in _masks(node) for side in test.children):
+            if not (division and division.is_remainder and division.dividend.axes & {*node.over}):
+                continue
+            by, terms = frame.algebra.value(division.divisor), frame.algebra.linear(division.dividend).terms
+            for axis in (term.axis for term in terms if isinstance(term, Index) and term.axis in node.kept):
+                is_ragged = 1 < by < (size := frame.shapes.sizes[axis]) // 2 and size % by
+                if is_ragged and (cut := without_remainder(frame, axis, division.divisor)):
+                    return with_whole_residues(cut)
+    return frame
+
+
+def _sums(frame: Frame) -> list[Reduce]:
+    return [node for node in frame.program.nodes if isinstance(node, Reduce) and node.how == "sum"]
 
 
 def _masks(node: Reduce) -> Iterator[Node]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kgen.axes.algebra import division_of
 from kgen.axes.frame import Frame
 from kgen.axes.pieces import cut_into_pieces
-from kgen.axes.residues import solve_residues
+from kgen.axes.residues import solve_residues, with_whole_residues
 from kgen.axes.splits import join_same_axes, split_divided_axes
 from kgen.ir.nodes import Apply, Index, Node, Param, walk
 
@@ -17,7 +17,7 @@ def with_true_axes(given: Frame, joined: Sequence[str]) -> Frame:
     divided = {n.axis for n in walk(dividends, lambda n: not isinstance(n, Apply)) if isinstance(n, Index)}
     if not (divided or joined) or not all(given.shapes.sizes[axis] for axis in program.axes):
         return given
-    frame = solve_residues(split_divided_axes(given.simplified()))
+    frame = solve_residues(split_divided_axes(with_whole_residues(given.simplified())))
     for axis in joined:
         frame = cut_into_pieces(frame, axis) if axis in frame.program.axes else frame
     if frame.program is program:

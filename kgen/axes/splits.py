@@ -60,7 +60,7 @@ def _breaks_packs(frame: Frame, axis: str, inner: int) -> bool:
 
 def _split(frame: Frame, axis: str, inner: Node) -> Frame | None:
     role = axis.partition(PART)[2]
-    if not role:
+    if not role.startswith(("outer", "middle", "inner")):
         parts = frame.fresh(axis, "outer"), frame.fresh(axis, "inner")
     else:
         middle = frame.fresh(axis, "middle")

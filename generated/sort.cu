@@ -143,29 +143,13 @@ struct Add {
   __device__ T operator()(T a, T b) const { return a + b; }
 };
 
-// A row between passes. The keys' indices lie apart, so that counting reads only the ordered bits.
-template <typename Keys>
-struct KeysInMemory {
-  using Key = typename Keys::Key;
-  using Bits = typename Keys::Order::Bits;
-  static constexpr bool WIDE = sizeof(Key) == 16, INDEXED = WIDE || (sizeof(Key) == 8 && sizeof(Bits) < 8);
-  Bits* bits;
-  uint32* indices;
-
-  static __device__ auto bits_of(Key key) {
-    if constexpr (WIDE) return key.high; else if constexpr (INDEXED) return uint32(key >> 32); else return key;
-  }
-  template <bool WITH_INDEX>
-  __device__ Key get(uint32 rank) const {
-    const uint32 index = INDEXED && WITH_INDEX ? indices[rank] : 0;
-    if constexpr (WIDE) return {bits[rank], index};
-    else return INDEXED ? uint64(bits[rank]) << 32 | index : bits[rank];
-  }
-  __device__ void set(uint32 rank, Key key) const {
-    bits[rank] = bits_of(key);
-    if constexpr (WIDE) indices[rank] = key.low; else if constexpr (INDEXED) indices[rank] = key;
-  }
-};
+// A key without its index.
+template <bool INDEXED, typename Key>
+__device__ inline auto ordered_bits(Key key) {
+  if constexpr (!INDEXED) return key;
+  else if constexpr (sizeof(Key) == 8) return uint32(key >> 32);
+  else return key.high;
+}
 
 template <typename Count, int OWN>
 struct alignas(sizeof(Count) * OWN < 16 ? sizeof(Count) * OWN : 16) DigitCounts {
@@ -223,10 +207,9 @@ struct RadixTile {
   DigitTable<uint16, THREADS, OWN> of_warp[WARPS];
   uint32 warp_totals[WARPS];
 
-  // Takes the keys that have a bit in `chosen`, and gives their number.
-  // `next` is the rank of each digit's next key, and moves past this tile.
+  // Takes the keys that have a bit in `chosen`, and gives their number. `ranks` has those of each digit's first.
   template <typename Digit>
-  __device__ uint32 take(const Key (&own)[EACH], uint32 chosen, Digit digit_of, DigitCounts<uint32, OWN>& next) {
+  __device__ uint32 take(const Key (&own)[EACH], uint32 chosen, Digit digit_of, DigitCounts<uint32, OWN> ranks) {
     const uint32 lane = threadIdx.x % 32;
     auto& counts = of_warp[threadIdx.x / 32];
     #pragma unroll
@@ -249,10 +232,9 @@ struct RadixTile {
     __syncthreads();
 
     // The first slot of each digit, and of each warp's share of it.
-    DigitCounts<uint32, OWN> totals = {};
+    DigitCounts<uint32, OWN> starts = {}, moved;
     #pragma unroll
-    for (int w = 0; w < WARPS; ++w) totals.add(of_warp[w].own());
-    DigitCounts<uint32, OWN> starts = totals, moved;
+    for (int w = 0; w < WARPS; ++w) starts.add(of_warp[w].own());
     const uint32 taken = counts_to_starts(starts, warp_totals);
     DigitCounts<uint16, OWN> slots = {};
     slots.add(starts);
@@ -263,9 +245,8 @@ struct RadixTile {
       slots.add(share);
     }
     #pragma unroll
-    for (int d = 0; d < OWN; ++d) moved.of[d] = next.of[d] - starts.of[d];
+    for (int d = 0; d < OWN; ++d) moved.of[d] = ranks.of[d] - starts.of[d];
     moves.own() = moved;
-    next.add(totals);
     __syncthreads();
 
     #pragma unroll
@@ -286,7 +267,7 @@ sort_kernel1(
     const float* __restrict__ x, float* __restrict__ y, uint8* __restrict__ sorted_keys,
     uint32* __restrict__ digit_counts, uint32* __restrict__ digit_sums,
     uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift,
-    int part_keys) {
+    int tiles_in_part) {
   constexpr int THREADS = 256;
   const uint32 block = blockIdx.x;
   constexpr int EACH = 16;
@@ -295,21 +276,23 @@ sort_kernel1(
   using Key = Keys::Key;
   const uint32 row = block / tiles;
   const uint32 tile = block % tiles;
+  const uint32 part = tile;
   constexpr int BITS = 8;
   constexpr int OWN = 1;
-  using Memory = KeysInMemory<Keys>;
   using Counts = DigitCounts<uint32, OWN>;
-  const auto digit_of = [&](Key key) { return uint32(Memory::bits_of(key) >> shift) % (1 << BITS); };
+  const auto digit_of = [&](Key key) { return uint32(ordered_bits<false>(key) >> shift) % (1 << BITS); };
   const uint32 present = k_size;
-  const uint32 part_start = tile * part_keys, part_end =
-      min(part_start + uint32(part_keys), present);
-  constexpr int GROUP = 16;
-  const uint32 groups = (tiles + GROUP - 1) / GROUP, group = tile / GROUP;
 
-  // For each part, the counts of its group's earlier parts. After those come the counts of each group.
-  Counts* const sums = reinterpret_cast<Counts*>(digit_sums) + row * (tiles + groups) * THREADS;
-  Key keys[EACH];
-  uint32 chosen;
+  // The counts that come before each tile in its part, and before each part in its group. Then each group's own.
+  constexpr int GROUP = 16;
+  const uint32 part_tiles = tiles_in_part, row_tiles = (k_size - 1) / TILE + 1;
+  const uint32 parts = (row_tiles - 1) / part_tiles + 1, groups = (parts - 1) / GROUP + 1;
+  const auto before_tile = reinterpret_cast<Counts*>(digit_sums) +
+      uint64(row) * (row_tiles + parts + groups) * THREADS + threadIdx.x;
+  const auto before_part = before_tile + row_tiles * THREADS, of_group = before_part +
+      parts * THREADS;
+  Key keys[EACH] = {};
+  uint32 chosen = 0;
   const auto read_tile = [&](uint32 start) {
     const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
     chosen = (1ULL << min((max(present, first) - first + 31) / 32, uint32(EACH))) - 1;
@@ -323,34 +306,37 @@ sort_kernel1(
   };
   __shared__ DigitTable<uint32, THREADS, OWN> counts;
   counts.own() = {};
-  __syncthreads();
-  for (uint32 start = part_start; start < part_end; start += TILE) {
-    read_tile(start);
+  for (uint32 step = part * part_tiles; step < (part + 1) * part_tiles &&
+      step * TILE < present; ++step) {
+    read_tile(step * TILE);
+    __syncthreads();
+    before_tile[step * THREADS] = counts.own();
+    __syncthreads();
     #pragma unroll
     for (int u = 0; u < EACH; ++u) {
       if (chosen >> u & 1) atomicAdd(&counts[digit_of(keys[u])], 1u);
     }
   }
   __syncthreads();
-  Counts* const tables = reinterpret_cast<Counts*>(digit_counts) + row * tiles * THREADS +
+  const auto of_part = reinterpret_cast<Counts*>(digit_counts) + uint64(row) * parts * THREADS +
       threadIdx.x;
-  tables[tile * THREADS] = counts.own();
+  of_part[part * THREADS] = counts.own();
 
-  // The last of a group to finish adds up its tables.
-  const uint32 members = min(uint32(tiles) - group * GROUP, uint32(GROUP));
+  // The last of a group to finish adds up its parts.
+  const uint32 group = part / GROUP, members = min(parts - group * GROUP, uint32(GROUP));
   __shared__ bool is_last;
   if (!arrives_last(&block_counters[row * groups + group], members, is_last)) return;
-  Counts of_part[GROUP], total = {};
+  Counts tables[GROUP], total = {};
   #pragma unroll
   for (int u = 0; u < GROUP; ++u) {
-    of_part[u] = u < members ? tables[(group * GROUP + u) * THREADS] : Counts{};
+    tables[u] = u < members ? of_part[(group * GROUP + u) * THREADS] : Counts{};
   }
   #pragma unroll
   for (int u = 0; u < GROUP; ++u) {
-    if (u < members) sums[(group * GROUP + u) * THREADS + threadIdx.x] = total;
-    total.add(of_part[u]);
+    if (u < members) before_part[(group * GROUP + u) * THREADS] = total;
+    total.add(tables[u]);
   }
-  sums[(tiles + group) * THREADS + threadIdx.x] = total;
+  of_group[group * THREADS] = total;
 }
 
 // Puts a row's keys in the order of one digit. Keys with the same digit stay in order.
@@ -361,7 +347,7 @@ sort_kernel2(
     const float* __restrict__ x, float* __restrict__ y, uint8* __restrict__ sorted_keys,
     uint32* __restrict__ digit_counts, uint32* __restrict__ digit_sums,
     uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift,
-    int part_keys) {
+    int tiles_in_part) {
   constexpr int THREADS = 256;
   const uint32 block = blockIdx.x;
   constexpr int EACH = 16;
@@ -372,19 +358,20 @@ sort_kernel2(
   const uint32 tile = block % tiles;
   constexpr int BITS = 8;
   constexpr int OWN = 1;
-  using Memory = KeysInMemory<Keys>;
   using Counts = DigitCounts<uint32, OWN>;
-  const auto digit_of = [&](Key key) { return uint32(Memory::bits_of(key) >> shift) % (1 << BITS); };
+  const auto digit_of = [&](Key key) { return uint32(ordered_bits<false>(key) >> shift) % (1 << BITS); };
   const uint32 present = k_size;
-  const uint32 part_start = tile * part_keys, part_end =
-      min(part_start + uint32(part_keys), present);
-  constexpr int GROUP = 16;
-  const uint32 groups = (tiles + GROUP - 1) / GROUP, group = tile / GROUP;
 
-  // For each part, the counts of its group's earlier parts. After those come the counts of each group.
-  Counts* const sums = reinterpret_cast<Counts*>(digit_sums) + row * (tiles + groups) * THREADS;
-  Key keys[EACH];
-  uint32 chosen;
+  // The counts that come before each tile in its part, and before each part in its group. Then each group's own.
+  constexpr int GROUP = 16;
+  const uint32 part_tiles = tiles_in_part, row_tiles = (k_size - 1) / TILE + 1;
+  const uint32 parts = (row_tiles - 1) / part_tiles + 1, groups = (parts - 1) / GROUP + 1;
+  const auto before_tile = reinterpret_cast<Counts*>(digit_sums) +
+      uint64(row) * (row_tiles + parts + groups) * THREADS + threadIdx.x;
+  const auto before_part = before_tile + row_tiles * THREADS, of_group = before_part +
+      parts * THREADS;
+  Key keys[EACH] = {};
+  uint32 chosen = 0;
   const auto read_tile = [&](uint32 start) {
     const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
     chosen = (1ULL << min((max(present, first) - first + 31) / 32, uint32(EACH))) - 1;
@@ -397,33 +384,35 @@ sort_kernel2(
     }
   };
 
-  // Each digit's keys go after all the lower digits', and after its own in earlier parts.
-  read_tile(part_start);
-  Counts before = sums[tile * THREADS + threadIdx.x], next = {};
+  // Each digit's keys go after all the lower digits', and after its own in earlier tiles.
+  const uint32 part = tile / part_tiles;
+  Counts before = before_part[part * THREADS], starts = {};
+
+  // This branch also keeps the compiler from delaying each load until its use.
+  if (tile * TILE < present) {
+    read_tile(tile * TILE);
+    before.add(before_tile[tile * THREADS]);
+  }
   #pragma unroll 8
-  for (uint32 other = 0; other < groups; ++other) {
-    const Counts total = sums[(tiles + other) * THREADS + threadIdx.x];
-    next.add(total);
-    if (other < group) before.add(total);
+  for (uint32 group = 0; group < groups; ++group) {
+    const Counts total = of_group[group * THREADS];
+    starts.add(total);
+    if (group < part / GROUP) before.add(total);
   }
   __shared__ RadixTile<Key, THREADS, EACH, BITS, OWN> shared;
-  counts_to_starts(next, shared.warp_totals);
-  next.add(before);
-  const Memory sink = {reinterpret_cast<Memory::Bits*>(sorted_keys) +
-      (uint64(0) * 1 + row) * k_size};
-  for (uint32 start = part_start; start < part_end; start += TILE) {
-    const uint32 taken = shared.take(keys, chosen, digit_of, next);
-    if (start + TILE < part_end) read_tile(start + TILE);
-    if (taken == 0) continue;
+  counts_to_starts(starts, shared.warp_totals);
+  starts.add(before);
+  const auto sink = reinterpret_cast<Keys::Stored*>(sorted_keys) + (uint64(0) * 1 + row) * k_size;
+  const uint32 taken = shared.take(keys, chosen, digit_of, starts);
+  if (taken == 0) return;
 
-    // Neighbours now have the same digit, so they write side by side.
-    #pragma unroll
-    for (int u = 0; u < EACH; ++u) {
-      const uint32 slot = u * THREADS + threadIdx.x;
-      const Key own = shared.keys[min(slot, taken - 1)];
-      const uint32 rank = slot + shared.moves[digit_of(own)];
-      if (slot < taken) sink.set(rank, own);
-    }
+  // Neighbours now have the same digit, so they write side by side.
+  #pragma unroll
+  for (int u = 0; u < EACH; ++u) {
+    const uint32 slot = u * THREADS + threadIdx.x;
+    const Key own = shared.keys[min(slot, taken - 1)];
+    const uint32 rank = slot + shared.moves[digit_of(own)];
+    if (slot < taken) sink[rank] = own;
   }
 }
 
@@ -436,7 +425,7 @@ sort_kernel3(
     const float* __restrict__ x, float* __restrict__ y, uint8* __restrict__ sorted_keys,
     uint32* __restrict__ digit_counts, uint32* __restrict__ digit_sums,
     uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift,
-    int part_keys) {
+    int tiles_in_part) {
   constexpr int THREADS = 256;
   const uint32 block = blockIdx.x;
   constexpr int EACH = 16;
@@ -445,61 +434,66 @@ sort_kernel3(
   using Key = Keys::Key;
   const uint32 row = block / tiles;
   const uint32 tile = block % tiles;
+  const auto sorted = reinterpret_cast<Keys::Stored*>(sorted_keys) +
+      (uint64(side) * 1 + row) * k_size;
+  const uint32 part = tile;
   constexpr int BITS = 8;
   constexpr int OWN = 1;
-  using Memory = KeysInMemory<Keys>;
   using Counts = DigitCounts<uint32, OWN>;
-  const auto digit_of = [&](Key key) { return uint32(Memory::bits_of(key) >> shift) % (1 << BITS); };
-  const Memory source = {reinterpret_cast<Memory::Bits*>(sorted_keys) +
-      (uint64(side) * 1 + row) * k_size};
+  const auto digit_of = [&](Key key) { return uint32(ordered_bits<false>(key) >> shift) % (1 << BITS); };
   const uint32 present = k_size;
-  const uint32 part_start = tile * part_keys, part_end =
-      min(part_start + uint32(part_keys), present);
-  constexpr int GROUP = 16;
-  const uint32 groups = (tiles + GROUP - 1) / GROUP, group = tile / GROUP;
 
-  // For each part, the counts of its group's earlier parts. After those come the counts of each group.
-  Counts* const sums = reinterpret_cast<Counts*>(digit_sums) + row * (tiles + groups) * THREADS;
-  Key keys[EACH];
-  uint32 chosen;
+  // The counts that come before each tile in its part, and before each part in its group. Then each group's own.
+  constexpr int GROUP = 16;
+  const uint32 part_tiles = tiles_in_part, row_tiles = (k_size - 1) / TILE + 1;
+  const uint32 parts = (row_tiles - 1) / part_tiles + 1, groups = (parts - 1) / GROUP + 1;
+  const auto before_tile = reinterpret_cast<Counts*>(digit_sums) +
+      uint64(row) * (row_tiles + parts + groups) * THREADS + threadIdx.x;
+  const auto before_part = before_tile + row_tiles * THREADS, of_group = before_part +
+      parts * THREADS;
+  Key keys[EACH] = {};
+  uint32 chosen = 0;
   const auto read_tile = [&](uint32 start) {
     const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
     chosen = (1ULL << min((max(present, first) - first + 31) / 32, uint32(EACH))) - 1;
     #pragma unroll
     for (int u = 0; u < EACH; ++u) {
-      keys[u] = chosen >> u & 1 ? source.get<false>(first + u * 32) : Key{};
+      keys[u] = chosen >> u & 1 ? Key(sorted[first + u * 32]) : Key{};
     }
   };
   __shared__ DigitTable<uint32, THREADS, OWN> counts;
   counts.own() = {};
-  __syncthreads();
-  for (uint32 start = part_start; start < part_end; start += TILE) {
-    read_tile(start);
+  for (uint32 step = part * part_tiles; step < (part + 1) * part_tiles &&
+      step * TILE < present; ++step) {
+    read_tile(step * TILE);
+    __syncthreads();
+    before_tile[step * THREADS] = counts.own();
+    __syncthreads();
     #pragma unroll
     for (int u = 0; u < EACH; ++u) {
       if (chosen >> u & 1) atomicAdd(&counts[digit_of(keys[u])], 1u);
     }
   }
   __syncthreads();
-  Counts* const tables = reinterpret_cast<Counts*>(digit_counts) + row * tiles * THREADS +
+  const auto of_part = reinterpret_cast<Counts*>(digit_counts) + uint64(row) * parts * THREADS +
       threadIdx.x;
-  tables[tile * THREADS] = counts.own();
+  of_part[part * THREADS] = counts.own();
 
-  // The last of a group to finish adds up its tables.
-  const uint32 members = min(uint32(tiles) - group * GROUP, uint32(GROUP));
+  // The last of a group to finish adds up its parts.
+  const uint32 group = part / GROUP, members = min(parts - group * GROUP, uint32(GROUP));
   __shared__ bool is_last;
   if (!arrives_last(&block_counters[row * groups + group], members, is_last)) return;
-  Counts of_part[GROUP], total = {};
+  Counts tables[GROUP], total = {};
   #pragma unroll
   for (int u = 0; u < GROUP; ++u) {
-    of_part[u] = u < members ? tables[(group * GROUP + u) * THREADS] : Counts{};
+    tables[u] = u < members ? of_part[(group * GROUP + u) * THREADS] : Counts{};
   }
   #pragma unroll
   for (int u = 0; u < GROUP; ++u) {
-    if (u < members) sums[(group * GROUP + u) * THREADS + threadIdx.x] = total;
-    total.add(of_part[u]);
+    if (u < members) before_part[(group * GROUP + u) * THREADS] = total;
+    total.add(tables[u]);
   }
-  sums[(tiles + group) * THREADS + threadIdx.x] = total;
+  of_group[group * THREADS] = total;
 }
 
 // Puts a row's keys in the order of one digit. Keys with the same digit stay in order.
@@ -510,7 +504,7 @@ sort_kernel4(
     const float* __restrict__ x, float* __restrict__ y, uint8* __restrict__ sorted_keys,
     uint32* __restrict__ digit_counts, uint32* __restrict__ digit_sums,
     uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift,
-    int part_keys) {
+    int tiles_in_part) {
   constexpr int THREADS = 256;
   const uint32 block = blockIdx.x;
   constexpr int EACH = 16;
@@ -519,59 +513,63 @@ sort_kernel4(
   using Key = Keys::Key;
   const uint32 row = block / tiles;
   const uint32 tile = block % tiles;
+  const auto sorted = reinterpret_cast<Keys::Stored*>(sorted_keys) +
+      (uint64(side) * 1 + row) * k_size;
   constexpr int BITS = 8;
   constexpr int OWN = 1;
-  using Memory = KeysInMemory<Keys>;
   using Counts = DigitCounts<uint32, OWN>;
-  const auto digit_of = [&](Key key) { return uint32(Memory::bits_of(key) >> shift) % (1 << BITS); };
-  const Memory source = {reinterpret_cast<Memory::Bits*>(sorted_keys) +
-      (uint64(side) * 1 + row) * k_size};
+  const auto digit_of = [&](Key key) { return uint32(ordered_bits<false>(key) >> shift) % (1 << BITS); };
   const uint32 present = k_size;
-  const uint32 part_start = tile * part_keys, part_end =
-      min(part_start + uint32(part_keys), present);
-  constexpr int GROUP = 16;
-  const uint32 groups = (tiles + GROUP - 1) / GROUP, group = tile / GROUP;
 
-  // For each part, the counts of its group's earlier parts. After those come the counts of each group.
-  Counts* const sums = reinterpret_cast<Counts*>(digit_sums) + row * (tiles + groups) * THREADS;
-  Key keys[EACH];
-  uint32 chosen;
+  // The counts that come before each tile in its part, and before each part in its group. Then each group's own.
+  constexpr int GROUP = 16;
+  const uint32 part_tiles = tiles_in_part, row_tiles = (k_size - 1) / TILE + 1;
+  const uint32 parts = (row_tiles - 1) / part_tiles + 1, groups = (parts - 1) / GROUP + 1;
+  const auto before_tile = reinterpret_cast<Counts*>(digit_sums) +
+      uint64(row) * (row_tiles + parts + groups) * THREADS + threadIdx.x;
+  const auto before_part = before_tile + row_tiles * THREADS, of_group = before_part +
+      parts * THREADS;
+  Key keys[EACH] = {};
+  uint32 chosen = 0;
   const auto read_tile = [&](uint32 start) {
     const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
     chosen = (1ULL << min((max(present, first) - first + 31) / 32, uint32(EACH))) - 1;
     #pragma unroll
     for (int u = 0; u < EACH; ++u) {
-      keys[u] = chosen >> u & 1 ? source.get<true>(first + u * 32) : Key{};
+      keys[u] = chosen >> u & 1 ? Key(sorted[first + u * 32]) : Key{};
     }
   };
 
-  // Each digit's keys go after all the lower digits', and after its own in earlier parts.
-  read_tile(part_start);
-  Counts before = sums[tile * THREADS + threadIdx.x], next = {};
+  // Each digit's keys go after all the lower digits', and after its own in earlier tiles.
+  const uint32 part = tile / part_tiles;
+  Counts before = before_part[part * THREADS], starts = {};
+
+  // This branch also keeps the compiler from delaying each load until its use.
+  if (tile * TILE < present) {
+    read_tile(tile * TILE);
+    before.add(before_tile[tile * THREADS]);
+  }
   #pragma unroll 8
-  for (uint32 other = 0; other < groups; ++other) {
-    const Counts total = sums[(tiles + other) * THREADS + threadIdx.x];
-    next.add(total);
-    if (other < group) before.add(total);
+  for (uint32 group = 0; group < groups; ++group) {
+    const Counts total = of_group[group * THREADS];
+    starts.add(total);
+    if (group < part / GROUP) before.add(total);
   }
   __shared__ RadixTile<Key, THREADS, EACH, BITS, OWN> shared;
-  counts_to_starts(next, shared.warp_totals);
-  next.add(before);
-  const Memory sink = {reinterpret_cast<Memory::Bits*>(sorted_keys) +
-      (uint64(1 - side) * 1 + row) * k_size};
-  for (uint32 start = part_start; start < part_end; start += TILE) {
-    const uint32 taken = shared.take(keys, chosen, digit_of, next);
-    if (start + TILE < part_end) read_tile(start + TILE);
-    if (taken == 0) continue;
+  counts_to_starts(starts, shared.warp_totals);
+  starts.add(before);
+  const auto sink = reinterpret_cast<Keys::Stored*>(sorted_keys) +
+      (uint64(1 - side) * 1 + row) * k_size;
+  const uint32 taken = shared.take(keys, chosen, digit_of, starts);
+  if (taken == 0) return;
 
-    // Neighbours now have the same digit, so they write side by side.
-    #pragma unroll
-    for (int u = 0; u < EACH; ++u) {
-      const uint32 slot = u * THREADS + threadIdx.x;
-      const Key own = shared.keys[min(slot, taken - 1)];
-      const uint32 rank = slot + shared.moves[digit_of(own)];
-      if (slot < taken) sink.set(rank, own);
-    }
+  // Neighbours now have the same digit, so they write side by side.
+  #pragma unroll
+  for (int u = 0; u < EACH; ++u) {
+    const uint32 slot = u * THREADS + threadIdx.x;
+    const Key own = shared.keys[min(slot, taken - 1)];
+    const uint32 rank = slot + shared.moves[digit_of(own)];
+    if (slot < taken) sink[rank] = own;
   }
 }
 
@@ -583,7 +581,7 @@ sort_kernel5(
     const float* __restrict__ x, float* __restrict__ y, uint8* __restrict__ sorted_keys,
     uint32* __restrict__ digit_counts, uint32* __restrict__ digit_sums,
     uint32* __restrict__ block_counters, int k_size, int tiles, int side, int shift,
-    int part_keys) {
+    int tiles_in_part) {
   constexpr int THREADS = 256;
   const uint32 block = blockIdx.x;
   constexpr int EACH = 16;
@@ -592,44 +590,51 @@ sort_kernel5(
   using Key = Keys::Key;
   const uint32 row = block / tiles;
   const uint32 tile = block % tiles;
+  const auto sorted = reinterpret_cast<Keys::Stored*>(sorted_keys) +
+      (uint64(side) * 1 + row) * k_size;
   constexpr int BITS = 8;
   constexpr int OWN = 1;
-  using Memory = KeysInMemory<Keys>;
   using Counts = DigitCounts<uint32, OWN>;
-  const auto digit_of = [&](Key key) { return uint32(Memory::bits_of(key) >> shift) % (1 << BITS); };
-  const Memory source = {reinterpret_cast<Memory::Bits*>(sorted_keys) +
-      (uint64(side) * 1 + row) * k_size};
+  const auto digit_of = [&](Key key) { return uint32(ordered_bits<false>(key) >> shift) % (1 << BITS); };
   const uint32 present = k_size;
-  const uint32 part_start = tile * part_keys, part_end =
-      min(part_start + uint32(part_keys), present);
-  constexpr int GROUP = 16;
-  const uint32 groups = (tiles + GROUP - 1) / GROUP, group = tile / GROUP;
 
-  // For each part, the counts of its group's earlier parts. After those come the counts of each group.
-  Counts* const sums = reinterpret_cast<Counts*>(digit_sums) + row * (tiles + groups) * THREADS;
-  Key keys[EACH];
-  uint32 chosen;
+  // The counts that come before each tile in its part, and before each part in its group. Then each group's own.
+  constexpr int GROUP = 16;
+  const uint32 part_tiles = tiles_in_part, row_tiles = (k_size - 1) / TILE + 1;
+  const uint32 parts = (row_tiles - 1) / part_tiles + 1, groups = (parts - 1) / GROUP + 1;
+  const auto before_tile = reinterpret_cast<Counts*>(digit_sums) +
+      uint64(row) * (row_tiles + parts + groups) * THREADS + threadIdx.x;
+  const auto before_part = before_tile + row_tiles * THREADS, of_group = before_part +
+      parts * THREADS;
+  Key keys[EACH] = {};
+  uint32 chosen = 0;
   const auto read_tile = [&](uint32 start) {
     const uint32 first = start + threadIdx.x / 32 * (32 * EACH) + threadIdx.x % 32;
     chosen = (1ULL << min((max(present, first) - first + 31) / 32, uint32(EACH))) - 1;
     #pragma unroll
     for (int u = 0; u < EACH; ++u) {
-      keys[u] = chosen >> u & 1 ? source.get<true>(first + u * 32) : Key{};
+      keys[u] = chosen >> u & 1 ? Key(sorted[first + u * 32]) : Key{};
     }
   };
 
-  // Each digit's keys go after all the lower digits', and after its own in earlier parts.
-  read_tile(part_start);
-  Counts before = sums[tile * THREADS + threadIdx.x], next = {};
+  // Each digit's keys go after all the lower digits', and after its own in earlier tiles.
+  const uint32 part = tile / part_tiles;
+  Counts before = before_part[part * THREADS], starts = {};
+
+  // This branch also keeps the compiler from delaying each load until its use.
+  if (tile * TILE < present) {
+    read_tile(tile * TILE);
+    before.add(before_tile[tile * THREADS]);
+  }
   #pragma unroll 8
-  for (uint32 other = 0; other < groups; ++other) {
-    const Counts total = sums[(tiles + other) * THREADS + threadIdx.x];
-    next.add(total);
-    if (other < group) before.add(total);
+  for (uint32 group = 0; group < groups; ++group) {
+    const Counts total = of_group[group * THREADS];
+    starts.add(total);
+    if (group < part / GROUP) before.add(total);
   }
   __shared__ RadixTile<Key, THREADS, EACH, BITS, OWN> shared;
-  const uint32 selected = counts_to_starts(next, shared.warp_totals);
-  next.add(before);
+  const uint32 selected = counts_to_starts(starts, shared.warp_totals);
+  starts.add(before);
   const auto place = [&](uint32 rank, Key ranked) {
     if (rank >= k_size) return;
     const int k = rank;
@@ -640,18 +645,15 @@ sort_kernel5(
       tiles * THREADS) {
     place(rank, Keys::last());
   }
-  for (uint32 start = part_start; start < part_end; start += TILE) {
-    const uint32 taken = shared.take(keys, chosen, digit_of, next);
-    if (start + TILE < part_end) read_tile(start + TILE);
-    if (taken == 0) continue;
+  const uint32 taken = shared.take(keys, chosen, digit_of, starts);
+  if (taken == 0) return;
 
-    // Neighbours now have the same digit, so they write side by side.
-    #pragma unroll
-    for (int u = 0; u < EACH; ++u) {
-      const uint32 slot = u * THREADS + threadIdx.x;
-      const Key own = shared.keys[min(slot, taken - 1)];
-      const uint32 rank = slot + shared.moves[digit_of(own)];
-      if (slot < taken) place(rank, own);
-    }
+  // Neighbours now have the same digit, so they write side by side.
+  #pragma unroll
+  for (int u = 0; u < EACH; ++u) {
+    const uint32 slot = u * THREADS + threadIdx.x;
+    const Key own = shared.keys[min(slot, taken - 1)];
+    const uint32 rank = slot + shared.moves[digit_of(own)];
+    if (slot < taken) place(rank, own);
   }
 }

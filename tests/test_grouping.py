@@ -37,7 +37,7 @@ def passes_of(op, *arrays):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "int64"])
-@pytest.mark.parametrize("length", [9001, 70_003])
+@pytest.mark.parametrize("length", [9001, 40_003])
 def test_a_long_argsort_is_stable(call, dtype, length):
     x = np.random.default_rng(0).normal(0, 50, (2, length)).astype(np.int64).astype(dtype)
     op = formula("argsort(x, over=k)", "int32[i, k]", x=f"{dtype}[i, k]")

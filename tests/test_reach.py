@@ -84,7 +84,7 @@ CALLS = [
     call("median", x="int16[1, 7]"),
     call("sort", x="int16[2049]"),
     call("sort", x="bool[1, 16, 7]"),
-    call("median", x="uint8[700]"),
+    call("median", x="uint8[700]", target={"multiprocessors": 8}),
     call("sort", x="float64[2, 900]"),
     call(OWN["binned_max"], x="float32[900]", index="int16[900]", target={"grouping_loss": 1e9}),
     call(OWN["binned_max"], x="float32[90]", index="int16[90]", target={"grouping_loss": 1e9}, cpu=True),

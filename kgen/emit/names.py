@@ -35,8 +35,8 @@ LOOPS_LOCALS = """
 """
 COLUMN_SCAN_LOCALS = "exists is_last next row_states strip strip_cells"
 LONG_SORT_LOCALS = """
-    digit_of group groups is_last members next of_part part_end part_start place present read_tile sink source
-    sums tables taken total
+    before_part before_tile digit_of group groups is_last members of_group of_part part_tiles parts place
+    present read_tile row_tiles sink starts tables taken total
 """
 RAGGED_LOCALS = """
     column done first_row is_last is_last_block length others piece piece_length piece_start pieces place

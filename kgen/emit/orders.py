@@ -12,7 +12,7 @@ from kgen.schedule.loops import Loops
 from kgen.schedule.orders import Select, TeamSort, TeamTop
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.starts import Starts
-from kgen.tile.kernel import DIGIT_SUMS, DIGITS, INDICES, TALLIES
+from kgen.tile.kernel import DIGIT_SUMS, DIGITS, TALLIES
 
 
 def describe_top(scope: Scope, tiling: TeamTop) -> dict[str, Any]:
@@ -34,7 +34,6 @@ def describe_long_sort(scope: Scope, tiling: LongSort) -> dict[str, Any]:
     return described | {
         "uses_tally": TALLIES in written
         and bool(tiling.bins or shares_count or not (radix or tiling.phase == "merge")),
-        "sorted_indices": written.get(INDICES),
         "digit_counts": written.get(DIGITS),
         "digit_sums": written.get(DIGIT_SUMS),
     }

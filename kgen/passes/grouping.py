@@ -38,7 +38,7 @@ from kgen.passes.costs import Costs, instructions
 from kgen.target import SECTOR_BYTES
 
 # What one pass of a sort takes for each entry, and a ragged row for each entry and for each result.
-_SORTING, _GATHERING, _FINISHING = 200, 10, 30
+_SORTING, _GATHERING, _FINISHING = 320, 10, 30
 _LABELS = {"argsort": "order", "sort": "sorted_bins", "starts": "starts"}
 
 
@@ -65,9 +65,9 @@ def grouping_cycles(scatter: Scatter, costs: Costs) -> float:
     target, batches, columns = costs.target, costs.size(scatter.batches), costs.size(scatter.columns)
     entries, results = batches * costs.size(scatter.over), costs.size(scatter.axes)
     values = walk(scatter.args, lambda node: isinstance(node, RowOp))
-    # Each entry's values come from anywhere, in whole sectors.
+    # Each entry's values come from anywhere, and memory then gives two sectors at a time.
     gathered = sum(
-        max(columns * node.stored.size, SECTOR_BYTES) for node in values if isinstance(node, Input)
+        max(columns * node.stored.size, 2 * SECTOR_BYTES) for node in values if isinstance(node, Input)
     )
     work = entries * columns * (_GATHERING + sum(map(instructions, values))) + results * _FINISHING
     moved = entries * gathered + results * scatter.dtype.size

@@ -10,7 +10,7 @@ from kgen.lower.nest import Buffer
 from kgen.schedule.orders import Order, Ordering, plan_in_registers
 from kgen.schedule.starts import plan_starts
 from kgen.tile.job import Job, Launch, Step, ceil_div, in_position_order, power_below
-from kgen.tile.kernel import BINS, COUNTERS, DIGIT_SUMS, DIGITS, INDICES, KEYS, TALLIES, Moves, Tiling
+from kgen.tile.kernel import BINS, COUNTERS, DIGIT_SUMS, DIGITS, KEYS, TALLIES, Moves, Tiling
 from kgen.tile.packing import WORD
 from kgen.tile.walks import Int
 
@@ -30,8 +30,8 @@ class Radix:
     shift: Int
     # The digits whose counts one thread keeps.
     own: int
-    # The keys in one block's part of a row.
-    span: Int
+    # The tiles in the part of a row that one block counts.
+    part_tiles: Int
     # The parts whose counts are added up together. With 0, each block counts the whole row by itself.
     group: int
     # The first pass works out the keys, and leaves out those that are masked.
@@ -77,9 +77,11 @@ class LongSort(Tiling):
             return Moves(phase in ("count", "runs", "first"), phase == "finish", workspace, skips)
         is_move = phase == "move"
         stores = is_move and radix.is_last and self.order.ranks is not None
-        read, written = copy * (not radix.is_first), copy * (is_move and not stores)
-        workspace = {KEYS: (read, written), INDICES: (read * is_move, written)}
-        workspace |= {DIGITS: (not is_move, not is_move), DIGIT_SUMS: (is_move, not is_move)}
+        workspace = {
+            KEYS: (copy * (not radix.is_first), copy * (is_move and not stores)),
+            DIGITS: (not is_move, not is_move),
+            DIGIT_SUMS: (is_move, not is_move),
+        }
         return Moves(radix.is_first, stores, workspace, self.skips_counted_rows)
 
 
@@ -92,7 +94,9 @@ def plan_order(job: Job) -> Step:
     ordering.order = replace(ordering.order, narrow=False)
     # A pass of either takes about as long. One takes a pass for each digit, and the other for each doubling.
     by_radix, by_merges = _RadixSorter(ordering), _MergeSorter(ordering)
-    return (by_merges if by_merges.passes <= by_radix.passes else by_radix).plan()
+    # Beside a key of one word, an index costs the comparisons of a merge much more than it costs digits.
+    merges_pay = by_merges.passes + (ordering.order.indexed and by_radix.key.size <= WORD) <= by_radix.passes
+    return (by_merges if merges_pay else by_radix).plan()
 
 
 class _Sorter(ABC):
@@ -113,8 +117,8 @@ class _Sorter(ABC):
         self.bins = target.bins if only_mode and not self.key.is_float and fills_bins else 0
         self.row_blocks, self.side = self.job.arg("tiles", 0), self.job.arg("side", 0)
 
-    @abstractmethod
-    def own_scratch(self) -> dict[str, int]: ...
+    def own_scratch(self) -> dict[str, int]:
+        return {}
 
     @abstractmethod
     def sort(self) -> list[Launch]: ...
@@ -129,7 +133,12 @@ class _Sorter(ABC):
 
     @cached_property
     def scratch(self) -> dict[str, int]:
-        sizes = {TALLIES: self.rows * _TALLY_BYTES * self.adds_to_tallies, BINS: self.rows * self.bins * WORD}
+        stored = self.ordering.key_bytes if self.order.indexed else self.key.size
+        sizes = {
+            KEYS: self.copies * self.rows * self.length * stored,
+            TALLIES: self.rows * _TALLY_BYTES * self.adds_to_tallies,
+            BINS: self.rows * self.bins * WORD,
+        }
         return {name: size for name, size in (sizes | self.own_scratch()).items() if size}
 
     def plan(self) -> Step:
@@ -171,10 +180,6 @@ class _MergeSorter(_Sorter):
     def adds_to_tallies(self) -> bool:
         return self.wants_mode or bool(self.ordering.source.where and not self.order.ranks)
 
-    def own_scratch(self) -> dict[str, int]:
-        stored = self.ordering.key_bytes if self.order.indexed else self.key.size
-        return {KEYS: self.copies * self.rows * self.length * stored}
-
     def sort(self) -> list[Launch]:
         launches, values, width = self.phase("runs", self.tiles), self.job.values, self.job.arg("width", 1)
         for number in range(1, self.passes):
@@ -193,12 +198,13 @@ class _RadixSorter(_Sorter):
         self.digit_bits = ceil_div(bits, self.passes)
         self.own_digits = ceil_div(2**self.digit_bits, target.threads)
         self.copies = min(self.passes - self.stores_results, 2)
-        # All the blocks run at once, and each takes the same number of tiles.
+        # The blocks that count all run at once. Those that move keys take one tile each, in order, so that
+        # the sectors which neighbouring tiles share are written at about the same time.
         most_parts = max(target.multiprocessors * target.radix_blocks // self.rows, 1)
         self.part_tiles = ceil_div(self.tiles, most_parts)
         self.parts = ceil_div(self.tiles, self.part_tiles)
-        is_brief = self.tiles <= target.recounted_tiles and self.rows * self.parts <= target.multiprocessors
-        self.group = 0 if is_brief or self.parts == 1 else target.radix_group
+        is_brief = self.tiles <= target.recounted_tiles and self.rows * self.tiles <= target.multiprocessors
+        self.group = 0 if is_brief else target.radix_group
 
     def _key_bits(self) -> int:
         """Those up to the highest in which two selected keys can differ."""
@@ -211,27 +217,23 @@ class _RadixSorter(_Sorter):
         return self.order.ranks is not None
 
     def own_scratch(self) -> dict[str, int]:
-        rows, elements = self.rows, self.copies * self.rows * self.length
-        sizes = {KEYS: elements * self.key.size, INDICES: elements * WORD * self.order.indexed}
+        rows, sizes = self.rows, {}
         if self.copies and self.ordering.source.where:
             sizes[TALLIES] = rows * _TALLY_BYTES
         if self.group:
             groups, table = ceil_div(self.parts, self.group), self.target.threads * self.own_digits * WORD
             sizes[DIGITS] = rows * self.parts * table
-            sizes[DIGIT_SUMS] = rows * (self.parts + groups) * table
+            sizes[DIGIT_SUMS] = rows * (self.tiles + self.parts + groups) * table
             sizes[COUNTERS] = rows * groups * WORD
         return sizes
 
     def sort(self) -> list[Launch]:
         job, launches = self.job, list[Launch]()
-        shift, span = (
-            job.arg("shift", 0),
-            job.arg("part_keys", self.part_tiles * self.each * self.target.threads),
-        )
+        shift, part_tiles = job.arg("shift", 0), job.arg("tiles_in_part", self.part_tiles)
         for number in range(self.passes):
             job.values[shift] = number * self.digit_bits
-            radix = Radix(self.digit_bits, shift, self.own_digits, span, self.group, number == 0, False)
+            radix = Radix(self.digit_bits, shift, self.own_digits, part_tiles, self.group, number == 0, False)
             launches += self.phase("digits", self.parts, radix) if self.group else []
-            launches += self.phase("move", self.parts, replace(radix, is_last=number == self.passes - 1))
+            launches += self.phase("move", self.tiles, replace(radix, is_last=number == self.passes - 1))
             job.values[self.side] = number % 2
         return launches

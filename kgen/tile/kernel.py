@@ -16,7 +16,7 @@ from kgen.tile.walks import Arg, Int, Walk, parts_of
 PARTIALS, COUNTERS, CELLS = "block partials", "block counters", "atomic cells"
 QUEUE = "row queue"
 KEYS, TALLIES, BINS = "sorted keys", "row tallies", "row bins"
-INDICES, DIGITS, DIGIT_SUMS = "sorted indices", "digit counts", "digit sums"
+DIGITS, DIGIT_SUMS = "digit counts", "digit sums"
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,14 @@
 // A stable radix sort of long rows, least significant digit first.
 // Each thread keeps the counts of OWN neighbouring digits, and a block those of all.
 
-//: KeysInMemory
-// A row between passes. The keys' indices lie apart, so that counting reads only the ordered bits.
-template <typename Keys>
-struct KeysInMemory {
-  using Key = typename Keys::Key;
-  using Bits = typename Keys::Order::Bits;
-  static constexpr bool WIDE = sizeof(Key) == 16, INDEXED = WIDE || (sizeof(Key) == 8 && sizeof(Bits) < 8);
-  Bits* bits;
-  uint32* indices;
-
-  static __device__ auto bits_of(Key key) {
-    if constexpr (WIDE) return key.high; else if constexpr (INDEXED) return uint32(key >> 32); else return key;
-  }
-  template <bool WITH_INDEX>
-  __device__ Key get(uint32 rank) const {
-    const uint32 index = INDEXED && WITH_INDEX ? indices[rank] : 0;
-    if constexpr (WIDE) return {bits[rank], index};
-    else return INDEXED ? uint64(bits[rank]) << 32 | index : bits[rank];
-  }
-  __device__ void set(uint32 rank, Key key) const {
-    bits[rank] = bits_of(key);
-    if constexpr (WIDE) indices[rank] = key.low; else if constexpr (INDEXED) indices[rank] = key;
-  }
-};
+//: ordered_bits
+// A key without its index.
+template <bool INDEXED, typename Key>
+__device__ inline auto ordered_bits(Key key) {
+  if constexpr (!INDEXED) return key;
+  else if constexpr (sizeof(Key) == 8) return uint32(key >> 32);
+  else return key.high;
+}
 
 //: DigitCounts
 template <typename Count, int OWN>
@@ -87,10 +71,9 @@ struct RadixTile {
   DigitTable<uint16, THREADS, OWN> of_warp[WARPS];
   uint32 warp_totals[WARPS];
 
-  // Takes the keys that have a bit in `chosen`, and gives their number.
-  // `next` is the rank of each digit's next key, and moves past this tile.
+  // Takes the keys that have a bit in `chosen`, and gives their number. `ranks` has those of each digit's first.
   template <typename Digit>
-  __device__ uint32 take(const Key (&own)[EACH], uint32 chosen, Digit digit_of, DigitCounts<uint32, OWN>& next) {
+  __device__ uint32 take(const Key (&own)[EACH], uint32 chosen, Digit digit_of, DigitCounts<uint32, OWN> ranks) {
     const uint32 lane = threadIdx.x % 32;
     auto& counts = of_warp[threadIdx.x / 32];
     #pragma unroll
@@ -113,10 +96,9 @@ struct RadixTile {
     __syncthreads();
 
     // The first slot of each digit, and of each warp's share of it.
-    DigitCounts<uint32, OWN> totals = {};
+    DigitCounts<uint32, OWN> starts = {}, moved;
     #pragma unroll
-    for (int w = 0; w < WARPS; ++w) totals.add(of_warp[w].own());
-    DigitCounts<uint32, OWN> starts = totals, moved;
+    for (int w = 0; w < WARPS; ++w) starts.add(of_warp[w].own());
     const uint32 taken = counts_to_starts(starts, warp_totals);
     DigitCounts<uint16, OWN> slots = {};
     slots.add(starts);
@@ -127,9 +109,8 @@ struct RadixTile {
       slots.add(share);
     }
     #pragma unroll
-    for (int d = 0; d < OWN; ++d) moved.of[d] = next.of[d] - starts.of[d];
+    for (int d = 0; d < OWN; ++d) moved.of[d] = ranks.of[d] - starts.of[d];
     moves.own() = moved;
-    next.add(totals);
     __syncthreads();
 
     #pragma unroll

@@ -330,6 +330,13 @@ def test_which_axes_are_split(device, expression, length, expected):
     np.testing.assert_array_equal(on_both(device, op, x=x, z=z), op.reference(x, z))
 
 
+def test_an_axis_stays_whole_where_its_parts_would_move_badly():
+    x, z, inputs = array("float16", 4096, 68), array("float16", 17), {"x": "float16[m, k]", "z": "float16[b]"}
+    assert "k // 4" in planned_for(formula("x * z.at(b=k // 4)", "float16[k, m]", **inputs), x, z)
+    assert "k // 4" not in planned_for(formula("x * z.at(b=k // 4)", "float16[m, k]", **inputs), x, z)
+    assert "k // 17" in planned_for(formula("sum(x * z.at(b=k // 17), over=k)", "float16[m]", **inputs), x, z)
+
+
 def test_a_plan_never_comes_to_rest_on_a_float_param(call):
     op = formula(
         "x.at(k=int64(gain * (k // size(k) + 1)), outside=0)",

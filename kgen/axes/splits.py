@@ -16,8 +16,11 @@ from kgen.axes.frame import Frame
 from kgen.dtypes import INT64
 from kgen.ir.functions import Rule
 from kgen.ir.nodes import Apply, At, Cast, Index, Input, Node, Ordering, Reduce, RowOp, Scan, apply, walk
+from kgen.ir.products import has_matrix_product
 from kgen.ir.ranges import within
 from kgen.ir.shapes import PART, Dim
+
+_TILE_SIDE = 32
 
 
 class _Inseparable(Exception):
@@ -51,11 +54,20 @@ def _cuts(frame: Frame) -> Iterator[tuple[str, Node]]:
 
 
 def _breaks_packs(frame: Frame, axis: str, inner: int) -> bool:
-    """A map stores whole packs along an axis, which it could not along a part of 3 points, or of 17."""
-    nodes = frame.program.nodes
-    is_stored_along = any(frame.costs.contiguous.get(name) == axis for name in frame.program.outputs)
-    is_map = not any(isinstance(node, RowOp) for node in nodes)
-    return is_map and is_stored_along and inner != 2 and inner % 4 != 0
+    """Whether arrays that are contiguous along an axis would move much worse along its parts."""
+    program, target = frame.program, frame.target
+    steps = {name: abs(strides[axis, 0]) for name, strides in frame.strides.items() if (axis, 0) in strides}
+    # Packs run across a short axis inside it, such as a pixel's channels.
+    along = [
+        frame.costs.contiguous.get(name) == axis or 0 < step <= target.short_loop
+        for name, step in steps.items()
+    ]
+    is_awkward = inner != 2 and inner % 4 != 0
+    if rows := [node for node in program.nodes if isinstance(node, RowOp)]:
+        is_streamed = any(axis in row.over for row in rows) and not has_matrix_product(rows)
+        return any(along) and is_streamed and is_awkward and inner > target.short_loop
+    # A map that turns the axis does so in tiles, of which a short part would be one side.
+    return any(along) and (is_awkward or (not all(along) and inner < _TILE_SIDE))
 
 
 def _split(frame: Frame, axis: str, inner: Node) -> Frame | None:

@@ -87,18 +87,19 @@ class Target:
     short_waves: float = 4
     # Partial states may take this share of the bytes that are read.
     scratch_share: float = 1 / 128
-    # A mask bounds a loop that is longer than this.
-    ragged_points: int = 16
-    # A thread takes this many steps of a short row at once, and a row of more batches than this is long.
-    ragged_unroll: int = 4
-    ragged_batches: int = 8
+    # A mask bounds a loop that is longer than this, and a ragged row this short is never cut into pieces.
+    ragged_points: int = 24
+    # The most steps of a ragged row that a thread takes at once. A row of more batches than this is long.
+    ragged_unroll: int = 8
+    ragged_batches: int = 4
     # A warp takes more short rows once there are this many waves of warps.
     ragged_waves: int = 4
-    # The fewest batches in a piece of a long row, and the pieces that one warp combines.
-    ragged_unit: int = 1
+    # The pieces of a long row that one warp combines.
     ragged_fan_in: int = 32
     # Ragged rows that pair their own operands with shared ones go in tiles if they are longer than this.
     ragged_product_depth: int = 32
+    # A team skips what a mask leaves out of a row, if the row is this long.
+    skipping_points: int = 256
     # The bytes of states that a thread of a scan holds, and the rows that are enough for a thread each.
     scan_bytes: int = 128
     serial_scans: int = 28_000

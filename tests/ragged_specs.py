@@ -41,6 +41,9 @@ REDUCTIONS = [
     "sum(abs({x} - max({x}, {over}, where=keep, empty=0)), {over}, where=keep)",
     "min({x}, {over}, where=keep, empty=0) + sum({x}, {over})",
     "median({x}, {over}, where=keep, empty=0)",
+    "min(abs({x} - float32(start)), {over}, where=keep, empty=1)",
+    "sum(top({x}, over=k, into=r, where=keep, empty=0), over=r)",
+    "sum(argtop(-abs({x} - float32(start)), over=k, into=r, where=keep), over=r)",
 ]
 # These keep the axis.
 ROWS = [
@@ -70,11 +73,12 @@ def ragged_specs(draw):
         inputs["order"] = "int32[k]"
     term = Term(x, "int" if "int8" in types else "float")
     if choose.chance(0.25):
-        term = Writer(choose, ["i", "k"], [term]).function(0)
+        term = Term(f"{x} + {Writer(choose, ['i', 'k'], [term]).function(0).text}", "float")
     keeps_axis = form == "own" and choose.chance(0.6)
-    over = ["k", *(columns if choose.chance(0.2) else [])]
+    text = pick(ROWS if keeps_axis else REDUCTIONS)
+    over = ["k", *(columns if choose.chance(0.2) and "top" not in text else [])]
     kept = ["i", *(["k", *columns] if keeps_axis else (axis for axis in columns if axis not in over))]
-    y = pick(ROWS if keeps_axis else REDUCTIONS).format(x=f"({term.text})", over=f"over=({', '.join(over)})")
+    y = text.format(x=f"({term.text})", over=f"over=({', '.join(over)})")
     compute = {"low": low, "high": high, "keep": mask, "y": y}
     if choose.chance(0.1):
         compute["y"], kept = f"sum(float32({y}), over=i)", kept[1:]
@@ -82,6 +86,7 @@ def ragged_specs(draw):
         "types": {"T": types},
         "inputs": inputs,
         "params": {"count": 2, "gain": 0.75, "flag": False},
+        "sizes": {"r": 3} if "top" in text else {},
         "outputs": {"y": f"float32[{', '.join(kept)}]"},
         "compute": compute,
         "functions": FUNCTION_TABLE,

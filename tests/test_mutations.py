@@ -128,6 +128,8 @@ BUGS = {
     "a put that ignores later blocks": Bug(r"beat\(later\[i\]\);", "{}", call(OWN["put_rows"], x="float32[9, 16]", place="int32[90]", v="float32[90, 16]")),
     "a put whose first write wins": Bug(r"other < own \? other : own", "other ? own : 0", call(OWN["put_rows"], x="float32[20, 4]", place="int32[100]", v="float32[100, 4]")),
     "a claim that meets another place": Bug(r"seen > base && seen - base <= most", "seen > base", call(OWN["put_rows"], x="float32[900, 1]", place="int32[100]", v="float32[100, 1]")),
+    "a skipped pack that had something in it": Bug(r"\(k_stop \+ \d+\) /", "k_stop /", call(OWN["padded_sum"], x="float32[20, 1500]", start="int32[20]")),
+    "a row left out of its tile's columns": Bug(r"row = first_row \+ threadIdx.x;", "row = first_row + threadIdx.x + 1;", call(OWN["later_neighbours"], a="float32[70]", b="float32[200]")),
     "a bool taken for its byte": Bug(r"\] != 0", "] % 2 != 0", call("sum", x="bool[3, 70]", axis=1)),
     "a pair that is left on the stack": Bug(r"row_top > 0", "row_top > 1", call("sum", x="float32[1000]", cpu=True)),
     "a scan that forgets earlier pairs": Bug(r"= before_total\[top - 1\]", "= before_total[0]", call("cumsum", x="float32[100]", cpu=True)),

@@ -1,9 +1,11 @@
 """What the ordering templates are told."""
 
+from dataclasses import replace
 from typing import Any
 
 from kgen.emit.parts import Part, bare, lane_of
 from kgen.emit.printer import Scope
+from kgen.emit.skips import ends_of
 from kgen.emit.spelling import Code, c_type, is_half, spell_element
 from kgen.ir.nodes import TRUE
 from kgen.lower.nest import Pick
@@ -13,17 +15,25 @@ from kgen.schedule.orders import Select, TeamSort, TeamTop
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.starts import Starts
 from kgen.tile.kernel import DIGIT_SUMS, DIGITS, TALLIES
+from kgen.tile.walks import Arg
 
 
 def describe_top(scope: Scope, tiling: TeamTop) -> dict[str, Any]:
-    packs = Part(scope, tiling.packs, lane_of(tiling.packs), tiling.packs.patches, True, "pack")
+    ends = ends_of(scope, tiling.bounds)
+    steps = replace(tiling.packs, count=Arg("end_step", 0)) if ends else tiling.packs
+    packs = Part(scope, steps, lane_of(steps), steps.patches, True, "pack")
     reading = packs.entered(scope)
     described = describe_order(scope, tiling, reading)
     return described | {
+        "ends": ends,
         "packs": packs,
         "loads": packs.loads(reading.used),
         "in_pack": packs.lane.unrolled(scope, tiling.packs.loops[-1:]),
     }
+
+
+def describe_select(scope: Scope, tiling: Select) -> dict[str, Any]:
+    return {"ends": ends_of(scope, tiling.bounds), **describe_order(scope, tiling)}
 
 
 def describe_long_sort(scope: Scope, tiling: LongSort) -> dict[str, Any]:

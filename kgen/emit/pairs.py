@@ -9,6 +9,7 @@ from typing import Any
 from kgen.emit.orders import describe_order
 from kgen.emit.parts import Part, Registers, Unrolled, bare, lane_of
 from kgen.emit.printer import Scope, invariants
+from kgen.emit.skips import ends_of
 from kgen.emit.spelling import Code, c_type
 from kgen.emit.states import StateType, state_type
 from kgen.ir.nodes import Node, walk
@@ -203,6 +204,7 @@ def describe_pairs(scope: Scope, tiling: PairTiles) -> dict[str, Any]:
     nest, own_rows = scope.symbols.kernel.nest, [("r", "OWN_ROWS")]
     rows, columns = sides = [_side(scope, tiling, number) for number in range(2)]
     told: dict[str, Any] = {"sides": sides, "batch": bare(scope, tiling.batch)}
+    told["ends"] = ends_of(scope.block(), tiling.bounds)
     pair = _knowing(scope, rows.held, columns.held, rows.staged, columns.staged)
     if tiling.depth:
         deep = _states(

@@ -103,7 +103,15 @@ def element_type(access: Access) -> str:
     return c_type(FLOAT32 if is_half(access.buffer.dtype) else access.buffer.dtype)
 
 
-def registers_for(scope: Scope, patch: Patch, lane: Lane, unroll: int | None, noun: str) -> Registers:
+def registers_for(
+    scope: Scope,
+    patch: Patch,
+    lane: Lane,
+    unroll: int | None,
+    noun: str,
+    loaded: Mapping[Node, Code] | None = None,
+) -> Registers:
+    """Its guard and its address may use the `loaded` values."""
     access, symbols = patch.access, scope.symbols
     dtype, is_read = access.buffer.dtype, isinstance(access, Read)
     name = symbols.names.of((patch.record or access, noun), f"{access.buffer.name}_{noun}")
@@ -115,7 +123,8 @@ def registers_for(scope: Scope, patch: Patch, lane: Lane, unroll: int | None, no
         steps[lane.loop] = Code(f"v / {patch.hold}", PRODUCT)
     inside = spell_sum([*((steps[loop], s) for loop, s in reversed(patch.run)), (None, -patch.start)])
     here = lane.entered(scope) if lane.loop in patch.repeats else scope.block()
-    here.known, here.used = ChainMap(), set()  # It must not rely on what a later loop defines.
+    # It must not rely on what a later loop defines.
+    here.known, here.used = ChainMap({**(loaded or {})}), set()
     irregular = [*filter(None, (access.guard, access.gather))]
     codes = dict(zip(irregular, here.values(irregular), strict=True))
     offset = here.address(access.at, dict(patch.run).keys() - {lane.loop}, patch.start)

@@ -7,6 +7,7 @@ from typing import Any
 
 from kgen.emit.parts import Part, Registers, Unrolled, lane_of, loading_past_end, points, subscript
 from kgen.emit.printer import Scope, State, invariants, operands, schedule
+from kgen.emit.skips import Skipping
 from kgen.emit.spelling import Code, c_type
 from kgen.emit.states import States, StateType, state_type
 from kgen.emit.teams import numbering_of
@@ -68,6 +69,11 @@ class Batch:
     # For each sweep, the statements for an element and those that follow the last.
     sweeps: list[tuple[str, str]] = field(default_factory=list)
     merge: str = ""
+    # Whether a step is within the mask's bounds, and each sweep's statements for an element that is not.
+    inside: str = ""
+    outside: list[str] = field(default_factory=list)
+    # Where its loop starts, if that is not at 0, as a term to add.
+    first: str = ""
 
     @property
     def past_end(self) -> str | None:
@@ -121,6 +127,8 @@ class Progress:
     loaded: set[Node] = field(default_factory=set)
     kept: dict[Node, Code] = field(default_factory=dict)
     crossed: dict[Fold, State] = field(default_factory=dict)
+    inside: str = ""
+    first: str = ""
 
 
 class Describer:
@@ -137,6 +145,7 @@ class Describer:
         self.row_part = Part(scope, tiling.results, self.lane, fixed, False, "row")
         self.scope = scope
         scope.known.update(self.row_part.known)
+        self.skipping = tiling.skip and Skipping(scope, tiling.skip, tiling.packs, tiling.held)
         self.progress = self.parts()
         self.row_stores = nest.row_stores
         # What the last pass over the row works out.
@@ -167,7 +176,12 @@ class Describer:
         looped, noun = loop not in ("single_steps", "last_steps"), "edge" if walk.skip else "pack"
         lane = self.lane if self.tiling.across else lane_of(walk)
         patches = [patch for patch in walk.patches if self.nest.along_row(patch.access)]
-        return Progress(Part(self.scope, walk, lane, patches, looped, noun), walk.skip is None, loop)
+        skipping = self.skipping
+        if skipping and skipping.end and not walk.skip:
+            part = Part(self.scope, replace(walk, count=skipping.end), lane, patches, looped, noun)
+            return Progress(part, True, loop, first=skipping.first)
+        part = Part(self.scope, walk, lane, patches, looped, noun)
+        return Progress(part, walk.skip is None, loop, inside=skipping.guard(part) if skipping else "")
 
     def _per_result(self) -> Scope:
         return self.lane.entered(self.scope) if self.tiling.across else self.scope.block()
@@ -206,9 +220,9 @@ class Describer:
         loops = sorted(self.nest.row, key=lambda loop: loop != progress.part.lane.loop)
         blocks = self.numbering.blocks * self.tiling.held
         within = progress.part.lane.unrolled(self.scope, loops)
-        return Batch(
-            progress.part, self.result_loops, within, f"({blocks}TEAM)" if blocks else "TEAM", progress.loop
-        )
+        apart = f"({blocks}TEAM)" if blocks else "TEAM"
+        batch = Batch(progress.part, self.result_loops, within, apart, progress.loop)
+        return replace(batch, inside=progress.inside, first=progress.first)
 
     def _element(self, progress: Progress, around: Scope) -> Scope:
         inner = progress.part.entered(around)
@@ -256,6 +270,9 @@ class Describer:
             )
             for fold, reducer, sweeps, state in now:
                 inner.take_in(fold, reducer, sweeps[i], state)
+            if self.skipping and progress.inside:
+                takers = [(fold, reducer, sweeps[i], state) for fold, reducer, sweeps, state in now]
+                batch.outside.append(self.skipping.take_in(progress.part.entered(around), takers))
             for _, reducer, sweeps, state in now:
                 if (sweep := sweeps[i]) and sweep.then:
                     around.update(reducer, sweep.then, state, {})
@@ -313,6 +330,8 @@ class Describer:
             sweep = reducer.sweeps[0] if len(reducer.sweeps) == 1 and not reducer.ordered else None
             inner.take_in(fold, reducer, sweep, state)
         batch.sweeps.append((inner.text(), ""))
+        if self.skipping and progress.inside:
+            batch.outside.append(self.skipping.stores(progress.part.entered(self.scope), self.row_stores))
         return self._finish(batch, progress, inner.used)
 
     def _share_with_cross_folds(self, inner: Scope) -> None:
@@ -372,6 +391,7 @@ class Describer:
         return {
             "summary": self._summary(),
             "numbering": self.numbering,
+            "bounds": self.skipping.setup if self.skipping else "",
             "result_loops": self.result_loops,
             "row_loads": self.row_part.loads(self.scope.used),
             "row_part": self.row_part,

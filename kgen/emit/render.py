@@ -15,7 +15,7 @@ from kgen.emit.library import primitives_for
 from kgen.emit.loops import describe_loops
 from kgen.emit.maps import describe_map, describe_plain
 from kgen.emit.names import identifier
-from kgen.emit.orders import describe_long_sort, describe_order, describe_top
+from kgen.emit.orders import describe_long_sort, describe_order, describe_select, describe_top
 from kgen.emit.pairs import describe_pairs
 from kgen.emit.printer import Scope, Symbols
 from kgen.emit.products import describe_product, wgmma_forms
@@ -59,7 +59,7 @@ _SKELETONS: dict[type, tuple[str, Any]] = {
     ColumnScan: ("column_scan.cu.j2", describe_column_scan),
     TeamSort: ("sort.cu.j2", describe_order),
     TeamTop: ("top.cu.j2", describe_top),
-    Select: ("select.cu.j2", describe_order),
+    Select: ("select.cu.j2", describe_select),
     Contract: ("product.cu.j2", describe_product),
     PairTiles: ("pairs.cu.j2", describe_pairs),
     LastWins: ("last_wins.cu.j2", describe_last_wins),

@@ -83,7 +83,7 @@ class Meter:
             self._moved((job, access) for access in accesses if isinstance(access, kind))
             for kind in (Read, Store)
         )
-        if moves.skips:
+        if moves.skips or kernel.needs.bounds or any(isinstance(row, Fold) and row.bounded for row in rows):
             reads = {name: replace(moved, certain=0) for name, moved in reads.items()}
         # A grid that is too large for one launch is still one pass.
         passes = sum(not (kernel.first_block and launch.integers[-1]) for launch in launches)

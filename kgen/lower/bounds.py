@@ -8,15 +8,17 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kgen.dtypes import BOOL, INT64
+from kgen.dtypes import BOOL, INT32, INT64
 from kgen.ir.bounds import SPARSE, Bounds, Terms, all_of, solve
-from kgen.ir.nodes import TRUE, Apply, Cast, Node, Size, apply, cast, conjuncts, is_call, rewrite, walk
+from kgen.ir.nodes import FALSE, TRUE, Apply, Cast, Node, Size, apply, cast, conjuncts, is_call, rewrite, walk
+from kgen.ir.ranges import within
 from kgen.lower.loops import axes_of, label_of
 from kgen.lower.nest import Field, Fold, HostValue, Nest, Pick, Position, Read, Scalar, position
 from kgen.lower.ranges import Ranges
 
 # These built-ins do not notice an element that equals the first field of their empty state.
 _NEUTRAL = ("sum", "prod", "min", "max", "argmin", "argmax", "logsumexp")
+_MOST_LEFT = 7 / 8
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Span:
     stop: Node
     # The tests, and what is left of each inside.
     tests: tuple[tuple[Node, Node], ...]
+    # The values that the tests keep within 32 bits.
+    narrow: tuple[Node, ...]
     # The loop's extent, and about how much of it is usually left.
     extent: int
     usual: int
@@ -43,6 +47,12 @@ class Span:
     @property
     def is_sparse(self) -> bool:
         return self.usual * SPARSE < self.extent
+
+    @property
+    def is_worth_testing(self) -> bool:
+        """Whether it may leave much out, and can be worked out before any fold."""
+        is_early = not any(isinstance(node, Fold | Pick) for node in walk([self.start, self.stop]))
+        return is_early and (self.is_data or self.usual <= self.extent * _MOST_LEFT)
 
 
 def solve_for(mask: Node, loop: str, ranges: Ranges, beside: Iterable[str] = ()) -> Bounds:
@@ -62,6 +72,12 @@ def selection(fold: Fold) -> list[Node]:
     """The tests that an element must pass to count: its `where`, and one that gives it a neutral value."""
     filled = _filled(fold)
     return [test for mask in (fold.where, filled and filled[0]) if mask for test in conjuncts(mask)]
+
+
+def ignores(fold: Fold, values: Mapping[Node, Node]) -> bool:
+    """Whether a point at which its terms have these values leaves its state as it is."""
+    filled = _filled(fold)
+    return values.get(fold.where or TRUE) is FALSE or bool(filled and values[fold.args[0]] is filled[2])
 
 
 def _filled(fold: Fold) -> tuple[Node, Node, Node] | None:
@@ -90,6 +106,15 @@ def span_of(folds: Sequence[Fold], ranges: Ranges, longer_than: int) -> Span | N
     return min(filter(None, spans), key=lambda span: span.usual / span.extent, default=None)
 
 
+def span_of_order(nest: Nest, ranges: Ranges, longer_than: int) -> Span | None:
+    """That of an ordering along one loop, if it is known before the row is read."""
+    source = nest.sorted
+    if not (source and source.where and len(nest.row) == 1 and nest.points(nest.row) > longer_than):
+        return None
+    span = span_along(nest.row[0], conjuncts(source.where), source.children, ranges)
+    return span if span and span.is_worth_testing else None
+
+
 def span_along(
     loop: str, tests: Sequence[Node], operands: Sequence[Node], ranges: Ranges, beside: Iterable[str] = ()
 ) -> Span | None:
@@ -105,11 +130,16 @@ def span_along(
     is_data = any(isinstance(node, Read | Field | Pick) for node in walk([start, stop]))
     usual = _usual_length(loop, bounds, operands, ranges) if is_data else _middle_length(start, stop, ranges)
     left = tuple((test, all_of(own.rest)) for test, own in solved.items() if own)
+    passed = [test for test, rest in left if rest is TRUE]
+    inside = ranges.where(all_of(passed))
+    sums = (test.children[0] for test in passed if is_call(test.children[0], "add", "subtract"))
+    narrow = tuple(n for n in sums if loop in n.axes and n.dtype is INT64 and within(inside(n), INT32.limits))
     return Span(
         loop,
         start,
         stop,
         left,
+        narrow,
         extent,
         max(min(usual, extent), 1),
         is_data,
@@ -180,6 +210,8 @@ def _bounded(fold: Fold, span: Span) -> Fold:
     def change(old: Node, node: Node) -> Node:
         if old in left:
             return left[old]
+        if old in span.narrow:
+            return cast(node, INT32)
         if isinstance(node, Read) and node.guard is TRUE:
             return replace(node, guard=None)
         if isinstance(node, Apply) and TRUE in node.args:
@@ -210,7 +242,8 @@ def with_bounds(nest: Nest, spans: Mapping[Fold, Span]) -> Nest:
             # Its bounds may use another fold, which has changed.
             start, stop = latest(span.start), latest(span.stop)
             tests = tuple((latest(test), latest(left)) for test, left in span.tests)
-            node = _bounded(node, replace(span, start=start, stop=stop, tests=tests))
+            narrow = tuple(map(latest, span.narrow))
+            node = _bounded(node, replace(span, start=start, stop=stop, tests=tests, narrow=narrow))
             labels.update({start: f"{label_of(span.loop)}_start", stop: f"{label_of(span.loop)}_stop"})
         new[old] = node
         return node

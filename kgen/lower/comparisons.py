@@ -1,9 +1,9 @@
-"""Compares in 32 bits along a row, as in `k == label`, where only the row's own value needs 64."""
+"""Cheaper forms of the comparisons that are made at every point of a row."""
 
 from dataclasses import replace
 
 from kgen.dtypes import BOOL, INT32, INT64
-from kgen.ir.nodes import Apply, Node, apply, constant
+from kgen.ir.nodes import Apply, Node, apply, constant, is_call, is_zero
 from kgen.ir.ranges import within
 from kgen.ir.scalars import Scalars
 from kgen.lower.nest import Nest
@@ -11,7 +11,7 @@ from kgen.lower.ranges import Ranges
 
 
 def clamp_compared(nest: Nest, scalars: Scalars) -> Nest:
-    """Clamps that value to int32. It then compares as before with anything strictly inside int32."""
+    """In `k == label`, clamps the row's own value to int32. It compares as before with anything inside."""
     ranges, (low, high) = Ranges(nest.extents, scalars), INT32.limits
 
     def change(old: Node, node: Node) -> Node:
@@ -29,5 +29,22 @@ def clamp_compared(nest: Nest, scalars: Scalars) -> Nest:
 
         pairs = zip(old.children, node.args, strict=True)
         return replace(node, args=tuple(clamped(arg) if was is fixed else arg for was, arg in pairs))
+
+    return nest.rewritten(change)
+
+
+def join_range_tests(nest: Nest, scalars: Scalars) -> Nest:
+    """`index >= 0 and index < end` is one comparison of unsigned numbers."""
+    ranges = Ranges(nest.extents, scalars)
+
+    def change(_: Node, node: Node) -> Node:
+        if not is_call(node, "logical_and"):
+            return node
+        low, high = node.children
+        if not (is_call(low, "greater_equal") and is_call(high, "less") and is_zero(low.children[1])):
+            return node
+        index, end = high.children
+        is_range = index is low.children[0] and index.dtype is INT64 and ranges(end)[0] >= 0
+        return apply("in_range", BOOL, index, end) if is_range else node
 
     return nest.rewritten(change)

@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping
 from functools import lru_cache
 
-from kgen.ir.nodes import Node, Reducer, Slot, is_call, merges_by, walk
+from kgen.dtypes import BOOL
+from kgen.ir.nodes import Node, Reducer, Slot, apply, constant, is_call, merges_by, walk
 from kgen.ir.ranges import Range, hull, range_of, wrapped
 from kgen.ir.scalars import Scalars
 from kgen.lower.nest import Field, Fold, Pick, Position, Read, Scalar, Sorted
@@ -33,6 +34,9 @@ class Ranges:
             test = tests.pop()
             if is_call(test, "logical_and"):
                 tests += test.children
+            elif is_call(test, "in_range"):
+                index, end = test.children
+                tests += [apply("greater_equal", BOOL, index, constant(0)), apply("less", BOOL, index, end)]
             elif is_call(test, "less", "greater_equal") and test.children[0].dtype.is_int:
                 index, bound = test.children
                 (low, high), (least, most) = inside.known.get(index) or self(index), self(bound)

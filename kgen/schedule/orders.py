@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 from kgen.dtypes import UINT8
 from kgen.formulas import gcd
-from kgen.ir.nodes import walk
+from kgen.ir.nodes import Node, walk
+from kgen.lower.bounds import span_of_order
 from kgen.lower.nest import Buffer, Pick, Read
 from kgen.target import PACK_BYTES
 from kgen.tile.job import Job, Launch, Step, ceil_div, power_above, power_below
-from kgen.tile.kernel import KEYS, Tiling
+from kgen.tile.kernel import KEYS, Needs, Tiling
 from kgen.tile.packing import WORD, Packing, best_packing, fastest
 from kgen.tile.walks import WARP, Int, Walk
 
@@ -19,6 +20,8 @@ _WARP_BLOCK = 128
 # Indices below this fit in a word beside a 16-bit key and the sign of zero.
 _NARROW_LENGTH = 2**15
 _CHUNKS_FOR_EACH_PART = 8
+# A prime, so that it visits every place of a circle whose length only the kernel knows.
+ANY_HOP = 1_327_217_909
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,11 @@ class TeamTop(Tiling):
     members: int
     kept: int
     packs: Walk
+    # The first element of a row that its mask can select, and the end.
+    bounds: tuple[Node, ...]
+
+    def needs(self) -> Needs:
+        return Needs(bounds=self.bounds)
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,7 @@ class Select(Tiling):
     """A warp keeps the best 32 keys of a row, or of a part of one."""
 
     order: Order
+    bounds: tuple[Node, ...]
     unroll: int
     # This pass's keys come from an earlier one's, and go to a later one.
     is_first: bool
@@ -74,6 +83,9 @@ class Select(Tiling):
     # Where in KEYS this pass reads and writes.
     source: Int
     sink: Int
+
+    def needs(self) -> Needs:
+        return Needs(bounds=self.bounds)
 
 
 def plan_in_registers(planner: "Ordering") -> Step | None:
@@ -101,6 +113,8 @@ class Ordering:
         self.rows, self.length, self.wanted = (
             nest.points(loops or ()) for loops in (nest.parallel, self.loops, ranks)
         )
+        self.span = span = span_of_order(nest, job.ranges, job.target.select_length)
+        self.bounds = (span.start, span.stop) if span else ()
         indexed = bool(self.picks & {"index", "found"})
         self.order = Order(
             results=job.walk(nest.parallel, "rows"),
@@ -150,7 +164,10 @@ class Ordering:
         reason = f"{members} threads share each row, and each keeps its best {kept} keys in registers."
         blocks = ceil_div(self.rows * members, threads)
         return job.launches(
-            TeamTop(self.order, members, kept, packs), blocks=blocks, threads=threads, reason=reason
+            TeamTop(self.order, members, kept, packs, self.bounds),
+            blocks=blocks,
+            threads=threads,
+            reason=reason,
         ), {}
 
     def team_sort(self) -> Step:
@@ -178,8 +195,9 @@ class Ordering:
         job, target = self.job, self.job.target
         self.order = replace(self.order, indexed=True, narrow=False)
         unroll = target.select_unroll * 8 // max(self.key_bytes, 8)
-        names = ("count", "chunks", "hop", "parts", "source", "sink")
-        args = [job.arg(name, 0) for name in names]
+        usual = self.span.usual if self.span else self.length
+        unroll = min(unroll, power_above(ceil_div(usual, WARP))) if self.span else unroll
+        args = [job.arg(name, 0) for name in ("count", "chunks", "hop", "parts", "source", "sink")]
         launches: list[Launch] = []
         count, source, end = self.length, 0, 0
         while True:
@@ -187,9 +205,10 @@ class Ordering:
             parts = max(
                 min(target.resident_threads // (2 * WARP) // self.rows, chunks // _CHUNKS_FOR_EACH_PART), 1
             )
-            hop = golden_hop(chunks)
+            bounds = () if launches else self.bounds
+            hop = ANY_HOP if bounds else golden_hop(chunks)
             job.values.update(zip(args, (count, chunks, hop, parts, source, end), strict=True))
-            tiling = Select(self.order, unroll, not launches, parts == 1, *args)
+            tiling = Select(self.order, bounds, unroll, not launches, parts == 1, *args)
             threads = min(_WARP_BLOCK, target.threads)
             launches += job.launches(
                 tiling,

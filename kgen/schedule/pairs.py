@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 
 from kgen.ir.nodes import Node, walk
 from kgen.lower.bit_counts import with_fewer_counts
+from kgen.lower.bounds import Span, span_of, span_of_order
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Buffer, Fold, Nest, Read
 from kgen.lower.pairs import Loops, Pairs, find_pairs
 from kgen.lower.products import factors_of
 from kgen.lower.splits import split_fold, split_row
-from kgen.schedule.orders import Order, Ordering, golden_hop
+from kgen.schedule.orders import ANY_HOP, Order, Ordering, golden_hop
 from kgen.schedule.products import split_unfused_product, tileable_product
 from kgen.tile.engines import asked_side
 from kgen.tile.job import Job, Launch, ceil_div
-from kgen.tile.kernel import Tiling
+from kgen.tile.kernel import Needs, Tiling
 from kgen.tile.pair_work import SideValues, Work
 from kgen.tile.pairs import RegisterTile, register_tiles
 from kgen.tile.walks import ONE_POINT, WARP, Int, Walk
@@ -65,6 +66,11 @@ class PairTiles(Tiling):
     # If the sweep keeps the first few of an order: that order, and how far apart its steps are taken.
     order: Order | None
     hop: Int | None
+    # The first column that a row's mask can select, and the end.
+    bounds: tuple[Node, ...]
+
+    def needs(self) -> Needs:
+        return Needs(bounds=self.bounds)
 
     @property
     def sweeps(self) -> bool:
@@ -120,6 +126,10 @@ def _suits_tiles(job: Job, pairs: Pairs) -> bool:
     if order := nest.sorted:
         wanted = nest.points(order.rank.axes) if order.rank else math.inf
         if not order.descending or wanted > WARP or nest.points(nest.row) <= target.select_length:
+            return False
+        # A tile would sweep the short rows of all its neighbours too.
+        span = span_of_order(nest, job.ranges, target.select_length)
+        if span and span.is_sparse and span.usual <= target.ragged_product_depth:
             return False
     return not _suits_tensor_cores(job, pairs)
 
@@ -189,6 +199,8 @@ def plan_pairs(job: Job, tile: RegisterTile, tag: str) -> tuple[list[Launch], Ne
         # What follows the folds has gone to the second nest, and its values with it.
         pairs = replace(pairs, nest=nest)
         work = Work(job, pairs)
+    span = _swept_span(job, pairs)
+    hop = ANY_HOP if span else nest.sorted and golden_hop(ceil_div(work.lengths[2], tile.shape[1]))
     tiling = PairTiles(
         sides=(_side(job, tile, work, 0), _side(job, tile, work, 1)),
         batch=job.walk(pairs.batch, "batches"),
@@ -206,13 +218,15 @@ def plan_pairs(job: Job, tile: RegisterTile, tag: str) -> tuple[list[Launch], Ne
         share=job.arg("share", tile.share) if rest else None,
         record=None if pairs.depth else work.record,
         order=replace(Ordering(job).order, indexed=True, narrow=False) if nest.sorted else None,
-        hop=job.arg("hop", golden_hop(ceil_div(work.lengths[2], tile.shape[1]))) if nest.sorted else None,
+        hop=job.arg("hop", hop) if nest.sorted and hop else None,
+        bounds=(span.start, span.stop) if span else (),
     )
     rows, columns = (", ".join(map(label_of, side)) for side in pairs.sides)
     reason = (
         f"Some operands vary along `{rows}` and others along `{columns}`, so each thread takes "
         f"{tile.each[0]} x {tile.each[1]} pairs at a time, and the block shares its loads."
         + f" It reduces along `{columns}` as it goes, so no pair is stored." * pairs.sweeps
+        + " It sweeps only the columns that its rows' masks leave." * bool(span)
         + f" Tiles are too few to fill the GPU, so {tile.parts} blocks share each." * (tile.parts > 1)
     )
     launches = job.launches(
@@ -224,6 +238,18 @@ def plan_pairs(job: Job, tile: RegisterTile, tag: str) -> tuple[list[Launch], Ne
         resident=tile.resident,
     )
     return launches, nest, rest
+
+
+def _swept_span(job: Job, pairs: Pairs) -> Span | None:
+    nest, shortest = job.nest, job.target.skipping_points
+    if not pairs.sweeps or len(pairs.columns) > 1:
+        return None
+    span = (
+        span_of_order(nest, job.ranges, shortest)
+        if nest.sorted
+        else span_of(nest.stages[0], job.ranges, shortest)
+    )
+    return span if span and span.is_worth_testing and span.axes.isdisjoint(pairs.carried) else None
 
 
 def _side(job: Job, tile: RegisterTile, work: Work, number: int) -> Side:

@@ -6,10 +6,12 @@ every run gives the same bits.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from kgen.dtypes import UINT8, UINT32, UINT64
 from kgen.ir.nodes import walk
 from kgen.lower.bounds import Span, span_of, with_bounds
+from kgen.lower.comparisons import join_range_tests
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Buffer, Fold, Read, where_of
 from kgen.schedule.reductions import TeamReduce
@@ -31,8 +33,13 @@ from kgen.tile.walks import ONE_POINT, WARP, Arg, Int, Walk
 
 # The most that the states of one thread's columns may take.
 _STATE_BYTES = 64
+# The most that a batch of loads may fill.
+_SHORT_REGISTERS, _LONG_REGISTERS = 24, 40
+# The most rows that a team takes, one after another.
+_MOST_TURNS = 8
 # The most that the last tile may add to the columns, before tiles get narrower.
 _MOST_PADDING = 1.125
+_QUEUED = Buffer(QUEUE, UINT64), Buffer(CELLS, UINT64)
 
 
 @dataclass(frozen=True)
@@ -72,10 +79,15 @@ class ShortRows(RaggedRows):
 
 @dataclass(frozen=True)
 class LongRows(RaggedRows):
-    # The warps for each tile of columns, and how many pieces' states one of them combines at once.
+    # The warps for each tile of columns, and the blocks of them all.
     workers: Int
-    fan_in: int
     blocks: Int
+    # How many pieces' states one warp combines at once.
+    fan_in: int
+    starts_early: bool
+
+    def needs(self) -> Needs:
+        return replace(super().needs(), starts_early=self.starts_early)
 
     def moves(self) -> Moves:
         return Moves(False, False, {QUEUE: (1, 0), PARTIALS: (1, 1), COUNTERS: (1, 1)})
@@ -100,95 +112,135 @@ def ragged_span(job: Job, folds: tuple[Fold, ...]) -> Span | None:
 
 def plan_ragged(job: Job, span: Span) -> Step:
     """For a nest with one stage."""
-    target, row = job.target, sorted(job.nest.row, key=lambda loop: loop != span.loop)
-    job = job.with_nest(with_bounds(job.nest, dict.fromkeys(job.nest.stages[0], span)))
-    job = trusting_order(with_bounded_loops(in_position_order(job)), row)
-    nest, lane = job.nest, _column_loop(job, span)
-    rows = [loop for loop in nest.parallel if loop != lane]
-    row_count, inner, steps = nest.points(rows), nest.points(row[1:]), nest.points(row)
-    job = replace(job, counts=(nest.points(nest.parallel) * WARP, steps))
-    state = state_bytes(job, nest.stages[0])
-    accesses = tuple(a for a in nest.accesses if lane in a.axes or nest.along_row(a))
-    packing = Packing(job, (*nest.parallel, *row), lane, (), accesses)
-    packing = best_packing(packing, ragged=None, most=max(min(_STATE_BYTES // state, PACK_BYTES), 1))
-    patches = tuple(filter(None, map(packing.patch_of, accesses)))
-    loads = [patch for patch in patches if isinstance(patch.access, Read) and nest.along_row(patch.access)]
-    lanes = _lanes(packing, max((packing.bytes([load]) for load in loads), default=PACK_BYTES))
-    tiles = ceil_div(packing.steps, lanes)
-    most_unroll = power_below(
-        min(target.pack_registers // 2 // max(packing.registers(loads), 1), 2 * target.ragged_unroll)
-    )
-    resident = target.resident_threads // WARP
+    planner = _Planner(job, span)
+    if not planner.queue:
+        return planner.short_rows(), {}
+    columns = planner.tiles * planner.lanes * planner.packing.vector
+    return planner.short_rows() + planner.long_rows(), {
+        QUEUE: planner.row_count * UINT64.size,
+        CELLS: UINT64.size,
+        PARTIALS: 2 * planner.workers * columns * planner.state_bytes,
+        COUNTERS: planner.workers * planner.tiles * UINT32.size,
+    }
 
-    def team(members: int, unroll: int) -> TeamReduce:
+
+class _Planner:
+    def __init__(self, job: Job, span: Span) -> None:
+        self.span, self.row = span, sorted(job.nest.row, key=lambda loop: loop != span.loop)
+        nest = with_bounds(job.nest, dict.fromkeys(job.nest.stages[0], span))
+        job = with_bounded_loops(in_position_order(job.with_nest(nest)))
+        job = trusting_order(job.with_nest(join_range_tests(job.nest, job.scalars)), self.row)
+        nest, self.target = job.nest, job.target
+        self.steps, self.inner = nest.points(self.row), nest.points(self.row[1:])
+        self.job = job = replace(job, counts=(nest.points(nest.parallel) * WARP, self.steps))
+        self.usual = span.usual * self.inner
+        self.state_bytes = state_bytes(job, nest.stages[0])
+
+        self.lane = lane = _column_loop(job, span)
+        self.rows = [loop for loop in nest.parallel if loop != lane]
+        self.row_count = nest.points(self.rows)
+        accesses = tuple(access for access in nest.accesses if lane in access.axes or nest.along_row(access))
+        most = max(min(_STATE_BYTES // self.state_bytes, PACK_BYTES), 1)
+        scalar = Packing(job, (*nest.parallel, *self.row), lane, (), accesses)
+        self.packing = packing = best_packing(scalar, ragged=None, most=most)
+        self.patches = tuple(filter(None, map(packing.patch_of, accesses)))
+        loads = [p for p in self.patches if isinstance(p.access, Read) and nest.along_row(p.access)]
+        self.load_registers = max(packing.registers(loads), 1)
+        self.lanes = _lanes(packing, max((packing.bytes([load]) for load in loads), default=PACK_BYTES))
+        self.tiles = ceil_div(packing.steps, self.lanes)
+        self.resident = self.target.resident_threads // WARP
+
+    def _unroll(self, registers: int) -> int:
+        return power_below(min(registers // self.load_registers, self.target.ragged_unroll))
+
+    @cached_property
+    def short_team(self) -> TeamReduce:
+        """One batch usually covers a row."""
+        unroll = min(self._unroll(_SHORT_REGISTERS), max(power_above(self.usual), 2))
+        return self._team(min(power_above(ceil_div(self.usual, unroll)), WARP // self.lanes), unroll)
+
+    @cached_property
+    def long_team(self) -> TeamReduce:
+        return self._team(WARP // self.lanes, self._unroll(_LONG_REGISTERS))
+
+    def _team(self, members: int, unroll: int) -> TeamReduce:
+        job, lane, packing = self.job, self.lane, self.packing
         columns = job.walk([lane], "columns", ("packs", packing.steps)) if lane else ONE_POINT
-        radices = tuple(map(job.extent, row[1:]))
-        packs = Walk(tuple(row), radices, Arg(f"{label_of(span.loop)}_end", 0), 1, patches, unroll=unroll)
-        results = replace(columns, vector=packing.vector)
+        end, radices = Arg(f"{label_of(self.span.loop)}_end", 0), tuple(map(job.extent, self.row[1:]))
         return TeamReduce(
-            results, packs, None, members, WARP // lanes // members, bool(lane), False, False, combining=((),)
+            results=replace(columns, vector=packing.vector),
+            packs=Walk(tuple(self.row), radices, end, patches=self.patches, unroll=unroll),
+            edges=None,
+            members=members,
+            teams=WARP // self.lanes // members,
+            across=bool(lane),
+            held=False,
+            crowded=False,
+            combining=((),),
         )
 
-    usual, unroll = span.usual * inner, min(target.ragged_unroll, most_unroll)
-    members = min(power_above(ceil_div(usual, unroll)), WARP // lanes)
-    teams = WARP // lanes // members
-    # With few rows, a warp that works alone on a long one would leave the GPU idle.
-    is_full = row_count * tiles >= resident * teams
-    longest = max(members * unroll * target.ragged_batches, 2 * usual if is_full else 0)
-    row_bits = row_count.bit_length()
-    # The units of all the rows must fit beside a row's number, even if each row takes the whole loop.
-    unit = max(WARP // lanes * most_unroll * target.ragged_unit, (row_count * steps >> 63 - row_bits) + 1)
-    queue = Queue(job.arg("row_bits", row_bits), job.arg("unit", unit)) if steps > longest else None
-    warp_rows = teams * power_below(
-        min(row_count * tiles // (teams * resident * target.ragged_waves), WARP // teams)
-    )
-    places = job.walk(rows, "rows")
-    shape = lanes, job.number("tiles", tiles), job.number("inner_steps", inner), queue
+    def _batch(self, team: TeamReduce) -> int:
+        return self.job.value(team.members) * team.packs.unroll
 
-    def launches(tiling: RaggedRows, warps: int, reason: str, *workspace: Buffer) -> list[Launch]:
-        blocks = ceil_div(warps * tiles, job.threads // WARP)
-        return job.launches(tiling, blocks=blocks, threads=job.threads, reason=reason, workspace=workspace)
+    @cached_property
+    def longest(self) -> int:
+        """The steps of a short row. With few rows, a warp that is alone on a long one leaves the GPU idle."""
+        fills_gpu = self.row_count * self.tiles >= self.resident * self.job.value(self.short_team.teams)
+        longest = max(self._batch(self.short_team) * self.target.ragged_batches, 3 * self.usual * fills_gpu)
+        return min(max(longest, self.target.ragged_points), self.steps)
 
-    queued = (Buffer(QUEUE, UINT64), Buffer(CELLS, UINT64)) if queue else ()
-    short = launches(
-        ShortRows(
-            places,
-            team(members, unroll),
-            *shape,
-            job.arg("warp_rows", warp_rows),
-            job.arg("longest", longest),
-        ),
-        ceil_div(row_count, warp_rows),
-        f"The mask bounds `{label_of(span.loop)}`, to about {span.usual:,} for each row. "
-        f"{lanes * members} threads share a row"
-        + f" of up to {longest:,} steps." * bool(queue)
-        + "." * (not queue),
-        *queued,
-    )
-    if not queue:
-        return short, {}
-    workers = max(min(resident // tiles, ceil_div(max(steps, row_count * usual), unit)), 1)
-    long = launches(
-        LongRows(
-            places,
-            team(WARP // lanes, most_unroll),
-            *shape,
-            job.arg("workers", workers),
-            target.ragged_fan_in,
-            job.arg("blocks", ceil_div(workers * tiles, job.threads // WARP)),
-        ),
-        workers,
-        f"Longer rows are cut into equal pieces, for {workers * tiles:,} warps.",
-        *queued,
-        Buffer(PARTIALS, UINT8),
-        Buffer(COUNTERS, UINT32),
-    )
-    return short + long, {
-        QUEUE: row_count * UINT64.size,
-        CELLS: UINT64.size,
-        PARTIALS: 2 * workers * tiles * lanes * packing.vector * state,
-        COUNTERS: workers * tiles * UINT32.size,
-    }
+    @cached_property
+    def queue(self) -> Queue | None:
+        if self.longest == self.steps:
+            return None
+        # The units of all the rows must fit beside a row's number, even if each row takes the whole loop.
+        row_bits = self.row_count.bit_length()
+        unit = max(self._batch(self.long_team), (self.row_count * self.steps >> 63 - row_bits) + 1)
+        return Queue(self.job.arg("row_bits", row_bits), self.job.arg("unit", unit))
+
+    @cached_property
+    def workers(self) -> int:
+        """Half the warps that fit, since each has many loads in flight and a wait before its first."""
+        units = ceil_div(max(self.steps, self.row_count * self.usual), self._batch(self.long_team))
+        return max(min(self.resident // 2 // self.tiles, units), 1)
+
+    def _shared(self, team: TeamReduce) -> tuple[Walk, TeamReduce, int, Int, Int, Queue | None]:
+        job = self.job
+        tiles, inner = job.number("tiles", self.tiles), job.number("inner_steps", self.inner)
+        return job.walk(self.rows, "rows"), team, self.lanes, tiles, inner, self.queue
+
+    def _blocks(self, warps: int) -> int:
+        return ceil_div(warps * self.tiles, self.job.threads // WARP)
+
+    def short_rows(self) -> list[Launch]:
+        job, team = self.job, self.short_team
+        teams = job.value(team.teams)
+        turns = self.row_count * self.tiles // (teams * self.resident * self.target.ragged_waves)
+        warp_rows = teams * power_below(min(turns, WARP // teams, _MOST_TURNS))
+        return job.launches(
+            ShortRows(*self._shared(team), job.arg("warp_rows", warp_rows), job.arg("longest", self.longest)),
+            blocks=self._blocks(ceil_div(self.row_count, warp_rows)),
+            threads=job.threads,
+            reason=f"The mask bounds `{label_of(self.span.loop)}`, to about {self.span.usual:,} for a row. "
+            f"{WARP // teams} threads share a row{f' of up to {self.longest:,} steps' * bool(self.queue)}.",
+            workspace=_QUEUED if self.queue else (),
+        )
+
+    def long_rows(self) -> list[Launch]:
+        job, target, blocks = self.job, self.target, self._blocks(self.workers)
+        counts = job.arg("workers", self.workers), job.arg("blocks", blocks)
+        # Left to itself, the compiler saves registers by making loads wait for each other.
+        is_light = self.state_bytes * self.packing.vector <= PACK_BYTES and len(job.folds) == len(
+            job.nest.stages[0]
+        )
+        return job.launches(
+            LongRows(*self._shared(self.long_team), *counts, target.ragged_fan_in, target.arch >= 90),
+            blocks=blocks,
+            threads=job.threads,
+            reason=f"Longer rows are cut into equal pieces, for {self.workers * self.tiles:,} warps.",
+            workspace=(*_QUEUED, Buffer(PARTIALS, UINT8), Buffer(COUNTERS, UINT32)),
+            resident=target.threads_per_multiprocessor // 2 // job.threads if is_light else 0,
+        )
 
 
 def _column_loop(job: Job, span: Span) -> str | None:

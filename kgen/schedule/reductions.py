@@ -24,6 +24,7 @@ from kgen.tile.job import Job, Launch, Step, ceil_div, power_above
 from kgen.tile.kernel import CELLS, COUNTERS, PARTIALS, Needs, Tiling
 from kgen.tile.packing import WORD, Packing
 from kgen.tile.rows import Rows, with_square_patches
+from kgen.tile.skips import Skip, skip_for
 from kgen.tile.teams import FEWEST_GROUPED_MEMBERS, Teams, choose_teams
 from kgen.tile.walks import WARP, Int, Walk
 
@@ -80,6 +81,7 @@ class TeamReduce(Tiling):
     # A block prefetches the rows of the block that is this many tiles on.
     ahead: Int | None = None
     crossing: Crossing | None = None
+    skip: Skip | None = None
 
     @property
     def in_warp(self) -> bool:
@@ -89,7 +91,8 @@ class TeamReduce(Tiling):
         clustered = self.split.blocks if self.split and self.split.how == "cluster" else 1
         assert isinstance(clustered, int)
         divisors = () if self.teams == 1 else (self.teams if self.across else self.members,)
-        return Needs(cluster=clustered, divisors=divisors)
+        bounds = (self.skip.start, self.skip.stop) if self.skip else ()
+        return Needs(cluster=clustered, divisors=divisors, bounds=bounds)
 
 
 def plan_rows(job: Job, most_members: float = math.inf) -> Step | None:
@@ -231,6 +234,8 @@ def explain_teams(rows: Rows, packing: Packing, teams: Teams, splits: int = 1) -
 def _launches(rows: Rows, packing: Packing, teams: Teams) -> Step:
     job = rows.job
     tiling = team_tiling(rows, packing, teams, Split("cluster", teams.blocks) if teams.blocks > 1 else None)
+    packed = [*packing.unrolled, *([packing.lane] if packing.lane and packing.vector > 1 else [])]
+    tiling = replace(tiling, skip=None if tiling.straddles else skip_for(job, rows.row, packed))
     tiles = ceil_div(rows.steps(packing, rows.parallel), teams.count)
     splits = _splits(rows, packing, teams, tiles)
     sized_by_row = teams.held and tiling.teams == 1
@@ -243,7 +248,8 @@ def _launches(rows: Rows, packing: Packing, teams: Teams) -> Step:
             _with_split(tiling, rows, packing, teams, split),
             blocks=blocks,
             threads=teams.threads,
-            reason=explain_teams(rows, packing, teams, splits),
+            reason=explain_teams(rows, packing, teams, splits)
+            + " They load only the part that the mask's bounds leave." * bool(tiling.skip),
             unrolled=packing.unrolled,
             workspace=workspace,
             most_threads=max(teams.threads, job.target.held_threads) if sized_by_row else teams.threads,

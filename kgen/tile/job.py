@@ -181,7 +181,7 @@ class Job:
         nodes = walk([*stores, *needs.factors])
         rules = [rule for node in nodes if isinstance(node, Fold) for rule in node.reducer.rules]
         # A tensor map brings its own strides and bounds.
-        computed = walk([*stores, *rules, *needs.factors], set(needs.totals).__contains__)
+        computed = walk([*stores, *rules, *needs.factors, *needs.bounds], set(needs.totals).__contains__)
         addresses = [node for node in computed if isinstance(node, Address)]
         used = {part for part in parts_of((tiling, *own.values())) if isinstance(part, Arg)}
         used |= {n for a in addresses for n in (a.offset, *dict(a.strides).values()) if isinstance(n, Arg)}

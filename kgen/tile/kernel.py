@@ -35,6 +35,8 @@ class Needs:
     factors: tuple[Node, ...] = ()
     # What it divides by, beside the radices of its walks.
     divisors: tuple[Int, ...] = ()
+    # The bounds that it works out beside its stores, to skip what lies outside them.
+    bounds: tuple[Node, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ PATHS = (
     "skewed tile", "joined tile", "top in registers",
     "cross folds by block", "cross folds by team", "pieces", "full block across rows", "cluster across rows",
     "straddling loads", "block scan across rows", "chained scan across rows",
-    "short ragged rows", "long ragged rows", "ragged columns",
+    "short ragged rows", "long ragged rows", "ragged columns", "skipped steps",
     "select", "select in parts", "merge sort", "radix sort", "recounted digits", "counting", "starts",
     "product in lanes", "product in warps", "product in warpgroups", "split floats", "split depth",
     "tiles by tensor_map", "tiles by async", "tiles by registers", "turned tiles", "turned results",
@@ -180,6 +180,8 @@ def paths(kernel: Kernel) -> Iterator[str]:
             yield "two_pass" if tiling.split.how.endswith("pass") else tiling.split.how
         if any(isinstance(part, InGroups) for part in parts_of(tiling)):
             yield f"{'cluster' if kernel.needs.cluster > 1 else 'full block'} across rows"
+        if tiling.skip:
+            yield "skipped steps"
         if tiling.straddles:
             yield "straddling loads"
         if tiling.crossing:

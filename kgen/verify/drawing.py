@@ -41,6 +41,7 @@ TOY = {
     "ragged_batches": 1,
     "ragged_waves": 1,
     "ragged_fan_in": 2,
+    "skipping_points": 8,
     "serial_scans": 24,
     "block_sort_bytes": 2048,
     "merge_bytes": 1024,

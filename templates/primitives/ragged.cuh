@@ -1,9 +1,35 @@
 // Rows whose lengths only the data tells.
 
+//: in_range
+// Whether 0 <= index < end, in one comparison. `end` is not negative.
+__device__ inline bool in_range(int index, int end) { return uint32(index) < uint32(end); }
+__device__ inline bool in_range(int64 index, int64 end) { return uint64(index) < uint64(end); }
+
 //: RowSteps
 template <typename Count>
 struct RowSteps {
   Count start, end, is_short;
+};
+
+//: Hull
+// The shortest run of indices that holds some others.
+template <typename Count>
+struct Hull {
+  Count start, stop;
+  __device__ static Hull empty() { return {~Count(0), 0}; }
+  __device__ static Hull join(Hull a, Hull b) { return {min(a.start, b.start), max(a.stop, b.stop)}; }
+  __device__ void include(Count first, Count end) {
+    if (first < end) *this = join(*this, {first, end});
+  }
+  __device__ Hull within(Count first, Count end) const {
+    const Count last = min(stop, end);
+    return {min(max(start, first), last), last};
+  }
+  // That of all the threads of a block.
+  template <int WARPS>
+  __device__ Hull in_block(Hull (&shared)[WARPS]) const {
+    return combine_in_block<true>(*this, empty(), [](Hull a, Hull b) { return join(a, b); }, shared, WARPS);
+  }
 };
 
 //: combine_members
@@ -75,6 +101,8 @@ struct Pieces {
   uint8* memory;
   uint32* counters;
   uint32 first_slot, apart, count;
+  __device__ Pieces(uint8* memory, uint32* counters, uint32 first_worker, uint32 tile, int tiles, uint32 count)
+      : memory(memory), counters(counters), first_slot(first_worker * tiles + tile), apart(tiles), count(count) {}
   // A worker may have the first piece of one row, and a later piece of another.
   template <int RESULTS, typename State>
   __device__ State* states_of(uint32 piece) const {

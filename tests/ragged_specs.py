@@ -28,6 +28,8 @@ REDUCTIONS = [
     "sum({x}, {over}, where=keep)",
     "sum({x}, {over}, where=keep)",
     "sum(where(keep, {x}, 0), {over}) + sum(keep, over=k)",
+    "sum(where(keep, float32(k), 0) * {x}, {over})",
+    "sum(keep * {x} * float32(k), {over})",
     "mean({x}, {over}, where=keep)",
     "var({x}, {over}, where=keep)",
     "logsumexp({x}, {over}, where=keep)",

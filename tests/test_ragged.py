@@ -9,7 +9,12 @@ from hypothesis import Phase, given, note, reject, settings
 from hypothesis import strategies as st
 
 import kgen
+from kgen.call import resolve
+from kgen.pipeline import compile_call
+from kgen.planning import Request, planned
+from kgen.replays import launches_of, listed
 from kgen.schedule.ragged import LongRows, ShortRows
+from kgen.target import Target
 from kgen.verify.check import Checker, NoValidCall
 from kgen.verify.devices import find_device
 from kgen.verify.drawing import TOY
@@ -17,6 +22,8 @@ from kgen.verify.trial import Trial
 from tests.helpers import SPAN, array, formula, plan
 from tests.ragged_specs import ragged_specs
 from tests.random_specs import as_toml
+from tests.test_docs import blocks
+from tests.test_traffic import sector_bytes, traced
 
 ROW = "start.at(edge=i) <= e < start.at(edge=i + 1)"
 ROWS = {"sizes": {"i": "size(edge) - 1"}, "start": "int64[edge]"}
@@ -108,6 +115,57 @@ def test_a_sparse_product_is_one_pass_in_any_spelling(text):
     assert [type(kernel.tiling) for kernel in made.kernels] == [ShortRows, LongRows]
     assert made.kernels[0].tiling.team.members == 4
     assert sum(made.scratch.values()) < 9 * 2**20
+
+
+@pytest.mark.parametrize("columns", [(), (5,)])
+def test_the_cookbooks_sparse_product_agrees_with_a_dense_one(columns, call):
+    (op,) = (kgen.loads(text) for _, text in blocks("toml", ["cookbook"]) if "CSR" in text)
+    random = np.random.default_rng(0)
+    matrix = random.normal(size=(60, 700)) * (random.random((60, 700)) < random.random((60, 1)) ** 9)
+    (rows, column), x = matrix.nonzero(), random.normal(size=(700, *columns))
+    arrays = np.searchsorted(rows, np.arange(61)), column.copy(), matrix[rows, column], x
+    for y in call(op, *arrays), op(*arrays):
+        np.testing.assert_allclose(y, matrix @ x, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("text", "result"),
+    [
+        ("softmax(x, over=k, where=k < length)", "[i, k]"),
+        ("softmax(where(k >= length, -inf, x), over=k)", "[i, k]"),
+        ("where(k < length, x * rsqrt(mean(x * x, over=k, where=k < length)), 0)", "[i, k]"),
+        ("var(x, over=k, where=k < length)", "[i]"),
+        ("argmax(where(k < length, x, -inf), over=k)", "[i]"),
+        ("sum(x, over=k, where=abs(k - 90 * i) < 5)", "[i]"),
+        ("sum(top(x, over=k, into=r, where=k < length, empty=0), over=r)", "[i]"),
+    ],
+)
+def test_what_a_mask_leaves_out_is_not_loaded(text, result):
+    sizes = {"r": 3} if "top" in text else {}
+    op = formula(text, f"float32{result}", x="float32[i, k]", length="int64[i]", sizes=sizes)
+    inputs = {"x": np.ones((8, 768), "f4"), "length": np.arange(-20, 140, 20)}
+    trial = Trial(inputs, toy=TOY)
+    accesses = traced(compile_call(trial.call(op.spec), trial.target(Target())), [*inputs.values()])
+    assert 0 < sector_bytes(accesses["x"]) < inputs["x"].nbytes / 6
+
+
+def test_a_sum_of_segments_may_be_added_in_place(device):
+    text = f"base + sum(x, over=e, where={ROW})"
+    op = formula(text, "float32[i, d]", x="float32[e, d]", base="float32[i, d]", **ROWS)
+    start = OFFSETS["a few long rows"]
+    inputs = {"x": np.ones((ENTRIES, 12), "f4"), "base": np.ones((len(start) - 1, 12), "f4"), "start": start}
+    (y,) = find_device(device).run(op.spec, Trial(inputs, outs={"y": "base"}, toy=TOY, in_place=True))
+    assert (1 + np.diff(start) == y.T).all()
+
+
+def test_most_new_sparse_shapes_are_not_planned():
+    spec, before = gathering("sum").spec, planned.cache_info().misses
+    for n in range(100_000, 104_000, 100):
+        arrays = array("float32", n, 64), array("int32", 11 * n + 3), array("int64", n + 1)
+        request = Request.of(resolve(spec, arrays, {}), Target())
+        launches = launches_of(request)
+        assert n % 800 or launches == listed(request.plan())
+    assert planned.cache_info().misses - before < 15
 
 
 @settings(max_examples=settings().max_examples // 6, phases=[Phase.generate])

@@ -177,7 +177,7 @@ CALLS = [
     call(OWN["earlier_nearest"], a="float32[100]", b="float32[200]"),
     call(OWN["later_neighbours"], a="float32[70]", b="float32[200]"),
     call(OWN["segments"], x="float32[300, 5]", start="int32[20]"),
-    call(OWN["segments"], x="float32[300, 128]", start="int32[20]"),
+    call(OWN["segments"], x="float32[300, 256]", start="int32[20]", target={"arch": 80}),
     call(OWN["segments"], x="float32[30, 1]", start="int32[20]", target={"ragged_batches": 99}),
     call(OWN["segment_totals"], x="float32[3, 300]", start="int32[20]"),
     call(OWN["segments"], x="float32[300, 12]", start="int32[20]", cpu=True),

@@ -18,6 +18,7 @@ from kgen.runtime.arrays import phantom
 from kgen.target import Target
 from kgen.verify.choices import Choices
 from kgen.verify.drawing import Drawer
+from tests.ragged_specs import ragged_specs
 from tests.random_axes import axes_specs
 from tests.random_specs import product_specs, specs
 from tests.spellings import contraction_specs
@@ -62,7 +63,10 @@ def resized(op, trial, target, grow):
     return Request.of(resolve(op.spec, (), {**trial.keywords, **arrays}), target)
 
 
-@given(specs(varied=True) | product_specs() | contraction_specs() | axes_specs(), st.integers(0, 1000))
+@given(
+    specs(varied=True) | product_specs() | contraction_specs() | axes_specs() | ragged_specs(),
+    st.integers(0, 1000),
+)
 def test_a_replay_gives_the_plan_that_planning_would(keys, seed):
     op, random = kgen.define("drawn", **keys), Random(seed)
     try:

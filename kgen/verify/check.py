@@ -33,6 +33,7 @@ from kgen.verify.devices import Device, Runnable, find_device
 from kgen.verify.drawing import Drawer
 from kgen.verify.judge import Judge
 from kgen.verify.laws import broken_law
+from kgen.verify.offsets import with_offsets
 from kgen.verify.report import Report, describe_failure, write_script
 from kgen.verify.sequences import MOST_POINTS, draw_sequence, first_fault
 from kgen.verify.shrink import shrink
@@ -259,10 +260,8 @@ class Checker:
             }
             if number > first and (number - first) % _CALLS_FOR_EACH_SHAPE == 0:
                 trial = self._neighbour(base, random)
-            yield (
-                trial.filled(kinds.__getitem__, random.getrandbits(31), extreme=self.reference is None),
-                set(kinds.values()),
-            )
+            filled = trial.filled(kinds.__getitem__, random.getrandbits(31), extreme=self.reference is None)
+            yield with_offsets(filled, trial.call(self.spec)), set(kinds.values())
 
     def _neighbour(self, base: Trial, random: Random) -> Trial:
         """The call with another length along one dimension, if that needs no other kernel."""

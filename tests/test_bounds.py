@@ -121,6 +121,13 @@ def test_the_pass_leaves_the_axis_alone_on_one_side(mask, bounded):
     assert f"where={bounded})" in show(bound_axes(given.program, given.costs))
 
 
+def test_a_count_within_bounds_takes_no_loop():
+    op = formula("sum(2 <= j < n, over=j)", "int64[i]", n="int32[i]", sizes={"j": 99})
+    given = Request.of(resolve(op.spec, (array("int32", 5),), {}), Target())
+    assert "sum" not in show(bound_axes(given.program, given.costs))
+    assert op(np.array([-4, 2, 3, 50, 200], "i4")).tolist() == [0, 0, 1, 48, 97]
+
+
 def test_the_pass_leaves_a_short_window_as_it_is():
     given = request("abs(i - j) < 4", length=9)
     assert bound_axes(given.program, given.costs) is given.program

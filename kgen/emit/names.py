@@ -39,7 +39,7 @@ LONG_SORT_LOCALS = """
     present read_tile row_tiles sink starts tables taken total
 """
 RAGGED_LOCALS = """
-    column done first_row is_last is_last_block length others piece piece_length piece_start pieces place
+    arrival column done first_row is_last length others piece piece_length piece_start pieces place
     present queued turn warp
 """
 LAST_WINS_LOCALS = "claims end_entry entry first_entry last_entry place_of"

@@ -6,7 +6,7 @@
 The mask keeps its meaning, so a kernel may run within the bounds or just test them.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from kgen.dtypes import BOOL, INT64
 from kgen.ir.bounds import SPARSE, Bounds, all_of, solve
@@ -17,6 +17,7 @@ from kgen.ir.nodes import (
     Node,
     Reduce,
     RowOp,
+    Size,
     apply,
     conjuncts,
     constant,
@@ -30,7 +31,7 @@ from kgen.passes.costs import Costs
 
 
 def bound_axes(program: Program, costs: Costs) -> Program:
-    program = program.rewritten(lambda _, node: _with_factors_unmasked(costs, node))
+    program = program.rewritten(lambda _, node: _counted(costs, _with_factors_unmasked(costs, node)))
     # Other uses of a test, such as a softmax's stores, change with it and so still share it.
     axes = {
         test: (axis, node.over)
@@ -81,6 +82,25 @@ def _with_factors_unmasked(costs: Costs, node: Node) -> Node:
     return node if sparse.share * SPARSE >= 1 or (a - b and b - a and is_deep) else ragged
 
 
+def _counted(costs: Costs, node: Node) -> Node:
+    """How many points some bounds select takes no loop."""
+    if not (isinstance(node, Reduce) and node.how == "sum" and node.dtype is INT64 and len(node.over) == 1):
+        return node
+    (axis,), term, ranges = node.over, node.args[0], costs.widths.range
+    if not (_long_axes(costs, node) and (term is constant(1) or is_indicator(term))):
+        return node
+    bounds = solve(all_of(filter(None, (node.where, _mask_of(term)))), Index(INT64, axis), ranges)
+    if not bounds or bounds.rest:
+        return node
+    start, stop = bounds.clamped(Size(INT64, axis), ranges)
+    count = (
+        stop
+        if is_zero(start)
+        else apply("maximum", INT64, apply("subtract", INT64, stop, start), constant(0))
+    )
+    return count if count.axes == node.axes else node
+
+
 def _mask_of(factor: Node) -> Node | None:
     is_masked = is_indicator(factor) or (is_call(factor, "where") and is_zero(factor.children[2]))
     return factor.children[0] if is_masked else None
@@ -88,6 +108,14 @@ def _mask_of(factor: Node) -> Node | None:
 
 def _long_axes(costs: Costs, node: RowOp) -> list[str]:
     return [axis for axis in node.over if costs.size([axis]) > costs.target.ragged_points]
+
+
+def is_window(costs: Costs, node: Reduce) -> bool:
+    """Whether its mask, from the indices alone, says exactly which run of its axis each result takes."""
+    if not node.where or len(node.over) > 1 or any(isinstance(n, Input) for n in walk([node.where])):
+        return False
+    bounds = bounds_of(costs, node, node.over[0])
+    return bool(bounds.lower and bounds.upper and _long_axes(costs, node)) and not bounds.rest
 
 
 def bounds_of(costs: Costs, node: RowOp, axis: str) -> Bounds:
@@ -103,7 +131,8 @@ class Sparsity:
     """About what share of an axis a reduction's bounds leave."""
 
     axis: str | None = None
-    share: float = 1
+    # Hashing it would pin a replay to this call's lengths.
+    share: float = field(default=1, compare=False)
     is_data: bool = False
 
 

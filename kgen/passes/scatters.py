@@ -34,6 +34,7 @@ from kgen.ir.nodes import (
 from kgen.ir.products import is_indicator, terms_of
 from kgen.ir.program import Program
 from kgen.ir.ranges import within
+from kgen.passes.bounds import is_window
 from kgen.passes.canonical import in_order
 from kgen.passes.costs import Costs
 from kgen.passes.scatter_methods import cheapest_method
@@ -54,6 +55,8 @@ def as_scatter(program: Program, costs: Costs, written: Reduce) -> Scatter | Non
     if not costs.size(written.axes.union(written.over)):
         return None
     node = _with_whole_mask(costs, written)
+    if is_window(costs, node):
+        return None
     tests = map(_plain, conjuncts(node.where) if node.where else [])
     masks = [digit for test in tests for digit in _digits(costs, test, node.over)]
     indices: dict[str, Node] = {}

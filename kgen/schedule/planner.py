@@ -62,7 +62,8 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
         launches, cells = plan_cells(job)
         yield launches, {**_scratch_stored(job.nest, job.misalignment), **cells}
         return
-    if any(ragged_span(job, folds) for folds in job.nest.stages) and not skips_tiles(job, tag):
+    spans = [span for folds in job.nest.stages if (span := ragged_span(job, folds))]
+    if spans and (spans[0].usual <= job.target.ragged_product_depth or not skips_tiles(job, tag)):
         yield from _steps_within_bounds(job, tag)
         return
     job = with_fewer_bit_counts(with_masked_products(job, tag))

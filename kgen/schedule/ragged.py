@@ -150,8 +150,8 @@ class _Planner:
         self.tiles = ceil_div(packing.steps, self.lanes)
         self.resident = self.target.resident_threads // WARP
 
-    def _unroll(self, registers: int) -> int:
-        return power_below(min(registers // self.load_registers, self.target.ragged_unroll))
+    def _unroll(self, registers: int, batches: int = 1) -> int:
+        return power_below(min(registers // self.load_registers, batches * self.target.ragged_unroll))
 
     @cached_property
     def short_team(self) -> TeamReduce:
@@ -161,7 +161,7 @@ class _Planner:
 
     @cached_property
     def long_team(self) -> TeamReduce:
-        return self._team(WARP // self.lanes, self._unroll(_LONG_REGISTERS))
+        return self._team(WARP // self.lanes, self._unroll(_LONG_REGISTERS, 2))
 
     def _team(self, members: int, unroll: int) -> TeamReduce:
         job, lane, packing = self.job, self.lane, self.packing

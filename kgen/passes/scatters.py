@@ -52,11 +52,9 @@ def find_scatters(program: Program, costs: Costs) -> Program:
 
 
 def as_scatter(program: Program, costs: Costs, written: Reduce) -> Scatter | None:
-    if not costs.size(written.axes.union(written.over)):
+    if not costs.size(written.axes.union(written.over)) or is_window(costs, written):
         return None
     node = _with_whole_mask(costs, written)
-    if is_window(costs, node):
-        return None
     tests = map(_plain, conjuncts(node.where) if node.where else [])
     masks = [digit for test in tests for digit in _digits(costs, test, node.over)]
     indices: dict[str, Node] = {}

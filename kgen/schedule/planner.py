@@ -17,7 +17,7 @@ from kgen.schedule.maps import plan_map, plan_plain
 from kgen.schedule.pairs import best_register_tile, plan_pairs, split_unfused_pairs, with_fewer_bit_counts
 from kgen.schedule.products import plan_products, skips_tiles, split_unfused_product, with_masked_products
 from kgen.schedule.puts import plan_contest
-from kgen.schedule.ragged import plan_ragged, ragged_span
+from kgen.schedule.ragged import beats_tiles, plan_ragged, ragged_span
 from kgen.schedule.reductions import plan_rows
 from kgen.schedule.scans import plan_scan
 from kgen.schedule.tallies import plan_cells
@@ -63,7 +63,7 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
         yield launches, {**_scratch_stored(job.nest, job.misalignment), **cells}
         return
     spans = [span for folds in job.nest.stages if (span := ragged_span(job, folds))]
-    if spans and (spans[0].usual <= job.target.ragged_product_depth or not skips_tiles(job, tag)):
+    if spans and (beats_tiles(job, spans[0]) or not skips_tiles(job, tag)):
         yield from _steps_within_bounds(job, tag)
         return
     job = with_fewer_bit_counts(with_masked_products(job, tag))

@@ -10,6 +10,7 @@ from kgen.call import resolve
 from kgen.ir.printer import show
 from kgen.passes.sequence import optimised
 from kgen.planning import Request
+from kgen.replays import inputs_of, listed, traced
 from kgen.schedule.long_sorts import LongSort
 from kgen.schedule.starts import Starts
 from kgen.target import Target
@@ -66,6 +67,12 @@ def test_a_short_long_row_takes_a_launch_for_each_pass():
 
 def test_wide_keys_are_merged_until_that_takes_more_passes():
     assert [passes_of(ops.sort, array("float64", length)) for length in (10**5, 10**7)] == [0, 8]
+
+
+def test_entries_too_many_to_index_are_not_sorted():
+    op = scatter("prod(x, over=n, into=v, at=index)", bins=1000)
+    passes = [passes_of(op, array("float32", entries), array("int8", entries)) for entries in (2**30, 2**31)]
+    assert passes == [2, 0]
 
 
 def test_the_rewrite():
@@ -169,3 +176,21 @@ def test_large_scatters_of_rows_are_right_and_repeat_their_bits(indices):
     first = op(*given)
     np.testing.assert_allclose(first.get(), expected, atol=1e-8)
     assert all((op(*given) == first).all() for _ in range(20))
+
+
+@pytest.mark.parametrize("how", ["argmax", "median"])
+def test_new_lengths_replay_a_sorted_scatter(how):
+    op = formula(
+        f"{how}(x, over=n, into=v, at=index, empty=0) + w",
+        "float32[v]",
+        x="float32[n]",
+        index="int32[n]",
+        w="float32[v]",
+    )
+
+    def request(entries, bins):
+        arrays = array("float32", entries), array("int32", entries), array("float32", bins)
+        return Request.of(resolve(op.spec, arrays, {}), Target(**SORTS))
+
+    replay, other = traced(request(1_000_001, 70_001)), request(1_003_001, 70_101)
+    assert replay(*inputs_of(other)) == listed(other.plan())

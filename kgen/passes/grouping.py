@@ -9,10 +9,12 @@
 The sort is stable, so a bin's entries stay in order. That serves any reducer, with repeatable bits.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
+from kgen.lang.preconditions import MAX_ORDERED
 from kgen.dtypes import BOOL, INT64
 from kgen.ir.bounds import all_of
 from kgen.ir.nodes import (
@@ -78,6 +80,8 @@ def grouping_cycles(scatter: Scatter, costs: Costs) -> float:
 def ordering_cycles(costs: Costs, rows: int, entries: int, bins: int) -> float:
     """To sort each row's entries by bin, and to find where the bins start."""
     target = costs.target
+    if entries > MAX_ORDERED:
+        return math.inf
     passes = max(-(-(bins - 1).bit_length() // target.radix_bits), 1)
     tiles = entries / (target.threads * target.radix_keys)
     launches = 1 if tiles <= 1 else passes if tiles <= target.recounted_tiles else 2 * passes

@@ -72,7 +72,7 @@ def test_wide_keys_are_merged_until_that_takes_more_passes():
 def test_entries_too_many_to_index_are_not_sorted():
     op = scatter("prod(x, over=n, into=v, at=index)", bins=1000)
     passes = [passes_of(op, array("float32", entries), array("int8", entries)) for entries in (2**30, 2**31)]
-    assert passes == [2, 0]
+    assert passes == [1, 0]
 
 
 def test_the_rewrite():

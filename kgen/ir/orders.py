@@ -1,7 +1,10 @@
-"""What follows from the elements of a sorted row."""
+"""How long a sorted row can be, and what follows from its elements."""
 
 from kgen.dtypes import BOOL, DType
 from kgen.ir.nodes import Node, apply, cast, constant
+
+# The elements of one row. A key has 31 bits for its index.
+MAX_ORDERED = 2**31 - 2**16
 
 
 def median_of(lower: Node, upper: Node, last: Node, dtype: DType) -> Node:

@@ -7,6 +7,7 @@ import numpy as np
 
 from kgen.errors import CallError
 from kgen.ir.nodes import At, Index, Node, Ordering, Put, RowOp, Scan, is_call, walk
+from kgen.ir.orders import MAX_ORDERED
 from kgen.ir.ranges import Range, hull, range_of, within
 from kgen.ir.reductions import BUILTINS
 from kgen.ir.scalars import Scalars
@@ -16,7 +17,6 @@ from kgen.lang.shapes import WrongLength, describe
 
 # An index that interval arithmetic cannot clear is tried at every point, up to this many.
 MAX_ENUMERATED = 1 << 26
-MAX_ORDERED = 2**31 - 2**16
 
 _Region = Mapping[str, Range]
 

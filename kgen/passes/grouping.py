@@ -14,7 +14,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
-from kgen.lang.preconditions import MAX_ORDERED
 from kgen.dtypes import BOOL, INT64
 from kgen.ir.bounds import all_of
 from kgen.ir.nodes import (
@@ -33,6 +32,7 @@ from kgen.ir.nodes import (
     constant,
     walk,
 )
+from kgen.ir.orders import MAX_ORDERED
 from kgen.ir.products import count_of
 from kgen.ir.program import Program
 from kgen.ir.shapes import edges_axis, is_derived, sorted_axis

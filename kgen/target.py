@@ -209,7 +209,8 @@ class Target:
     # Where memory runs along two loops: the side of a map's tiles, and the rows that a fold takes at once.
     turned_side: int = 64
     lanes_crossing: int = 16
-    core_cache_bytes: int = 2**20
+    # A scatter asks ahead for cells that take more than this. Below it, that costs more than it saves.
+    prefetched_cell_bytes: int = 2**23
 
     @property
     def resident_threads(self) -> int:

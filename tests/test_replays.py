@@ -20,6 +20,7 @@ from kgen.verify.choices import Choices
 from kgen.verify.drawing import Drawer
 from tests.ragged_specs import ragged_specs
 from tests.random_axes import axes_specs
+from tests.random_scatters import scatter_specs
 from tests.random_specs import product_specs, specs
 from tests.spellings import contraction_specs
 
@@ -64,7 +65,12 @@ def resized(op, trial, target, grow):
 
 
 @given(
-    specs(varied=True) | product_specs() | contraction_specs() | axes_specs() | ragged_specs(),
+    specs(varied=True)
+    | product_specs()
+    | contraction_specs()
+    | axes_specs()
+    | ragged_specs()
+    | scatter_specs(),
     st.integers(0, 1000),
 )
 def test_a_replay_gives_the_plan_that_planning_would(keys, seed):

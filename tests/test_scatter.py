@@ -31,6 +31,7 @@ from kgen.verify.judge import Judge
 from kgen.verify.trial import Trial
 from kgen.verify.views import View
 from tests.helpers import SPAN, array, assert_equal, formula, plan, python
+from tests.named_calls import call as named_call
 from tests.random_scatters import spelling
 from tests.test_docs import blocks
 
@@ -89,6 +90,7 @@ def by_bin(reduction, x, index, bins=37):
         ("sum(x, over=n, where=index == b * 4 + c).at(c=1)", "into=(b, c), at=(index // 4, index % 4))"),
         ("sum(1, over=n, where=x == b)", "where=x == float32(int64(x)), into=b, at=int64(x))"),
         ("max(where(index == b, uint8(x), 0), over=n)", "max(uint8(x), over=n, empty=0, into=b, at=index)"),
+        ("sum(x * c, over=(n, c), into=b, at=index)", "sum(sum(x * float32(c), over=c), over=n, into=b"),
         # None of these puts an entry in just one bin.
         ("sum(x, over=n, where=index == b // 2)", None),
         ("sum(x, over=n, where=index == int8(b * 9))", None),
@@ -163,6 +165,11 @@ def test_a_one_hot_product_stays_one_only_for_few_bins():
         for bins in (16, 2**14)
     )
     assert [method_of(op, *arrays) for op in ops] == ["product", "sort"]
+
+
+def test_an_index_that_bounds_its_entries_needs_no_cells():
+    op = formula("sum(x, over=n, into=b, at=n + 3)", "float32[b]", x="float32[n]", sizes={"b": "size(n)"})
+    assert method_of(op, array("float32", 2**24)) == "mask"
 
 
 def test_a_mean_takes_its_sum_and_its_count_in_one_pass():
@@ -266,6 +273,11 @@ def test_batches_columns_and_several_indices(tallied, layout):
     expected = np.einsum("mnd,mnb,nc->cmdb", np.where(x != 3, x.astype(float), 0), *hits)
     result = tallied(op, views={"x": View(order=layout, offset=1)}, x=x, index=index, other=other)
     assert_equal(result, expected * np.arange(1, 5) - np.arange(5)[:, None])
+
+
+def test_entries_along_a_split_axis_can_be_sorted():
+    op = scatter("argmax(x, over=n, into=(b, c), at=(index, n % 4))", "int64[c, b]", sizes={"c": 3})
+    assert named_call(op, x="float32[64]", index="int32[64]", target={"grouping_loss": 1e9}).problem() is None
 
 
 def test_the_cpu_compensates_a_sum_of_float64():

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 
 import numpy as np
 
 from kgen.dtypes import INT64, Array, Number, convert
-from kgen.ir.nodes import Apply, Cast, Const, Index, Node, Param, Size, substitute, walk
+from kgen.ir.nodes import Apply, Cast, Const, Index, Node, Param, Size, apply, constant, substitute, walk
+from kgen.ir.shapes import derived_from, is_derived
 
 ParamValue = Number | str | tuple[Number, ...]
 
@@ -22,7 +24,14 @@ class Scalars:
         """As any call of the spec can work it out."""
         if not self.defined:
             return node
-        return substitute(node, {Size(INT64, axis): length for axis, length in self.defined.items()})
+        return substitute(node, {n: self._length(n.axis) for n in walk([node]) if isinstance(n, Size)})
+
+    def _length(self, axis: str) -> Node:
+        if not is_derived(axis):
+            return self.defined.get(axis) or Size(INT64, axis)
+        parts, more = derived_from(axis)
+        points = reduce(lambda a, b: apply("multiply", INT64, a, b), map(self._length, parts))
+        return apply("add", INT64, points, constant(more)) if more else points
 
     def value(self, node: Node) -> Number:
         number: Number = self.array(node, {}).item()

@@ -29,12 +29,18 @@ def is_derived(axis: str) -> bool:
     return ":" in axis
 
 
+def derived_from(axis: str) -> tuple[list[str], int]:
+    """The axes whose points it has places for, and how many more places it has."""
+    kind, *axes = axis.split(":")
+    return axes, int(kind == "edges")
+
+
 class _Lengths(dict[str, Shape]):
     def __missing__(self, axis: str) -> Shape:
         if not is_derived(axis):
             raise KeyError(axis)
-        kind, *axes = axis.split(":")
-        return (math.prod(length for own in axes for length in self[own]) + (kind == "edges"),)
+        axes, more = derived_from(axis)
+        return (math.prod(length for own in axes for length in self[own]) + more,)
 
 
 class _Sizes(dict[str, int]):

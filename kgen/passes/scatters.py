@@ -31,7 +31,7 @@ from kgen.ir.nodes import (
     rewrite,
     walk,
 )
-from kgen.ir.products import is_indicator, terms_of
+from kgen.ir.products import axes_of, is_indicator, terms_of
 from kgen.ir.program import Program
 from kgen.ir.ranges import within
 from kgen.passes.bounds import is_window
@@ -79,8 +79,19 @@ def as_scatter(program: Program, costs: Costs, written: Reduce) -> Scatter | Non
     where = all_of(in_order(program, rest)) if rest else None
     at = tuple(indices[axis] for axis in bins)
     scatter = Scatter(node.dtype, node.how, tuple(args), node.over, where, node.empty, node.ddof, bins, at)
+    scatter = _with_rows_reduced(costs, scatter)
     is_product = terms_of(written) and _product_cycles(scatter, costs) < cheapest_method(scatter, costs)[0]
     return None if is_product else scatter
+
+
+def _with_rows_reduced(costs: Costs, scatter: Scatter) -> Scatter:
+    """Entries that all go to one bin are reduced first, and then scattered as one."""
+    naming = axes_of([*scatter.indices, scatter.where or TRUE])
+    alike = tuple(axis for axis in scatter.over if axis in scatter.args[0].axes - naming)
+    if scatter.how not in ("sum", "min", "max", "any", "all") or costs.size(alike) == 1:
+        return scatter
+    row = Reduce(scatter.dtype, scatter.how, scatter.args, alike)
+    return replace(scatter, args=(row,), over=tuple(axis for axis in scatter.over if axis not in alike))
 
 
 def _product_cycles(scatter: Scatter, costs: Costs) -> float:

@@ -246,7 +246,7 @@ def _plan_loops(job: Job, planes: Planes) -> Step:
     batch, run = target.batch_steps * target.lanes_along, nest.points(walked[-1:])
     batches = job.walk(walked, "batches", ("batches", ceil_div(run, batch)))
     parts = planes.parts if deposits else job.arg("shares", min(job.value(batches.count), _CPU_PARTS))
-    is_large = _cells(job).table * planes.starts[-1] * CELL_BYTES > target.core_cache_bytes
+    is_large = _cells(job).table * planes.starts[-1] * CELL_BYTES > target.prefetched_cell_bytes
     tiling = TallyLoops(
         planes=planes,
         owners=job.walk(owned, "owners"),

@@ -87,7 +87,7 @@ TOY = {
     "hot_cells": 8,
     "hot_entries": 1024,
     "tally_loss": 1e4,
-    "core_cache_bytes": 256,
+    "prefetched_cell_bytes": 256,
     "lanes_along": 4,
     "lanes_across": 16,
     "batch_steps": 4,

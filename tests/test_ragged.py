@@ -158,6 +158,12 @@ def test_a_sum_of_segments_may_be_added_in_place(device):
     assert (1 + np.diff(start) == y.T).all()
 
 
+def test_ragged_rows_with_no_columns_can_be_reduced_again():
+    text = f"sum(max(x, over=(e, d), where={ROW}, empty=1), over=i)"
+    op = formula(text, "float32[]", x="float32[e, d]", **ROWS)
+    assert op.emulate(np.zeros((99, 0), "f4"), np.arange(0, 99, 9)) == 10
+
+
 def test_most_new_sparse_shapes_are_not_planned():
     spec, before = gathering("sum").spec, planned.cache_info().misses
     for n in range(100_000, 104_000, 100):

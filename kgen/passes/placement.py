@@ -190,7 +190,8 @@ class Placement:
         ):
             return True
         # One thread would hold up the rest with a long ragged row.
-        if sparsity(costs, node).is_data and not costs.target.is_cpu and self._fits_in_memory(node):
+        is_uneven = sparsity(costs, node).is_data and not costs.target.is_cpu
+        if is_uneven and node not in self.own and self._fits_in_memory(node):
             return False
         if in_own_loops and is_tiled(costs, node):
             return self._tiles_inside(node, uses)

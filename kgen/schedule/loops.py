@@ -39,6 +39,7 @@ _FEWEST_LEVELS = 16
 # The most that the lanes' states may take of a thread's stack.
 _STACK_BYTES = 2**20
 _MOST_STAGED = 16
+_FEWEST_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,11 @@ def plan_loops(job: Job) -> Step:
     lane = next(loop for loop in crossing if loop in parallel) if narrow else lane
     parallel, row = (sorted(loops, key=lambda loop: loop == lane) for loops in (parallel, row))
     usable = {f: s for folds, s in spans.items() for f in folds if lane not in s.axes and s.loop == row[-1]}
-    job = job.with_nest(with_bounds(nest, usable)) if usable else job
+    if usable:
+        # Every row pays for combining its lanes, however short it is.
+        usual = max(power_above(span.usual) // 2 for span in usable.values())
+        target = replace(target, lanes_along=min(max(usual, _FEWEST_LANES), target.lanes_along))
+        job = replace(job.with_nest(with_bounds(nest, usable)), target=target)
     job = job if nest.scans else trusting_order(job, row)
     across, along = lane in parallel, lane in row
     batch, run = target.batch_steps * (target.lanes_along if along else 1), nest.points(row[-1:])

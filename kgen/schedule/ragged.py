@@ -35,6 +35,8 @@ from kgen.tile.walks import ONE_POINT, WARP, Arg, Int, Walk
 _STATE_BYTES = 64
 # The most that a batch of loads may fill.
 _SHORT_REGISTERS, _LONG_REGISTERS = 24, 40
+# The threads on a multiprocessor that leave room for that.
+_SHORT_THREADS, _LONG_THREADS = 1280, 1024
 # The most rows that a team takes, one after another.
 _MOST_TURNS = 8
 # The most that the last tile may add to the columns, before tiles get narrower.
@@ -218,11 +220,20 @@ class _Planner:
     def _blocks(self, warps: int) -> int:
         return ceil_div(warps * self.tiles, self.job.threads // WARP)
 
+    def _resident(self, threads: int) -> int:
+        """Left to itself, the compiler saves registers by making loads wait for each other."""
+        job = self.job
+        is_light = self.state_bytes * self.packing.vector <= PACK_BYTES and len(job.folds) == len(
+            job.nest.stages[0]
+        )
+        return min(threads, self.target.threads_per_multiprocessor) // job.threads if is_light else 0
+
     def short_rows(self) -> list[Launch]:
         job, team = self.job, self.short_team
         teams = job.value(team.teams)
         turns = self.row_count * self.tiles // (teams * self.resident * self.target.ragged_waves)
         warp_rows = teams * power_below(min(turns, WARP // teams, _MOST_TURNS))
+        has_many_loads = not self.lane and self.load_registers * team.packs.unroll >= _SHORT_REGISTERS
         return job.launches(
             ShortRows(*self._shared(team), job.arg("warp_rows", warp_rows), job.arg("longest", self.longest)),
             blocks=self._blocks(ceil_div(self.row_count, warp_rows)),
@@ -230,22 +241,19 @@ class _Planner:
             reason=f"The mask bounds `{label_of(self.span.loop)}`, to about {self.span.usual:,} for a row. "
             f"{WARP // teams} threads share a row{f' of up to {self.longest:,} steps' * bool(self.queue)}.",
             workspace=_QUEUED if self.queue else (),
+            resident=self._resident(_SHORT_THREADS) if has_many_loads else 0,
         )
 
     def long_rows(self) -> list[Launch]:
         job, target, blocks = self.job, self.target, self._blocks(self.workers)
         counts = job.arg("workers", self.workers), job.arg("blocks", blocks)
-        # Left to itself, the compiler saves registers by making loads wait for each other.
-        is_light = self.state_bytes * self.packing.vector <= PACK_BYTES and len(job.folds) == len(
-            job.nest.stages[0]
-        )
         return job.launches(
             LongRows(*self._shared(self.long_team), *counts, target.ragged_fan_in, target.arch >= 90),
             blocks=blocks,
             threads=job.threads,
             reason=f"Longer rows are cut into equal pieces, for {self.workers * self.tiles:,} warps.",
             workspace=(*_QUEUED, Buffer(PARTIALS, UINT8), Buffer(COUNTERS, UINT32)),
-            resident=target.threads_per_multiprocessor // 2 // job.threads if is_light else 0,
+            resident=self._resident(_LONG_THREADS),
         )
 
 

@@ -44,8 +44,9 @@ def masked_product_specs(draw):
     tests = choose.sample(_ON_SECTIONS, choose.pick([1, 1, 2])) if has_sections else []
     tests += choose.sample(_ON_DEPTH, choose.pick([0, 1] if has_sections else [0, 1, 1, 1, 2, 3]))
     mask = " & ".join(f"({test})" for test in tests) or "count > 0"
-    is_picked = not has_sections and choose.chance(0.25)
-    b = f"b.at(e=of_batch % 5, outside={choose.pick(['0', repr('wrap')])})" if is_picked else "b"
+    is_picked = not has_sections and choose.chance(0.4)
+    owner, outside = choose.pick(["of_batch", "of_row"]), choose.pick(["0", "'edge'"])
+    b = f"b.at(e={owner} % 5, outside={outside})" if is_picked else "b"
     over = "(e, k)" if has_sections else "k"
     spellings = [f"a * {b}, where={mask}"] * 3 + [f"({mask}) * a * {b}", f"where({mask}, a * {b}, 0)"]
     after = choose.pick(_AFTER)

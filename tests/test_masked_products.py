@@ -260,6 +260,39 @@ def test_a_matrix_that_data_picks_is_copied_in_place(device, engine, loading, ou
     np.testing.assert_array_equal(result, x.astype(float) @ picked.transpose(0, 2, 1))
 
 
+@pytest.mark.parametrize("outside", ["0", "2", "'edge'"])
+def test_rows_that_each_gather_a_matrix_share_tiles(device, outside):
+    op = formula(
+        f"sum(x * w.at(e=owner, outside={outside}), over=k)",
+        "float16[m, n]",
+        x="float16[m, k]",
+        w="float16[e, n, k]",
+        owner="int32[m]",
+    )
+    x, w = spoilt(whole_numbers("float16", M, 32), (0, 1), (60, 1)), whole_numbers("float16", 3, N, 32)
+    owner = np.repeat([-1, 0, 2, 1, 7], M // 5).astype(np.int32)
+    result, tiling = run(device, op, "warpgroups", {"x": x, "w": w, "owner": owner})
+    assert tiling.mask.sections.loops
+    own = w[owner.clip(0, 2)]
+    if outside != "'edge'":
+        own[owner != owner.clip(0, 2)] = int(outside)
+    np.testing.assert_array_equal(result, masked_sum(x[:, None], own, True, 2))
+
+
+def test_a_weight_for_each_row_and_section_joins_a_factor():
+    op = formula(
+        "sum(x * w * gain, over=(e, k), where=owner == e)",
+        "bfloat16[m, n]",
+        x="bfloat16[m, k]",
+        w="bfloat16[e, n, k]",
+        gain="bfloat16[m, e]",
+        owner="int32[m]",
+    )
+    shapes = [(8192, 4096), (8, 4096, 4096), (8192, 8)]
+    kernels = plan(op, *(array("bfloat16", *shape) for shape in shapes), array("int32", 8192)).kernels
+    assert [bool(k.tiling.mask) for k in kernels if isinstance(k.tiling, Contract)] == [True]
+
+
 @pytest.mark.parametrize(
     "expression",
     [

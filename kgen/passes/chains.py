@@ -14,6 +14,7 @@ from kgen.ir.products import axes_of, is_indicator
 from kgen.ir.program import Program
 from kgen.passes.canonical import in_order
 from kgen.passes.costs import Costs
+from kgen.passes.factor_masks import kept_share
 
 # With more factors than this, trying every order takes too long, and the last few are taken one at a time.
 _MOST_SEARCHED = 6
@@ -50,6 +51,8 @@ def cheapest_chain(
     whole, dtype, size = tuple(range(len(factors))), factors[0].dtype, costs.size
     early = costs.shapes.spanning(over) - (mask.axes if mask else frozenset())
 
+    share = kept_share(costs, mask, over) if len(factors) > 2 else 1
+
     def remaining(group: _Group) -> frozenset[str]:
         """A group's axes, without those that are summed and that no other factor has."""
         others = axes_of(factors[i] for i in whole if i not in group)
@@ -64,7 +67,7 @@ def cheapest_chain(
             return _Step(a.cycles + b.cycles + cycles, axes, narrow, a.indicator and b.indicator, halves)
         sides = min(size(a.axes - b.axes), size(b.axes - a.axes))
         cycles = (
-            costs.multiplying(points, 2 - a.narrow - b.narrow)
+            costs.multiplying(points, 2 - a.narrow - b.narrow) * (share if group == whole else 1)
             if sides >= costs.target.product_side
             else costs.computing(2 * points)
         )

@@ -51,6 +51,15 @@ def _skips(costs: Costs, test: Node, over: tuple[str, ...]) -> bool:
     return any(solve(test, Index(INT64, axis), costs.widths.range) for axis in summed)
 
 
+def kept_share(costs: Costs, mask: Node | None, over: tuple[str, ...]) -> float:
+    """About what share of its terms a product takes, if each row keeps a run of some outer summed axes."""
+    outer = mask.axes & {*over} if mask else frozenset()
+    if not (mask and outer and costs.size({*over} - outer) >= costs.target.long_section):
+        return 1
+    solved = (solve(mask, Index(INT64, axis), costs.widths.range) for axis in sorted(mask.axes))
+    return 1 / costs.size(outer) if any(own.lower and own.upper and own.axes for own in solved) else 1
+
+
 def selects_any(costs: Costs, mask: Node, over: tuple[str, ...]) -> Node:
     """Whether the mask holds anywhere along these axes. Bounds tell that without a loop."""
     axes, ranges = tuple(axis for axis in over if axis in mask.axes), costs.widths.range

@@ -8,6 +8,7 @@ from kgen.passes.bounds import bound_axes
 from kgen.passes.canonical import canonical
 from kgen.passes.contractions import normalise_contractions
 from kgen.passes.costs import Costs
+from kgen.passes.gathered_factors import group_gathered_factors
 from kgen.passes.masks import gather_masks
 from kgen.passes.means import means_to_sums
 from kgen.passes.multiply_adds import fuse_multiply_adds
@@ -24,6 +25,7 @@ PASSES: tuple[Pass, ...] = (
     find_scatters,
     order_within_bins,
     choose_scatter_methods,
+    group_gathered_factors,
     normalise_contractions,
     unroll_short_axes,
     bound_axes,

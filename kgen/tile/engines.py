@@ -260,7 +260,10 @@ class Option:
     @property
     def band(self) -> int:
         """The rows of clusters in a band, so that the tiles that run together make about a square."""
-        return _BAND * (2 if self.width > self.tile[0] * self.cluster else 1)
+        # Where the depth changes down the rows, thin bands keep the tiles nearer to its order.
+        bounds = self.product.mask.limits.bounds if self.product.mask else ()
+        is_graded = any(self.product.side_of(bound) == 0 for bound in bounds)
+        return _BAND * (2 if self.width > self.tile[0] * self.cluster and not is_graded else 1)
 
     @property
     def blocks(self) -> int:

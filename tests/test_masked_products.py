@@ -7,8 +7,13 @@ from hypothesis import given, note, reject, settings
 from hypothesis import strategies as st
 
 import kgen
+from kgen.call import resolve
+from kgen.ir.printer import show
 from kgen.lang.spec import Schedule
+from kgen.passes.gathered_factors import group_gathered_factors
+from kgen.planning import Request
 from kgen.schedule.contract import Contract
+from kgen.target import Target
 from kgen.verify.check import Checker, NoValidCall, Trial, View
 from kgen.verify.devices import find_device
 from kgen.verify.drawing import TOY
@@ -277,6 +282,25 @@ def test_rows_that_each_gather_a_matrix_share_tiles(device, outside):
     if outside != "'edge'":
         own[owner != owner.clip(0, 2)] = int(outside)
     np.testing.assert_array_equal(result, masked_sum(x[:, None], own, True, 2))
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (
+            "x * w.at(e=owner, outside='edge')",
+            "sum(x * w, over=(e, k), where=e == minimum(maximum(owner, 0), size(e) - 1))",
+        ),
+        ("x * w.at(e=owner, outside='edge') * 0.1", "sum(x * w.at(e=owner, outside='edge') * 0.1, over=k)"),
+    ],
+)
+def test_only_a_product_of_two_factors_is_grouped(value, expected):
+    op = formula(
+        f"sum({value}, over=k)", "float32[m, n]", x="float32[m, k]", w="float32[e, n, k]", owner="int64[m]"
+    )
+    arrays = array("float32", 64, 64), array("float32", 4, 64, 64), array("int64", 64)
+    call = Request.of(resolve(op.spec, arrays, {}), Target())
+    assert show(group_gathered_factors(call.program, call.costs)).partition(" = ")[2] == expected
 
 
 def test_a_weight_for_each_row_and_section_joins_a_factor():

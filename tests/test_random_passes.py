@@ -22,11 +22,19 @@ from kgen.verify.judge import Judge
 from kgen.verify.reference import Arguments, Evaluator
 from kgen.verify.values import KINDS
 from tests.ragged_specs import ragged_specs
+from tests.random_masks import masked_product_specs
 from tests.random_scatters import scatter_specs
 from tests.random_specs import product_specs, specs
 from tests.spellings import contraction_specs, respelt
 
-ANY_SPEC = ragged_specs() | specs(varied=True) | scatter_specs() | product_specs() | contraction_specs()
+ANY_SPEC = (
+    ragged_specs()
+    | specs(varied=True)
+    | scatter_specs()
+    | product_specs()
+    | contraction_specs()
+    | masked_product_specs()
+)
 SEEDS = st.integers(0, 1000)
 # On the second, storing is free and the smallest matrices are tiled.
 TARGETS = (

@@ -20,6 +20,7 @@ from kgen.verify.choices import Choices
 from kgen.verify.drawing import Drawer
 from tests.ragged_specs import ragged_specs
 from tests.random_axes import axes_specs
+from tests.random_masks import masked_product_specs
 from tests.random_scatters import scatter_specs
 from tests.random_specs import product_specs, specs
 from tests.spellings import contraction_specs
@@ -68,6 +69,7 @@ def resized(op, trial, target, grow):
     specs(varied=True)
     | product_specs()
     | contraction_specs()
+    | masked_product_specs()
     | axes_specs()
     | ragged_specs()
     | scatter_specs(),

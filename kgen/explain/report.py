@@ -122,8 +122,10 @@ def _of_traffic(traffic: Traffic) -> Iterator[tuple[str, str]]:
         ]
         if amounts:
             yield label, ", ".join(amounts)
+    moves = traffic.launches[0].kernel.tiling.moves()
+    skips = bool(moves and moves.skips)
     if again := [
-        f"{size_text(size)} of {_quoted(name)}"
+        f"{'at most ' * skips}{size_text(size)} of {_quoted(name)}"
         for name, size in traffic.loads.items()
         if size
         >= max(_NOTED_RATIO * traffic.reads.get(name, NOTHING).used, _NOTED_SHARE * traffic.total.size)

@@ -186,7 +186,9 @@ def test_each_batch_takes_its_own_part_of_the_depth(device, engine):
     )
     x, g = spoilt(whole_numbers("float16", M, 64), (100, 1), (25, 2)), whole_numbers("float16", M, N)
     (start, end), m = offsets(6), np.arange(M)[:, None]
-    result, tiling = run(device, op, engine, {"x": x, "g": g, "start": start, "end": end})
+    result, tiling = run(
+        device, op, engine, {"x": x, "g": g, "start": start, "end": end}, ragged_product_depth=8
+    )
     assert not tiling.redoes
     keep = ((start <= m) & (m < end))[..., None, None]
     np.testing.assert_array_equal(result, masked_sum(x[:, None, None], g[:, None, :, None], keep, 0))
@@ -301,6 +303,13 @@ def test_only_a_product_of_two_factors_is_grouped(value, expected):
     arrays = array("float32", 64, 64), array("float32", 4, 64, 64), array("int64", 64)
     call = Request.of(resolve(op.spec, arrays, {}), Target())
     assert show(group_gathered_factors(call.program, call.costs)).partition(" = ")[2] == expected
+
+
+@pytest.mark.parametrize("mask", [OFFSETS, "owner == e"])
+def test_many_small_groups_still_go_in_tiles(mask):
+    factors = array("float16", 8192, 2048), array("float16", 128, 1536, 2048)
+    (kernel,) = plan(grouped(mask), *factors, *[array("int32", 128)] * 2, array("int64", 8192)).kernels
+    assert kernel.tiling.mask.groups
 
 
 def test_a_weight_for_each_row_and_section_joins_a_factor():

@@ -115,7 +115,8 @@ def ragged_span(job: Job, folds: tuple[Fold, ...]) -> Span | None:
 def beats_tiles(job: Job, span: Span) -> bool:
     """Whether short rows cut up the same operands, so that a tile would work on all its neighbours' too."""
     along = (access.axes for access in job.nest.accesses if span.loop in access.axes)
-    return span.usual <= job.target.ragged_product_depth and all(map(span.axes.isdisjoint, along))
+    terms = span.usual * job.nest.points({*job.nest.row} - {span.loop})
+    return terms <= job.target.ragged_product_depth and all(map(span.axes.isdisjoint, along))
 
 
 def plan_ragged(job: Job, span: Span) -> Step:

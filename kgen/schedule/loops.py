@@ -39,7 +39,7 @@ _FEWEST_LEVELS = 16
 # The most that the lanes' states may take of a thread's stack.
 _STACK_BYTES = 2**20
 _MOST_STAGED = 16
-_FEWEST_LANES = 8
+_FEWEST_LANES = 16
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,9 @@ def plan_loops(job: Job) -> Step:
     # Lanes share their bounds.
     uneven = {loop for span in spans.values() if span.is_sparse for loop in span.axes}
     candidates = [loop for loop in (*parallel, *([] if nest.scans else row)) if loop not in uneven]
-    lane = min(candidates[::-1], key=lambda loop: _cost(job, loop), default=None)
+    # A ragged row is short and may be gathered, so its columns suit lanes better.
+    columns = [loop for loop in candidates if uneven and loop in parallel and _is_contiguous(job, loop)]
+    lane = min((columns or candidates)[::-1], key=lambda loop: _cost(job, loop), default=None)
     if nest.scans and lane and row and _cost(job, row[-1]) < _cost(job, lane):
         lane = None
     # With a few rows at a time, the lines that run across them stay in the cache until they are used up.
@@ -172,6 +174,11 @@ def plan_loops(job: Job) -> Step:
     return job.launches(
         tiling, blocks=1, threads=threads, reason=reason, unrolled=[*short, *unrolled], serial=own
     ), {}
+
+
+def _is_contiguous(job: Job, loop: str) -> bool:
+    is_long = job.nest.extents[loop] >= job.target.short_loop
+    return is_long and all(abs(where_of(access).stride(loop)) <= 1 for access in job.major)
 
 
 def _crossing(job: Job, loops: list[str]) -> tuple[str, ...]:

@@ -137,6 +137,22 @@ class Target:
     tile_elements: int = 64 * 64
     # The shared memory of a tile whose rows are not aligned.
     skewed_tile_bytes: int = 36 * 1024
+    # Windows are staged if they read each element this often. The most points of one, and of those the
+    # most that do not slide, as a convolution's channels do not.
+    window_reuse: float = 2.2
+    window_points: int = 1024
+    window_channels: int = 16
+    # The most stages in a row that share a kernel, and the shared memory of their smallest tiles.
+    fused_stages: int = 8
+    stencil_bytes: int = 48 * 1024
+    # A thread's patch of a stage takes at most these instructions and registers.
+    patch_instructions: int = 2400
+    patch_registers: int = 64
+    # What a trip through shared memory costs an element, in instructions.
+    staging_cost: float = 4
+    # A larger window is the loop around a patch's points, and an even larger one is not wholly unrolled.
+    narrow_window: int = 32
+    unrolled_window: int = 256
     # A product is tiled if each of its matrices has this many results, and each sum this many terms.
     product_results: int = 128
     product_depth: int = 8

@@ -25,6 +25,7 @@ _FILES = (
     "radix",
     "copies",
     "chunks",
+    "halos",
     "tensor_cores",
     "products",
     "masks",

@@ -16,6 +16,7 @@ from kgen.emit.names import (
     PAIRS_LOCALS,
     PRODUCT_LOCALS,
     RAGGED_LOCALS,
+    STENCIL_LOCALS,
     TALLY_LOCALS,
     Names,
 )
@@ -40,6 +41,7 @@ from kgen.schedule.pairs import PairTiles
 from kgen.schedule.puts import Claim, LastWins
 from kgen.schedule.ragged import LongRows, ShortRows
 from kgen.schedule.scans import ColumnScan
+from kgen.schedule.stencils import Stencil
 from kgen.schedule.tallies import Tally, TallyLoops
 from kgen.tile.kernel import Kernel
 from kgen.tile.operands import Operand
@@ -52,6 +54,7 @@ _LOCALS: dict[type, str] = {
     Tally: TALLY_LOCALS,
     TallyLoops: TALLY_LOCALS,
     Loops: LOOPS_LOCALS,
+    Stencil: STENCIL_LOCALS,
     LongSort: LONG_SORT_LOCALS,
     PairTiles: PAIRS_LOCALS,
     ColumnScan: COLUMN_SCAN_LOCALS,

@@ -23,6 +23,7 @@ from kgen.ir.nodes import (
     walk,
 )
 from kgen.ir.program import Program
+from kgen.ir.stencils import FILL, Shift, Staged, Tap
 
 # Each operator's symbol, and how tightly it binds.
 _INFIX = {
@@ -100,6 +101,12 @@ class Printer:
         ]
         return f"{name}({', '.join(given)})", ATOM
 
+    def axis(self, name: str) -> str:
+        return name
+
+    def _shift(self, index: Shift) -> str:
+        return affine_text([(self.axis(axis), step) for axis, step in index.steps], index.offset)[0]
+
     def _destination(self, node: RowOp) -> dict[str, object]:
         if not isinstance(node, Scatter):
             return {}
@@ -128,6 +135,15 @@ class Printer:
                 indices = dict(zip(node.along, node.indices, strict=True))
                 name = f"{self.inside(node.value, ATOM)}.put"
                 return self.call(name, [node.new], {**indices, "where": node.where})
+            case Staged():
+                fill = node.fill and self.inside(node.fill)
+                padding = {
+                    self.axis(s.axis): fill if s.outside == FILL else s.outside and repr(s.outside)
+                    for s in node.sides
+                }
+                return self.call("staged", [node.value], padding)
+            case Tap():
+                return f"{self.inside(node.source, ATOM)}[{', '.join(map(self._shift, node.shifts))}]", ATOM
             case RowOp():
                 name = f"scan_{node.name}" if isinstance(node, Scan) else node.name
                 return self.call(name, node.args, _keywords(node) | self._destination(node))
@@ -142,6 +158,14 @@ class Printer:
             symbol, binding = _PREFIX[name]
             return symbol + self.inside(node.args[0], binding + 1), binding
         return self.call(name, node.args, {})
+
+
+def affine_text(steps: Iterable[tuple[str, int]], offset: int) -> Text:
+    ordered = sorted(steps, key=lambda term: -abs(term[1]))
+    terms = [{1: "", -1: "-"}.get(step, f"{step} * ") + name for name, step in ordered]
+    terms += [str(offset)] * (offset != 0 or not terms)
+    text = " + ".join(terms).replace("+ -", "- ")
+    return text, SUM if len(terms) > 1 else PRODUCT if " " in text or "-" in text else ATOM
 
 
 def one_word(name: str) -> str:

@@ -9,10 +9,12 @@ from kgen.ir.bits import made_of_bits
 from kgen.ir.nodes import Input, Ordering, Scan, Scatter, cast
 from kgen.ir.scalars import Scalars
 from kgen.ir.shapes import Dim, Shapes
+from kgen.ir.stencils import is_tap
 from kgen.lower.inline import Inliner, View
 from kgen.lower.loops import simplify_loops
 from kgen.lower.nest import Buffer, Nest, Store, dense_strides, pitch
 from kgen.lower.puts import nest_of_writes
+from kgen.lower.stencils import StencilInliner
 from kgen.lower.tallies import Tallier
 from kgen.passes.partition import Group
 from kgen.passes.updates import Writes
@@ -50,6 +52,9 @@ def lower(
             views[name] = View(Buffer(whole, dtype), steps, start)
         if any(isinstance(node, Scatter) for node in group.nodes):
             nests += map(simplify_loops, Tallier(group, shapes, scalars, views).nests(partial(_nest, group)))
+            continue
+        if any(map(is_tap, group.nodes)):
+            nests.append(_nest(group, StencilInliner(group, shapes, scalars, views)))
             continue
         inliner = Inliner(group, shapes, scalars, views)
         nest = nest_of_writes(group, inliner) if isinstance(group, Writes) else _nest(group, inliner)

@@ -143,12 +143,13 @@ class Inliner:
                 result = self._at(node, bindings)
             case RowOp():
                 result = self._reduce(node, bindings)
-            case _:
-                assert isinstance(node, Apply)
+            case Apply():
                 name, args = node.function.name, []
                 for operand in node.args:  # A comprehension would cost a stack frame for each level.
                     args.append(self.lower(operand, bindings))  # noqa: PERF401
                 result = self._affine(name, args) or apply(name, node.dtype, *args)
+            case _:
+                result = self.lowered(node, bindings)
         if node in self.program.labels:
             self.labels[result] = self.program.labels[node]
         elif isinstance(node, RowOp) and not isinstance(result, Field | Pick):
@@ -264,11 +265,18 @@ class Inliner:
             for length, step in zip(lengths, dense_strides(lengths), strict=True)
         )
 
+    def needs_own_loops(self, node: RowOp) -> bool:
+        """Whether the results are spread along the axes that it reduces, too."""
+        spread = set(self.program.parallel)
+        return isinstance(node, Reduce) and bool(spread & {*node.over} and spread & node.kept)
+
+    def lowered(self, node: Node, bindings: Mapping[str, Binding]) -> Node:
+        """A node that only some kinds of group have."""
+        raise NotImplementedError(node)
+
     def _reduce(self, node: RowOp, bindings: Mapping[str, Binding]) -> Node:
         inner, loops = {**bindings, **self.identity(node.over)}, self.loops(node.over)
-        spread = set(self.program.parallel)
-        if isinstance(node, Reduce) and spread & {*node.over} and spread & node.kept:
-            # The results are spread along its axes too, so it needs other loops than theirs.
+        if self.needs_own_loops(node):
             fresh = {loop: f"{loop}00" for loop in loops}
             self.extents.update({new: self.extents[old] for old, new in fresh.items()})
             inner |= {axis: _along(inner[axis], fresh) for axis in node.over}

@@ -26,6 +26,7 @@ from kgen.ir.nodes import (
 )
 from kgen.ir.ranges import Range, exact_range, within
 from kgen.ir.scalars import Scalars
+from kgen.ir.stencils import Staged, Tap
 from kgen.lower.divisions import Divisions, Gpu
 from kgen.lower.nest import (
     MAX_BATCH,
@@ -111,7 +112,9 @@ class _Narrower:
         match node:
             case Position():
                 return self.place(node)
-            case Const() | Scalar() | Read() | Field() | Pick() | Slot() if node.dtype is INT64:
+            case Const() | Scalar() | Read() | Field() | Pick() | Slot() | Staged() | Tap() if (
+                node.dtype is INT64
+            ):
                 return replace(node, dtype=_fitting(self.ranges(old)))
             case Cast():
                 return self._cast(old, node)

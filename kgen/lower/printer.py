@@ -7,7 +7,7 @@ for m in 8, along k in 1024:
 from collections.abc import Iterable
 
 from kgen.ir.nodes import Node, walk
-from kgen.ir.printer import ATOM, PRODUCT, SUM, Printer, Text, one_word, tupled
+from kgen.ir.printer import ATOM, SUM, Printer, Text, affine_text, one_word, tupled
 from kgen.lower.loops import label_of
 from kgen.lower.nest import (
     Access,
@@ -48,7 +48,7 @@ class _NestPrinter(Printer):
     def spell(self, node: Node) -> Text:
         match node:
             case Position():
-                return _affine(node)
+                return affine_text([(label_of(loop), step) for loop, step in node.strides], node.offset)
             case Scalar():
                 return self.host_value(node.source.node)
             case Read(guard=Node() as guard):
@@ -81,6 +81,9 @@ class _NestPrinter(Printer):
                 return f"{self.inside(node.source)}.{node.what}", ATOM
         return super().spell(node)
 
+    def axis(self, name: str) -> str:
+        return label_of(name)
+
     def host_value(self, root: Node) -> Text:
         for node in walk([root]):
             self.texts.setdefault(node, self.spell(node))
@@ -96,11 +99,3 @@ class _NestPrinter(Printer):
 
 def _loops(loops: Iterable[str]) -> str:
     return tupled([*map(label_of, loops)]) or "()"
-
-
-def _affine(at: Position) -> Text:
-    strides = sorted(at.strides, key=lambda term: -abs(term[1]))
-    terms = [{1: "", -1: "-"}.get(stride, f"{stride} * ") + label_of(loop) for loop, stride in strides]
-    terms += [str(at.offset)] * (at.offset != 0 or not terms)
-    text = " + ".join(terms).replace("+ -", "- ")
-    return text, SUM if len(terms) > 1 else PRODUCT if " " in text or "-" in text else ATOM

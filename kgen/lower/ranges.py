@@ -8,6 +8,7 @@ from kgen.dtypes import BOOL
 from kgen.ir.nodes import Node, Reducer, Slot, apply, constant, is_call, merges_by, walk
 from kgen.ir.ranges import Range, hull, range_of, wrapped
 from kgen.ir.scalars import Scalars
+from kgen.ir.stencils import Staged, Tap
 from kgen.lower.nest import Field, Fold, Pick, Position, Read, Scalar, Sorted
 
 _ROUNDS = 4
@@ -56,6 +57,8 @@ class Ranges:
                 return 0, math.prod(self.extents[loop] for loop in source.position.axes)
             case Pick(source=Sorted() as source) if node.what != "found":
                 return source.key.limits
+            case Staged() | Tap():
+                return hull(*map(self.known.__getitem__, node.children))
             case Scalar():
                 return (self.scalars.integer(node.source.node),) * 2
             case Field(fold=Fold() as fold):

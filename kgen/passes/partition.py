@@ -21,6 +21,7 @@ from kgen.ir.program import Output, Program
 from kgen.passes.costs import Costs
 from kgen.passes.forms import Result, forms_for
 from kgen.passes.placement import Placement, is_plain_product
+from kgen.passes.stencils import stencil_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +103,8 @@ class _Cutter:
 
     def _best(self, results: Sequence[Result]) -> Placement | None:
         costs = self.costs
+        if stencil := stencil_for(costs, self.stored, results, self.least):
+            return stencil
         forms = forms_for(costs, results, self._outermost(results))
         tried = (Placement(costs, self.stored, results, form, self.least) for form in forms)
         possible = [placement for placement in tried if placement.is_possible]
@@ -224,10 +227,12 @@ class _Cutter:
     def _group(self, kernel: Placement, temporaries: dict[Node, Input], aligned: frozenset[str]) -> Group:
         program, form = self.program, kernel.form
         reads = {node: cast(temporaries[node], node.dtype) for node in kernel.reads if node in temporaries}
-        new = rewrite([result.value for result in kernel.results], reads.get, reads.__contains__)
+        new = rewrite(kernel.values, reads.get, reads.__contains__)
+        values = dict(zip(kernel.results, kernel.values, strict=True))
+        labels = {node: program.labels.get(origin) for node, origin in kernel.origins.items()}
         outputs = {
             result.name or temporaries[result.value].name: Output(
-                result.dtype, result.axes, new[result.value]
+                result.dtype, result.axes, new[values[result]]
             )
             # An output comes last, so that it replaces a temporary that it serves as.
             for result in sorted(kernel.results, key=lambda result: result.name is not None)
@@ -241,8 +246,8 @@ class _Cutter:
             outputs=outputs,
             labels={
                 new[node]: label
-                for node, label in program.labels.items()
-                if node in new and node not in reads
+                for node, label in (labels | {**program.labels}).items()
+                if label and node in new and node not in reads
             },
             rounded=frozenset(),
             aligned=aligned,

@@ -62,6 +62,9 @@ class Placement:
         self.reads: set[Node] = set()
         # What should be stored. With no dtype, what follows from it may be stored in its place.
         self.wanted: dict[Node, DType | None] = {}
+        # Each result's value as the kernel has it, and what the values that differ stand for.
+        self.values = [result.value for result in results]
+        self.origins: dict[Node, Node] = {}
         self._shared: list[Reduce] = []
         self._crossed = False
         self._work = 0.0

@@ -10,6 +10,7 @@ from kgen.dtypes import INT32, INT64, DType
 from kgen.formulas import alike
 from kgen.ir.nodes import Node, walk
 from kgen.ir.scalars import Scalars
+from kgen.ir.stencils import Staged, stages_of
 from kgen.lang.spec import Schedule
 from kgen.lower.bounds import span_of, with_bounds
 from kgen.lower.divisions import Gpu
@@ -64,6 +65,8 @@ class Job:
     counts: tuple[int, ...] = ()
     # Strides up to this are written into the kernel.
     fixed_stride: int = 1
+    # So are the short strides along these loops, and any index that is made of these alone.
+    fixed_loops: frozenset[str] = frozenset()
     values: dict[Arg, int] = field(default_factory=dict)
     # Each of the nest's nodes, as the kernel has it.
     generalised: Mapping[Node, Node] = field(default_factory=dict)
@@ -86,6 +89,10 @@ class Job:
     @cached_property
     def folds(self) -> list[Fold]:
         return [node for node in self.nest.nodes if isinstance(node, Fold) and not node.running]
+
+    @cached_property
+    def stages(self) -> list[Staged]:
+        return stages_of(self.nest.stores)
 
     @cached_property
     def points(self) -> int:
@@ -240,6 +247,7 @@ class Job:
 
         def address(at: Position) -> Node:
             owner = owners.get(at, "index")
+            is_fixed = at not in owners and bool(at.axes) and at.axes <= self.fixed_loops
 
             def number(label: str, value: int, fixed: bool = False) -> Int:
                 return value if fixed else self.number(f"{owner}_{label}", value)
@@ -250,12 +258,14 @@ class Job:
                     number(
                         f"{label_of(loop)}_stride",
                         stride,
-                        (at, loop) in in_runs or abs(stride) <= self.fixed_stride,
+                        (at, loop) in in_runs
+                        or abs(stride)
+                        <= (self.target.window_points if loop in self.fixed_loops else self.fixed_stride),
                     ),
                 )
                 for loop, stride in sorted(at.strides, key=lambda term: (-abs(term[1]), term[0]))
             )
-            return Address(self.index, number("offset", at.offset, at in in_records), strides)
+            return Address(self.index, number("offset", at.offset, is_fixed or at in in_records), strides)
 
         packed = {p.loops[-1] for p in parts_of(tiling) if isinstance(p, Walk) and p.vector > 1}
         own = {*packed, *unrolled, *(nest.extents.keys() - nest.parallel)}

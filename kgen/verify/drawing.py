@@ -94,9 +94,11 @@ TOY = {
     "turned_side": 8,
     "seam_bytes": 0,
     "threaded_points": 512,
+    "window_reuse": 1.0,
 }
 _TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (
     {"index_limit": 0},
+    {"narrow_window": 2, "unrolled_window": 4, "staging_cost": 0, "fused_stages": 3},
     {"grouping_loss": 1e9},
     {"launch_cycles": 0, "product_side": 2, "inlined_instructions": 16},
     {"max_blocks": 2, "max_cluster": 2},

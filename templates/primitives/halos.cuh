@@ -1,0 +1,113 @@
+// Tiles with halos, and what lies past the ends of an array.
+
+//: tile_at
+template <typename Tile, typename Shared>
+__device__ inline Tile& tile_at(Shared& shared, int offset) {
+  return *reinterpret_cast<Tile*>(shared.bytes + offset);
+}
+
+//: is_inside
+__device__ inline bool is_inside(int i, int size) { return uint32(i) < uint32(size); }
+__device__ inline bool is_inside(int64 i, int64 size) { return uint64(i) < uint64(size); }
+
+//: pad_edge
+// a a a | a b c d | d d d
+template <typename Index>
+__device__ inline Index pad_edge(Index i, Index size) { return max(min(i, size - 1), Index(0)); }
+
+//: pad_wrap
+// b c d | a b c d | a b c
+template <typename Index>
+__device__ inline Index pad_wrap(Index i, Index size) {
+  while (i < 0) i += size;
+  while (i >= size) i -= size;
+  return i;
+}
+
+//: pad_reflect
+// d c b | a b c d | c b a
+template <typename Index>
+__device__ inline Index pad_reflect(Index i, Index size) {
+  if (size == 1) return 0;
+  while (!is_inside(i, size)) i = i < 0 ? -i : size - 1 - (i - (size - 1));
+  return i;
+}
+
+//: pad_symmetric
+// c b a | a b c d | d c b
+template <typename Index>
+__device__ inline Index pad_symmetric(Index i, Index size) {
+  while (!is_inside(i, size)) i = i < 0 ? ~i : size - 1 - (i - size);
+  return i;
+}
+
+//: TileSide is_at_border each_outside
+// Where a tile starts along one side of an array, how long it is, and where the array ends.
+template <typename Index>
+struct TileSide {
+  Index first;
+  int length;
+  Index end;
+  __device__ int before() const { return max(min(-first, Index(length)), Index(0)); }
+  __device__ int after() const { return max(min(first + length - end, Index(length - before())), Index(0)); }
+};
+template <typename Index, int N>
+__device__ inline bool is_at_border(const TileSide<Index> (&sides)[N]) {
+  bool found = false;
+  #pragma unroll
+  for (int d = 0; d < N; ++d) found |= (sides[d].first < 0) | (sides[d].first + sides[d].length > sides[d].end);
+  return found;
+}
+// The block's threads share out the cells that lie outside the array, one slab for each side.
+template <int THREADS, typename Index, int N, typename Visit>
+__device__ inline void each_outside(const TileSide<Index> (&sides)[N], Visit visit) {
+  #pragma unroll
+  for (int d = 0; d < N; ++d) {
+    const int before = sides[d].before(), depth = before + sides[d].after();
+    int across = 1;
+    #pragma unroll
+    for (int e = 0; e < N; ++e) across *= e == d ? 1 : sides[e].length;
+    #pragma unroll 1
+    for (uint32 item = threadIdx.x; item < depth * across; item += THREADS) {
+      int cell[N];
+      uint32 rest = item;
+      bool is_new = true;
+      #pragma unroll
+      for (int e = N - 1; e >= 0; --e) {
+        if (e == d) continue;
+        cell[e] = rest % sides[e].length, rest /= sides[e].length;
+        is_new &= e > d || is_inside(sides[e].first + cell[e], sides[e].end);
+      }
+      cell[d] = rest < before ? rest : sides[d].length - depth + rest;
+      if (is_new) visit(cell);
+    }
+  }
+}
+
+//: store_words
+// Into a tile.
+template <int ALIGNMENT, typename T, int WORDS>
+__device__ inline void store_words(T* tile, const uint32 (&words)[WORDS]) {
+  #pragma unroll
+  for (int i = 0; i < WORDS * 4 / ALIGNMENT; ++i) {
+    if constexpr (ALIGNMENT == 16) {
+      reinterpret_cast<uint4*>(tile)[i] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+    } else if constexpr (ALIGNMENT == 8) {
+      reinterpret_cast<uint2*>(tile)[i] = {words[2 * i], words[2 * i + 1]};
+    } else {
+      reinterpret_cast<uint32*>(tile)[i] = words[i];
+    }
+  }
+}
+
+//: store_in_tile
+// An array or a pack of N elements.
+template <int N, int ALIGNMENT, typename T, typename Values>
+__device__ inline void store_in_tile(T* tile, const Values& values) {
+  T elements[N];
+  #pragma unroll
+  for (int i = 0; i < N; ++i) elements[i] = values[i];
+  uint32 words[N * sizeof(T) / 4];
+  memcpy(words, elements, sizeof words);
+  store_words<ALIGNMENT>(tile, words);
+}

@@ -10,7 +10,7 @@ from kgen.verify.drawing import TOY
 from kgen.verify.trial import Trial
 from kgen.verify.views import View
 
-_BORDERS = ["'edge'", "'reflect'", "'symmetric'", "'wrap'", "0", "0", "3", "-1"]
+_BORDERS = ["'edge'", "'reflect'", "'symmetric'", "'wrap'", "0", "0", "3", "-1.0"]
 _LAYOUTS = ["h w", "h w", "n h w", "h w c", "n h w c", "c h w", "w", "n w", "z h w", "... h w", "h w deep"]
 _TOYS = [
     {},
@@ -39,7 +39,8 @@ class _Pipeline:
         self.border = self.pick([None, None, *_BORDERS])
 
     def outside(self):
-        return f"outside={self.border or self.pick(_BORDERS)}"
+        border = self.border or self.pick(_BORDERS)
+        return f"outside={border if 'float' in self.dtype else border.replace('-1.0', '1')}"
 
     def value(self):
         return self.values[-1] if self.random.random() < 0.7 else self.pick(self.values)
@@ -81,7 +82,7 @@ class _Pipeline:
                 f"{{}} + {self.pick(self.spatial)} % 3 - {{}}",
                 "where({} > 1, {}, 1)",
             ]
-            forms += [f"{{}}.at(w=w // 2) + {{}}", "{}.at(w=size(w) - 1 - w) - {}"]
+            forms += ["{}.at(w=w // 2) + {}", "{}.at(w=size(w) - 1 - w) - {}"]
             forms += ["{}.at(c=size(c) - 1 - c) + {}", "sum({}, over=c) - {}"] * ("c" in self.axes)
             return self.pick(forms).format(value, self.value())
         near, axes = self.window(value)
@@ -109,9 +110,8 @@ class _Pipeline:
             self.values.append(f"v{number}")
         last, axes = self.values[-1], self.axes
         result = self.pick(["float64", "float32", "float16", "int16", "uint8"])
-        outputs = {
-            "y": f"{result}[{', '.join(axes if self.random.random() < 0.85 or '...' in axes else axes[::-1])}]"
-        }
+        order = axes if self.random.random() < 0.85 or "..." in axes else axes[::-1]
+        outputs = {"y": f"{result}[{', '.join(order)}]"}
         if self.random.random() < 0.2:
             # A strided window, with other axes for its results.
             self.sizes |= {"q": "size(w) // 2 + 1", "s": 3}

@@ -227,7 +227,7 @@ class _Patch:
         span = spans[lane.side.axis]
         moves = (step * self.units.get(loop, 1) * channels * size for loop, step in span.start.steps)
         is_fixed = not any(spans[side.axis].start.steps for side in tile.layout.packed)
-        alignment = math.gcd(PACK_BYTES, *moves) if is_fixed else 0
+        alignment = math.gcd(PACK_BYTES, tile.line_elements * size, *moves) if is_fixed else 0
         unit, first = max(alignment // size, 1), (span.start.offset - lane.start) * channels
         end = first + span.length * channels
         return first - first % unit, end + -end % unit - (first - first % unit), alignment

@@ -22,6 +22,7 @@ from kgen.tile.halos import (
     is_dense,
     layout_of,
     plain_read,
+    whole_sides,
 )
 from kgen.tile.job import Job, Launch, ceil_div, in_position_order
 from kgen.tile.kernel import Needs, Tiling
@@ -110,9 +111,13 @@ class _Planner:
         loops = sorted(job.nest.parallel, key=lambda loop: -abs(first.stride(loop)))
         # Taps may take any element along a short loop, so a tile has them all.
         whole = [loop for loop in loops if loop not in moving and self._is_short(loop)]
-        results = layout_of(job, [Side(loop) if loop in whole else Side(loop, loop, 1) for loop in loops])
+        sides, still = (
+            [Side(loop) if loop in whole else Side(loop, loop, 1) for loop in loops],
+            whole_sides(job),
+        )
+        results = layout_of(job, sides, [side for side in sides if not side.along])
         self.layouts: dict[Staged | None, Layout] = {None: results}
-        self.layouts |= {stage: layout_of(job, self._in_order(stage, loops)) for stage in job.stages}
+        self.layouts |= {s: layout_of(job, self._in_order(s, loops), still[s]) for s in job.stages}
         self.dtypes = {stage: held_in(job, stage) for stage in job.stages}
         self.lane = next(side.axis for side in reversed(results.sides) if side.along)
         self.in_registers = {stage for stage in job.stages if stage.taps and not stage.is_padded}
@@ -321,7 +326,7 @@ class _Planner:
             unit = self.patches[stage].lengths[number] if stage.taps else 1
             if number > layout.line:
                 low, high = 0, int(self.nest.extents[side.axis]) - 1
-            elif number == layout.line:
+            elif number == layout.line and (side.along or piece):
                 unit = math.lcm(unit, self._unit(stage, PACK_BYTES))
                 low -= low % self._unit(stage, piece[0]) if piece else 0
             box.append((low, ceil_div(high - low + 1, unit) * unit))

@@ -1,13 +1,13 @@
 """A stage's tile in shared memory, with its halo: how it is laid out, and how it is filled from memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from kgen.dtypes import GROUPS, DType
 from kgen.ir.nodes import Const, Node
 from kgen.ir.ranges import within
-from kgen.ir.stencils import Side, Staged
+from kgen.ir.stencils import Side, Staged, taps_of
 from kgen.lower.nest import Access, Read, where_of
 from kgen.target import PACK_BYTES
 from kgen.tile.job import Job
@@ -35,15 +35,31 @@ class Layout:
         return self.sides[self.line + 1 :]
 
 
-def layout_of(job: Job, sides: Sequence[Side]) -> Layout:
-    extents, line = job.nest.extents, len(sides) - 1
-    while (
-        line
-        and not (sides[line].along or sides[line].outside)
-        and (job.nest.points(side.axis for side in sides[line:]) <= job.target.repeated_points)
-    ):
+def layout_of(job: Job, sides: Sequence[Side], whole: Collection[Side]) -> Layout:
+    """`whole` has the sides that a tile may have exactly all of."""
+    line = len(sides) - 1
+    while line and sides[line] in whole and _points(job, sides[line:]) <= job.target.repeated_points:
         line -= 1
-    return Layout(tuple(sides), line, math.prod(int(extents[side.axis]) for side in sides[line + 1 :]))
+    return Layout(tuple(sides), line, int(_points(job, sides[line + 1 :])))
+
+
+def _points(job: Job, sides: Sequence[Side]) -> int:
+    return job.nest.points(side.axis for side in sides)
+
+
+def whole_sides(job: Job) -> dict[Staged, set[Side]]:
+    """Those that stay still from tile to tile, and that no patch reads past the ends of."""
+    extents = job.nest.extents
+    found = {stage: {s for s in stage.sides if not (s.along or s.outside)} for stage in job.stages}
+    for owner in (None, *reversed(job.stages)):
+        stray = {side.axis for side in owner.sides if side not in found[owner]} if owner else set()
+        for tap in owner.taps if owner else taps_of(job.nest.stores):
+            for side, index in zip(tap.source.sides, tap.shifts, strict=True):
+                if side in found[tap.source]:
+                    ranges = {loop: (0, extents[loop] - 1) for loop, _ in index.steps}
+                    if stray & ranges.keys() or not within(index.range(ranges), (0, extents[side.axis] - 1)):
+                        found[tap.source].remove(side)
+    return found
 
 
 @dataclass(frozen=True)

@@ -142,6 +142,8 @@ class Target:
     window_reuse: float = 2.2
     window_points: int = 1024
     window_channels: int = 16
+    # The largest window whose median is found by exchanges.
+    exchanged_points: int = 49
     # The most stages in a row that share a kernel, and the shared memory of their smallest tiles.
     fused_stages: int = 8
     stencil_bytes: int = 48 * 1024

@@ -99,7 +99,7 @@ class _Pipeline:
                 f"sum(abs({near} - {value}), {over}, where={axes[0]} != 1)",
                 f"argmax({near}, {over}) + 0 * {value}",
                 f"sum({near} > {value}, {over}) + max({near} + {axes[-1]}, {over})",
-                f"max({near}, {over}, where={near} < 3, empty=-5)",
+                f"max({near}, {over}, where={near} < 3, empty=7)",
             ]
             return self.pick(forms)
         return f"{self.pick(['sum', 'max', 'min', 'median'])}({near}, {over})"

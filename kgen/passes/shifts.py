@@ -9,7 +9,7 @@ Padding `f(x)` along `h` is the same as padding `x`, if `f` neither shifts along
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from kgen.dtypes import INT64
+from kgen.dtypes import BOOL, INT64
 from kgen.ir.nodes import At, Index, Node, Reduce, RowOp, is_call, walk
 from kgen.ir.ranges import within
 from kgen.ir.stencils import FILL, Shift, shift, unshifted
@@ -70,7 +70,7 @@ class Shifts:
             slides = node.value in self.sliding or any(
                 move.index.offset or len(move.index.steps) > 1 for move in moves.values()
             )
-        elif isinstance(node, Reduce) and self._is_window(node, slid):
+        elif isinstance(node, RowOp) and self._is_window(node, slid):
             self.windows.add(node)
         elif isinstance(node, RowOp):
             opaque, periodic, slid, slides = frozenset(), frozenset(), frozenset(), False
@@ -135,13 +135,16 @@ class Shifts:
                     (periodic if in_step and move.outside == "wrap" else opaque).add(own)
         return frozenset(opaque), frozenset(periodic)
 
-    def _is_window(self, node: Reduce, slid: Axes) -> bool:
-        costs, target = self.costs, self.costs.target
-        if is_plain_product(node) and is_tiled(costs, node):
+    def _is_window(self, node: RowOp, slid: Axes) -> bool:
+        costs, target, over, read = self.costs, self.costs.target, {*node.over}, node.args[0]
+        if node.how == "median" and read in self.moves and read.dtype is not BOOL and not node.where:
+            is_slid = costs.shapes.spanning(over) <= slid - read.children[0].axes
+            return is_slid and 1 < costs.size(over) <= target.exchanged_points
+        if not isinstance(node, Reduce) or (is_plain_product(node) and is_tiled(costs, node)):
             return False
-        whole = costs.size({*node.over} - slid)
-        return whole <= (target.window_channels if slid & {*node.over} else target.short_loop) and (
-            0 < costs.size({*node.over} | node.axes & slid) <= target.window_points
+        whole = costs.size(over - slid)
+        return whole <= (target.window_channels if slid & over else target.short_loop) and (
+            0 < costs.size(over | node.axes & slid) <= target.window_points
         )
 
 

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from kgen.dtypes import INT64, DType
-from kgen.ir.nodes import Apply, At, Input, Node, Reduce, RowOp, constant, walk
+from kgen.ir.nodes import Apply, At, Input, Node, Ordering, Reduce, RowOp, constant, walk
 from kgen.ir.stencils import FILL, Shift, Side, Staged, reaches, stages_of, taps_of
 from kgen.passes.costs import Costs, instructions
 from kgen.passes.forms import Form, Result
+from kgen.passes.medians import median_by_exchanges
 from kgen.passes.placement import Placement
 from kgen.passes.shifts import Shifts
 from kgen.passes.sliding import read_at, tap_of, with_shared_parts
@@ -279,6 +280,8 @@ class Stencil(Placement):
             value = node.with_children(lambda x: self._operand(copy, x)) if copy.operands else node
         if isinstance(value, Reduce) and copy.operands:
             value = with_shared_parts(value, {s.axis: s for s in frame.sides}, self._order[0], self.costs)
+        elif isinstance(value, Ordering) and copy.operands:
+            value = median_by_exchanges(value, self._order[0], self.costs)
         self.origins.setdefault(value, node)
         if copy.stage is not copy:
             return value

@@ -456,12 +456,9 @@ class _Planner:
             phases.append(Phase(tiles[owner] if owner else None, self.layouts[owner], box, patch, steps))
         counts = {loop: ceil_div(extents[loop], length) for loop, length in tile.items()}
         blocks, width = math.prod(counts.values()), self.patches[None].lengths[results.line]
-        radices = (
-            job.extent(loop) if tile[loop] == 1 else job.arg(f"{label_of(loop)}_tiles", n)
-            for loop, n in counts.items()
-        )
+        radices = tuple(job.arg(f"{label_of(loop)}_tiles", count) for loop, count in counts.items())
         tiling = Stencil(
-            blocks=Walk(tuple(counts), tuple(radices)[1:], 0),
+            blocks=Walk(tuple(counts), radices[1:], 0),
             tile=tuple(tile.items()),
             batch=batch,
             unstored=tuple((stage, sides_of(stage)) for stage in job.stages if stage not in tiles),

@@ -7,6 +7,8 @@ from typing import Literal
 Engine = Literal["lanes", "warps", "warpgroups"]
 # On every GPU: the widest load, the least that memory moves, and a line of the cache.
 PACK_BYTES, SECTOR_BYTES, LINE_BYTES = 16, 32, 128
+# Those of a multiprocessor.
+REGISTERS = 2**16
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Target:
     fast_tensor_cores: bool = True
     # Lanes work in float64 at half the rate of float32, and not at a small fraction of it.
     fast_float64: bool = True
+    # One instruction takes the minima or maxima of both halves of two words.
+    pairs_bytes: bool = True
     most_threads: int = 1024
     max_blocks: int = 2**31 - 1
     max_cluster: int = 8
@@ -153,7 +157,7 @@ class Target:
     # What a trip through shared memory costs an element, in instructions.
     staging_cost: float = 4
     # A larger window is the loop around a patch's points, and an even larger one is not wholly unrolled.
-    narrow_window: int = 32
+    narrow_window: int = 8
     unrolled_window: int = 256
     # A product is tiled if each of its matrices has this many results, and each sum this many terms.
     product_results: int = 128
@@ -277,5 +281,6 @@ def target_for(arch: int, multiprocessors: int, threads_per_multiprocessor: int)
         engines=Target.engines[: 1 + (arch >= 80) + (arch == 90)],
         fast_tensor_cores=data_centre,
         fast_float64=arch in (80, 90, 100),
+        pairs_bytes=arch >= 90,
         max_cluster=cluster,
     )

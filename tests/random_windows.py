@@ -33,6 +33,9 @@ class _Pipeline:
         self.dtype = self.pick(
             ["uint8", "uint8", "int16", "float16", "bfloat16", "float32", "float32", "float64"]
         )
+        # Bytes that are only ever chosen among stay packed.
+        self.chooses = random.random() < 0.2
+        self.dtype = "uint8" if self.chooses else self.dtype
         self.inputs = {"x": f"{self.dtype}[{', '.join(self.axes)}]"}
         self.sizes, self.compute, self.values = {}, {}, ["x"]
         self.spatial = [axis for axis in self.axes if axis in "zhw"]
@@ -71,6 +74,11 @@ class _Pipeline:
             self.value(),
             self.pick(["taps", "taps", "reduced", "reduced", "weighted", "own", "point"]),
         )
+        if self.chooses:
+            kind = "chosen"
+            if self.random.random() < 0.3:
+                least = f"minimum({self.neighbour(value)}, {self.pick([self.value(), 99])})"
+                return f"maximum({self.neighbour(value)}, {least})"
         if kind == "taps":
             return self.pick(["{} + {} - {}", "maximum({}, {}) - {}", "minimum({}, minimum({}, {}))"]).format(
                 self.neighbour(value), self.neighbour(value), self.value()
@@ -102,14 +110,14 @@ class _Pipeline:
                 f"max({near}, {over}, where={near} < 3, empty=7)",
             ]
             return self.pick(forms)
-        return f"{self.pick(['sum', 'max', 'min', 'median'])}({near}, {over})"
+        return f"{self.pick(['max', 'min', 'median', 'sum'][: 4 - self.chooses])}({near}, {over})"
 
     def op(self):
         for number in range(self.pick([1, 1, 2, 2, 3, 4, 6])):
             self.compute[f"v{number}"] = self.stage()
             self.values.append(f"v{number}")
         last, axes = self.values[-1], self.axes
-        result = self.pick(["float64", "float32", "float16", "int16", "uint8"])
+        result = "uint8" if self.chooses else self.pick(["float64", "float32", "float16", "int16", "uint8"])
         order = axes if self.random.random() < 0.85 or "..." in axes else axes[::-1]
         outputs = {"y": f"{result}[{', '.join(order)}]"}
         if self.random.random() < 0.2:
@@ -140,7 +148,13 @@ class _Pipeline:
         numbers, inputs = np.random.default_rng(self.random.getrandbits(32)), {}
         for name, tensor in op.spec.inputs.items():
             shape = [n for axis in tensor.axes for n in [lengths[axis]] * (1 + (axis == "..."))]
-            low, high = (0, 5) if self.dtype == "uint8" else (-2, 3) if name != "x" else (-4, 5)
+            low, high = (
+                (0, 256 if self.chooses else 5)
+                if self.dtype == "uint8"
+                else (-2, 3)
+                if name != "x"
+                else (-4, 5)
+            )
             inputs[name] = numbers.integers(low, high, shape).astype(DTYPES[self.dtype].numpy)
         rank, toy = inputs["x"].ndim, TOY | self.pick(_TOYS)
         outs = {"y": self.view(rank)} if self.random.random() < 0.3 else {}

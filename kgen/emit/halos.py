@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kgen.emit.printer import Scope
-from kgen.emit.spelling import SUM, Code, c_type, is_half, spell_element, spell_sum
+from kgen.emit.spelling import SUM, Code, c_type, is_half, spell_sum
 from kgen.ir.nodes import Node
 from kgen.ir.stencils import FILL, Side, Staged
 from kgen.lower.loops import label_of
@@ -58,7 +58,7 @@ class Tiles:
 
     def index(self, side: Side, terms: Iterable[Term]) -> Code:
         """In the stage, of what lies so far from the tile's first point."""
-        return spell_sum([*([(Code(self.origin(side.along)), side.scale)] if side.along else []), *terms])
+        return summed([*([(Code(self.origin(side.along)), side.scale)] if side.along else []), *terms])
 
     def moves(self, extent: Extent) -> bool:
         """Whether it may be outside the stage."""
@@ -86,9 +86,9 @@ class Tiles:
     def cell(self, tile: SharedTile, places: Sequence[Sequence[Term]]) -> str:
         """`places` has the terms of its position along each side."""
         line, box = tile.layout.line, tile.box
-        rows = [spell_sum(own) for own, extent in zip(places[:line], box, strict=False) if extent.length > 1]
-        steps = [math.prod(extent.length for extent in box[i + 1 :]) for i in range(line, len(box))]
-        terms = [(code, n * step) for own, step in zip(places[line:], steps, strict=True) for code, n in own]
+        rows = [summed(own) for own, extent in zip(places[:line], box, strict=False) if extent.length > 1]
+        along = zip(places[line:], tile.line_steps, strict=True)
+        terms = [(code, n * step) for own, (_, step) in along for code, n in own]
         return self.name(tile) + "".join(f"[{index}]" for index in (*rows, summed(terms)))
 
     def declared(self, tile: SharedTile) -> dict[str, object]:
@@ -160,11 +160,9 @@ def load_of(tiles: Tiles, tile: SharedTile) -> Load:
     return Load(label, None, _from_memory(tiles, tile, places), *digits_of(steps))
 
 
-def padding_of(tiles: Tiles, tile: SharedTile) -> Cells | None:
+def padding_of(tiles: Tiles, tile: SharedTile) -> Cells:
     """A computed stage is padded from its own tile."""
     stage, places = tile.stage, _numbered(tile)
-    if not stage.is_padded:
-        return None
     scope, indices, sources, in_tile, is_filled = tiles.scope.block(), [], [], [], []
     for extent, place in zip(tile.box, places, strict=True):
         side, first = extent.side, tiles.index(extent.side, [(None, extent.start)])
@@ -173,7 +171,7 @@ def padding_of(tiles: Tiles, tile: SharedTile) -> Cells | None:
             sources.append(place)
             is_filled += [f"!{tiles.inside(extent, index)}"] * (side.outside == FILL)
             continue
-        source = Code(scope.variable(f"from_{label_of(side.axis)}"))
+        source = Code(tiles.named(side.axis, f"from_{label_of(side.axis)}"))
         indices.append(
             (source.text, Code(f"{tiles.padded(extent, index, side.outside)} - {first.inside(SUM + 1)}"))
         )
@@ -266,12 +264,11 @@ def _pieces(tiles: Tiles, tile: SharedTile) -> Pieces:
     tests = [tiles.inside(extent, scope.index(extent.side.axis)) for extent in rows if tiles.moves(extent)]
     along = {side.axis for side in layout.sides[layout.line :]}
     offset = f"{scope.address(copy.read.at, along)} + {scope.index(lane.side.axis)}".removeprefix("0 + ")
-    flat = replace(tile, box=(*rows, replace(lane, length=tile.line_elements)))
     return Pieces(
         *digits_of(steps),
         places=variables,
         present=all_of([*tests, tiles.inside(lane, scope.index(lane.side.axis), end)]),
-        target=tiles.cell(flat, places),
+        target=tiles.cell(tile.in_elements, places),
         array=tiles.symbols.buffer(copy.read.buffer),
         offset=Code(offset),
         elements=copy.elements,
@@ -279,7 +276,3 @@ def _pieces(tiles: Tiles, tile: SharedTile) -> Pieces:
         alignment=copy.alignment,
         zeroes=copy.zeroes,
     )
-
-
-def element_of(tile: SharedTile, text: str) -> Code:
-    return spell_element(text, tile.dtype, tile.stage.dtype)

@@ -216,8 +216,8 @@ class Scope:
     def index(self, loop: str) -> Code:
         return self.indices.get(loop) or Code(self.symbols.loop(loop))
 
-    def values(self, roots: Sequence[Node], keep: bool = False) -> list[Code]:
-        """Prints what the roots need. With `keep`, the roots get variables too."""
+    def values(self, roots: Sequence[Node], keep: bool = False, unnamed: bool = False) -> list[Code]:
+        """Prints what the roots need. With `keep` they get variables too. With `unnamed` labels give none."""
         order = schedule(roots, self.is_known)
         uses = Counter([*roots, *(operand for node in order for operand in operands(node))])
         kept = {*(roots if keep else ()), *(o for n in order if isinstance(n, Fold) for o in operands(n))}
@@ -234,7 +234,9 @@ class Scope:
             node = step
             code = self._spell(node, code_of)
             label = self.labels.get(node) or self.symbols.labels.get(node)
-            named = label is not None and label not in self.symbols.outputs
+            named = (
+                label is not None and label not in self.symbols.outputs and not (unnamed and node in roots)
+            )
             long = len(code.text) > _LONGEST and node not in roots
             if named or long or uses[node] > 1 or node in kept:
                 code = self.known[node] = self.define(self.label(node) or _hint(node), node.dtype, code)

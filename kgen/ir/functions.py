@@ -236,6 +236,8 @@ _TABLE = [
     _operator("other_reciprocal", 2, Rule.REAL, _other_reciprocal, "other_reciprocal"),
     _operator("stored_quotient", 4, Rule.REAL, lambda a, b, *_: a / b, "Quotient"),
     _operator("divide_small", 3, Rule.REAL, lambda a, b, _: a / b, "divide_small"),
+    _operator("minimum_of_pairs", 2, Rule.CHOICE, np.minimum, "minimum_of_pairs"),
+    _operator("maximum_of_pairs", 2, Rule.CHOICE, np.maximum, "maximum_of_pairs"),
 ]  # fmt: skip
 
 FUNCTIONS = {function.name: function for function in _TABLE}

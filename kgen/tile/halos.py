@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kgen.dtypes import GROUPS, DType
 from kgen.ir.nodes import Const, Node
 from kgen.ir.ranges import within
 from kgen.ir.stencils import Side, Staged, taps_of
 from kgen.lower.nest import Access, Read, where_of
-from kgen.target import PACK_BYTES
 from kgen.tile.job import Job
 from kgen.tile.walks import Int
 
@@ -29,6 +28,10 @@ class Layout:
     @property
     def lane(self) -> Side:
         return self.sides[self.line]
+
+    @property
+    def rows(self) -> tuple[Side, ...]:
+        return self.sides[: self.line]
 
     @property
     def packed(self) -> tuple[Side, ...]:
@@ -104,9 +107,20 @@ class SharedTile:
         return self.box[self.layout.line].length * self.layout.channels
 
     @property
+    def line_steps(self) -> list[tuple[Extent, int]]:
+        """Each of a line's sides, and the elements of one step along it."""
+        line = self.box[self.layout.line :]
+        return [(own, math.prod(extent.length for extent in line[i + 1 :])) for i, own in enumerate(line)]
+
+    @property
+    def in_elements(self) -> "SharedTile":
+        """With each line as one side."""
+        *rows, lane = self.box[: self.layout.line + 1]
+        return replace(self, box=(*rows, replace(lane, start=0, length=self.line_elements)))
+
+    @property
     def bytes(self) -> int:
-        size = math.prod(extent.length for extent in self.box) * self.dtype.size
-        return size + -size % PACK_BYTES
+        return math.prod(extent.length for extent in self.box) * self.dtype.size
 
 
 def plain_read(stage: Staged) -> Read | None:

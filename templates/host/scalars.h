@@ -21,6 +21,10 @@ inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
 inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
   return ((unsigned long long)high << 32 | low) << shift % 32 >> 32;
 }
+inline unsigned __vminu2(unsigned a, unsigned b) {
+  return (a >> 16 < b >> 16 ? a : b) & 0xffff0000 | ((a & 0xffff) < (b & 0xffff) ? a : b) & 0xffff;
+}
+inline unsigned __vmaxu2(unsigned a, unsigned b) { return ~__vminu2(~a, ~b); }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
   const unsigned long long bytes = (unsigned long long)high << 32 | low;
   const auto pick = [&](int i) { return unsigned(bytes >> (choice >> 4 * i & 7) * 8 & 0xff) << 8 * i; };

@@ -111,3 +111,36 @@ __device__ inline void store_in_tile(T* tile, const Values& values) {
   memcpy(words, elements, sizeof words);
   store_words<ALIGNMENT>(tile, words);
 }
+template <int N, int ALIGNMENT, typename T>
+__device__ inline void store_in_tile(T* tile, const Pack<T, N>& pack) { store_words<ALIGNMENT>(tile, pack.words); }
+
+//: pair_of
+// Two bytes of a line, each repeated to fill 16 bits.
+template <int N>
+__device__ inline int pair_of(const Pack<uint8, N>& line, int i, int apart) {
+  const int j = i + apart;
+  return __byte_perm(line.words[i / 4], line.words[j / 4], i % 4 * 0x11 + (4 + j % 4) * 0x1100);
+}
+
+//: minimum_of_pairs
+__device__ inline int minimum_of_pairs(int a, int b) { return __vminu2(a, b); }
+//: maximum_of_pairs
+__device__ inline int maximum_of_pairs(int a, int b) { return __vmaxu2(a, b); }
+
+//: unpaired
+// The first bytes of all the pairs, and then the second.
+template <int N>
+__device__ inline Pack<uint8, 2 * N> unpaired(const int (&pairs)[N]) {
+  Pack<uint8, 2 * N> line;
+  #pragma unroll
+  for (int i = 0; i < N; i += 4) {
+    const uint32 low = __byte_perm(pairs[i], pairs[i + 1], 0x6240), high = __byte_perm(pairs[i + 2], pairs[i + 3], 0x6240);
+    line.words[i / 4] = __byte_perm(low, high, 0x5410);
+    line.words[(N + i) / 4] = __byte_perm(low, high, 0x7632);
+  }
+  return line;
+}
+template <int ALIGNMENT, int N>
+__device__ inline void store(uint8* memory, const Pack<uint8, N>& line) {
+  store<ALIGNMENT>(reinterpret_cast<uint32*>(memory), line.words);
+}

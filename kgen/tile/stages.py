@@ -1,0 +1,63 @@
+"""What is known of a nest's stages before any tile is chosen: how each lies, and how far it reaches."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+from kgen.ir.stencils import Side, Staged, Tap, reaches, taps_of
+from kgen.lower.nest import Store, where_of
+from kgen.tile.halos import Layout, held_in, layout_of, plain_read, whole_sides
+from kgen.tile.job import Job
+
+
+class Stages:
+    def __init__(self, job: Job) -> None:
+        self.job, self.extents = job, job.nest.extents
+        self.stores = [store for store in job.nest.stores if isinstance(store, Store)]
+        self.taps: list[Tap] = taps_of(self.stores)
+        self.reaches = {
+            stage: dict(zip(stage.sides, spans, strict=True))
+            for stage, spans in reaches(self.stores, self.extents).items()
+        }
+        self.levels: dict[Staged, int] = {}
+        for stage in job.stages:
+            self.levels[stage] = 1 + max((self.levels[tap.source] for tap in stage.taps), default=-1)
+        moving, first = {side.along for s in job.stages for side in s.sides}, where_of(self.stores[0])
+        loops = sorted(job.nest.parallel, key=lambda loop: -abs(first.stride(loop)))
+        # Taps may take any element along a short loop, so a tile has them all.
+        whole = [Side(loop) for loop in loops if loop not in moving and self.is_short(loop)]
+        self.results = layout_of(job, [Side(x) if Side(x) in whole else Side(x, x, 1) for x in loops], whole)
+        still = whole_sides(job)
+        self.layouts = {
+            stage: layout_of(job, self._in_order(stage, loops), still[stage]) for stage in job.stages
+        }
+        self.dtypes = {stage: held_in(job, stage) for stage in job.stages}
+        self.lane = next(side.axis for side in reversed(self.results.sides) if side.along)
+
+    def is_short(self, loop: str) -> bool:
+        return self.extents[loop] <= self.job.target.repeated_points
+
+    def layout(self, stages: Sequence[Staged]) -> Layout:
+        """Of stages that are worked out together, or with none of the results."""
+        return self.layouts[stages[0]] if stages else self.results
+
+    def unit(self, stage: Staged, size: int) -> int:
+        """The fewest points of a line that fill a multiple of these bytes."""
+        return size // math.gcd(size, self.layouts[stage].channels * self.dtypes[stage].size)
+
+    @cached_property
+    def reused(self) -> set[str]:
+        """The loops along which neighbouring results have some taps in common."""
+        found = set()
+        for stage, reach in self.reaches.items():
+            found |= {s.along for s, (low, high) in reach.items() if s.along and high - low >= s.scale}
+            if any(side.along == self.lane for side in stage.sides) and len(stage.sides) > 1:
+                found |= {*self.job.nest.parallel} - {side.along for side in stage.sides}
+        return found
+
+    def _in_order(self, stage: Staged, loops: Sequence[str]) -> list[Side]:
+        """As its array lies, or else as the results do."""
+        if read := plain_read(stage):
+            return sorted(stage.sides, key=lambda side: -abs(where_of(read).stride(side.axis)) or -math.inf)
+        places = {loop: place for place, loop in enumerate(loops)}
+        return sorted(stage.sides, key=lambda side: places.get(side.along or side.axis, -1))

@@ -156,7 +156,7 @@ class _Pipeline:
                 else (-4, 5)
             )
             inputs[name] = numbers.integers(low, high, shape).astype(DTYPES[self.dtype].numpy)
-        rank, toy = inputs["x"].ndim, TOY | self.pick(_TOYS)
+        rank, toy = inputs["x"].ndim, TOY | {"window_reuse": 1} | self.pick(_TOYS)
         outs = {"y": self.view(rank)} if self.random.random() < 0.3 else {}
         return Trial(
             inputs, views={"x": self.view(rank)}, outs=outs, toy=toy, seed=self.random.getrandbits(16)

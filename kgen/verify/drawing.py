@@ -94,7 +94,6 @@ TOY = {
     "turned_side": 8,
     "seam_bytes": 0,
     "threaded_points": 512,
-    "window_reuse": 1.0,
 }
 _TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (
     {"index_limit": 0},

@@ -146,6 +146,8 @@ class Target:
     window_reuse: float = 2.2
     window_points: int = 1024
     window_channels: int = 16
+    # Under a reduction of whole rows, a window that reads each element more often than this is stored first.
+    stored_window: int = 9
     # The largest window whose median is found by exchanges.
     exchanged_points: int = 49
     # The most stages in a row that share a kernel, and the shared memory of their smallest tiles.

@@ -239,11 +239,12 @@ def test_what_is_stored_follows_the_lengths_and_the_target():
     assert [len(kernels(rows, target)) for target in (Target(), CPU)] == [1, 2]
 
 
-def test_a_costly_value_is_stored_rather_than_worked_out_for_each_neighbour():
-    first, second = kernels(
-        "t = gelu(tanh(x)); y[m, k] = max(t.at(k=k + part, outside=0), over=part) + z.at(part=0)", part=25
-    )
+def test_a_costly_value_is_not_worked_out_again_for_each_neighbour():
+    text = "t = gelu(tanh(x)); y[m, k] = max(t.at(k=k + part, outside=0), over=part) + z.at(part=0)"
+    first, second = kernels(text, Target(window_points=0), part=25)
     assert first == "m k / : t = gelu(tanh(x)); t#1[m, k] = t" and "tanh" not in second
+    (both,) = kernels(text, part=25)
+    assert "t = gelu(tanh(staged(x)[k, m]))" in both and "staged(t, k=0.0)[k + part, m]" in both
 
 
 def test_a_broken_program_is_not_valid():

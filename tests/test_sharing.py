@@ -66,6 +66,7 @@ def test_results_are_on_their_gpu_when_pytorch_has_put_off_its_return_to_gpu_0(m
     fake = SimpleNamespace(
         Tensor=SimpleNamespace(data_ptr=id, get_device=None),
         empty=torch.empty,
+        autograd=torch.autograd,
         float32=torch.float32,
         cuda=SimpleNamespace(device=on_device),
         _C=SimpleNamespace(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from kgen.dtypes import UINT8
 from kgen.emit.halos import Term, Tiles, summed
 from kgen.emit.parts import Unrolled
 from kgen.emit.printer import Scope
@@ -187,4 +188,5 @@ class Neighbourhood:
         )
         loops = self.loops(rows)
         body = f"{name}{subscripts(loops)} = load<{run.length}, {run.alignment}>(&{cell});"
-        return Array(f"Pack<{c_type(tile.dtype)}, {run.length}> {name}{dimensions(loops)}", loops, body)
+        kind = "Bytes<" if tile.dtype is UINT8 else f"Pack<{c_type(tile.dtype)}, "
+        return Array(f"{kind}{run.length}> {name}{dimensions(loops)}", loops, body)

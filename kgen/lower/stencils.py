@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
-from kgen.ir.nodes import Node, RowOp
+from kgen.dtypes import FLOAT32
+from kgen.ir.nodes import Apply, Cast, Const, Node, RowOp, apply, cast, is_call
+from kgen.ir.ranges import within
 from kgen.ir.stencils import Shift, Side, Staged, Tap, shift, stages_of, unshifted
 from kgen.lower.inline import Binding, Inliner
+from kgen.lower.nest import Fold, Nest
+from kgen.lower.ranges import Ranges
 
 
 class StencilInliner(Inliner):
@@ -52,3 +56,27 @@ class StencilInliner(Inliner):
         if several := next((own for own in loops.values() if len(own) > 1), None):
             return list(map(unshifted, several))
         return [shift(((loops[axis][0], step) for axis, step in index.steps), index.offset)]
+
+
+def with_exact_floats(nest: Nest, ranges: Ranges) -> Nest:
+    """Converts taps to float32 before their arithmetic, where that is exact. Windows share their taps."""
+
+    @cache
+    def exact(node: Node) -> Node | None:
+        if not within(ranges(node), (-(2**FLOAT32.precision), 2**FLOAT32.precision)):
+            return None
+        if isinstance(node, Tap | Const):
+            return cast(node, FLOAT32)
+        # Any other product could give -0.
+        is_square = is_call(node, "multiply") and len({*node.children}) == 1
+        if not (isinstance(node, Apply) and (is_square or is_call(node, "add", "subtract", "abs"))):
+            return None
+        args = [arg for arg in map(exact, node.args) if arg]
+        return apply(node.function.name, FLOAT32, *args) if len(args) == len(node.args) else None
+
+    def change(_: Node, node: Node) -> Node:
+        converts = isinstance(node, Cast) and node.to is FLOAT32 and node.value.dtype.is_int
+        return (converts and not windows.isdisjoint(node.axes) and exact(node.children[0])) or node
+
+    windows = {loop for node in nest.nodes if isinstance(node, Fold) for loop in node.loops}
+    return nest.rewritten(change)

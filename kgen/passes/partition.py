@@ -21,7 +21,7 @@ from kgen.ir.program import Output, Program
 from kgen.passes.costs import Costs
 from kgen.passes.forms import Result, forms_for
 from kgen.passes.placement import Placement, is_plain_product
-from kgen.passes.stencils import stencil_for
+from kgen.passes.stencils import stencil_for, stencils_below
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,9 +140,12 @@ class _Cutter:
 
     def wanted(self, kernels: Sequence[Placement]) -> dict[Node, DType]:
         wanted: dict[Node, DType] = {}
-        for node, dtype in (item for kernel in kernels for item in kernel.wanted.items()):
-            node = node if dtype else self._with_epilogue(node)
-            wanted[node] = dtype or self.costs.widths.holders(node)[0]
+        for kernel in kernels:
+            for node in (below := stencils_below(kernel, self._layout)):
+                wanted[node] = self.costs.widths.holders(node)[0]
+            for node, dtype in () if below else kernel.wanted.items():
+                node = node if dtype else self._with_epilogue(node)
+                wanted[node] = dtype or self.costs.widths.holders(node)[0]
         # Two copies of a reduction could round differently, and a value must be the same everywhere.
         homes = Counter(row for kernel in kernels for row in kernel.rows)
         repeated = [node for node in self.program.nodes if isinstance(node, RowOp) and homes[node] > 1]

@@ -194,7 +194,7 @@ class Placement:
             return True
         # One thread would hold up the rest with a long ragged row.
         is_uneven = sparsity(costs, node).is_data and not costs.target.is_cpu
-        if is_uneven and node not in self.own and self._fits_in_memory(node):
+        if is_uneven and node not in self.own and self.fits_in_memory(node):
             return False
         if in_own_loops and is_tiled(costs, node):
             return self._tiles_inside(node, uses)
@@ -217,7 +217,7 @@ class Placement:
         """Whether it joins the reductions over the row. Tiles take only siblings of one kind."""
         form, costs = self.form, self.costs
         stores_rows = any(self.spanning(result.axes) & form.row for result in self.results)
-        tiled = is_tiled(costs, node) and not stores_rows and self._fits_in_memory(node)
+        tiled = is_tiled(costs, node) and not stores_rows and self.fits_in_memory(node)
         if self._shared:
             first = self._shared[0]
             if first in self.tiled or tiled:
@@ -235,7 +235,7 @@ class Placement:
         tiles = is_row and not form.crosses and not any(use.tile for use in uses) and not form.scans
         # A tile cannot keep a long row until it is reduced, and then write what follows from that.
         tiles = tiles and not (costs.size(form.row) > self._longest_row(node) and self._writes_after_reducing)
-        self.tiled.update([node] * (tiles or not self._fits_in_memory(node)))
+        self.tiled.update([node] * (tiles or not self.fits_in_memory(node)))
         return node in self.tiled
 
     def _longest_row(self, node: Reduce) -> int:
@@ -258,7 +258,7 @@ class Placement:
         operands = [x for node in over_row(result.value for result in self.results) for x in node.children]
         return bool(written and over_row([*written, *operands]))
 
-    def _fits_in_memory(self, node: Node) -> bool:
+    def fits_in_memory(self, node: Node) -> bool:
         return self.costs.size(node.axes) * node.dtype.size <= self.costs.target.stored_product_bytes
 
     def _suits_one_thread(self, node: Reduce, uses: set[_Use]) -> bool:
@@ -275,12 +275,12 @@ class Placement:
         each, threads = length * (1 + sum(map(instructions, below))), self._evaluations(node, uses)
         alone = costs.computing(each * results) + costs.storing(node.axes, node.dtype)
         inside = costs.computing(each * threads, threads if length > 1 else math.inf)
-        return inside <= alone or not self._fits_in_memory(node)
+        return inside <= alone or not self.fits_in_memory(node)
 
     def _is_worth_storing(self, node: Node, uses: set[_Use]) -> bool:
         costs, size = self.costs, self.costs.size(node.axes)
         copies, repeated = len({use.path for use in uses}), self._evaluations(node, uses) - size
-        if (repeated < size and copies == 1) or node in self.own or not self._fits_in_memory(node):
+        if (repeated < size and copies == 1) or node in self.own or not self.fits_in_memory(node):
             return False
         if copies == 1 and not costs.target.is_cpu and any(use.tile == _PRODUCT_TILE for use in uses):
             return False  # How a wide factor is split, and where, is for the product's schedule to say.
@@ -315,7 +315,7 @@ class Placement:
             dtype = next((dtype for dtype in narrow if dtype in beside), narrow[0])
             loads = costs.size(factor.axes) * -(-costs.size(other.axes - factor.axes) // _PRODUCT_TILE)
             in_loader = costs.computing(loads * (self._instructions(value) + _LOADING) / _LOADING_SHARE)
-            if in_loader > costs.storing(value.axes, dtype) and self._fits_in_memory(value):
+            if in_loader > costs.storing(value.axes, dtype) and self.fits_in_memory(value):
                 self.wanted[value] = dtype
 
     def _bytes(self, node: Node) -> int:

@@ -30,12 +30,16 @@ class Move:
 
 
 class Shifts:
-    """Of the values under some results. `is_leaf` says which are in memory."""
+    """Of the values under some results. `is_leaf` says which are in memory, and no window runs along `row`."""
 
-    def __init__(self, costs: Costs, roots: Sequence[Node], is_leaf: Callable[[Node], bool]) -> None:
+    def __init__(
+        self, costs: Costs, roots: Sequence[Node], is_leaf: Callable[[Node], bool], row: Axes
+    ) -> None:
         self.costs, self.is_leaf = costs, is_leaf
         nodes = [node for node in walk(roots, is_leaf) if not is_leaf(node)]
-        self.reduced = frozenset(axis for node in nodes if isinstance(node, RowOp) for axis in node.over)
+        self.reduced = (
+            frozenset(axis for node in nodes if isinstance(node, RowOp) for axis in node.over) - row
+        )
         self.moves: dict[Node, Mapping[str, Move]] = {}
         # The reductions that a thread can run for each point.
         self.windows: set[Node] = set()
@@ -44,7 +48,8 @@ class Shifts:
         # Along these axes no padding passes through a value, and along these only `wrap` does.
         self._opaque: dict[Node, Axes] = {}
         self._periodic: dict[Node, Axes] = {}
-        self._slid: dict[Node, Axes] = {}
+        # The axes of the windows that a value is part of.
+        self.slid: dict[Node, Axes] = {}
         for node in nodes:
             self._visit(node)
 
@@ -61,22 +66,21 @@ class Shifts:
         def inherited(found: Mapping[Node, Axes]) -> Axes:
             return frozenset().union(*(found.get(child, ()) for child in node.children))
 
-        opaque, periodic, slid = inherited(self._opaque), inherited(self._periodic), inherited(self._slid)
+        opaque, periodic, slid = inherited(self._opaque), inherited(self._periodic), inherited(self.slid)
         slides = not self.sliding.isdisjoint(node.children)
         if isinstance(node, At) and (moves := self._moves(node)):
             self.moves[node] = moves
             opaque, periodic = self._barred(moves)
             slid = (slid - {*node.along}).union(*(self._window_axes(move) for move in moves.values()))
-            slides = node.value in self.sliding or any(
-                move.index.offset or len(move.index.steps) > 1 for move in moves.values()
-            )
+            indices = (move.index for move in moves.values())
+            slides = node.value in self.sliding or any(len(i.steps) + bool(i.offset) > 1 for i in indices)
         elif isinstance(node, RowOp) and self._is_window(node, slid):
             self.windows.add(node)
         elif isinstance(node, RowOp):
             opaque, periodic, slid, slides = frozenset(), frozenset(), frozenset(), False
         elif isinstance(node, At | Index):
             opaque, slid, slides = node.axes, frozenset(), False
-        self._opaque[node], self._periodic[node], self._slid[node] = opaque, periodic, slid & node.axes
+        self._opaque[node], self._periodic[node], self.slid[node] = opaque, periodic, slid & node.axes
         self.sliding.update([node] * slides)
 
     def _moves(self, node: At) -> dict[str, Move] | None:

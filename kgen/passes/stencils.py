@@ -7,7 +7,7 @@ that are too far from the results are stored, by a kernel that is found in the s
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -15,7 +15,7 @@ from kgen.dtypes import INT64, DType
 from kgen.ir.nodes import Apply, At, Input, Node, Ordering, Reduce, RowOp, constant, walk
 from kgen.ir.stencils import FILL, Shift, Side, Staged, reaches, stages_of, taps_of
 from kgen.passes.costs import Costs, instructions
-from kgen.passes.forms import Form, Result
+from kgen.passes.forms import Axes, Form, Result
 from kgen.passes.medians import median_by_exchanges
 from kgen.passes.placement import Placement
 from kgen.passes.shifts import Shifts
@@ -23,8 +23,9 @@ from kgen.passes.sliding import read_at, tap_of, with_shared_parts
 
 # The sides of a usual tile, from the last, and the last side of the smallest.
 _USUAL_TILE, _NARROWEST_TILE = (128, 32, 8), 16
-# A stage is stored if its halo would make it this many times as large, and so is this deep a pile of gathers.
-_REDUNDANCY, _GATHERS = 3, 3
+# A stage is stored if its halo would make it this many times as large, or if it is more than this many times
+# as long as the results. So is this deep a pile of gathers.
+_REDUNDANCY, _SCALE, _GATHERS = 3, 4, 3
 
 
 @dataclass(frozen=True)
@@ -82,21 +83,12 @@ class _Unsuited(Exception):
 
 def stencil_for(
     costs: Costs, stored: Mapping[Node, DType], results: Sequence[Result], least: float
-) -> Placement | None:
+) -> "Stencil | None":
     """If the results have windows that are worth staging."""
-    target, shapes = costs.target, {costs.shapes.spanning(result.axes) for result in results}
-    if not target.tuned or target.is_cpu or len(shapes) > 1 or 0 in costs.shapes.sizes.values():
+    if len({costs.shapes.spanning(result.axes) for result in results}) > 1:
         return None
-    own = {result.value for result in results if result.name is None}
-
-    def is_leaf(node: Node) -> bool:
-        return node.uniform or isinstance(node, Input) or (node in stored and node not in own)
-
-    values = [result.value for result in results]
-    if not any(isinstance(node, At) for node in walk(values, is_leaf)):
-        return None
-    shifts, deepest = Shifts(costs, values, is_leaf), target.fused_stages
-    while deepest and not shifts.sliding.isdisjoint(values):
+    shifts, deepest = _shifts(costs, stored, results), costs.target.fused_stages
+    while deepest and shifts and any(result.value in shifts.sliding for result in results):
         try:
             stencil = Stencil(costs, stored, results, least, shifts, deepest)
         except _Unsuited:
@@ -105,6 +97,42 @@ def stencil_for(
             return stencil if stencil.is_possible and stencil.pays else None
         deepest = min(deepest, stencil.depth) - 1
     return None
+
+
+def stencils_below(kernel: Placement, layout: Callable[[Node], tuple[str, ...]]) -> list[Node]:
+    """What a kernel that reduces or orders whole rows had better read from a stencil's kernel."""
+    costs, stored = kernel.costs, kernel.stored
+    if not (kernel.form.row and (shifts := _shifts(costs, stored, kernel.results, kernel.form.row))):
+        return []
+
+    def is_whole(node: Node) -> bool:
+        return node in shifts.sliding and not shifts.slid[node] and node not in kernel.values
+
+    found = []
+    for node in filter(is_whole, walk(kernel.values, lambda node: shifts.is_leaf(node) or is_whole(node))):
+        if kernel.fits_in_memory(node) and (
+            stencil := stencil_for(
+                costs, stored, [Result(None, node.dtype, layout(node), node)], kernel.least
+            )
+        ):
+            stores_anyway = not kernel.wanted.keys().isdisjoint(walk([node], shifts.is_leaf))
+            found += [node] * (stores_anyway or stencil.reuse > costs.target.stored_window)
+    return found
+
+
+def _shifts(
+    costs: Costs, stored: Mapping[Node, DType], results: Sequence[Result], row: Axes = frozenset()
+) -> Shifts | None:
+    if not costs.target.tuned or costs.target.is_cpu or 0 in costs.shapes.sizes.values():
+        return None
+    own, values = {r.value for r in results if r.name is None}, [result.value for result in results]
+
+    def is_leaf(node: Node) -> bool:
+        return node.uniform or isinstance(node, Input) or (node in stored and node not in own)
+
+    return (
+        Shifts(costs, values, is_leaf, row) if any(isinstance(n, At) for n in walk(values, is_leaf)) else None
+    )
 
 
 class Stencil(Placement):
@@ -196,7 +224,8 @@ class Stencil(Placement):
             return
         copy.pads = is_stage and not shifts.passes(node, frame.outsides, frame.fill)
         can_pad = not copy.pads or all(map(self._can_pad, frame.sides))
-        if self._is_outside(node) or (is_stage and slides and not (can_pad and copy.depth < self.deepest)):
+        is_near = copy.depth < self.deepest and all(side.scale <= _SCALE for side in frame.sides)
+        if self._is_outside(node) or (is_stage and slides and not (can_pad and is_near)):
             self._want(node)
         elif not can_pad or (isinstance(node, At) and node not in shifts.moves):
             self._gather(node)
@@ -331,23 +360,28 @@ class Stencil(Placement):
                 return False
         return size <= self.costs.target.stencil_bytes
 
+    @cached_property
+    def reuse(self) -> float:
+        """How often an element of an input would be read, if nothing were staged."""
+        places = defaultdict[Staged, set[tuple[Shift, ...]]](set)
+        for tap in (*taps_of(self.values), *(tap for stage in self.stages for tap in stage.taps)):
+            places[tap.source].add(
+                tuple(i for side, i in zip(tap.source.sides, tap.shifts, strict=True) if side.along)
+            )
+        reads: dict[Staged, float] = {}
+        for stage in self.stages:
+            windows = ({axis for index in own for axis in self._windows_of(index)} for own in places[stage])
+            own = sum(map(self.costs.size, windows)) / math.prod(side.scale or 1 for side in stage.sides)
+            reads[stage] = own * max((reads[tap.source] for tap in stage.taps), default=1)
+        return max(reads.values(), default=0)
+
     @property
     def pays(self) -> bool:
-        """Whether elements are read often enough, or kernels saved."""
-        costs, reads = self.costs, defaultdict[Staged, float](float)
-        for tap in {*taps_of(self.values), *(tap for stage in self.stages for tap in stage.taps)}:
-            pairs = list(zip(tap.source.sides, tap.shifts, strict=True))
-            windows = {axis for side, index in pairs if side.along for axis in self._windows_of(index)}
-            reads[tap.source] += costs.size(windows) / math.prod(side.scale or 1 for side, _ in pairs)
-        # Each element of an input, if nothing were staged.
-        most: dict[Staged, float] = {}
-        for stage in self.stages:
-            most[stage] = reads[stage] * max((most[tap.source] for tap in stage.taps), default=1)
-        uses = max(most.values(), default=0)
-        is_large = (
-            costs.size(self.form.parallel) * uses >= costs.target.window_reuse * costs.target.small_points
+        """Whether elements are read often enough, and the call is large or saves kernels."""
+        target, reads = self.costs.target, self.costs.size(self.form.parallel) * self.reuse
+        return self.reuse >= target.window_reuse and (
+            reads >= target.window_reuse * target.small_points or self.depth > 1
         )
-        return uses >= costs.target.window_reuse and (is_large or self.depth > 1)
 
     def _windows_of(self, index: Shift) -> list[str]:
         return [axis for axis, _ in index.steps if axis in self.shifts.reduced and len(index.steps) > 1]

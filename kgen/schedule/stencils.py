@@ -9,6 +9,7 @@ from kgen.ir.nodes import constant
 from kgen.ir.stencils import FILL, Side, Staged
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Store
+from kgen.lower.stencils import with_exact_floats
 from kgen.schedule.phases import Phases, stalling
 from kgen.target import PACK_BYTES, REGISTERS
 from kgen.tile.boxes import Box, Boxes
@@ -74,7 +75,7 @@ class Stencil(Tiling):
 
 
 def plan_stencil(job: Job) -> list[Launch]:
-    job = in_position_order(job)
+    job = in_position_order(job.with_nest(with_exact_floats(job.nest, job.ranges)))
     windows = frozenset(loop for fold in job.folds for loop in fold.loops)
     planner = _Planner(replace(job, fixed_loops=windows))
     return planner.launches(*planner.best())

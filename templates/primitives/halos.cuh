@@ -114,6 +114,15 @@ __device__ inline void store_in_tile(T* tile, const Values& values) {
 template <int N, int ALIGNMENT, typename T>
 __device__ inline void store_in_tile(T* tile, const Pack<T, N>& pack) { store_words<ALIGNMENT>(tile, pack.words); }
 
+//: Bytes
+// One instruction picks each, and gives an int that converts to a float at the full rate.
+template <int N>
+struct Bytes : Pack<uint8, N> {
+  Bytes() = default;
+  __device__ Bytes(Pack<uint8, N> pack) : Pack<uint8, N>(pack) {}
+  __device__ int operator[](int i) const { return __byte_perm(this->words[i / 4], 0, 0x4440 + i % 4); }
+};
+
 //: pair_of
 // Two bytes of a line, each repeated to fill 16 bits.
 template <int N>

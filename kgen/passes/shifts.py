@@ -30,7 +30,7 @@ class Move:
 
 
 class Shifts:
-    """Of the values under some results. `is_leaf` says which are in memory, and no window runs along `row`."""
+    """Of the values under some results. `is_leaf` says which are in memory. No window runs along `row`."""
 
     def __init__(
         self, costs: Costs, roots: Sequence[Node], is_leaf: Callable[[Node], bool], row: Axes
@@ -71,7 +71,9 @@ class Shifts:
         if isinstance(node, At) and (moves := self._moves(node)):
             self.moves[node] = moves
             opaque, periodic = self._barred(moves)
-            slid = (slid - {*node.along}).union(*(self._window_axes(move) for move in moves.values()))
+            # Work that is done for each point of a window before this shift is a stage with that axis.
+            slid = slid - {*node.along} if node.value in self.moves else frozenset()
+            slid = slid.union(*(self._window_axes(move) for move in moves.values()))
             indices = (move.index for move in moves.values())
             slides = node.value in self.sliding or any(len(i.steps) + bool(i.offset) > 1 for i in indices)
         elif isinstance(node, RowOp) and self._is_window(node, slid):

@@ -5,13 +5,14 @@ from importlib import import_module
 from pathlib import Path
 
 PEERS = ("eager", "compile", "cupy", "jax")
+FAMILIES = ("formulas", "windows")
 # What each word runs: a module, its function, and the options that it takes.
 COMMANDS = {
     "table": ("table", "run", ["only", "peers"]),
     "combine": ("table", "compare_combines", []),
     "calls": ("table", "compare_calls", []),
     "sweep": ("sweep", "run", ["cases", "peers", "output"]),
-    "cliffs": ("cliffs", "run", ["cases", "only", "peers", "seconds"]),
+    "cliffs": ("cliffs", "run", ["families", "cases", "only", "peers", "seconds"]),
     "mode": ("modes", "run", []),
     "products": ("products", "run", ["only", "peers"]),
     "shapes": ("products", "sweep", []),
@@ -25,7 +26,8 @@ parser = argparse.ArgumentParser(
 parser.add_argument("what", nargs="?", default="table", choices=COMMANDS)
 parser.add_argument("--only", default="", help="time the workloads whose title has this text")
 parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
-parser.add_argument("--cases", type=int, default=200, help="how many cases `sweep` and `cliffs` draw")
+parser.add_argument("--cases", type=int, help="how many cases `sweep` and `cliffs` draw")
+parser.add_argument("--families", nargs="+", default=FAMILIES, choices=FAMILIES, help="what `cliffs` draws")
 parser.add_argument(
     "--seconds", type=float, help="how long each workload is tuned, or `cliffs` compiles peers"
 )

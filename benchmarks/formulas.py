@@ -56,7 +56,7 @@ def union(values):
 
 
 def over(axes):
-    return f"over={axes if len(axes) == 1 else '(' + ', '.join(axes) + ')'}"
+    return f"over={axes[0] if len(axes) == 1 else '(' + ', '.join(axes) + ')'}"
 
 
 @dataclass
@@ -72,6 +72,7 @@ class Formula:
     words: list = field(default_factory=list)
     # A product has a factor that kgen keeps in float32, and that PyTorch rounds to 16 bits.
     keeps_exact: bool = False
+    worth_compiling = True
 
     @property
     def title(self):
@@ -175,13 +176,17 @@ class Formula:
         """Raises unless the results are PyTorch's, worked out in float32 or wider."""
         working = torch.float64 if self.dtype == "float64" else torch.float32
         expected = self.function(working)(*(x.to(working) if x.is_floating_point() else x for x in tensors))
-        for name, result, wanted in zip(self.outputs, results, expected, strict=True):
-            assert result.shape == wanted.shape, f"`{name}` has the shape {result.shape}, not {wanted.shape}"
-            if result.is_floating_point():
-                wanted = wanted.to(result.dtype).to(working)
-                error = ((result - wanted).norm() / wanted.norm().clamp(min=1e-30)).item()
-                allowed = max(2 * torch.finfo(result.dtype).eps, 2000 * torch.finfo(working).eps)
-            else:
-                # Only a near tie may pick another index.
-                error, allowed = (result != wanted).float().mean().item(), 0.01
-            assert error <= allowed, f"`{name}` differs from PyTorch's by {error:.1e}"
+        check_close(self.outputs, results, expected, working)
+
+
+def check_close(names, results, expected, working):
+    for name, result, wanted in zip(names, results, expected, strict=True):
+        assert result.shape == wanted.shape, f"`{name}` has the shape {result.shape}, not {wanted.shape}"
+        if result.is_floating_point():
+            wanted = wanted.to(result.dtype).to(working)
+            error = ((result - wanted).norm() / wanted.norm().clamp(min=1e-30)).item()
+            allowed = max(2 * torch.finfo(result.dtype).eps, 2000 * torch.finfo(working).eps)
+        else:
+            # Only a near tie may pick another index.
+            error, allowed = (result != wanted).float().mean().item(), 0.01
+        assert error <= allowed, f"`{name}` differs from PyTorch's by {error:.1e}"

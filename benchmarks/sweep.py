@@ -55,7 +55,7 @@ def measure(case, chosen_peers):
 
 def run(count, chosen_peers, folder):
     ratios = {}
-    for case in map(draw_case, range(count)):
+    for case in map(draw_case, range(count or 200)):
         ratios[case.title] = measure(case, chosen_peers)
         free_memory()
         print(

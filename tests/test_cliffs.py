@@ -1,4 +1,6 @@
-"""The random formulas of `python -m benchmarks cliffs` say the same thing as a spec and in PyTorch."""
+"""The random cases of `python -m benchmarks cliffs` say the same thing as a spec and in PyTorch."""
+
+from dataclasses import replace
 
 import pytest
 
@@ -7,6 +9,7 @@ pytest.importorskip("torch")
 import kgen
 from benchmarks.cliffs import Row, report
 from benchmarks.random_formulas import draw_formula
+from benchmarks.random_windows import COUNT, draw_window, list_plans
 from kgen.runtime.arrays import numpy_as_tensor
 from tests.helpers import only_in_long_runs
 
@@ -44,8 +47,28 @@ def test_the_kernels_of_a_formula_are_right(seed):
         pytest.skip("Rounding decides this formula's results.")
 
 
-def test_a_wrong_result_is_caught():
-    formula, tensors = tiny(0)
+def tiny_window(seed):
+    window = draw_window(seed)
+    groups = min(window.groups, 2)
+    channels, filters = (groups * min(n // window.groups, 2) for n in (window.channels, window.filters))
+    slides = tuple(replace(slide, length=slide.span + slide.length % 3) for slide in window.slides)
+    window = replace(window, batch=1, channels=channels, filters=filters, groups=groups, slides=slides)
+    return window, window.tensors("cpu")
+
+
+def test_the_spec_and_the_function_of_a_window_agree():
+    for window, tensors in map(tiny_window, range(COUNT)):
+        window.check(reference(window, tensors), tensors)
+
+
+def test_the_plans_of_windows_are_listed_without_a_gpu(capsys):
+    list_plans("mean pool 2x2,")
+    assert "\n    " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("draw", [tiny, tiny_window])
+def test_a_wrong_result_is_caught(draw):
+    formula, tensors = draw(0)
     with pytest.raises(AssertionError, match="differs from PyTorch's"):
         formula.check([result * 1.05 for result in reference(formula, tensors)], tensors)
 

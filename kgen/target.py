@@ -154,7 +154,7 @@ class Target:
     fused_stages: int = 8
     stencil_bytes: int = 48 * 1024
     # A thread's patch of a stage takes at most these instructions and registers.
-    patch_instructions: int = 2400
+    patch_instructions: int = 3200
     patch_registers: int = 64
     # What a trip through shared memory costs an element, in instructions.
     staging_cost: float = 4

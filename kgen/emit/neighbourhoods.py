@@ -108,6 +108,10 @@ class Neighbourhood:
                 inner.known[tap] = inner.known[tap.source] = self._element(tap, around, step)
         return replace(inner, indices=indices)
 
+    def leave(self, inner: Scope, loops: Sequence[Unrolled]) -> None:
+        """With no loop around a block there are no braces, and its variables stay."""
+        self.scope.variables |= set() if loops else inner.variables
+
     def _place(self, index: Shift, frame: Spans) -> list[Term]:
         """Of the current point, short of what moves with the thread."""
         terms: list[Term] = [(None, index.offset)]
@@ -171,6 +175,7 @@ class Neighbourhood:
         frame = self._halved(dict(held.frame), stage.sides)
         inner, loops = self.entered(roots, self.tiles.tiling.extents[stage], frame, step), self.loops(frame)
         (value,) = inner.values(roots, unnamed=True)
+        self.leave(inner, loops)
         body = f"{inner.text()}\n{name}{subscripts(loops)} = {value};"
         return Array(f"{c_type(stage.dtype)} {name}{dimensions(loops)}", loops, body)
 

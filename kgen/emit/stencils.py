@@ -175,6 +175,8 @@ class _Patch(Neighbourhood):
             [(self.symbols.loop(loop), self.windows[loop]) for loop in folds[0].loops],
             len(step.rolled),
         )
+        self.leave(starting, loops)
+        self.leave(inner, [*own, *loops])
         return Window(declared, loops, starting.text(), own[:count], arrays, own[count:], inner.text())
 
     def _line(self, name: str, element: str, alignment: int, memory: str) -> Line:

@@ -1,32 +1,32 @@
 """Writes the median of a small window as minima and maxima.
 
-Each column is sorted first, which neighbouring windows then have in common, and then each row. After that,
+Each column is sorted first, as a stage that neighbouring windows share, and then each row. After that,
 few elements can still be the median. Only the exchanges that lead to it remain in the graph.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
 from kgen.ir.nodes import Node, Ordering, apply
 from kgen.ir.orders import median_of
-from kgen.ir.stencils import Shift, Tap
+from kgen.ir.stencils import Shift, Side
 from kgen.passes.costs import Costs
-from kgen.passes.sliding import tap_of
+from kgen.passes.sliding import slide_of, tap_of
 
 
-def median_by_exchanges(node: Ordering, lane: str, costs: Costs) -> Node:
-    (tap,), over = node.args, costs.shapes.spanning(node.over)
-    assert isinstance(tap, Tap)
-    along_lane = (
-        index for side, index in zip(tap.source.sides, tap.shifts, strict=True) if side.along == lane
+def median_by_exchanges(node: Ordering, sides: Mapping[str, Side], lane: str, costs: Costs) -> Node:
+    """`sides` has each axis around it, and `lane` is the results' last."""
+    (tap,), over = node.args, sorted(costs.shapes.spanning(node.over))
+    slides = {axis: found for axis in over if (found := slide_of(node, axis, sides))}
+    across = next((axis for axis, (base, _) in slides.items() if sides[base].along == lane), None)
+    each = (
+        [(axis, Shift((), i)) for i in range(1 if axis == across else costs.size([axis]))] for axis in over
     )
-    across = {axis for index in along_lane for axis, _ in index.steps} & over
-
-    def places(axes: frozenset[str] | set[str]) -> list[dict[str, Shift]]:
-        each = ([(axis, Shift((), i)) for i in range(costs.size([axis]))] for axis in sorted(axes))
-        return list(map(dict, product(*each)))
-
-    columns = [_sorted([tap_of(tap, (), a | b) for b in places(over - across)]) for a in places(across)]
+    columns = [_sorted([tap_of(tap, (), dict(place)) for place in product(*each)])]
+    if across:
+        (base, step), own = slides[across], tuple(sides[axis] for axis in sorted(columns[0][0].axes))
+        shifts = ({base: Shift(((base, 1),), step * i)} for i in range(costs.size([across])))
+        columns = [[tap_of(rank, own, place) for rank in columns[0]] for place in shifts]
     rows = [_sorted(row) for row in zip(*columns, strict=True)]
     height, width = len(rows), len(columns)
     lower, upper, below, candidates = (height * width - 1) // 2, height * width // 2, 0, []

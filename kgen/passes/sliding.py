@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from kgen.ir.nodes import Node, Reduce, rewrite, walk
+from kgen.ir.nodes import Node, Reduce, RowOp, rewrite, walk
 from kgen.ir.stencils import Shift, Side, Staged, Tap, is_tap, shift, unshifted
 from kgen.passes.costs import Costs
 
@@ -33,7 +33,7 @@ def with_shared_parts(node: Reduce, sides: Mapping[str, Side], lane: str, costs:
     """A reduction over a window. `sides` has each axis around it, and `lane` is the results' last."""
     over = sorted(costs.shapes.spanning(node.over))
     if len(over) > 1 and node.how in _OF_PARTS and node.empty is None:
-        slides = {axis: found for axis in over if (found := _slide(node, axis, sides))}
+        slides = {axis: found for axis in over if (found := slide_of(node, axis, sides))}
         # The part that runs along memory comes first, as it takes the most loads.
         for axis in sorted(slides, key=lambda axis: sides[slides[axis][0]].along == lane)[:1]:
             inner = replace(node, over=tuple(own for own in node.over if own != axis))
@@ -45,7 +45,7 @@ def with_shared_parts(node: Reduce, sides: Mapping[str, Side], lane: str, costs:
 def _slid(node: Reduce, sides: Mapping[str, Side], lane: str, costs: Costs) -> Node:
     """As a stage, if it is part of a larger window."""
     for axis in sorted(costs.shapes.spanning(node.axes)):
-        if not sides[axis].along and (found := _slide(node, axis, sides)):
+        if not sides[axis].along and (found := slide_of(node, axis, sides)):
             base, step = found
             first = rewrite([node], partial(_at_zero, axis), is_tap)[node]
             assert isinstance(first, Reduce)
@@ -61,7 +61,7 @@ def _at_zero(axis: str, _: Node, node: Node) -> Node:
     return replace(node, shifts=tuple(index.substituted({axis: Shift(())}) for index in node.shifts))
 
 
-def _slide(node: Reduce, axis: str, sides: Mapping[str, Side]) -> tuple[str, int] | None:
+def slide_of(node: RowOp, axis: str, sides: Mapping[str, Side]) -> tuple[str, int] | None:
     """The base and step, if the operands see the axis and that base only as `base + step * axis`."""
     below = walk(node.children, is_tap)
     indices = [dict(index.steps) for tap in below if isinstance(tap, Tap) for index in tap.shifts]

@@ -310,7 +310,7 @@ class Stencil(Placement):
         if isinstance(value, Reduce) and copy.operands:
             value = with_shared_parts(value, {s.axis: s for s in frame.sides}, self._order[0], self.costs)
         elif isinstance(value, Ordering) and copy.operands:
-            value = median_by_exchanges(value, self._order[0], self.costs)
+            value = median_by_exchanges(value, {s.axis: s for s in frame.sides}, self._order[0], self.costs)
         self.origins.setdefault(value, node)
         if copy.stage is not copy:
             return value

@@ -118,6 +118,7 @@ class _Planner:
             lanes, warps = ceil_div(patches, WARP) * WARP, ceil_div(patches, threads) * threads
             each += (busy + _IDLE_LANE * (lanes - busy) + _IDLE_WARP * (warps - lanes)) * patching.cycles
         for stage, box in boxes.of.items():
+            each += self._overhang(stage, box, tile) * _ELEMENT
             if not stage.taps:
                 piece, lines = boxes.piece(stage), _points(box[: stages.layouts[stage].line])
                 each += lines * _LINE + (
@@ -135,6 +136,18 @@ class _Planner:
         total = each * (blocks / target.multiprocessors + 1.5)
         total += _EXPOSED * self._traffic / (target.memory_rate * target.multiprocessors)
         return total * stalling(resident * threads / WARP) * (1 + 0.2 / resident**2)
+
+    def _overhang(self, stage: Staged, box: Box, tile: Mapping[str, int]) -> float:
+        """The cells that an average block pads one by one."""
+        cells = 0.0
+        for side, (low, length) in zip(self.stages.layouts[stage].sides, box, strict=True):
+            if side.along and not _needs_only_zeros(stage):
+                count = ceil_div(self.extents[side.along], tile[side.along])
+                end = (count - 1) * tile[side.along] * side.scale + low + length
+                cells += (
+                    (max(-low, 0) + max(end - self.extents[side.axis], 0)) / count * _points(box) / length
+                )
+        return cells
 
     def tile(self, doublings: Mapping[str, int]) -> dict[str, int]:
         """With each side so many times doubled from the patch's."""
@@ -253,9 +266,7 @@ class _Planner:
         job, lane = self.job, self.stages.layouts[stage].lane.axis
         rest = self.extents[lane] % self.stages.unit(stage, piece[0])
         end = job.arg(f"{label_of(lane)}_end", self.extents[lane] - rest) if rest else job.extent(lane)
-        outsides = {side.outside for side in stage.sides} - {None}
-        is_zero = not outsides or (outsides == {FILL} and stage.fill is constant(0, stage.dtype))
-        zeroes = is_zero and not rest and piece[1] >= WORD
+        zeroes = _needs_only_zeros(stage) and not rest and piece[1] >= WORD
         return Copy(stage.value, piece[0] // self.stages.dtypes[stage].size, piece[1], end, zeroes)
 
     def _pack(self, store: Store, width: int) -> int:
@@ -267,3 +278,8 @@ class _Planner:
 
 def _points(box: Box) -> int:
     return math.prod(length for _, length in box)
+
+
+def _needs_only_zeros(stage: Staged) -> bool:
+    outsides = {side.outside for side in stage.sides} - {None}
+    return not outsides or (outsides == {FILL} and stage.fill is constant(0, stage.dtype) and not stage.taps)

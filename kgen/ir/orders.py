@@ -9,6 +9,8 @@ MAX_ORDERED = 2**31 - 2**16
 
 def median_of(lower: Node, upper: Node, last: Node, dtype: DType) -> Node:
     """From the two middle elements, which may be one, and the last."""
+    if lower is upper is last:
+        return cast(lower, dtype)
     lower, upper = cast(lower, dtype), cast(upper, dtype)
     mean = apply("multiply", dtype, apply("add", dtype, lower, upper), constant(0.5, dtype))
     middle = apply("where", dtype, apply("equal", BOOL, lower, upper), lower, mean)

@@ -20,8 +20,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from kgen.dtypes import FLOAT32, FLOAT64, DType
-from kgen.ir.nodes import Apply, Cast, Const, Node, apply, constant
+from kgen.ir.nodes import Apply, Cast, Const, Node, apply, constant, walk
 from kgen.ir.ranges import within
+from kgen.ir.stencils import is_tap
 from kgen.lower.nest import Field
 from kgen.lower.ranges import Ranges
 
@@ -47,14 +48,15 @@ class Divisions:
             return small
         (dividend, divisor), gpu = node.args, self.gpu
         source = dividend.value if isinstance(dividend, Cast) else dividend
-        # Only a division of each element is worth making quicker, and not one of a total.
-        if node.dtype is not FLOAT32 or not source.axes or isinstance(source, Field):
+        # Only a division of each element is worth making quicker, and not one of a whole row's total.
+        is_total = isinstance(source, Field) and not any(map(is_tap, walk([source], is_tap)))
+        if node.dtype is not FLOAT32 or not source.axes or is_total:
             return node
         if isinstance(divisor, Const) and _has_exact_reciprocal(divisor):
             return apply("multiply", FLOAT32, dividend, constant(1 / divisor.value, FLOAT32))
         quotient = apply("divide_data", FLOAT32, *node.args)
         if gpu and (not divisor.axes or gpu.own_loops & (node.axes - divisor.axes)):
-            if gpu.fast_float64:
+            if gpu.fast_float64 and not isinstance(source, Field):
                 quotient = apply("divide_by", FLOAT32, dividend, apply("wide_reciprocal", FLOAT64, divisor))
             self.shared[quotient] = dividend, divisor
         return quotient

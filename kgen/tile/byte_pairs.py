@@ -21,6 +21,8 @@ def are_extrema_of_bytes(job: Job, roots: Sequence[Node]) -> bool:
         if isinstance(node, Fold):
             reducer = node.reducer
             return bool(reducer.name in ("min", "max") and reducer.sweeps and not node.where)
+        if isinstance(node, Cast) and node.to.is_float:
+            return True  # Every float holds a byte.
         is_choice = (
             is_tap(node) or is_call(node, "minimum", "maximum") or isinstance(node, Field | Const | Cast)
         )

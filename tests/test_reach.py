@@ -12,6 +12,7 @@ from kgen.verify.views import View
 from tests.branches import watching
 from tests.helpers import ROOT, STOCK, default_draws, formula, only_in_long_runs
 from tests.named_calls import NamedCall, call
+from tests.window_specs import WINDOWS
 
 OWN = {
     "gated": formula("relu(sum(a * b, over=k)) * sum(a * c, over=k)", "T[m, n]", a="T[m, k]", b="T[n, k]", c="T[n, k]", types={"T": "floats"}),
@@ -52,6 +53,7 @@ OWN = {
     "spreads": formula("var(a - b, over=k)", "float32[m, n]", a="float32[m, k]", b="float32[k, n]"),
     "two_channels": formula("x - max(x, over=k)", "float32[k, c]", x="float32[k, c]", sizes={"c": 2}),
     "window": formula("sum(x.at(i=i + r - 1, outside=0) * x.at(j=j + 1, outside=1), over=r)", "float32[i, j]", x="float32[i, j]", sizes={"r": 3}),
+    **WINDOWS,
 }  # fmt: skip
 OPS = {name: getattr(kgen.ops, name) for name in STOCK} | OWN
 
@@ -156,6 +158,18 @@ CALLS = [
     call(OWN["put_rows"], x="float32[20, 4]", place="int32[100]", v="float32[100, 4]"),
     call(OWN["put_rows"], x="float32[900, 1]", place="int32[100]", v="float32[100, 1]"),
     call(OWN["put_rows"], x="float32[9, 3]", place="int32[20]", v="float32[20, 3]", cpu=True),
+    call(OWN["blur"], x="float32[9, 24]", taps="float32[5]", target={"staging_cost": 1000, "patch_registers": 256}),
+    call(OWN["blur"], x="uint8[12, 37]", taps="float32[7]", target={"staging_cost": 0, "narrow_window": 2}),
+    call(OWN["blur"], x="float16[5, 3]", taps="float32[7]", views={"x": View(order=(1, 0))}, target={"index_limit": 0, "window_reuse": 1}),
+    call(OWN["opening"], x="uint8[20, 64]", target={"staging_cost": 0}),
+    call(OWN["harris"], x="float32[10, 22]"),
+    call(OWN["despeckle"], x="uint8[7, 21, 3]"),
+    call(OWN["mixed_borders"], x="int16[2, 9, 19]", views={"x": View(reverse=(2,))}, outs={"y": View(padded=1, gap=1)}),
+    call(OWN["filter"], x="float32[12, 16]", k="float32[5, 5]", target={"narrow_window": 2, "unrolled_window": 5}),
+    call(OWN["filter"], x="float32[6, 32]", k="float32[3, 3]", outs={"y": View(order=(1, 0), padded=1, gap=1, reverse=(0,))}),
+    call(OWN["despeckle"], x="uint8[6, 32, 1]", outs={"y": View(offset=1)}),
+    call(OWN["pool"], x="float16[2, 9, 32]"),
+    call(OWN["chain"], x="float32[50, 140]", schedule={"threads": 32}, target={"stencil_bytes": 4096, "block_shared_bytes": 8192}),
     call("sum", x="float16[3, 3, 71]", cpu=True),
     call("sum", x="uint16[8, 2, 12]", axis=(0, -2), cpu=True),
     call("softmax", x="float16[752]", cpu=True),

@@ -16,9 +16,11 @@ from kgen.schedule.puts import Claim, InOrder, LastWins
 from kgen.schedule.ragged import RaggedRows, ShortRows
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan
+from kgen.schedule.stencils import Stencil
 from kgen.schedule.tallies import Tally, TallyLoops
 from kgen.schedule.transposes import SkewedTile
 from kgen.tile.combining import InGroups
+from kgen.tile.job import Launch
 from kgen.tile.kernel import Kernel
 from kgen.tile.packing import WORD
 from kgen.tile.results import FoldRows, HoldResults, StoreResults
@@ -51,6 +53,9 @@ PATHS = (
     "settle", "cells in parts",
     "sorted rows", "lanes along rows", "lanes across rows", "threads in a row", "threads on rows",
     "turned in the cache", "combined in pairs",
+    "stencil", "copied halos", "halos by registers", "halos of zeros", "fetched halos", "packed channels",
+    "stages in registers", "stages in tiles", "padded stages", "sibling stages", "reused tiles",
+    "wide windows", "rolled windows", "byte pairs", "strided windows", "interior tiles",
     "last wins in a block", "claims in a table", "claims in a hash table", "writes in order", "in place",
     "packed loads", "packed stores", "unaligned loads", "peeled heads", "edges", "overlapping packs",
 )  # fmt: skip
@@ -64,6 +69,8 @@ def features(trial: Trial, call: Call, plan: Plan) -> Features:
     found |= {("params", f"{name} omitted") for name in call.program.variant.omitted}
     found |= {("layouts", layout) for layout in _layouts(trial, call)}
     found |= {("paths", path) for kernel in plan.kernels for path in paths(kernel)}
+    if any(map(_has_interior, plan.launches)):
+        found.add(("paths", "interior tiles"))
     if len(plan.kernels) > 1:
         found.add(("paths", "several kernels"))
     return frozenset(found)
@@ -131,6 +138,8 @@ def paths(kernel: Kernel) -> Iterator[str]:
         yield from ["runs of entries"] * tiling.runs
     elif isinstance(tiling, TallyLoops):
         yield "cells in parts"
+    elif isinstance(tiling, Stencil):
+        yield from _stencil_paths(tiling)
     elif isinstance(tiling, PairTiles):
         yield f"{'ranked' if tiling.order else 'reduced' if tiling.sweeps else 'stored'} pairs"
         yield f"{'deep' if tiling.depth else 'shallow'} pairs"
@@ -205,6 +214,38 @@ def paths(kernel: Kernel) -> Iterator[str]:
                 if isinstance(part.access, Read)
                 else "packed stores"
             )
+
+
+def _stencil_paths(tiling: Stencil) -> Iterator[str]:
+    tiles, copies = tiling.tiles, [tile.copy for tile in tiling.loaded if tile.copy]
+    steps = [step for phase in tiling.phases for step in phase.steps]
+    forms = {
+        "stencil": True,
+        "copied halos": any(copy.alignment >= WORD for copy in copies),
+        "halos by registers": any(copy.alignment < WORD for copy in copies),
+        "halos of zeros": any(copy.zeroes for copy in copies),
+        "fetched halos": len(copies) < len(tiling.loaded),
+        "packed channels": any(tile.layout.channels > 1 for tile in tiles),
+        "stages in registers": tiling.unstored,
+        "stages in tiles": len(tiling.phases) > 1,
+        "padded stages": any(tile.stage.is_padded for phase in tiling.phases for tile in phase.tiles),
+        "sibling stages": any(len(phase.tiles) > 1 for phase in tiling.phases),
+        "reused tiles": tiling.needs().shared_bytes < sum(tile.bytes for tile in tiles),
+        "wide windows": any(step.folds for step in steps),
+        "rolled windows": any(step.rolled for step in steps),
+        "byte pairs": any(phase.is_paired for phase in tiling.phases),
+        "strided windows": any(extent.side.scale > 1 for tile in tiles for extent in tile.box),
+    }
+    yield from (form for form, present in forms.items() if present)
+
+
+def _has_interior(launch: Launch) -> bool:
+    """Whether some tile of a stencil has others on both sides, along each loop that has a halo."""
+    tiling, extents = launch.kernel.tiling, launch.job.nest.extents
+    if not isinstance(tiling, Stencil):
+        return False
+    halos = {e.side.along for tile in tiling.tiles for e in tile.box if e.side.outside}
+    return all(extents[loop] > 2 * length for loop, length in tiling.tile if loop in halos)
 
 
 def most_varied(candidates: Sequence[Features], count: int) -> list[int]:

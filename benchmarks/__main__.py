@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 
 PEERS = ("eager", "compile", "cupy", "jax")
-FAMILIES = ("formulas", "windows")
+FAMILIES = ("formulas", "windows", "scatters")
 # What each word runs: a module, its function, and the options that it takes.
 COMMANDS = {
     "table": ("table", "run", ["only", "peers"]),

@@ -1,4 +1,4 @@
-"""Times random large formulas, convolutions and pools beside PyTorch, to find what kgen is slow on.
+"""Times random large formulas, windows and scatters beside PyTorch, to find what kgen is slow on.
 
 Workers compile and check their cases side by side, and then take turns to time them.
 """
@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from benchmarks import random_windows
+from benchmarks import random_scatters, random_windows
 from benchmarks.random_formulas import draw_formula
 from kgen.tools.clock import median_microseconds
 
@@ -40,6 +40,7 @@ FAMILIES = {
     # Eager PyTorch stores every term of a pairwise reduction, so only a few checks fit in memory together.
     "formulas": Family(draw_formula, 200, 3),
     "windows": Family(random_windows.draw_window, random_windows.COUNT, 8, has_library=True),
+    "scatters": Family(random_scatters.draw_scatter, random_scatters.COUNT, 8),
 }
 
 

@@ -7,6 +7,7 @@ import pytest
 pytest.importorskip("torch")
 
 import kgen
+from benchmarks import random_scatters
 from benchmarks.cliffs import Row, report
 from benchmarks.random_formulas import draw_formula
 from benchmarks.random_windows import COUNT, draw_window, list_plans
@@ -59,6 +60,14 @@ def tiny_window(seed):
 def test_the_spec_and_the_function_of_a_window_agree():
     for window, tensors in map(tiny_window, range(COUNT)):
         window.check(reference(window, tensors), tensors)
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+def test_a_scatter_on_the_cpu_agrees_with_its_function():
+    for seed in range(0, random_scatters.COUNT, 3):
+        scatter = replace(random_scatters.draw_scatter(seed), entries=300, bins=20)
+        tensors = scatter.tensors("cpu")
+        scatter.check([scatter.op()(*tensors)], tensors)
 
 
 def test_the_plans_of_windows_are_listed_without_a_gpu(capsys):

@@ -71,6 +71,8 @@ class Staged(Node):
     value: Node
     sides: tuple[Side, ...]
     fill: Node | None = None
+    # Keeps two of a kernel's stages apart if narrowing makes their values alike.
+    number: int = 0
 
     def own_axes(self, inherited: frozenset[str]) -> frozenset[str]:
         return frozenset()

@@ -18,7 +18,9 @@ class StencilInliner(Inliner):
         if isinstance(node, Staged):
             value = self.lower(node.value, self._in_place)
             sides = tuple(own for side in node.sides for own in self._sides(side))
-            return Staged(node.dtype, value, sides, node.fill and self.lower(node.fill, {}))
+            return Staged(
+                node.dtype, value, sides, node.fill and self.lower(node.fill, {}), self._stages.index(node)
+            )
         if isinstance(node, Tap):
             source = self.lower(node.source, {})
             assert isinstance(source, Staged)
@@ -35,13 +37,13 @@ class StencilInliner(Inliner):
         return self.identity(self.program.axes)
 
     @cached_property
+    def _stages(self) -> list[Staged]:
+        return stages_of(output.value for output in self.program.outputs.values())
+
+    @cached_property
     def _spread(self) -> set[str]:
         """The axes that threads share out, in any stage."""
-        stages = stages_of(output.value for output in self.program.outputs.values())
-        return {
-            *self.program.parallel,
-            *(side.axis for stage in stages if stage.taps for side in stage.sides),
-        }
+        return {*self.program.parallel, *(side.axis for s in self._stages if s.taps for side in s.sides)}
 
     def _sides(self, side: Side) -> Iterator[Side]:
         own = self.loops([side.axis])

@@ -20,6 +20,8 @@ from kgen.tile.walks import WARP
 _FINDING, _SPARE = 32, 24
 # In a multiprocessor's cycle: the instructions that it issues, and the bytes that shared memory moves.
 _ISSUE_RATE = _SHARED_RATE = 128
+# How many times as long a byte of a partly written sector takes as one of shared memory.
+_PARTIAL_SECTORS = 8
 # A smaller patch compiles sooner, so it may be this much slower.
 _SMALLER = 1.03
 _HEIGHTS = (1, 2, 4, 8)
@@ -46,7 +48,9 @@ def stalling(warps: float) -> float:
 class Phases:
     def __init__(self, stages: Stages) -> None:
         self.stages, self.job, self.target = stages, stages.job, stages.job.target
-        self.in_registers = {stage for stage in stages.levels if stage.taps and not stage.is_padded}
+        self.in_registers = {stage for stage in stages.levels if stage.taps and not stage.is_padded} - {
+            *stages.outgoing
+        }
         while costly := next(self._costly_in_registers(), None):
             self.in_registers.remove(costly)
         order = self._siblings()
@@ -76,6 +80,8 @@ class Phases:
             length = stages.extents[side.axis]
             if not side.along:
                 found.append((int(length) if number > layout.line or not siblings else 1,))
+            elif number == layout.line and stages.outgoing and not siblings:
+                found.append((1,))
             elif number == layout.line:
                 found.append(
                     tuple(n for n in (2, 4, 8, 16) if min(4, PACK_BYTES // size) <= n <= PACK_BYTES // size)
@@ -110,7 +116,7 @@ class Phases:
     def _best(self, siblings: Siblings, phases: int) -> Patching:
         """Many phases have smaller patches, so that the code stays short."""
         target, choices = self.target, sorted(product(*self._choices(siblings)), key=math.prod)
-        most, found = target.patch_instructions / max(phases / 2, 1), list[Patching]()
+        most, found = target.patch_instructions / max(phases - 2, 1), list[Patching]()
         for lengths in (
             own for own in choices if own == choices[0] or math.prod(own) <= target.patch_registers
         ):
@@ -141,6 +147,11 @@ class Phases:
         for size in sizes:
             arithmetic += points * (size < WORD)
             moving += points / width * (ceil_div(width * size, PACK_BYTES) + 3 * (not siblings))
+        for store in () if siblings else self.stages.stores:
+            # Each of a line's stores writes part of all the sectors that the warp's lines lie in.
+            line = width * store.buffer.dtype.size
+            stores = line // (self.stages.pack(store, lengths[layout.line]) or store.buffer.dtype.size)
+            moved += points // width * (stores - 1) * line * _PARTIAL_SECTORS
         for held, times in arrays:
             if held.is_loaded:
                 loads, each = self._loading(held, dict(frame))

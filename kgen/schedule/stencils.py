@@ -8,24 +8,23 @@ from itertools import permutations
 from kgen.ir.nodes import constant
 from kgen.ir.stencils import FILL, Side, Staged
 from kgen.lower.loops import label_of
-from kgen.lower.nest import Store
 from kgen.lower.stencils import with_exact_floats
 from kgen.schedule.phases import Phases, stalling
-from kgen.target import PACK_BYTES, REGISTERS
+from kgen.target import LINE_BYTES, PACK_BYTES, REGISTERS
 from kgen.tile.boxes import Box, Boxes
-from kgen.tile.halos import Copy, Extent, Layout, SharedTile, alignment_of, is_dense
+from kgen.tile.halos import Copy, Extent, Layout, SharedTile
 from kgen.tile.job import Job, Launch, ceil_div, in_position_order
 from kgen.tile.kernel import Needs, Tiling
 from kgen.tile.packing import WORD
 from kgen.tile.patches import Step, frame_of, steps_for
-from kgen.tile.stages import Stages
+from kgen.tile.stages import Stages, with_results_staged
 from kgen.tile.walks import WARP, Walk
 
 # A multiprocessor's cycles for starting a thread, copying a piece, fetching or padding one element by itself,
-# and waiting for a line of a tile. These, and the shares below, are fitted to an H100.
-_START, _PIECE, _ELEMENT, _LINE = 0.2, 0.11, 0.12, 0.75
-# What an idle lane and an idle warp cost beside a busy one, and how much of memory's time is not hidden.
-_IDLE_LANE, _IDLE_WARP, _EXPOSED = 0.4, 0.35, 0.45
+# waiting for a line of a tile, and writing one. These, and the shares below, are fitted to an H100.
+_START, _PIECE, _ELEMENT, _LINE, _WRITTEN = 0.2, 0.25, 0.12, 0.4, 0.5
+# What an idle lane and an idle warp cost beside a busy one, and the weight of memory's own time.
+_IDLE_LANE, _IDLE_WARP, _MEMORY = 0.4, 0.35, 0.5
 # A side is fitted to its length only if that makes it this much shorter, so that most shapes share a kernel.
 _FITTED = 0.92
 # The registers that a kernel may be held to.
@@ -77,20 +76,20 @@ class Stencil(Tiling):
 def plan_stencil(job: Job) -> list[Launch]:
     job = in_position_order(job.with_nest(with_exact_floats(job.nest, job.ranges)))
     windows = frozenset(loop for fold in job.folds for loop in fold.loops)
-    planner = _Planner(replace(job, fixed_loops=windows))
+    planner = _Planner(with_results_staged(Stages(replace(job, fixed_loops=windows))))
     return planner.launches(*planner.best())
 
 
 class _Planner:
-    def __init__(self, job: Job) -> None:
-        self.job, self.extents, self.stages = job, job.nest.extents, Stages(job)
+    def __init__(self, stages: Stages) -> None:
+        self.job, self.extents, self.stages = stages.job, stages.extents, stages
         self.phases = Phases(self.stages)
         self.patchings = self.phases.patchings
         self.registers = max(patching.registers for patching in self.patchings.values())
         sides = zip(self.stages.results.sides, self.patchings[()].lengths, strict=True)
         self.units = {side.axis: length for side, length in sides if side.along}
         self._boxes: dict[tuple[int, ...], Boxes] = {}
-        self._traffic = sum(map(job.nest.footprint, job.major))
+        self._traffic = sum(map(self.job.nest.footprint, self.job.major))
 
     def boxes(self, tile: Mapping[str, int]) -> Boxes:
         if (key := tuple(tile.values())) not in self._boxes:
@@ -117,6 +116,14 @@ class _Planner:
             )
             lanes, warps = ceil_div(patches, WARP) * WARP, ceil_div(patches, threads) * threads
             each += (busy + _IDLE_LANE * (lanes - busy) + _IDLE_WARP * (warps - lanes)) * patching.cycles
+        lines, width = (
+            _points(boxes.results[: stages.results.line]),
+            _points(boxes.results[stages.results.line :]),
+        )
+        # Memory is slow to take lines that fill only part of a line of the cache.
+        is_cut = counts.get(stages.results.lane.axis, 1) > 1
+        narrowness = max(LINE_BYTES * is_cut / (width * stages.stores[0].buffer.dtype.size), 1)
+        each += lines * _WRITTEN * narrowness**2
         for stage, box in boxes.of.items():
             each += self._overhang(stage, box, tile) * _ELEMENT
             if not stage.taps:
@@ -134,7 +141,7 @@ class _Planner:
         )
         # The last blocks have a multiprocessor to themselves.
         total = each * (blocks / target.multiprocessors + 1.5)
-        total += _EXPOSED * self._traffic / (target.memory_rate * target.multiprocessors)
+        total += _MEMORY * self._traffic / (target.memory_rate * target.multiprocessors)
         return total * stalling(resident * threads / WARP) * (1 + 0.2 / resident**2)
 
     def _overhang(self, stage: Staged, box: Box, tile: Mapping[str, int]) -> float:
@@ -234,7 +241,7 @@ class _Planner:
             unstored=tuple(unstored),
             loaded=tuple(own for stage, own in tiles.items() if not stage.taps),
             phases=tuple(phases),
-            packs=tuple(self._pack(store, width) for store in stages.stores),
+            packs=tuple(stages.pack(store, width) for store in stages.stores),
             is_ragged=self.extents[stages.results.lane.axis] % width > 0,
         )
         shape = " x ".join(str(length) for length in tile.values() if length > 1)
@@ -268,12 +275,6 @@ class _Planner:
         end = job.arg(f"{label_of(lane)}_end", self.extents[lane] - rest) if rest else job.extent(lane)
         zeroes = _needs_only_zeros(stage) and not rest and piece[1] >= WORD
         return Copy(stage.value, piece[0] // self.stages.dtypes[stage].size, piece[1], end, zeroes)
-
-    def _pack(self, store: Store, width: int) -> int:
-        job, layout = self.job, self.stages.results
-        size = math.gcd(width * layout.channels * store.buffer.dtype.size, PACK_BYTES)
-        alignment = alignment_of(job, store, layout, size) if is_dense(job, store, layout) else 0
-        return alignment if alignment >= WORD else 0
 
 
 def _points(box: Box) -> int:

@@ -1,18 +1,23 @@
 """What is known of a nest's stages before any tile is chosen: how each lies, and how far it reaches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 
-from kgen.ir.stencils import Side, Staged, Tap, reaches, taps_of
+from kgen.ir.nodes import Cast, Node
+from kgen.ir.stencils import Side, Staged, Tap, reaches, taps_of, unshifted
 from kgen.lower.nest import Store, where_of
-from kgen.tile.halos import Layout, held_in, layout_of, plain_read, whole_sides
+from kgen.target import PACK_BYTES
+from kgen.tile.halos import Layout, alignment_of, held_in, is_dense, layout_of, plain_read, whole_sides
 from kgen.tile.job import Job
+from kgen.tile.packing import WORD
 
 
 class Stages:
-    def __init__(self, job: Job) -> None:
-        self.job, self.extents = job, job.nest.extents
+    def __init__(self, job: Job, outgoing: Collection[Node] = ()) -> None:
+        """`outgoing` are the stages that hold results on their way to memory."""
+        self.job, self.extents, self.outgoing = job, job.nest.extents, outgoing
         self.stores = [store for store in job.nest.stores if isinstance(store, Store)]
         self.taps: list[Tap] = taps_of(self.stores)
         self.reaches = {
@@ -45,6 +50,13 @@ class Stages:
         """The fewest points of a line that fill a multiple of these bytes."""
         return size // math.gcd(size, self.layouts[stage].channels * self.dtypes[stage].size)
 
+    def pack(self, store: Store, width: int) -> int:
+        """The bytes that a line of so many points is stored in at a time, or 0 if that is under a word."""
+        job, layout = self.job, self.results
+        size = math.gcd(width * layout.channels * store.buffer.dtype.size, PACK_BYTES)
+        alignment = alignment_of(job, store, layout, size) if is_dense(job, store, layout) else 0
+        return alignment if alignment >= WORD else 0
+
     @cached_property
     def reused(self) -> set[str]:
         """The loops along which neighbouring results have some taps in common."""
@@ -61,3 +73,24 @@ class Stages:
             return sorted(stage.sides, key=lambda side: -abs(where_of(read).stride(side.axis)) or -math.inf)
         places = {loop: place for place, loop in enumerate(loops)}
         return sorted(stage.sides, key=lambda side: places.get(side.along or side.axis, -1))
+
+
+def with_results_staged(stages: Stages) -> Stages:
+    """Results that cannot be stored in packs go through a tile, so that a warp still fills whole sectors."""
+    job, sides, outgoing = stages.job, stages.results.sides, list[Node]()
+    sizes = ((stages.pack(store, PACK_BYTES), store.buffer.dtype.size) for store in stages.stores)
+    if not any(pack <= size <= WORD for pack, size in sizes):
+        return stages
+
+    def staged(value: Node) -> Node:
+        if isinstance(value, Cast) and value.to.is_float:
+            return replace(value, value=staged(value.value))  # The store rounds it.
+        if isinstance(value, Tap) or not taps_of([value]):
+            return value
+        own = tuple(side for side in sides if side.axis in value.axes)
+        outgoing.append(stage := Staged(value.dtype, value, own, number=len(job.stages) + len(outgoing)))
+        return Tap(value.dtype, stage, tuple(unshifted(side.axis) for side in own))
+
+    stores = tuple(replace(store, value=staged(store.value)) for store in stages.stores)
+    labels = {**job.nest.labels, **dict.fromkeys(outgoing, "result")}
+    return Stages(job.with_nest(replace(job.nest, stores=stores, labels=labels)), outgoing)

@@ -89,6 +89,8 @@ class Shifts:
         costs, moves = self.costs, {}
         if (isinstance(node.outside, Node) and not node.outside.uniform) or {*node.along} - node.value.axes:
             return None
+        if not costs.shapes.spanning(node.value.axes):
+            return None
         for axis, expression in zip(node.along, node.indices, strict=True):
             index, lengths = self._affine(expression), costs.shapes.lengths[axis]
             if (

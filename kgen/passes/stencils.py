@@ -304,7 +304,7 @@ class Stencil(Placement):
             moves = self.shifts.moves[node]
             value = self._value(copy.operands[node.value])
             indices = {axis: move.index for axis, move in moves.items()}
-            value = tap_of(value, (), indices) if self.spanning(value.axes) else value
+            value = tap_of(value, (), indices)
         else:
             value = node.with_children(lambda x: self._operand(copy, x)) if copy.operands else node
         if isinstance(value, Reduce) and copy.operands:

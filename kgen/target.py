@@ -233,6 +233,8 @@ class Target:
     # Where memory runs along two loops: the side of a map's tiles, and the rows that a fold takes at once.
     turned_side: int = 64
     lanes_crossing: int = 16
+    # The tiles of a thread's stages stay in its own cache if they take no more than this.
+    cached_tile_bytes: int = 2**18
     # A scatter asks ahead for cells that take more than this. Below it, that costs more than it saves.
     prefetched_cell_bytes: int = 2**23
 
@@ -246,6 +248,10 @@ CPU = Target(
     index_limit=0,
     small_points=2**14,
     unrolled_points=16,
+    window_points=2**13,
+    window_channels=2**10,
+    stencil_bytes=2**19,
+    unrolled_window=50,
     memory_rate=0.25,
     lane_rate=0.5,
     tensor_rate=0.5,

@@ -10,6 +10,7 @@ from kgen.ir.nodes import Node
 from kgen.ir.stencils import FILL, Side, Staged
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Read
+from kgen.schedule.stencil_loops import StencilLoops
 from kgen.schedule.stencils import Stencil
 from kgen.tile.halos import Extent, SharedTile
 from kgen.tile.packing import WORD
@@ -33,7 +34,7 @@ def all_of(tests: Iterable[str]) -> str:
 class Tiles:
     """The names that all parts of a stencil's kernel share."""
 
-    def __init__(self, scope: Scope, tiling: Stencil) -> None:
+    def __init__(self, scope: Scope, tiling: Stencil | StencilLoops) -> None:
         self.scope, self.symbols, self.tiling = scope, scope.symbols, tiling
         self.of = {tile.stage: tile for tile in tiling.tiles}
 
@@ -151,18 +152,24 @@ def load_of(tiles: Tiles, tile: SharedTile) -> Load:
     label = tiles.label(tile.stage)
     if tile.copy:
         cells = (
-            None if tile.copy.zeroes else _bordered(tiles, tile, _from_memory(tiles, tile, _numbered(tile)))
+            None
+            if tile.copy.zeroes
+            else _bordered(tiles, tile, filled_from_memory(tiles, tile, _numbered(tile)))
         )
         return Load(label, _pieces(tiles, tile), cells)
     corners = [tiles.corner(extent.side.axis) for extent in tile.box]
     places = [[(Code(name), 1)] * (extent.length > 1) for name, extent in zip(corners, tile.box, strict=True)]
     steps = [(name, extent.length, 1) for name, extent in zip(corners, tile.box, strict=True)]
-    return Load(label, None, _from_memory(tiles, tile, places), *digits_of(steps))
+    return Load(label, None, filled_from_memory(tiles, tile, places), *digits_of(steps))
 
 
 def padding_of(tiles: Tiles, tile: SharedTile) -> Cells:
+    return _bordered(tiles, tile, filled_from_tile(tiles, tile, _numbered(tile)))
+
+
+def filled_from_tile(tiles: Tiles, tile: SharedTile, places: Sequence[Sequence[Term]]) -> Cells:
     """A computed stage is padded from its own tile."""
-    stage, places = tile.stage, _numbered(tile)
+    stage = tile.stage
     scope, indices, sources, in_tile, is_filled = tiles.scope.block(), [], [], [], []
     for extent, place in zip(tile.box, places, strict=True):
         side, first = extent.side, tiles.index(extent.side, [(None, extent.start)])
@@ -184,7 +191,7 @@ def padding_of(tiles: Tiles, tile: SharedTile) -> Cells:
     if in_tile:
         # Further out than that, no result needs it.
         lines.append(f"{'else ' * bool(lines)}if ({all_of(in_tile)}) {cell} = {tiles.cell(tile, sources)};")
-    return _bordered(tiles, tile, Cells(indices, "\n".join([scope.text(), *lines])))
+    return Cells(indices, "\n".join([scope.text(), *lines]))
 
 
 def _numbered(tile: SharedTile) -> list[list[Term]]:
@@ -225,7 +232,7 @@ def _variables(
     return replace(scope, indices=known), places
 
 
-def _from_memory(tiles: Tiles, tile: SharedTile, places: Sequence[Sequence[Term]]) -> Cells:
+def filled_from_memory(tiles: Tiles, tile: SharedTile, places: Sequence[Sequence[Term]]) -> Cells:
     stage, cell = tile.stage, tiles.cell(tile, places)
     wanted = {
         e: tiles.index(e.side, [(None, e.start), *own]) for e, own in zip(tile.box, places, strict=True)

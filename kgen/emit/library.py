@@ -31,6 +31,7 @@ _FILES = (
     "masks",
     "pairs",
     "tallies",
+    "host_lines",
     "host_sorts",
     "host_tallies",
 )

@@ -45,6 +45,7 @@ RAGGED_LOCALS = """
 LAST_WINS_LOCALS = "claims end_entry entry first_entry last_entry place_of"
 CLAIM_LOCALS = "entry leads loser own_place table"
 STENCIL_LOCALS = "cell present"
+STENCIL_LOOPS_LOCALS = "inside vectors threaded vector_exp"
 PRODUCT_LOCALS = """
     batch_start column corner depth end_column end_term filled first_column first_row first_term group_row
     later line matrix present ring side steps sum sum_column sum_row term tiles values wanted warp warp_column

@@ -12,7 +12,7 @@ from kgen.emit.spelling import Code, c_type, spell_element
 from kgen.ir.nodes import Node, walk
 from kgen.ir.stencils import Shift, Side, Tap, is_tap, unshifted
 from kgen.lower.loops import label_of
-from kgen.schedule.stencils import Phase
+from kgen.schedule.stencils import Phase, Stencil
 from kgen.target import PACK_BYTES
 from kgen.tile.byte_pairs import in_pairs
 from kgen.tile.halos import Extent, SharedTile
@@ -47,7 +47,8 @@ class _Run:
 
 
 class Neighbourhood:
-    def __init__(self, tiles: Tiles, phase: Phase) -> None:
+    def __init__(self, tiles: Tiles, tiling: Stencil, phase: Phase) -> None:
+        self.tiling = tiling
         self.tiles, self.phase, self.symbols, self.scope = tiles, phase, tiles.symbols, tiles.scope.block()
         self.patch = dict(frame_of(phase.box, phase.patch))
         # The points that are worked out one by one.
@@ -173,7 +174,7 @@ class Neighbourhood:
     def _worked_out(self, held: Held, step: Step) -> Array:
         stage, name, roots = held.stage, self._named(held), self.worked([held.stage.value])
         frame = self._halved(dict(held.frame), stage.sides)
-        inner, loops = self.entered(roots, self.tiles.tiling.extents[stage], frame, step), self.loops(frame)
+        inner, loops = self.entered(roots, self.tiling.extents[stage], frame, step), self.loops(frame)
         (value,) = inner.values(roots, unnamed=True)
         self.leave(inner, loops)
         body = f"{inner.text()}\n{name}{subscripts(loops)} = {value};"

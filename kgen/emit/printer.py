@@ -17,6 +17,7 @@ from kgen.emit.names import (
     PRODUCT_LOCALS,
     RAGGED_LOCALS,
     STENCIL_LOCALS,
+    STENCIL_LOOPS_LOCALS,
     TALLY_LOCALS,
     Names,
 )
@@ -41,6 +42,7 @@ from kgen.schedule.pairs import PairTiles
 from kgen.schedule.puts import Claim, LastWins
 from kgen.schedule.ragged import LongRows, ShortRows
 from kgen.schedule.scans import ColumnScan
+from kgen.schedule.stencil_loops import StencilLoops
 from kgen.schedule.stencils import Stencil
 from kgen.schedule.tallies import Tally, TallyLoops
 from kgen.tile.kernel import Kernel
@@ -55,6 +57,7 @@ _LOCALS: dict[type, str] = {
     TallyLoops: TALLY_LOCALS,
     Loops: LOOPS_LOCALS,
     Stencil: STENCIL_LOCALS,
+    StencilLoops: STENCIL_LOOPS_LOCALS,
     LongSort: LONG_SORT_LOCALS,
     PairTiles: PAIRS_LOCALS,
     ColumnScan: COLUMN_SCAN_LOCALS,
@@ -77,7 +80,9 @@ class Symbols:
         self.kernel, self.names = kernel, Names(_LOCALS.get(type(kernel.tiling), ""))
         self.labels = dict(kernel.labels)
         self.unroll = (
-            "#pragma GCC unroll 64" if isinstance(kernel.tiling, Loops | TallyLoops) else "#pragma unroll"
+            "#pragma GCC unroll 64"
+            if isinstance(kernel.tiling, Loops | StencilLoops | TallyLoops)
+            else "#pragma unroll"
         )
         self.serial, self.shared = dict(kernel.serial), dict(kernel.shared)
         # The spec's own names go first, so that made-up ones give way.

@@ -25,6 +25,7 @@ from kgen.emit.reductions import describe_reduce
 from kgen.emit.scans import describe_column_scan, describe_scan
 from kgen.emit.spelling import c_type
 from kgen.emit.statements import statements_of, without_unused
+from kgen.emit.stencil_loops import describe_stencil_loops
 from kgen.emit.stencils import describe_stencil
 from kgen.emit.tallies import describe_settle, describe_tally, describe_tally_loops
 from kgen.emit.transposes import describe_skewed_tile, describe_tile
@@ -42,6 +43,7 @@ from kgen.schedule.ragged import LongRows, ShortRows
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan
 from kgen.schedule.starts import Starts
+from kgen.schedule.stencil_loops import StencilLoops
 from kgen.schedule.stencils import Stencil
 from kgen.schedule.tallies import Settle, Tally, TallyLoops
 from kgen.schedule.transposes import SkewedTile, Tile
@@ -53,6 +55,7 @@ _SKELETONS: dict[type, tuple[str, Any]] = {
     Plain: ("plain.cu.j2", describe_plain),
     Map: ("map.cu.j2", describe_map),
     Stencil: ("stencil.cu.j2", describe_stencil),
+    StencilLoops: ("stencil.cpp.j2", describe_stencil_loops),
     Tile: ("tile.cu.j2", describe_tile),
     SkewedTile: ("skewed_tile.cu.j2", describe_skewed_tile),
     TeamReduce: ("reduce.cu.j2", describe_reduce),

@@ -87,7 +87,7 @@ def describe_stencil(scope: Scope, tiling: Stencil) -> dict[str, Any]:
         "origins": [(tiles.origin(loop), length) for loop, length in tiling.tile],
         "loads": loads,
         "awaits": any(load.copy and load.copy.is_async for load in loads),
-        "phases": [_Patch(tiles, phase).work() for phase in tiling.phases],
+        "phases": [_Patch(tiles, tiling, phase).work() for phase in tiling.phases],
     }
 
 
@@ -100,8 +100,8 @@ def _counting(loops: Sequence[Unrolled]) -> Code:
 
 
 class _Patch(Neighbourhood):
-    def __init__(self, tiles: Tiles, phase: Phase) -> None:
-        super().__init__(tiles, phase)
+    def __init__(self, tiles: Tiles, tiling: Stencil, phase: Phase) -> None:
+        super().__init__(tiles, tiling, phase)
         self.rows = [side.axis for side in phase.layout.rows]
         self.across, self.elements = (
             self.loops({loop: span for loop, span in spans.items() if loop not in self.rows})
@@ -196,7 +196,7 @@ class _Patch(Neighbourhood):
         return lines
 
     def _into_arrays(self, stores: Sequence[Store], names: Sequence[str]) -> tuple[Place, list[Line]]:
-        phase, tiling, symbols = self.phase, self.tiles.tiling, self.symbols
+        phase, tiling, symbols = self.phase, self.tiling, self.symbols
         indices, first, point, past, exists = [], {}, {}, [], {}
         for extent in phase.box:
             side, span, size = extent.side, self.patch[extent.side.axis], symbols.number(extent.size)

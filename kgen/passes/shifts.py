@@ -148,7 +148,9 @@ class Shifts:
         if node.how == "median" and read in self.moves and read.dtype is not BOOL and not node.where:
             is_slid = costs.shapes.spanning(over) <= slid - read.children[0].axes
             return is_slid and 1 < costs.size(over) <= target.exchanged_points
-        if not isinstance(node, Reduce) or (is_plain_product(node) and is_tiled(costs, node)):
+        if not isinstance(node, Reduce) or (
+            is_plain_product(node) and is_tiled(costs, node) and not target.is_cpu
+        ):
             return False
         whole = costs.size(over - slid)
         return whole <= (target.window_channels if slid & over else target.short_loop) and (

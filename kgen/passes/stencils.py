@@ -123,7 +123,7 @@ def stencils_below(kernel: Placement, layout: Callable[[Node], tuple[str, ...]])
 def _shifts(
     costs: Costs, stored: Mapping[Node, DType], results: Sequence[Result], row: Axes = frozenset()
 ) -> Shifts | None:
-    if not costs.target.tuned or costs.target.is_cpu or 0 in costs.shapes.sizes.values():
+    if not costs.target.tuned or 0 in costs.shapes.sizes.values():
         return None
     own, values = {r.value for r in results if r.name is None}, [result.value for result in results]
 

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from itertools import product
 
 from kgen.dtypes import UINT8
-from kgen.ir.nodes import Node
 from kgen.ir.stencils import Staged, shift
 from kgen.target import PACK_BYTES, REGISTERS
 from kgen.tile.byte_pairs import are_extrema_of_bytes
 from kgen.tile.job import ceil_div
 from kgen.tile.packing import WORD
 from kgen.tile.patches import Frame, Held, Span, Step, every_held, steps_for, work
-from kgen.tile.stages import Stages
+from kgen.tile.stages import Siblings, Stages
 from kgen.tile.walks import WARP
 
 # The instructions that find a patch, and the registers that are taken beside its values.
@@ -25,9 +24,6 @@ _PARTIAL_SECTORS = 8
 # A smaller patch compiles sooner, so it may be this much slower.
 _SMALLER = 1.03
 _HEIGHTS = (1, 2, 4, 8)
-
-# Stages with one box that are worked out together, as they may have parts in common. None is the results.
-Siblings = tuple[Staged, ...]
 
 
 @dataclass(frozen=True)
@@ -53,20 +49,9 @@ class Phases:
         }
         while costly := next(self._costly_in_registers(), None):
             self.in_registers.remove(costly)
-        order = self._siblings()
+        order = self.stages.siblings(self.in_registers)
         # In running order.
         self.patchings = {siblings: self._best(siblings, len(order)) for siblings in order}
-
-    def roots(self, siblings: Siblings) -> Sequence[Node]:
-        return [stage.value for stage in siblings] or self.stages.stores
-
-    def _siblings(self) -> list[Siblings]:
-        stages, found = self.stages, dict[object, Siblings]()
-        for stage in sorted(stages.levels, key=stages.levels.__getitem__):
-            if stage.taps and stage not in self.in_registers:
-                key = stages.levels[stage], stages.layouts[stage], *stages.reaches[stage].items()
-                found[key] = (*found.get(key, ()), stage)
-        return [*found.values(), ()]
 
     def _sizes(self, siblings: Siblings) -> list[int]:
         dtypes = [self.stages.dtypes[stage] for stage in siblings]
@@ -95,12 +80,12 @@ class Phases:
     def _steps(self, siblings: Siblings, lengths: Sequence[int]) -> tuple[Frame, tuple[Step, ...]]:
         sides = zip(self.stages.layout(siblings).sides, lengths, strict=True)
         frame = tuple((s.axis, Span(shift([(s.axis, 1)] * bool(s.along or n == 1)), n)) for s, n in sides)
-        return frame, steps_for(self.job, self.roots(siblings), frame, self.in_registers)
+        return frame, steps_for(self.job, self.stages.roots(siblings), frame, self.in_registers)
 
     def _costly_in_registers(self) -> Iterator[Staged]:
         """The stages that threads would repeat too much of in a usual patch, from the results backwards."""
         target = self.target
-        for siblings in reversed(self._siblings()):
+        for siblings in reversed(self.stages.siblings(self.in_registers)):
             choices, line = self._choices(siblings), self.stages.layout(siblings).line
             height = 4 if sum(len(own) > 1 for own in choices[:line]) < 2 else 2
             frame, steps = self._steps(
@@ -139,7 +124,7 @@ class Phases:
         arrays, width = list(every_held(steps, self.stages.extents)), lengths[layout.line] * layout.channels
         together = 2 if lengths[layout.line] >= 2 * WORD and self._pairs(siblings, steps) else 1
         arithmetic, moving, moved, words = (
-            work(job, self.roots(siblings), frame),
+            work(job, self.stages.roots(siblings), frame),
             0.0,
             points * sum(sizes),
             0.0,

@@ -20,6 +20,7 @@ from kgen.schedule.puts import plan_contest
 from kgen.schedule.ragged import beats_tiles, plan_ragged, ragged_span
 from kgen.schedule.reductions import plan_rows
 from kgen.schedule.scans import plan_scan
+from kgen.schedule.stencil_loops import plan_stencil_loops
 from kgen.schedule.stencils import plan_stencil
 from kgen.schedule.tallies import plan_cells
 from kgen.target import Target
@@ -64,7 +65,10 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
         yield launches, {**_scratch_stored(job.nest, job.misalignment), **cells}
         return
     if job.stages:
-        yield plan_stencil(job), _scratch_stored(job.nest, job.misalignment)
+        yield (
+            (plan_stencil_loops if job.target.is_cpu else plan_stencil)(job),
+            _scratch_stored(job.nest, job.misalignment),
+        )
         return
     spans = [span for folds in job.nest.stages if (span := ragged_span(job, folds))]
     if spans and (beats_tiles(job, spans[0]) or not skips_tiles(job, tag)):

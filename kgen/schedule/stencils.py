@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import permutations
 
 from kgen.ir.nodes import constant
-from kgen.ir.stencils import FILL, Side, Staged
+from kgen.ir.stencils import FILL, Staged
 from kgen.lower.loops import label_of
 from kgen.lower.stencils import with_exact_floats
 from kgen.schedule.phases import Phases, stalling
@@ -201,18 +202,7 @@ class _Planner:
     def launches(self, tile: Mapping[str, int], threads: int) -> list[Launch]:
         job, stages, boxes, batch = self.job, self.stages, self.boxes(tile), self._batch(tile)
 
-        def extents(sides: tuple[Side, ...], box: Box) -> tuple[Extent, ...]:
-            is_known = [not side.along and stages.is_short(side.axis) for side in sides]
-            return tuple(
-                Extent(
-                    side,
-                    *own,
-                    int(self.extents[side.axis]) if known else job.extent(side.axis),
-                    side.along in batch,
-                )
-                for side, own, known in zip(sides, box, is_known, strict=True)
-            )
-
+        extents = partial(stages.placed, batch=batch)
         tiles, unstored, phases = {}, [], []
         for stage, layout in stages.layouts.items():
             if stage in boxes.of:
@@ -226,7 +216,7 @@ class _Planner:
         for siblings, patching in self.patchings.items():
             box = tiles[siblings[0]].box if siblings else extents(stages.results.sides, boxes.results)
             frame = frame_of(box, patching.lengths)
-            steps = steps_for(job, self.phases.roots(siblings), frame, self.phases.in_registers)
+            steps = steps_for(job, stages.roots(siblings), frame, self.phases.in_registers)
             own = tuple(map(tiles.__getitem__, siblings))
             phases.append(
                 Phase(own, stages.layout(siblings), box, patching.lengths, steps, patching.is_paired)

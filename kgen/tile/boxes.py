@@ -66,7 +66,7 @@ class Boxes:
     def piece(self, stage: Staged) -> tuple[int, int] | None:
         """If its lines can be copied: the bytes of a piece, and their alignment."""
         job, layout, read = self.stages.job, self.stages.layouts[stage], plain_read(stage)
-        if not (read and is_dense(job, read, layout)):
+        if job.target.is_cpu or not (read and is_dense(job, read, layout)):
             return None
         points = self.tile.get(layout.lane.along or "", 0) * layout.lane.scale
         piece = math.gcd(points * layout.channels * read.buffer.dtype.size, PACK_BYTES)

@@ -136,7 +136,8 @@ def plain_read(stage: Staged) -> Read | None:
 
 
 def held_in(job: Job, stage: Staged) -> DType:
-    if read := plain_read(stage):
+    # The CPU would take many instructions to widen a 16-bit float for each tap.
+    if (read := plain_read(stage)) and not (job.target.is_cpu and stage.dtype.is_float):
         return read.buffer.dtype
     if not stage.dtype.is_int:
         return stage.dtype

@@ -9,9 +9,22 @@ from kgen.ir.nodes import Cast, Node
 from kgen.ir.stencils import Side, Staged, Tap, reaches, taps_of, unshifted
 from kgen.lower.nest import Store, where_of
 from kgen.target import PACK_BYTES
-from kgen.tile.halos import Layout, alignment_of, held_in, is_dense, layout_of, plain_read, whole_sides
+from kgen.tile.halos import (
+    Extent,
+    Layout,
+    alignment_of,
+    held_in,
+    is_dense,
+    layout_of,
+    plain_read,
+    whole_sides,
+)
 from kgen.tile.job import Job
 from kgen.tile.packing import WORD
+from kgen.tile.walks import Int
+
+# Stages with one box that are worked out together, as they may have parts in common. None is the results.
+Siblings = tuple[Staged, ...]
 
 
 class Stages:
@@ -46,6 +59,29 @@ class Stages:
         """Of stages that are worked out together, or with none of the results."""
         return self.layouts[stages[0]] if stages else self.results
 
+    def roots(self, siblings: Siblings) -> Sequence[Node]:
+        return [stage.value for stage in siblings] or self.stores
+
+    def siblings(self, unstored: Collection[Staged] = ()) -> list[Siblings]:
+        """Of the stages that are worked out into tiles, and then the results, in running order."""
+        found = dict[object, Siblings]()
+        for stage in sorted(self.levels, key=self.levels.__getitem__):
+            if stage.taps and stage not in unstored:
+                key = self.levels[stage], self.layouts[stage], *self.reaches[stage].items()
+                found[key] = (*found.get(key, ()), stage)
+        return [*found.values(), ()]
+
+    def placed(
+        self, sides: Sequence[Side], box: Sequence[tuple[int, int]], batch: Collection[str] = ()
+    ) -> tuple[Extent, ...]:
+        """`box` has the start and the length along each side."""
+
+        def size(side: Side) -> Int:
+            is_known = not side.along and self.is_short(side.axis)
+            return int(self.extents[side.axis]) if is_known else self.job.extent(side.axis)
+
+        return tuple(Extent(s, *own, size(s), s.along in batch) for s, own in zip(sides, box, strict=True))
+
     def unit(self, stage: Staged, size: int) -> int:
         """The fewest points of a line that fill a multiple of these bytes."""
         return size // math.gcd(size, self.layouts[stage].channels * self.dtypes[stage].size)
@@ -68,8 +104,8 @@ class Stages:
         return found
 
     def _in_order(self, stage: Staged, loops: Sequence[str]) -> list[Side]:
-        """As its array lies, or else as the results do."""
-        if read := plain_read(stage):
+        """As its array lies if it is copied in pieces, or else as the results do."""
+        if (read := plain_read(stage)) and not self.job.target.is_cpu:
             return sorted(stage.sides, key=lambda side: -abs(where_of(read).stride(side.axis)) or -math.inf)
         places = {loop: place for place, loop in enumerate(loops)}
         return sorted(stage.sides, key=lambda side: places.get(side.along or side.axis, -1))

@@ -92,6 +92,7 @@ TOY = {
     "lanes_across": 16,
     "batch_steps": 4,
     "turned_side": 8,
+    "cached_tile_bytes": 2048,
     "seam_bytes": 0,
     "threaded_points": 512,
 }

@@ -97,10 +97,10 @@ inline float widen_float16(unsigned short bits) {
 }
 inline unsigned kgen_nearest_float16(float x) {
   const unsigned sign = __float_as_uint(x) >> 31 << 15, bits = __float_as_uint(fabsf(x));
-  if (x != x) return 0x7fff;
-  if (fabsf(x) >= 65520.0f) return sign | 0x7c00;
-  if (fabsf(x) < 0x1p-14f) return sign | unsigned(rintf(fabsf(x) * 0x1p24f));
-  return sign | (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  // Beside 0.5, a float has the last place of a subnormal float16. With no branches, loops can be vectorised.
+  const unsigned subnormal = __float_as_uint(fabsf(x) + 0.5f) - __float_as_uint(0.5f);
+  const unsigned normal = min((bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13, 0x7c00u);
+  return bits > 0x7f800000 ? 0x7fff : sign | (bits < 113u << 23 ? subnormal : normal);
 }
 inline unsigned kgen_nearest_bfloat16(float x) {
   const unsigned bits = __float_as_uint(x);

@@ -5,12 +5,15 @@ from dataclasses import replace
 from itertools import groupby
 
 from kgen.ir.nodes import Node, walk
+from kgen.ir.stencils import Staged, reaches
 from kgen.lower.nest import Fold, Nest, Read, Sorted, Store
 from kgen.passes.updates import Aliases
 from kgen.schedule.loops import Loops
 from kgen.schedule.maps import Map, Plain
 from kgen.schedule.planner import Plan
 from kgen.schedule.reductions import TeamReduce
+from kgen.schedule.stencil_loops import StencilLoops
+from kgen.schedule.stencils import Stencil
 from kgen.tile.job import Launch
 from kgen.tile.kernel import Kernel, Tiling
 
@@ -39,6 +42,8 @@ def _reads_first(launches: Sequence[Launch], source: str, name: str) -> bool:
         return False
     loops = stores[0].loops
     users = _users(nest.nodes, reads)
+    if any(_reaches_other_tiles(launches[0], stage) for stage in users if isinstance(stage, Staged)):
+        return False
     mixing = {node for node in users if not loops.isdisjoint(_loops_of(node))}
     # A result cannot be stored before what it is made of has been read, and each is stored once.
     if not mixing and users & {*nest.stores} == {*stores}:
@@ -49,6 +54,19 @@ def _reads_first(launches: Sequence[Launch], source: str, name: str) -> bool:
         all(_loads_before_storing(launch.kernel.tiling) for launch in launches)
         and all(_takes_each_once(nest, row, loops) for row in mixing)
         and all(store.loops == loops for store in direct if isinstance(store, Store))
+    )
+
+
+def _reaches_other_tiles(launch: Launch, stage: Staged) -> bool:
+    nest = launch.job.nest
+    own = zip(stage.sides, reaches(nest.stores, nest.extents)[stage], strict=True)
+    tiled = (
+        dict(launch.kernel.tiling.tile) if isinstance(launch.kernel.tiling, Stencil | StencilLoops) else {}
+    )
+    return any(
+        (side.along, side.scale, reach) != (side.axis, 1, (0, 0))
+        for side, reach in own
+        if side.along or side.axis in tiled
     )
 
 

@@ -152,6 +152,12 @@ class Shifts:
             is_plain_product(node) and is_tiled(costs, node) and not target.is_cpu
         ):
             return False
+        # One that is repeated inside this one's loops would need other loops of the same name.
+        if any(
+            isinstance(n, RowOp) and n.axes & over and over & {*n.over}
+            for n in walk(node.children, self.is_leaf)
+        ):
+            return False
         whole = costs.size(over - slid)
         return whole <= (target.window_channels if slid & over else target.short_loop) and (
             0 < costs.size(over | node.axes & slid) <= target.window_points

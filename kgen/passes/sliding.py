@@ -67,7 +67,9 @@ def slide_of(node: RowOp, axis: str, sides: Mapping[str, Side]) -> tuple[str, in
     indices = [dict(index.steps) for tap in below if isinstance(tap, Tap) for index in tap.shifts]
     first = next((steps for steps in indices if axis in steps), {})
     base = next((own for own in first if own in sides and sides[own].along), None)
-    if base is None or first[axis] % first[base]:
+    # A reduction inside this one may have an axis of the same name, which does not slide.
+    is_reused = any(isinstance(n, Reduce) and {axis, base} & {*n.over} for n in below)
+    if base is None or is_reused or first[axis] % first[base]:
         return None
     step = first[axis] // first[base]
     others = (n for n in below if not is_tap(n) and n.axes - frozenset().union(*(c.axes for c in n.children)))

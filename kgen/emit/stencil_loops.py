@@ -13,6 +13,7 @@ from kgen.ir.stencils import FILL, Tap, is_tap
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Fold, Store
 from kgen.schedule.stencil_loops import Lines, StencilLoops
+from kgen.tile.byte_pairs import in_bytes
 from kgen.tile.halos import Extent
 
 
@@ -86,7 +87,9 @@ class _Phase:
         self.cell: dict[Extent, list[Term]] = {
             e: [(Code(self._corner(e)), 1)] * (e.length > 1 or e == self.lane) for e in phase.box
         }
-        self.places = self.cell | {extent: [] for extent in phase.box[line:] if phase.is_flat}
+        self.places: dict[Extent, list[Term]] = self.cell | {
+            extent: [] for extent in phase.box[line:] if phase.is_flat
+        }
         self.places[phase.box[-1] if phase.is_flat else self.lane] = [(Code("v"), 1)]
         self.wide = dict(phase.wide)
 
@@ -118,7 +121,7 @@ class _Phase:
             self.unrolled,
             phase.lanes,
             places,
-            self._sweep(scope, [tile.stage.value for tile in phase.tiles] or stores, is_loaded),
+            self._sweep(scope, [tile.stage.value for tile in phase.tiles] or stores),
             self._border(is_loaded),
         )
 
@@ -130,7 +133,7 @@ class _Phase:
             # Only a stage's own cells come from memory in vectors, but all of a halo is worked out.
             if self.phase.tiles and (extent in self.rows or not (is_loaded or self.phase.is_flat)):
                 index = self.tiles.padded(extent, index, extent.side.outside if is_loaded else None)
-            if extent in self.rows:
+            if extent in self.rows and not extent.is_batch:
                 places.append((self.symbols.loop(loop), index))
             else:
                 indices[loop] = index
@@ -146,9 +149,11 @@ class _Phase:
             for loop, step in index.steps:
                 terms += [(code, n * step) for code, n in own.get(loop, [(Code(self.symbols.loop(loop)), 1)])]
             places.append(terms)
-        return spell_element(self.tiles.cell(tile, places), tile.dtype, tile.stage.dtype)
+        cell = self.tiles.cell(tile, places)
+        return Code(cell) if self.phase.in_bytes else spell_element(cell, tile.dtype, tile.stage.dtype)
 
-    def _sweep(self, scope: Scope, roots: Sequence[Node], is_loaded: bool) -> Sweep:
+    def _sweep(self, scope: Scope, roots: Sequence[Node]) -> Sweep:
+        roots = list(map(in_bytes(roots).__getitem__, roots)) if self.phase.in_bytes else roots
         for tap in walk(roots, is_tap):
             if isinstance(tap, Tap):
                 scope.known[tap] = scope.known[tap.source] = self._element(tap)

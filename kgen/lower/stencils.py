@@ -1,11 +1,10 @@
 """Lowers a group's stages. Their sides and their taps' shifts come to name loops."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property
 
-from kgen.dtypes import FLOAT32, FLOAT64, DType
+from kgen.dtypes import FLOAT32
 from kgen.ir.nodes import Apply, Cast, Const, Node, RowOp, apply, cast, is_call
 from kgen.ir.ranges import within
 from kgen.ir.stencils import Shift, Side, Staged, Tap, is_tap, shift, stages_of, unshifted
@@ -86,18 +85,18 @@ def with_exact_floats(nest: Nest, ranges: Ranges) -> Nest:
 
 
 def with_converted_stages(nest: Nest) -> Nest:
-    """Converts an integer stage to floats once, if every tap of it would be converted."""
-    wanted = defaultdict[Staged, set[DType | None]](set)
-    for node in nest.nodes:
-        for tap in filter(is_tap, node.children):
-            assert isinstance(tap, Tap)
-            is_converted = isinstance(node, Cast) and node.to in (FLOAT32, FLOAT64) and tap.dtype.is_int
-            wanted[tap.source].add(node.dtype if is_converted else None)
+    """Converts an integer stage to float32 once, if every tap of it would be converted."""
+    others = (node for node in nest.nodes if not (isinstance(node, Cast) and node.to is FLOAT32))
+    kept = {tap.source for node in others for tap in node.children if isinstance(tap, Tap)}
 
     def change(old: Node, node: Node) -> Node:
-        if isinstance(old, Staged) and len(wanted[old]) == 1 and (dtype := next(iter(wanted[old]))):
-            assert isinstance(node, Staged)
-            return Staged(dtype, cast(node.value, dtype), node.sides, node.fill and cast(node.fill, dtype))
+        if isinstance(node, Staged) and node.dtype.is_int and old not in kept:
+            return replace(
+                node,
+                dtype=FLOAT32,
+                value=cast(node.value, FLOAT32),
+                fill=node.fill and cast(node.fill, FLOAT32),
+            )
         if isinstance(node, Tap):
             return replace(node, dtype=node.source.dtype)
         is_done = isinstance(node, Cast) and is_tap(node.value) and node.value.dtype is node.to

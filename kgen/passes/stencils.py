@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from kgen.dtypes import INT64, DType
+from kgen.dtypes import FLOAT32, INT64, DType
 from kgen.ir.nodes import Apply, At, Input, Node, Ordering, Reduce, RowOp, constant, walk
 from kgen.ir.stencils import FILL, Shift, Side, Staged, reaches, stages_of, taps_of
 from kgen.passes.costs import Costs, instructions
@@ -334,14 +334,20 @@ class Stencil(Placement):
             for stage in self.stages
         }
 
+    def _growth(self, stage: Staged) -> float:
+        """How many times as large its halo makes a usual tile."""
+        shifted = {side.along for halos in self._halos.values() for side, halo in halos if halo}
+        tiled = (axis for axis in self._order if axis in {self._order[0], *shifted})
+        usual = dict(zip(tiled, _USUAL_TILE, strict=False))
+        halos = (
+            (halo, usual[side.along] * side.scale) for side, halo in self._halos[stage] if side.along in usual
+        )
+        return math.prod(1 + halo / length for halo, length in halos)
+
     @property
     def fits(self) -> bool:
         """Whether the smallest tiles fit in shared memory, and halos do not multiply the work."""
         lane, size = self._order[0], 0
-        shifted = {side.along for halos in self._halos.values() for side, halo in halos if halo}
-        usual = dict(
-            zip((axis for axis in self._order if axis in {lane, *shifted}), _USUAL_TILE, strict=False)
-        )
         for stage, halos in self._halos.items():
             # Each stage rounds the last side up, for its own packs and for those of the stages that read it.
             least = {lane: _NARROWEST_TILE * (2 + self.depth)}
@@ -349,14 +355,10 @@ class Stencil(Placement):
                 least.get(side.along or "", 1) * side.scale + halo + 1 - side.scale for side, halo in halos
             )
             origin = self.origins.get(stage.value)
-            size += (
-                points
-                * (
-                    self.costs.widths.holders(origin)[0] if origin and stage.dtype.is_int else stage.dtype
-                ).size
-            )
-            grown = math.prod(1 + halo / (usual[s.along] * s.scale) for s, halo in halos if s.along in usual)
-            if self.depth > 1 and stage.taps and grown > _REDUNDANCY:
+            dtype = self.costs.widths.holders(origin)[0] if origin and stage.dtype.is_int else stage.dtype
+            # The CPU may convert a stage to floats.
+            size += points * max(dtype.size, FLOAT32.size * self.costs.target.is_cpu)
+            if self.depth > 1 and stage.taps and self._growth(stage) > _REDUNDANCY:
                 return False
         return size <= self.costs.target.stencil_bytes
 
@@ -379,9 +381,21 @@ class Stencil(Placement):
     def pays(self) -> bool:
         """Whether elements are read often enough, and the call is large or saves kernels."""
         target, reads = self.costs.target, self.costs.size(self.form.parallel) * self.reuse
-        return self.reuse >= target.window_reuse and (
-            reads >= target.window_reuse * target.small_points or self.depth > 1
+        gains = self._gains_on_cpu() if target.is_cpu else self.reuse >= target.window_reuse
+        return gains and (reads >= target.window_reuse * target.small_points or self.depth > 1)
+
+    def _gains_on_cpu(self) -> bool:
+        """The cache shares loads anyway, so tiles must save border logic or work that pays for a copy."""
+        target, sides = self.costs.target, [side for stage in self.stages for side in stage.sides]
+        if self.depth == 1 and max(map(self._growth, self.stages), default=1) > _REDUNDANCY * self.reuse:
+            return False
+        # A few floats under a fill are masked loads, which cost no more than plain ones.
+        is_masked = all(stage.dtype.is_float for stage in self.stages) and all(
+            side.outside in (None, FILL) and side.scale <= 1 for side in sides
         )
+        if self.depth == 1 and is_masked and not self.rows:
+            return self.reuse >= target.masked_taps
+        return self.reuse >= target.window_reuse or any(side.outside for side in sides)
 
     def _windows_of(self, index: Shift) -> list[str]:
         return [axis for axis, _ in index.steps if axis in self.shifts.reduced and len(index.steps) > 1]

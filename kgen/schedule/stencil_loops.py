@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from kgen.dtypes import UINT8
 from kgen.ir.nodes import Node, walk
 from kgen.ir.stencils import Staged, Tap, is_tap
 from kgen.lower.loops import label_of
-from kgen.lower.nest import Fold, Position
+from kgen.lower.nest import Fold, Position, Store
 from kgen.lower.stencils import with_converted_stages, with_exact_floats
 from kgen.tile.boxes import Boxes
+from kgen.tile.byte_pairs import are_extrema_of_bytes
 from kgen.tile.halos import Extent, Layout, SharedTile
 from kgen.tile.job import Job, Launch, ceil_div, in_position_order
 from kgen.tile.kernel import Tiling
@@ -35,6 +37,8 @@ class Lines:
     # Whether packed channels are all treated alike, so that lanes run over the elements of a line.
     is_flat: bool
     lanes: int
+    # Whether it takes bytes to bytes by minima and maxima alone.
+    in_bytes: bool
     # The folds that are too wide to unroll, each with those of its loops that go around the line.
     wide: tuple[tuple[Node, tuple[str, ...]], ...]
 
@@ -44,12 +48,13 @@ class StencilLoops(Tiling):
     steps: Walk
     # The points of a tile along each loop.
     tile: tuple[tuple[str, int], ...]
+    # Those along which every stage has just the tile's own point.
+    batch: tuple[str, ...]
     # In running order, with the results last.
     phases: tuple[Lines, ...]
     bytes: int
     # The most lanes whose states are kept at once.
     most_lanes: int
-    batch: tuple[str, ...] = ()
 
     @property
     def tiles(self) -> list[SharedTile]:
@@ -114,23 +119,33 @@ class _Planner:
 
     def launches(self) -> list[Launch]:
         job, stages, tile = self.job, self.stages, self._best()
-        boxes, counts = Boxes(stages, tile, self._uses), self._counts(tile)
+        boxes, counts, batch = Boxes(stages, tile, self._uses), self._counts(tile), stages.batch(tile)
 
         def lines(siblings: Siblings) -> Lines:
             layout, roots = stages.layout(siblings), stages.roots(siblings)
-            box = stages.placed(layout.sides, boxes.of[siblings[0]] if siblings else boxes.results)
+            box = stages.placed(layout.sides, boxes.of[siblings[0]] if siblings else boxes.results, batch)
             tiles = (SharedTile(s, stages.dtypes[s], layout, box, None, boxes.offsets[s]) for s in siblings)
             dtypes = [stages.dtypes[stage] for stage in (*siblings, *self._sources(siblings))]
             dtypes += [store.buffer.dtype for store in stages.stores if not siblings]
             lanes = _VECTOR_BYTES // min(dtype.size for dtype in dtypes)
+            # The compiler leaves the last vector of strided taps to scalar code anyway.
+            is_strided = any(
+                stages.layouts[s].lane.scale > layout.lane.scale for s in self._sources(siblings)
+            )
+            lanes = 1 if is_strided else lanes
+            values = [root.value if isinstance(root, Store) else root for root in roots]
+            in_bytes = {*dtypes} == {UINT8} and are_extrema_of_bytes(job, values)
             wide = tuple(self._wide(roots, layout))
-            return Lines(tuple(tiles), layout, box, self._is_flat(siblings), lanes, wide)
+            return Lines(
+                tuple(tiles), layout, box, self._is_flat(siblings), lanes, in_bytes and not wide, wide
+            )
 
         radices = tuple(job.arg(f"{label_of(loop)}_tiles", count) for loop, count in counts.items())
         loaded = [(stage,) for stage in job.stages if not stage.taps]
         tiling = StencilLoops(
             steps=Walk(tuple(counts), radices[1:], job.arg("tiles", math.prod(counts.values()))),
             tile=tuple(tile.items()),
+            batch=batch,
             phases=tuple(map(lines, [*loaded, *self.order])),
             bytes=boxes.shared_bytes,
             most_lanes=max(job.target.lanes_across // 4, _VECTOR_BYTES),

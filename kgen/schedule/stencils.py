@@ -200,7 +200,7 @@ class _Planner:
         return self.tile(best[2]), best[1]
 
     def launches(self, tile: Mapping[str, int], threads: int) -> list[Launch]:
-        job, stages, boxes, batch = self.job, self.stages, self.boxes(tile), self._batch(tile)
+        job, stages, boxes, batch = self.job, self.stages, self.boxes(tile), self.stages.batch(tile)
 
         extents = partial(stages.placed, batch=batch)
         tiles, unstored, phases = {}, [], []
@@ -249,13 +249,6 @@ class _Planner:
                 job.target.threads_per_multiprocessor // max(threads, 128),
             ),
         )
-
-    def _batch(self, tile: Mapping[str, int]) -> tuple[str, ...]:
-        moved = {layout.lane.along for layout in (self.stages.results, *self.stages.layouts.values())}
-        for side, reach in (item for own in self.stages.reaches.values() for item in own.items()):
-            is_shorter = side.along and self.extents[side.axis] < self.extents[side.along]
-            moved.update([side.along] * bool(reach != (0, 0) or side.scale > 1 or side.outside or is_shorter))
-        return tuple(loop for loop, length in tile.items() if length == 1 and loop not in moved)
 
     def _copy(self, stage: Staged, boxes: Boxes) -> Copy | None:
         if not (piece := boxes.piece(stage)):

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from kgen.dtypes import INT32, UINT8
 from kgen.ir.functions import FUNCTIONS
-from kgen.ir.nodes import Apply, Cast, Const, Node, constant, is_call, rewrite, walk
+from kgen.ir.nodes import Apply, Cast, Const, Node, Slot, constant, is_call, rewrite, walk
 from kgen.ir.ranges import within
 from kgen.ir.stencils import is_tap
 from kgen.lower.nest import Field, Fold
@@ -46,6 +46,27 @@ def in_pairs(roots: Sequence[Node]) -> dict[Node, Node]:
                 return replace(
                     node, reducer=node.reducer.with_rules(in_pairs(node.reducer.rules).__getitem__)
                 )
+        return node
+
+    return rewrite(roots, change, is_tap)
+
+
+def in_bytes(roots: Sequence[Node]) -> dict[Node, Node]:
+    """Each such value as a byte, for the CPU, whose vectors hold four times as many of those."""
+
+    def change(_: Node, node: Node) -> Node:
+        match node:
+            case Cast():
+                return node.value
+            case Apply() | Slot():
+                return replace(node, dtype=UINT8)
+            case Fold():
+                reducer = node.reducer.with_rules(in_bytes(node.reducer.rules).__getitem__)
+                args, fields = (
+                    tuple(replace(slot, dtype=UINT8) for slot in own)
+                    for own in (reducer.args, reducer.fields)
+                )
+                return replace(node, reducer=replace(reducer, args=args, fields=fields))
         return node
 
     return rewrite(roots, change, is_tap)

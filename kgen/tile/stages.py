@@ -1,7 +1,7 @@
 """What is known of a nest's stages before any tile is chosen: how each lies, and how far it reaches."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -81,6 +81,14 @@ class Stages:
             return int(self.extents[side.axis]) if is_known else self.job.extent(side.axis)
 
         return tuple(Extent(s, *own, size(s), s.along in batch) for s, own in zip(sides, box, strict=True))
+
+    def batch(self, tile: Mapping[str, int]) -> tuple[str, ...]:
+        """The loops along which every stage has just the tile's own point."""
+        moved = {layout.lane.along for layout in (self.results, *self.layouts.values())}
+        for side, reach in (item for own in self.reaches.values() for item in own.items()):
+            is_shorter = side.along and self.extents[side.axis] < self.extents[side.along]
+            moved.update([side.along] * bool(reach != (0, 0) or side.scale > 1 or side.outside or is_shorter))
+        return tuple(loop for loop, length in tile.items() if length == 1 and loop not in moved)
 
     def unit(self, stage: Staged, size: int) -> int:
         """The fewest points of a line that fill a multiple of these bytes."""

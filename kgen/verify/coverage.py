@@ -16,6 +16,7 @@ from kgen.schedule.puts import Claim, InOrder, LastWins
 from kgen.schedule.ragged import RaggedRows, ShortRows
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan
+from kgen.schedule.stencil_loops import StencilLoops
 from kgen.schedule.stencils import Stencil
 from kgen.schedule.tallies import Tally, TallyLoops
 from kgen.schedule.transposes import SkewedTile
@@ -56,6 +57,7 @@ PATHS = (
     "stencil", "copied halos", "halos by registers", "halos of zeros", "fetched halos", "packed channels",
     "stages in registers", "stages in tiles", "padded stages", "sibling stages", "reused tiles",
     "wide windows", "rolled windows", "byte pairs", "strided windows", "interior tiles",
+    "stages in the cache", "flat lines", "extrema in bytes",
     "last wins in a block", "claims in a table", "claims in a hash table", "writes in order", "in place",
     "packed loads", "packed stores", "unaligned loads", "peeled heads", "edges", "overlapping packs",
 )  # fmt: skip
@@ -140,6 +142,8 @@ def paths(kernel: Kernel) -> Iterator[str]:
         yield "cells in parts"
     elif isinstance(tiling, Stencil):
         yield from _stencil_paths(tiling)
+    elif isinstance(tiling, StencilLoops):
+        yield from _stencil_loop_paths(tiling)
     elif isinstance(tiling, PairTiles):
         yield f"{'ranked' if tiling.order else 'reduced' if tiling.sweeps else 'stored'} pairs"
         yield f"{'deep' if tiling.depth else 'shallow'} pairs"
@@ -239,10 +243,25 @@ def _stencil_paths(tiling: Stencil) -> Iterator[str]:
     yield from (form for form, present in forms.items() if present)
 
 
+def _stencil_loop_paths(tiling: StencilLoops) -> Iterator[str]:
+    phases = tiling.phases
+    forms = {
+        "stages in the cache": True,
+        "packed channels": any(phase.layout.channels > 1 and not phase.is_flat for phase in phases),
+        "flat lines": any(phase.is_flat for phase in phases),
+        "padded stages": any(tile.stage.is_padded and tile.stage.taps for tile in tiling.tiles),
+        "sibling stages": any(len(phase.tiles) > 1 for phase in phases),
+        "reused tiles": tiling.bytes < sum(tile.bytes for tile in tiling.tiles),
+        "rolled windows": any(phase.wide for phase in phases),
+        "extrema in bytes": any(phase.in_bytes for phase in phases),
+    }
+    yield from (form for form, present in forms.items() if present)
+
+
 def _has_interior(launch: Launch) -> bool:
     """Whether some tile of a stencil has others on both sides, along each loop that has a halo."""
     tiling, extents = launch.kernel.tiling, launch.job.nest.extents
-    if not isinstance(tiling, Stencil):
+    if not isinstance(tiling, Stencil | StencilLoops):
         return False
     halos = {e.side.along for tile in tiling.tiles for e in tile.box if e.side.outside}
     return all(extents[loop] > 2 * length for loop, length in tiling.tile if loop in halos)

@@ -93,6 +93,7 @@ TOY = {
     "batch_steps": 4,
     "turned_side": 8,
     "cached_tile_bytes": 2048,
+    "masked_taps": 3,
     "seam_bytes": 0,
     "threaded_points": 512,
 }

@@ -11,16 +11,16 @@ struct Inside {
 
 //: Vectors
 // Walks a line in whole vectors. The last overlaps the one before, so that no lanes are left to scalar code.
+template <int LANES, int CHANNELS, int MOST = 1 << 30>
 struct Vectors {
-  int first, stop, end, lanes, most;
-  Vectors(int first_point, int end_point, int channels, int vector, int longest)
-      : stop(first_point * channels), end(end_point * channels), lanes(vector), most(longest) {
+  int first, stop, end, lanes = LANES;
+  Vectors(int first_point, int end_point) : stop(first_point * CHANNELS), end(end_point * CHANNELS) {
     while (lanes > max(end - stop, 1)) lanes /= 2;
     advance();
   }
   bool exists() const { return first < stop; }
   void advance() {
-    const int rest = end - stop, length = rest == 0 ? 0 : min(max(rest & -lanes, lanes), most);
+    const int rest = end - stop, length = rest == 0 ? 0 : min(max(rest & -lanes, lanes), MOST);
     first = min(stop, end - length), stop = first + length;
   }
 };

@@ -126,7 +126,7 @@ argmin_kernel(
   const uint32 member = threadIdx.x % members;
   const uint32 tile = block;
 
-  // A team past the end repeats the last one's work, since it must reach the same barriers.
+  // A team past the end repeats the last one's work, and stores nothing.
   const bool live = tile * TEAMS + team < batch_size;
   const uint32 step = live ? tile * TEAMS + team : batch_size - 1;
   const int batch = step;

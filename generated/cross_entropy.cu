@@ -60,6 +60,10 @@ struct bfloat16 {
 __device__ inline float to_float(bfloat16 x) { return __uint_as_float(uint32(x.bits) << 16); }
 __device__ inline bfloat16 to_bfloat16(float x) { return {uint16(bfloat16::pair(x, 0))}; }
 
+// Whether 0 <= index < end, in one comparison. `end` is not negative.
+__device__ inline bool is_inside(int index, int end) { return uint32(index) < uint32(end); }
+__device__ inline bool is_inside(int64 index, int64 end) { return uint64(index) < uint64(end); }
+
 #ifdef __CUDACC__
 // Passes NaN on, where fmax drops it.
 __device__ inline double maximum(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }
@@ -192,8 +196,9 @@ cross_entropy_kernel(
   };
   const auto combine = [&](State lhs, State rhs) {
     const float rescale = lhs.peak == rhs.peak ? 1.0f : expf(-fabsf(lhs.peak - rhs.peak));
-    return State{maximum(lhs.peak, rhs.peak), lhs.peak > rhs.peak ?
-        fmaf(rhs.total, rescale, lhs.total) : fmaf(lhs.total, rescale, rhs.total)};
+    return State{maximum(lhs.peak, rhs.peak),
+        lhs.peak > rhs.peak ? fmaf(rhs.total, rescale, lhs.total) :
+        fmaf(lhs.total, rescale, rhs.total)};
   };
   const State nothing = {-INFINITY, 0.0f};
   State state = nothing;
@@ -293,11 +298,11 @@ cross_entropy_kernel(
 
   // One member finishes.
   if (member == 0) {
-    const bool holds = (label_row >= 0LL) & (label_row < int64(size_k));
-    const float logits_value =
-        (holds ? to_float(logits[batch * logits_batch_stride + int(label_row)]) : 0);
+    const bool label_row_inside = is_inside(label_row, int64(size_k));
+    const float logits_value = label_row_inside ?
+        to_float(logits[batch * logits_batch_stride + int(label_row)]) : 0;
     const float shifted = logits_value - state.peak;
-    loss[batch] = to_bfloat16(logf(isfinite(state.peak) ? state.total : NAN) - (holds ? shifted :
-        NAN));
+    loss[batch] = to_bfloat16(logf(isfinite(state.peak) ? state.total : NAN) -
+        (label_row_inside ? shifted : NAN));
   }
 }

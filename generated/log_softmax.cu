@@ -245,8 +245,9 @@ log_softmax_kernel(
   };
   const auto combine = [&](State lhs, State rhs) {
     const float rescale = lhs.peak == rhs.peak ? 1.0f : expf(-fabsf(lhs.peak - rhs.peak));
-    return State{maximum(lhs.peak, rhs.peak), lhs.peak > rhs.peak ?
-        fmaf(rhs.total, rescale, lhs.total) : fmaf(lhs.total, rescale, rhs.total)};
+    return State{maximum(lhs.peak, rhs.peak),
+        lhs.peak > rhs.peak ? fmaf(rhs.total, rescale, lhs.total) :
+        fmaf(lhs.total, rescale, rhs.total)};
   };
   const State nothing = {-INFINITY, 0.0f};
   State state = nothing;
@@ -305,7 +306,7 @@ log_softmax_kernel(
   state = combine_in_cluster<4>(&block_states, combine);
 
   // Write the row.
-  const float t = logf(isfinite(state.peak) ? state.total : NAN);
+  const float y_part = logf(isfinite(state.peak) ? state.total : NAN);
   #pragma unroll
   for (int u = 0; u < 8; ++u) {
     const uint32 item = first + u * (4 * TEAM);
@@ -315,7 +316,7 @@ log_softmax_kernel(
     #pragma unroll
     for (int v = 0; v < 8; ++v) {
       const float shifted = to_float(x_pack[u][v]) - state.peak;
-      y_pack[v] = shifted - t;
+      y_pack[v] = shifted - y_part;
     }
     store<16>(&y[batch * x_batch_stride + k], y_pack);
   }

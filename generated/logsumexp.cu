@@ -166,8 +166,9 @@ logsumexp_kernel(
   };
   const auto combine = [&](State lhs, State rhs) {
     const float rescale = lhs.peak == rhs.peak ? 1.0f : expf(-fabsf(lhs.peak - rhs.peak));
-    return State{maximum(lhs.peak, rhs.peak), lhs.peak > rhs.peak ?
-        fmaf(rhs.total, rescale, lhs.total) : fmaf(lhs.total, rescale, rhs.total)};
+    return State{maximum(lhs.peak, rhs.peak),
+        lhs.peak > rhs.peak ? fmaf(rhs.total, rescale, lhs.total) :
+        fmaf(lhs.total, rescale, rhs.total)};
   };
   const State nothing = {-INFINITY, 0.0f};
   State state = nothing;

@@ -175,12 +175,11 @@ max_pool2d_kernel(
   const int c = item % c_packs * 8;
   Pack<float16, 8> x_pack[2][2];
   #pragma unroll
-  for (int r_ = 0; r_ < 2; ++r_) {
+  for (int r = 0; r < 2; ++r) {
     #pragma unroll
     for (int s = 0; s < 2; ++s) {
-      x_pack[r_][s] = load<8,
-          16>(&x[batch_p * x_batch_p_stride + r_ * x_r_stride + q * x_q_stride + s * x_s_stride +
-          c]);
+      x_pack[r][s] = load<8, 16>(&x[batch_p * x_batch_p_stride + r * x_r_stride + q * x_q_stride +
+          s * x_s_stride + c]);
     }
   }
   float y_pack[8];
@@ -188,10 +187,10 @@ max_pool2d_kernel(
   for (int v = 0; v < 8; ++v) {
     float most = -INFINITY;
     #pragma unroll
-    for (int r_ = 0; r_ < 2; ++r_) {
+    for (int r = 0; r < 2; ++r) {
       #pragma unroll
       for (int s = 0; s < 2; ++s) {
-        most = maximum(most, to_float(x_pack[r_][s][v]));
+        most = maximum(most, to_float(x_pack[r][s][v]));
       }
     }
     y_pack[v] = most;

@@ -137,7 +137,7 @@ mean_kernel(
   const uint32 tile = block % tiles;
   const uint32 split = block / tiles;
 
-  // A team past the end repeats the last one's work, since it must reach the same barriers.
+  // A team past the end repeats the last one's work, and stores nothing.
   const bool live = member < TEAM && tile * TEAMS + team < batch_packs;
   const uint32 step = live ? tile * TEAMS + team : batch_packs - 1;
   const int batch = step * 4;

@@ -173,8 +173,9 @@ mean_std_kernel(
     int moments_total;
   };
   const auto combine = [&](State lhs, State rhs) {
-    return State{lhs.moments_squares + rhs.moments_squares, lhs.total + rhs.total, lhs.total2 +
-        rhs.total2, lhs.moments_count + rhs.moments_count, lhs.moments_total + rhs.moments_total};
+    return State{lhs.moments_squares + rhs.moments_squares, lhs.total + rhs.total,
+        lhs.total2 + rhs.total2, lhs.moments_count + rhs.moments_count,
+        lhs.moments_total + rhs.moments_total};
   };
   const State nothing = {0LL, 0, 0, 0, 0};
   State state[3];
@@ -258,17 +259,18 @@ mean_std_kernel(
   if (member == 0) {
     #pragma unroll
     for (int c = 0; c < 3; ++c) {
-      const int t = floor_divide(state[c].moments_total + state[c].moments_count / 2,
+      const int std_part = floor_divide(state[c].moments_total + state[c].moments_count / 2,
           state[c].moments_count);
-      const int64 t2 = int64(t);
+      const int64 std_part_int64 = int64(std_part);
       const int64 total = int64(state[c].moments_total);
-      const int64 t3 = total - t2 * int64(state[c].moments_count);
-      const int64 t4 = wrapping_subtract(state[c].moments_squares,
-          wrapping_multiply(t2, total + t3));
-      const double t5 = double(t3);
+      const int64 difference = total - std_part_int64 * int64(state[c].moments_count);
+      const int64 std_part2 = wrapping_subtract(state[c].moments_squares,
+          wrapping_multiply(std_part_int64, total + difference));
+      const double difference_double = double(difference);
       const double count = double(state[c].moments_count);
+      const double difference2 = double(std_part2) - difference_double * difference_double / count;
       mean[c] = double(state[c].total) / double(state[c].total2);
-      std[c] = sqrt((double(t4) - t5 * t5 / count) / count);
+      std[c] = sqrt(difference2 / count);
     }
   }
 }

@@ -199,7 +199,7 @@ median_kernel(
   const uint32 member = threadIdx.x % TEAM;
   const uint32 team = block * (THREADS / TEAM) + threadIdx.x / TEAM;
 
-  // A team past the end repeats the last one's work, since it must reach the same barriers.
+  // A team past the end repeats the last one's work, and stores nothing.
   const bool live = team < batch_size;
   const uint32 step = live ? team : batch_size - 1;
   const int batch = step;
@@ -227,7 +227,7 @@ median_kernel(
   const float last_of_row = Keys::value(sorted(max(int(selected) - 1, 0)));
   const float lower_of_row = Keys::value(sorted(max(int(selected) - 1, 0) / 2));
   const float upper_of_row = Keys::value(sorted(selected / 2));
-  const float t = lower_of_row == upper_of_row ? lower_of_row :
+  const float median_part = lower_of_row == upper_of_row ? lower_of_row :
       (lower_of_row + upper_of_row) * 0.5f;
-  median[batch] = isnan(last_of_row) ? last_of_row : t;
+  median[batch] = isnan(last_of_row) ? last_of_row : median_part;
 }

@@ -172,9 +172,9 @@ min_max_loc_kernel(
     const bool ahead2 = !(rhs.argmax_best <= lhs.argmax_best) & !isnan(lhs.argmax_best);
     const bool behind2 = !(lhs.argmax_best <= rhs.argmax_best) & !isnan(rhs.argmax_best);
     const bool wins2 = ahead2 | (!behind2 & (rhs.argmax_index < lhs.argmax_index));
-    return State{wins ? rhs.argmin_best : lhs.argmin_best, wins ? rhs.argmin_index :
-        lhs.argmin_index, wins2 ? rhs.argmax_best : lhs.argmax_best, wins2 ? rhs.argmax_index :
-        lhs.argmax_index};
+    return State{wins ? rhs.argmin_best : lhs.argmin_best,
+        wins ? rhs.argmin_index : lhs.argmin_index, wins2 ? rhs.argmax_best : lhs.argmax_best,
+        wins2 ? rhs.argmax_index : lhs.argmax_index};
   };
   const State nothing = {INFINITY, length, -INFINITY, length};
   State state = nothing;
@@ -200,16 +200,17 @@ min_max_loc_kernel(
       #pragma unroll
       for (int v = 0; v < 4; ++v) {
         const bool mask_value = mask_pack[u][v] != 0;
-        const bool holds = !(image_pack[u][v] >= state.argmin_best) & !isnan(state.argmin_best);
-        const bool better = holds | (state.argmin_index == length);
-        const bool holds2 = mask_value & better;
-        state.argmin_best = holds2 ? image_pack[u][v] : state.argmin_best;
-        state.argmin_index = holds2 ? hw + v : state.argmin_index;
-        const bool holds3 = !(image_pack[u][v] <= state.argmax_best) & !isnan(state.argmax_best);
-        const bool better2 = holds3 | (state.argmax_index == length);
-        const bool holds4 = mask_value & better2;
-        state.argmax_best = holds4 ? image_pack[u][v] : state.argmax_best;
-        state.argmax_index = holds4 ? hw + v : state.argmax_index;
+        const bool condition = !(image_pack[u][v] >= state.argmin_best) & !isnan(state.argmin_best);
+        const bool better = condition | (state.argmin_index == length);
+        const bool mask_value_and_better = mask_value & better;
+        state.argmin_best = mask_value_and_better ? image_pack[u][v] : state.argmin_best;
+        state.argmin_index = mask_value_and_better ? hw + v : state.argmin_index;
+        const bool condition2 = !(image_pack[u][v] <= state.argmax_best) &
+            !isnan(state.argmax_best);
+        const bool better2 = condition2 | (state.argmax_index == length);
+        const bool mask_value_and_better2 = mask_value & better2;
+        state.argmax_best = mask_value_and_better2 ? image_pack[u][v] : state.argmax_best;
+        state.argmax_index = mask_value_and_better2 ? hw + v : state.argmax_index;
       }
     }
   }
@@ -233,16 +234,17 @@ min_max_loc_kernel(
       #pragma unroll
       for (int v = 0; v < 4; ++v) {
         const bool mask_value = mask_pack[u][v] != 0;
-        const bool holds = !(image_pack[u][v] >= state.argmin_best) & !isnan(state.argmin_best);
-        const bool better = holds | (state.argmin_index == length);
-        const bool holds2 = mask_value & better;
-        state.argmin_best = holds2 ? image_pack[u][v] : state.argmin_best;
-        state.argmin_index = holds2 ? hw + v : state.argmin_index;
-        const bool holds3 = !(image_pack[u][v] <= state.argmax_best) & !isnan(state.argmax_best);
-        const bool better2 = holds3 | (state.argmax_index == length);
-        const bool holds4 = mask_value & better2;
-        state.argmax_best = holds4 ? image_pack[u][v] : state.argmax_best;
-        state.argmax_index = holds4 ? hw + v : state.argmax_index;
+        const bool condition = !(image_pack[u][v] >= state.argmin_best) & !isnan(state.argmin_best);
+        const bool better = condition | (state.argmin_index == length);
+        const bool mask_value_and_better = mask_value & better;
+        state.argmin_best = mask_value_and_better ? image_pack[u][v] : state.argmin_best;
+        state.argmin_index = mask_value_and_better ? hw + v : state.argmin_index;
+        const bool condition2 = !(image_pack[u][v] <= state.argmax_best) &
+            !isnan(state.argmax_best);
+        const bool better2 = condition2 | (state.argmax_index == length);
+        const bool mask_value_and_better2 = mask_value & better2;
+        state.argmax_best = mask_value_and_better2 ? image_pack[u][v] : state.argmax_best;
+        state.argmax_index = mask_value_and_better2 ? hw + v : state.argmax_index;
       }
     }
   }
@@ -274,11 +276,11 @@ min_max_loc_kernel(
 
   // One member finishes.
   if (member == 0) {
-    const bool holds = state.argmin_index != length;
-    const bool holds2 = state.argmax_index != length;
-    min_[0] = holds ? state.argmin_best : 0.0f;
-    max_[0] = holds2 ? state.argmax_best : 0.0f;
-    min_index[0] = holds ? state.argmin_index : -1;
-    max_index[0] = holds2 ? state.argmax_index : -1;
+    const bool condition = state.argmin_index != length;
+    const bool condition2 = state.argmax_index != length;
+    min_[0] = condition ? state.argmin_best : 0.0f;
+    max_[0] = condition2 ? state.argmax_best : 0.0f;
+    min_index[0] = condition ? state.argmin_index : -1;
+    max_index[0] = condition2 ? state.argmax_index : -1;
   }
 }

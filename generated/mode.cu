@@ -251,7 +251,7 @@ mode_kernel(
   const uint32 member = threadIdx.x % TEAM;
   const uint32 team = block * (THREADS / TEAM) + threadIdx.x / TEAM;
 
-  // A team past the end repeats the last one's work, since it must reach the same barriers.
+  // A team past the end repeats the last one's work, and stores nothing.
   const bool live = team < batch_size;
   const uint32 step = live ? team : batch_size - 1;
   const int batch = step;

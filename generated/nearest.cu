@@ -153,13 +153,12 @@ nearest_kernel(
       const int j = column;
       #pragma unroll
       for (int r = 0; r < OWN_ROWS; ++r) {
-        float total = 0.0f;
+        float distance = 0.0f;
         #pragma unroll
         for (int d = 0; d < 16; ++d) {
-          const float t = points_rows[r][d] - record.centres_column[d];
-          total = fmaf(t, t, total);
+          const float difference = points_rows[r][d] - record.centres_column[d];
+          distance = fmaf(difference, difference, distance);
         }
-        const float distance = total;
         const bool better = !(distance >= states[r].best_) & !isnan(states[r].best_);
         states[r].best_ = better ? distance : states[r].best_;
         states[r].index = better ? j : states[r].index;

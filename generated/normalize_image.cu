@@ -157,21 +157,18 @@ normalize_image_kernel(
   if (item >= packs) return;
   const int batch = item / hw_packs;
   const int hw = item % hw_packs * 4;
-  Pack<uint8, 12> image_pack;
-  Pack<float, 3> mean_pack;
-  Pack<float, 3> std_pack;
-  image_pack = load<12, 4>(&image[batch * image_batch_stride + hw * 3]);
-  mean_pack = load<3, 4>(&mean[0]);
-  std_pack = load<3, 4>(&std[0]);
+  const Pack<uint8, 12> image_pack = load<12, 4>(&image[batch * image_batch_stride + hw * 3]);
+  const Pack<float, 3> mean_pack = load<3, 4>(&mean[0]);
+  const Pack<float, 3> std_pack = load<3, 4>(&std[0]);
   float tensor_pack[3][4];
   #pragma unroll
   for (int v = 0; v < 4; ++v) {
     #pragma unroll
     for (int c = 0; c < 3; ++c) {
-      const float t = divide_small(float(image_pack[v * 3 + c]), 255.0f, 0.003921569f);
-      const float t2 = 1.0f / std_pack[c];
-      tensor_pack[c][v] = divide_corrected(t - mean_pack[c], std_pack[c], t2,
-          least_corrected(std_pack[c], t2));
+      const float ratio = divide_small(float(image_pack[v * 3 + c]), 255.0f, 0.003921569f);
+      const float reciprocal = 1.0f / std_pack[c];
+      tensor_pack[c][v] = divide_corrected(ratio - mean_pack[c], std_pack[c], reciprocal,
+          least_corrected(std_pack[c], reciprocal));
     }
   }
   #pragma unroll

@@ -83,8 +83,7 @@ prod_kernel(
   const uint32 item = block * THREADS + threadIdx.x;
   if (item >= batch_size) return;
   const int batch = item;
-  Pack<float, 4> x_pack;
-  x_pack = load<4, 16>(&x[batch * x_batch_stride]);
+  const Pack<float, 4> x_pack = load<4, 16>(&x[batch * x_batch_stride]);
   float product_value = 1.0f;
   #pragma unroll
   for (int k = 0; k < 4; ++k) {

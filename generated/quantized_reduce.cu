@@ -29,13 +29,25 @@ __device__ inline To bit_cast(From from) {
   return to;
 }
 
+#ifdef __CUDACC__
+// One instruction, which also takes over a `rintf` before it.
+__device__ inline uint32 saturate_byte(float x) {
+  uint32 byte;
+  asm("cvt.rzi.u8.f32 %0, %1;" : "=r"(byte) : "f"(x));
+  __builtin_assume(byte < 256);
+  return byte;
+}
+#endif
+
 // Float to integer: toward zero, clamped to the type's range, and 0 for NaN.
 template <typename T, typename Float>
 __device__ inline T saturate(Float x) {
   constexpr bool is_signed = T(-1) < T(0);
   constexpr T highest = ~0ULL >> (64 - 8 * sizeof(T) + is_signed);
   constexpr T lowest = is_signed ? ~highest : 0;
-  if constexpr (sizeof(Float) == 4 && highest <= 0x7fffffff) {
+  if constexpr (sizeof(Float) == 4 && highest == 255) {
+    return saturate_byte(x);
+  } else if constexpr (sizeof(Float) == 4 && highest <= 0x7fffffff) {
     return min(max(__float2int_rz(x), int(lowest)), int(highest));
   } else {
     return x != x ? 0 : x <= Float(lowest) ? lowest : x >= Float(highest) ? highest : T(x);
@@ -125,7 +137,7 @@ quantized_reduce_kernel(
   const uint32 member = threadIdx.x % 32;
   const uint32 tile = block;
 
-  // A team past the end repeats the last one's work, since it must reach the same barriers.
+  // A team past the end repeats the last one's work, and stores nothing.
   const bool live = tile * TEAMS + team < batch_size;
   const uint32 step = live ? tile * TEAMS + team : batch_size - 1;
   const int batch = step;

@@ -308,8 +308,8 @@ softmax_kernel(
   state2 = combine_in_block<true>(state2, nothing2, combine2, warp_states2, TEAM / 32);
 
   // Write the row.
-  const float t = 1.0f / state2.total;
-  const float t2 = other_reciprocal(state2.total, t);
+  const float reciprocal = 1.0f / state2.total;
+  const float reciprocal2 = other_reciprocal(state2.total, reciprocal);
   #pragma unroll
   for (int u = 0; u < 4; ++u) {
     const uint32 item = first + u * TEAM;
@@ -318,7 +318,7 @@ softmax_kernel(
     Quotient y_pack[8];
     #pragma unroll
     for (int v = 0; v < 8; ++v) {
-      y_pack[v] = Quotient(e_pack[u][v], state2.total, t, t2);
+      y_pack[v] = Quotient(e_pack[u][v], state2.total, reciprocal, reciprocal2);
     }
     store<16>(&y[batch * x_batch_stride + k], y_pack);
   }

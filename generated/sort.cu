@@ -289,8 +289,8 @@ sort_kernel1(
   const uint32 parts = (row_tiles - 1) / part_tiles + 1, groups = (parts - 1) / GROUP + 1;
   const auto before_tile = reinterpret_cast<Counts*>(digit_sums) +
       uint64(row) * (row_tiles + parts + groups) * THREADS + threadIdx.x;
-  const auto before_part = before_tile + row_tiles * THREADS, of_group = before_part +
-      parts * THREADS;
+  const auto before_part = before_tile + row_tiles * THREADS,
+      of_group = before_part + parts * THREADS;
   Key keys[EACH] = {};
   uint32 chosen = 0;
   const auto read_tile = [&](uint32 start) {
@@ -306,8 +306,8 @@ sort_kernel1(
   };
   __shared__ DigitTable<uint32, THREADS, OWN> counts;
   counts.own() = {};
-  for (uint32 step = part * part_tiles; step < (part + 1) * part_tiles &&
-      step * TILE < present; ++step) {
+  for (uint32 step = part * part_tiles; step < (part + 1) * part_tiles && step * TILE < present;
+      ++step) {
     read_tile(step * TILE);
     __syncthreads();
     before_tile[step * THREADS] = counts.own();
@@ -368,8 +368,8 @@ sort_kernel2(
   const uint32 parts = (row_tiles - 1) / part_tiles + 1, groups = (parts - 1) / GROUP + 1;
   const auto before_tile = reinterpret_cast<Counts*>(digit_sums) +
       uint64(row) * (row_tiles + parts + groups) * THREADS + threadIdx.x;
-  const auto before_part = before_tile + row_tiles * THREADS, of_group = before_part +
-      parts * THREADS;
+  const auto before_part = before_tile + row_tiles * THREADS,
+      of_group = before_part + parts * THREADS;
   Key keys[EACH] = {};
   uint32 chosen = 0;
   const auto read_tile = [&](uint32 start) {
@@ -449,8 +449,8 @@ sort_kernel3(
   const uint32 parts = (row_tiles - 1) / part_tiles + 1, groups = (parts - 1) / GROUP + 1;
   const auto before_tile = reinterpret_cast<Counts*>(digit_sums) +
       uint64(row) * (row_tiles + parts + groups) * THREADS + threadIdx.x;
-  const auto before_part = before_tile + row_tiles * THREADS, of_group = before_part +
-      parts * THREADS;
+  const auto before_part = before_tile + row_tiles * THREADS,
+      of_group = before_part + parts * THREADS;
   Key keys[EACH] = {};
   uint32 chosen = 0;
   const auto read_tile = [&](uint32 start) {
@@ -463,8 +463,8 @@ sort_kernel3(
   };
   __shared__ DigitTable<uint32, THREADS, OWN> counts;
   counts.own() = {};
-  for (uint32 step = part * part_tiles; step < (part + 1) * part_tiles &&
-      step * TILE < present; ++step) {
+  for (uint32 step = part * part_tiles; step < (part + 1) * part_tiles && step * TILE < present;
+      ++step) {
     read_tile(step * TILE);
     __syncthreads();
     before_tile[step * THREADS] = counts.own();
@@ -527,8 +527,8 @@ sort_kernel4(
   const uint32 parts = (row_tiles - 1) / part_tiles + 1, groups = (parts - 1) / GROUP + 1;
   const auto before_tile = reinterpret_cast<Counts*>(digit_sums) +
       uint64(row) * (row_tiles + parts + groups) * THREADS + threadIdx.x;
-  const auto before_part = before_tile + row_tiles * THREADS, of_group = before_part +
-      parts * THREADS;
+  const auto before_part = before_tile + row_tiles * THREADS,
+      of_group = before_part + parts * THREADS;
   Key keys[EACH] = {};
   uint32 chosen = 0;
   const auto read_tile = [&](uint32 start) {
@@ -604,8 +604,8 @@ sort_kernel5(
   const uint32 parts = (row_tiles - 1) / part_tiles + 1, groups = (parts - 1) / GROUP + 1;
   const auto before_tile = reinterpret_cast<Counts*>(digit_sums) +
       uint64(row) * (row_tiles + parts + groups) * THREADS + threadIdx.x;
-  const auto before_part = before_tile + row_tiles * THREADS, of_group = before_part +
-      parts * THREADS;
+  const auto before_part = before_tile + row_tiles * THREADS,
+      of_group = before_part + parts * THREADS;
   Key keys[EACH] = {};
   uint32 chosen = 0;
   const auto read_tile = [&](uint32 start) {
@@ -641,8 +641,8 @@ sort_kernel5(
     const float ranked_value = Keys::value(ranked);
     y[k] = ranked_value;
   };
-  for (uint32 rank = selected + tile * THREADS + threadIdx.x; rank < k_size; rank +=
-      tiles * THREADS) {
+  for (uint32 rank = selected + tile * THREADS + threadIdx.x; rank < k_size;
+      rank += tiles * THREADS) {
     place(rank, Keys::last());
   }
   const uint32 taken = shared.take(keys, chosen, digit_of, starts);

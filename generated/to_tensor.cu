@@ -135,8 +135,7 @@ to_tensor_kernel(
   if (item >= packs) return;
   const int batch = item / hw_packs;
   const int hw = item % hw_packs * 4;
-  Pack<uint8, 12> image_pack;
-  image_pack = load<12, 4>(&image[batch * image_batch_stride + hw * 3]);
+  const Pack<uint8, 12> image_pack = load<12, 4>(&image[batch * image_batch_stride + hw * 3]);
   float tensor_pack[3][4];
   #pragma unroll
   for (int v = 0; v < 4; ++v) {

@@ -150,12 +150,13 @@ var_kernel(
     float squares;
   };
   const auto combine = [&](State lhs, State rhs) {
-    const int t = lhs.count + rhs.count;
-    const bool holds = lhs.count > 0;
-    const bool both = holds & (rhs.count > 0);
+    const int sum = lhs.count + rhs.count;
+    const bool count_positive = lhs.count > 0;
+    const bool both = count_positive & (rhs.count > 0);
     const float gap = rhs.pivot - lhs.pivot + (rhs.offset - lhs.offset);
-    const float shift = gap * (float(rhs.count) / float(t));
-    return State{t, holds ? lhs.pivot : rhs.pivot, lhs.offset + (both ? shift : rhs.offset),
+    const float shift = gap * (float(rhs.count) / float(sum));
+    return State{sum, count_positive ? lhs.pivot : rhs.pivot,
+        lhs.offset + (both ? shift : rhs.offset),
         lhs.squares + rhs.squares + (both ? gap * shift * float(lhs.count) : 0.0f)};
   };
   const State nothing = {0, 0.0f, 0.0f, 0.0f};
@@ -201,13 +202,13 @@ var_kernel(
         squares = fmaf(deviation, deviation, squares);
       }
     }
-    const int t = state.count + count;
-    const bool holds = state.count > 0;
-    const bool both = holds & (count > 0);
+    const int sum = state.count + count;
+    const bool count_positive = state.count > 0;
+    const bool both = count_positive & (count > 0);
     const float gap = pivot - state.pivot + (offset - state.offset);
-    const float shift = gap * (float(count) / float(t));
-    const int new_count = t;
-    state.pivot = holds ? state.pivot : pivot;
+    const float shift = gap * (float(count) / float(sum));
+    const int new_count = sum;
+    state.pivot = count_positive ? state.pivot : pivot;
     state.offset += both ? shift : offset;
     state.squares = state.squares + squares + (both ? gap * shift * float(state.count) : 0.0f);
     state.count = new_count;
@@ -257,13 +258,13 @@ var_kernel(
         squares = fmaf(deviation, deviation, squares);
       }
     }
-    const int t = state.count + count;
-    const bool holds = state.count > 0;
-    const bool both = holds & (count > 0);
+    const int sum = state.count + count;
+    const bool count_positive = state.count > 0;
+    const bool both = count_positive & (count > 0);
     const float gap = pivot - state.pivot + (offset - state.offset);
-    const float shift = gap * (float(count) / float(t));
-    const int new_count = t;
-    state.pivot = holds ? state.pivot : pivot;
+    const float shift = gap * (float(count) / float(sum));
+    const int new_count = sum;
+    state.pivot = count_positive ? state.pivot : pivot;
     state.offset += both ? shift : offset;
     state.squares = state.squares + squares + (both ? gap * shift * float(state.count) : 0.0f);
     state.count = new_count;

@@ -44,7 +44,7 @@ class Tiles:
     def label(self, stage: Staged) -> str:
         labels, value = self.symbols.labels, stage.value
         plain = value.buffer.name.split()[0] if isinstance(value, Read) else None
-        return labels.get(value) or plain or labels.get(stage) or "partial"
+        return labels.get(value) or plain or labels.get(stage) or f"{self.symbols.wholes[stage]}_part"
 
     def name(self, tile: SharedTile) -> str:
         return self.named(tile.stage, f"{self.label(tile.stage)}_tile")

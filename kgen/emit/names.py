@@ -30,6 +30,8 @@ _SKELETON = """
     prefix r rank ranked rhs row running score scores selected shared size_a slot sorted span split
     start states step tally target_key team through ticket tile u unsorted v warp_states
 """
+# Those of them that are the spec's to use where threads form no teams.
+TEAM_LOCALS = "across before best chosen counts down keys other r rank row score scores selected start"
 LOOPS_LOCALS = """
     half height leaf prefetch_ahead rest row_batches row_start row_stop steps threaded vector_exp width
 """
@@ -80,8 +82,8 @@ def identifier(text: str) -> str:
 class Names:
     """The identifiers of one kernel."""
 
-    def __init__(self, reserved: str = "") -> None:
-        self._reserved = _reserved().union(reserved.split())
+    def __init__(self, reserved: str = "", spared: str = "") -> None:
+        self._reserved = _reserved().difference(spared.split()).union(reserved.split())
         self._given: dict[Hashable, str] = {}
         self._taken, self._locals = set(self._reserved), set[str]()
         self._highest: Counter[str] = Counter()

@@ -114,7 +114,8 @@ def registers_for(
     """Its guard and its address may use the `loaded` values."""
     access, symbols = patch.access, scope.symbols
     dtype, is_read = access.buffer.dtype, isinstance(access, Read)
-    name = symbols.names.of((patch.record or access, noun), f"{access.buffer.name}_{noun}")
+    label = None if patch.run else symbols.hints.get(access)
+    name = symbols.names.of((patch.record or access, noun), label or f"{access.buffer.name}_{noun}")
     repeats = lane.unrolled(scope, patch.repeats)
     levels = [("u", unroll)] * bool(unroll and is_read) + repeats
     run = name + "".join(f"[{variable}]" for variable, _ in levels)

@@ -1,5 +1,6 @@
 """Prints values as statements: a variable for each that is named or shared, a loop for each fold."""
 
+import re
 from collections import ChainMap, Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,6 +8,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from kgen.dtypes import BOOL, INT64, DType
+from kgen.emit.hints import hint, wholes
 from kgen.emit.names import (
     CLAIM_LOCALS,
     COLUMN_SCAN_LOCALS,
@@ -19,9 +21,11 @@ from kgen.emit.names import (
     STENCIL_LOCALS,
     STENCIL_LOOPS_LOCALS,
     TALLY_LOCALS,
+    TEAM_LOCALS,
     Names,
 )
 from kgen.emit.spelling import (
+    CHOICE,
     Code,
     c_type,
     is_half,
@@ -38,6 +42,7 @@ from kgen.lower.nest import Buffer, Field, Fold, Read, Scalar, Store
 from kgen.schedule.contract import Contract
 from kgen.schedule.long_sorts import LongSort
 from kgen.schedule.loops import Loops
+from kgen.schedule.maps import Map, Plain
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.puts import Claim, LastWins
 from kgen.schedule.ragged import LongRows, ShortRows
@@ -51,6 +56,8 @@ from kgen.tile.walks import Address, Int
 
 # A longer expression gets a variable.
 _LONGEST = 56
+# A variable, or a member of one.
+_NAMED = re.compile(r"(?:\w+\.)?([A-Za-z]\w*?)_?")
 _LOCALS: dict[type, str] = {
     Contract: PRODUCT_LOCALS,
     Tally: TALLY_LOCALS,
@@ -77,8 +84,9 @@ class Symbols:
 
     def __init__(self, kernel: Kernel, portable: bool) -> None:
         self.portable = portable
-        self.kernel, self.names = kernel, Names(_LOCALS.get(type(kernel.tiling), ""))
-        self.labels = dict(kernel.labels)
+        spared = TEAM_LOCALS if isinstance(kernel.tiling, Map | Plain | Stencil) else ""
+        self.kernel, self.names = kernel, Names(_LOCALS.get(type(kernel.tiling), ""), spared)
+        self.labels, self.hints = dict(kernel.labels), dict(kernel.hints)
         self.unroll = (
             "#pragma GCC unroll 64"
             if isinstance(kernel.tiling, Loops | StencilLoops | TallyLoops)
@@ -111,6 +119,10 @@ class Symbols:
 
     def number(self, number: Int) -> int | str:
         return number if isinstance(number, int) else self.names.of(number, number.label)
+
+    @cached_property
+    def wholes(self) -> dict[Node, str]:
+        return wholes(self.kernel.stores, self.labels)
 
     @cached_property
     def outputs(self) -> set[str]:
@@ -226,31 +238,46 @@ class Scope:
         order = schedule(roots, self.is_known)
         uses = Counter([*roots, *(operand for node in order for operand in operands(node))])
         kept = {*(roots if keep else ()), *(o for n in order if isinstance(n, Fold) for o in operands(n))}
+        filled = set(map(_read_with_fill, order))
         inline: dict[Node, Code] = {}
 
         def code_of(node: Node) -> Code:
             self.used.add(node)
             return self.known.get(node) or inline.get(node) or self._spell(node, code_of)
 
+        def name_of(node: Node) -> str | None:
+            code = self.known.get(node) or inline.get(node) or (_is_free(node) and self._spell(node, code_of))
+            found = code and _NAMED.fullmatch(code.text)
+            return found[1] if found else None
+
         for step in _with_siblings_together(order):
             if isinstance(step, list):
-                self._folds(step)
+                inline |= self._folds(step)
                 continue
             node = step
+            if node in inline:
+                self.known[node] = inline[node]
+                continue
             code = self._spell(node, code_of)
             label = self.labels.get(node) or self.symbols.labels.get(node)
             named = (
                 label is not None and label not in self.symbols.outputs and not (unnamed and node in roots)
             )
-            long = len(code.text) > _LONGEST and node not in roots
+            long = len(code.text) > _LONGEST and node not in roots and node not in filled
             if named or long or uses[node] > 1 or node in kept:
-                code = self.known[node] = self.define(self.label(node) or _hint(node), node.dtype, code)
+                name = label or self._hint(node, name_of)
+                code = self.known[node] = self.define(name, node.dtype, code)
             inline[node] = code
         return [code_of(root) for root in roots]
 
+    def _hint(self, node: Node, name_of: Callable[[Node], str | None]) -> str:
+        plain = node.value if isinstance(node, Cast) and not name_of(node.value) else node
+        given = self.labels.get(plain) or self.symbols.labels.get(plain) or self.symbols.hints.get(plain)
+        return given or hint(node, name_of, self.symbols.wholes.get(node))
+
     def is_known(self, node: Node) -> bool:
         fold = node.fold if isinstance(node, Field) else node
-        return node in self.known or fold in self.states or isinstance(node, Const | Scalar | Address)
+        return node in self.known or fold in self.states or _is_free(node)
 
     def _spell(self, node: Node, code_of: Callable[[Node], Code]) -> Code:
         match node:
@@ -271,8 +298,13 @@ class Scope:
                     offset = spell_gathered(offset, code_of(node.gather))
                 element = f"{self.symbols.buffer(node.buffer)}[{offset}]"
                 code = spell_element(element, node.buffer.dtype, node.dtype)
-                return code if node.guard is None else Code(f"({code_of(node.guard)} ? {code} : 0)")
+                if node.guard is None:
+                    return code
+                return Code(f"{code_of(node.guard).inside(CHOICE + 1)} ? {code} : 0", CHOICE, inner=code)
         assert isinstance(node, Apply)
+        if _read_with_fill(node):
+            guard, read, fill = map(code_of, node.args)
+            return spell_apply(node, [guard, read.inner or read, fill])
         if self.symbols.portable and is_call(node, "multiply") and node.dtype.is_float:
             return Code(f"unfused_product({code_of(node.args[0])}, {code_of(node.args[1])})")
         return spell_apply(node, [code_of(arg) for arg in node.args])
@@ -323,9 +355,13 @@ class Scope:
             inner.stores(deeper, [other for other in loops if other != loop])
             self.loops([loop], inner.text())
 
-    def _folds(self, folds: Sequence[Fold]) -> None:
-        """Serial folds over the same loops, which they share."""
-        loops, states = folds[0].loops, [self.start(fold.reducer) for fold in folds]
+    def _folds(self, folds: Sequence[Fold]) -> dict[Node, Code]:
+        """Serial folds over the same loops, which they share. Gives the results that name their own state."""
+        results = [Field(fold.reducer.fields[0].dtype, fold, fold.reducer.fields[0].name) for fold in folds]
+        labels = [self.label(result) for result in results]
+        labels = [None if label in self.symbols.outputs else label for label in labels]
+        loops = folds[0].loops
+        states = [self.start(fold.reducer, label) for fold, label in zip(folds, labels, strict=True)]
         self.states.update(zip(folds, states, strict=True))
         for i in range(max(len(fold.reducer.sweeps) or 1 for fold in folds)):
             now = [
@@ -344,12 +380,14 @@ class Scope:
             for fold, sweep, state in now:
                 if sweep and sweep.then:
                     self.update(fold.reducer, sweep.then, state, {})
+        named = zip(results, states, labels, strict=True)
+        return {result: Code(state[result.name]) for result, state, label in named if label}
 
-    def start(self, reducer: Reducer) -> State:
-        """Declares an empty state as local variables."""
-        state = {}
+    def start(self, reducer: Reducer, label: str | None = None) -> State:
+        """Declares an empty state as local variables. A label names the first."""
+        state: dict[str, str] = {}
         for slot, code in zip(reducer.fields, self.rule(reducer, reducer.empty, {}), strict=True):
-            state[slot.name] = self.variable(slot.name)
+            state[slot.name] = self.variable(label if label and not state else slot.name)
             self.lines.append(f"{c_type(slot.dtype)} {state[slot.name]} = {code};")
         return state
 
@@ -424,12 +462,12 @@ def _bare(text: str) -> str:
     return text[1:-1] if text.startswith("(") and all(depths) else text
 
 
-def _hint(node: Node) -> str:
-    match node:
-        case Read():
-            return f"{node.buffer.name}_value"
-        case Field() | Slot():
-            return node.name
-        case Cast():
-            return _hint(node.value)
-    return "holds" if node.dtype is BOOL else "t"
+def _is_free(node: Node) -> bool:
+    """Whether it is a number, an index or a cast of one, which needs no variable however often it is used."""
+    return isinstance(node.value if isinstance(node, Cast) else node, Const | Scalar | Address)
+
+
+def _read_with_fill(node: Node) -> Node | None:
+    """The read in `where(guard, read, fill)`, if that guard is its own."""
+    read = node.children[1] if is_call(node, "where") else None
+    return read if isinstance(read, Read) and read.guard is node.children[0] else None

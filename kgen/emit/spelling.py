@@ -28,6 +28,8 @@ class Code:
     small: bool = False
     # For a 16-bit float that was just widened, the value before that.
     half: str = ""
+    # For a guarded read, what it is where the guard holds.
+    inner: "Code | None" = None
 
     def __str__(self) -> str:
         return self.text

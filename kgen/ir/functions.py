@@ -219,7 +219,7 @@ _TABLE = [
     _real("hardswish", lambda x: np.maximum(x, -3) * _hardsigmoid(x), "hardswish", 3, -1.5),
     # What lowering turns the above into, where it can prove more.
     _operator("fma", 3, Rule.REAL, lambda a, b, c: a * b + c, "fma{f}"),
-    _operator("in_range", 2, Rule.COMPARISON, lambda index, end: (index >= 0) & (index < end), "in_range"),
+    _operator("in_range", 2, Rule.COMPARISON, lambda index, end: (index >= 0) & (index < end), "is_inside"),
     _operator("quotient", 2, Rule.SHIFT, np.floor_divide, "/"),
     _operator("residue", 2, Rule.SHIFT, np.remainder, "%"),
     _operator("small_left_shift", 2, Rule.SHIFT, np.left_shift, "<<"),

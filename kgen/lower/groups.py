@@ -76,6 +76,7 @@ def _nest(group: Group, inliner: Inliner) -> Nest:
         inliner.loops(group.row),
         tuple(stores),
         inliner.labels,
+        hints=inliner.hints,
     )
     if any(isinstance(node, Scan | Ordering) for node in group.nodes) and not (nest.scans or nest.sorted):
         # An empty row has a constant result.

@@ -6,10 +6,10 @@ Each axis is bound to an index for each of its dimensions. `.at` rebinds axes, s
 
 import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
-from kgen.dtypes import BOOL, INT64, UINT8, DType
+from kgen.dtypes import BOOL, INT32, INT64, UINT8, DType
 from kgen.errors import SpecError
 from kgen.ir.nodes import (
     BATCH,
@@ -22,7 +22,6 @@ from kgen.ir.nodes import (
     Input,
     Node,
     Ordering,
-    Param,
     Reduce,
     Reducer,
     RowOp,
@@ -31,6 +30,7 @@ from kgen.ir.nodes import (
     apply,
     cast,
     constant,
+    is_call,
     rewrite,
 )
 from kgen.ir.products import count_of
@@ -54,9 +54,11 @@ from kgen.lower.nest import (
 from kgen.lower.orders import key_type, ordered
 from kgen.lower.ranges import Ranges
 from kgen.lower.reductions import Reduction, finished
+from kgen.lower.scalar_names import name_of_scalar
 from kgen.passes.partition import Group
 
 MAX_INLINED = 20_000
+_NEAR = (-(2**29), 2**29)
 _AFFINE_LIMIT = (-(2**60), 2**60)
 
 
@@ -76,6 +78,8 @@ class Binding:
 
     indices: tuple[Node, ...]
     guard: Node = TRUE
+    # For an index that is a literal, as in `c=1`: "c1".
+    literal: str = field(default="", compare=False)
 
 
 def loop_name(dim: Dim) -> str:
@@ -95,6 +99,7 @@ class Inliner:
         }
         self.ranges = Ranges(self.extents, scalars)
         self.labels: dict[Node, str] = {}
+        self.hints: dict[Node, str] = {}
         self.done: dict[object, Node] = {}
 
     def loops(self, axes: Iterable[str]) -> tuple[str, ...]:
@@ -159,15 +164,22 @@ class Inliner:
 
     def offset(self, view: View, bindings: Mapping[str, Binding]) -> tuple[Position, Node | None]:
         """The affine part of an offset into a view, and the rest."""
-        terms = [(bindings[axis].indices[i], stride) for (axis, i), stride in view.strides.items()]
-        gathered = [
-            index if stride == 1 else apply("multiply", INT64, index, position(stride))
-            for index, stride in terms
-            if stride and not isinstance(index, Position)
-        ]
+        terms, gathered = [], []
+        for (axis, i), stride in view.strides.items():
+            index, name = bindings[axis].indices[i], f"{view.buffer.name.split()[0]}_{_word(axis)}"
+            terms.append((index, stride))
+            if stride and not isinstance(index, Position):
+                if stride != 1:
+                    index = apply("multiply", INT64, index, self._hinted(position(stride), f"{name}_stride"))
+                gathered.append(self._hinted(index, f"{name}_offset"))
         gather = reduce(lambda a, b: apply("add", INT64, a, b), gathered) if gathered else None
         affine = [(index, stride) for index, stride in terms if isinstance(index, Position)]
         return weighted_sum([*affine, (position(view.start), 1)]), gather
+
+    def _hinted(self, node: Node, name: str) -> Node:
+        if not isinstance(node, Read):  # Its array's name says more.
+            self.hints.setdefault(node, name)
+        return node
 
     def read(self, view: View, axes: Collection[str], bindings: Mapping[str, Binding]) -> Node:
         if not all(self.shapes.sizes[axis] for axis in axes):
@@ -178,17 +190,14 @@ class Inliner:
         # Any byte but 0 is true, and C++ lets a bool hold only 0 or 1.
         buffer = replace(view.buffer, dtype=UINT8) if view.buffer.dtype is BOOL else view.buffer
         read = Read(buffer.dtype.computed, buffer, at, gather, None if guard is TRUE else guard)
+        if literals := [bindings[axis].literal for axis in axes if bindings[axis].literal]:
+            self.hints[read] = "_".join([buffer.name, *literals])
         return cast(read, view.buffer.dtype.computed)
 
     def _scalar(self, node: Node) -> Node:
         if isinstance(node, Const):
             return node
-        plain = node.value if isinstance(node, Cast) else node
-        label = self.program.labels.get(node) or self.program.labels.get(plain) or "scalar"
-        if isinstance(plain, Param):
-            label = plain.name if plain.item is None else f"{plain.name}_{plain.item}"
-        elif isinstance(plain, Size):
-            label = f"size_{'batch' if plain.axis == BATCH else plain.axis}"
+        label = name_of_scalar(node, self.program.labels)
         return Scalar(node.dtype, HostValue(self.scalars.spelt(node), label))
 
     def _as_position(self, node: Node) -> Position | None:
@@ -223,30 +232,65 @@ class Inliner:
         moved, inside = dict(bindings), []
         for axis, expression in zip(node.along, node.indices, strict=True):
             index, size = self.lower(expression, bindings), self._scalar(Size(INT64, axis))
+            if node.outside not in ("reflect", "symmetric", "wrap"):
+                index = self._near(index, size, axis)
+            self._hinted(index, f"at_{_word(axis)}")
             low, high = self.ranges(index)
             checks = [apply("greater_equal", BOOL, index, constant(0))] * (low < 0)
             checks += [apply("less", BOOL, index, size)] * (high >= self.shapes.sizes[axis])
             if checks and isinstance(node.outside, str) and self.shapes.sizes[axis]:
-                index, checks = self._padded(index, size, node.outside), []
+                index, checks = self._padded(index, size, node.outside, _word(axis)), []
+                self._hinted(index, f"{node.outside}_{_word(axis)}")
             # With no `outside=` the call has been checked, and a guard only stays where these
             # coarser ranges cannot show that too.
             indices = self._unravelled(self._as_position(index) or index, axis)
-            moved[axis] = Binding(indices, _all(checks))
+            literal = f"{_word(axis)}{index.value}" if isinstance(index, Const) else ""
+            moved[axis] = Binding(indices, _all(checks), literal)
             inside += checks
         value = self.lower(node.value, moved)
         if not isinstance(node.outside, Node):
             return value
         return apply("where", node.dtype, _all(inside), value, self.lower(node.outside, bindings))
 
-    def _padded(self, index: Node, size: Node, mode: str) -> Node:
+    def _near(self, index: Node, size: Node, axis: str) -> Node:
+        """In `int32(x) + r`, brings a coordinate that is far outside nearer, so that the sum fits 32 bits."""
+        coordinate, steps = index, []
+        while is_call(coordinate, "add", "subtract"):
+            first, second = coordinate.children
+            sign = 1 if is_call(coordinate, "add") else -1
+            if sign > 0 and self._as_position(first):
+                first, second = second, first
+            if not (step := self._as_position(second)):
+                return index
+            coordinate = first
+            steps.append((step, sign))
+        is_coordinate = (
+            isinstance(coordinate, Cast) and coordinate.to is INT32 and coordinate.value.dtype.is_float
+        )
+        if not (steps and is_coordinate):
+            return index
+        step = weighted_sum(steps)
+        (low, high), length = self.ranges(step), self.ranges(size)[0]
+        if not within((low, max(high, length)), _NEAR):
+            return index
+        word = _word(axis)
+        if low < 0:
+            before = self._hinted(position(-1 - high), f"{word}_before")
+            coordinate = apply("maximum", INT64, coordinate, before)
+        if high > 0:
+            past = self._hinted(position(length - low), f"{word}_past") if low < 0 else size
+            coordinate = apply("minimum", INT64, coordinate, past)
+        return apply("add", INT64, self._hinted(coordinate, f"near_{word}"), step)
+
+    def _padded(self, index: Node, size: Node, mode: str, axis: str) -> Node:
         integer, one = self._integer, constant(1)
-        last = integer("subtract", size, one)
+        last = self._hinted(integer("subtract", size, one), f"{axis}_last")
         if mode == "edge":
             return integer("minimum", integer("maximum", index, constant(0)), last)
         if mode == "wrap":
             return integer("remainder", index, size)
-        mirror = integer("add", last, last if mode == "reflect" else size)
-        period = mirror if mode == "reflect" else integer("add", mirror, one)
+        mirror = self._hinted(integer("add", last, last if mode == "reflect" else size), f"{axis}_mirror")
+        period = mirror if mode == "reflect" else self._hinted(integer("add", mirror, one), f"{axis}_period")
         limit = self.ranges(mirror)[0]
         if not within(self.ranges(index), (-limit, limit)):
             index = integer("remainder", index, period)
@@ -329,6 +373,10 @@ class Inliner:
             reducer.rules, lambda old, node: self._scalar(old) if old.uniform else node, lambda n: n.uniform
         )
         return reducer.with_rules(new.__getitem__)
+
+
+def _word(axis: str) -> str:
+    return "batch" if axis == BATCH else axis
 
 
 def _along(binding: Binding, loops: Mapping[str, str]) -> Binding:

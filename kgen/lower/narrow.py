@@ -19,6 +19,7 @@ from kgen.ir.nodes import (
     Reducer,
     Slot,
     Sweep,
+    cast,
     constant,
     is_call,
     merges_by,
@@ -28,6 +29,7 @@ from kgen.ir.ranges import Range, exact_range, within
 from kgen.ir.scalars import Scalars
 from kgen.ir.stencils import Staged, Tap
 from kgen.lower.divisions import Divisions, Gpu
+from kgen.lower.guards import guarded_once, with_range_test
 from kgen.lower.nest import (
     MAX_BATCH,
     Field,
@@ -48,6 +50,29 @@ def narrow(
 ) -> dict[Node, Node]:
     """Maps each node to its narrow form. `place` gives that of a position, in int32 or int64."""
     return rewrite(nest.stores, _Narrower(Ranges(nest.extents, scalars), place, gpu).change)
+
+
+def with_wrapping_sums(nest: Nest, ranges: Ranges) -> Nest:
+    """A running sum of which only the low 32 bits are used needs no more than those."""
+    whole = {
+        child.fold
+        for node in nest.nodes
+        if not (isinstance(node, Cast) and node.to.is_int and node.to.size <= INT32.size)
+        for child in node.children
+        if isinstance(child, Field)
+    }
+    wide = {
+        node.fold
+        for node in nest.nodes
+        if isinstance(node, Field) and node.dtype is INT64 and _fitting(ranges(node)) is INT64
+    }
+
+    def change(old: Node, node: Node) -> Node:
+        if isinstance(node, Fold) and node.running and node.is_builtin("sum") and old in wide - whole:
+            return replace(node, reducer=node.reducer.with_rules(lambda rule: cast(rule, INT32)))
+        return node
+
+    return nest.rewritten(change) if wide - whole else nest
 
 
 def _fitting(*spans: Range) -> DType:
@@ -120,7 +145,7 @@ class _Narrower:
                 return self._cast(old, node)
             case Apply():
                 assert isinstance(old, Apply)
-                return self._apply(old, node)
+                return self._simplified(old, self._apply(old, node))
             case Fold():
                 assert isinstance(old, Fold)
                 count = math.prod(self.ranges.extents[loop] for loop in old.loops)
@@ -139,6 +164,15 @@ class _Narrower:
             case Store() if node.buffer.dtype is FLOAT32:
                 return replace(node, value=self.divisions.stored(node.value, FLOAT32))
         return node
+
+    def _simplified(self, old: Apply, node: Node) -> Node:
+        if not (self.on_gpu and isinstance(node, Apply)):
+            return node
+        if is_call(node, "where"):
+            return guarded_once(node)
+        last = old.args[-1]
+        is_bound = is_call(old, "logical_and") and is_call(last, "less") and last.children[1].dtype is INT64
+        return with_range_test(node) if is_bound and self.ranges(last.children[1])[0] >= 0 else node
 
     def _cast(self, old: Node, node: Cast) -> Node:
         value, to, span = node.value, node.to, self.ranges(old.children[0])

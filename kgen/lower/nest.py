@@ -233,6 +233,8 @@ class Nest:
     stores: tuple[Node, ...]
     labels: Mapping[Node, str]
     cells: Cells | None = field(default=None, kw_only=True)
+    # Names for values that the spec does not name, in case they need one.
+    hints: Mapping[Node, str] = field(default_factory=dict, kw_only=True)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -328,8 +330,12 @@ class Nest:
         self, change: Callable[[Node, Node], Node], stop: Callable[[Node], bool] = lambda _: False
     ) -> "Nest":
         new = rewrite(self.stores, change, stop)
-        labels = {new[node]: label for node, label in self.labels.items() if node in new}
-        return replace(self, stores=tuple(new[store] for store in self.stores), labels=labels)
+        labels, hints = (renamed(names, new) for names in (self.labels, self.hints))
+        return replace(self, stores=tuple(new[store] for store in self.stores), labels=labels, hints=hints)
+
+
+def renamed(names: Mapping[Node, str], new: Mapping[Node, Node]) -> dict[Node, str]:
+    return {new[node]: name for node, name in names.items() if node in new}
 
 
 def where_of(access: Access) -> Position:

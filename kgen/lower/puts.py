@@ -70,7 +70,7 @@ def nest_of_writes(group: Writes, inliner: Inliner) -> Nest:
     parallel = tuple(loop for loop in inliner.loops(group.parallel) if loop not in last)
     writers = [loop for loop in inliner.loops(put.over) if loop in varying]
     if not stores or _are_distinct(indices, writers, inliner.ranges):
-        return Nest(extents, parallel, (), tuple(stores), inliner.labels)
+        return Nest(extents, parallel, (), tuple(stores), inliner.labels, hints=inliner.hints)
     batch = [loop for loop in parallel if loop in varying and loop not in writers]
     lengths = [inliner.shapes.sizes[axis] for axis in put.along]
     terms: list[Node] = [_counting(batch, extents, math.prod(lengths))] if batch else []

@@ -61,6 +61,8 @@ def plan_map(job: Job) -> list[Launch]:
         return launches
     if short and (across_short := _packing(job, short, inner)).cost / nest.points(short) < packing.cost:
         packing = across_short
+    if sharing := _sharing_indices(packing):
+        packing = _packing(job, [loop for loop in packing.unrolled if loop not in inner] + [sharing], inner)
     if store_lane and short and not is_aligned(packing) and (launches := plan_skewed_tile(job, store_lane)):
         return launches
     lane, loops = packing.lane, packing.walked
@@ -107,6 +109,20 @@ def _packing(job: Job, short: list[str], inner: list[str]) -> Packing:
     loops = tuple(sorted(walked, key=lambda loop: loop == lane))
     base = Packing(job, loops, lane, (*short, *inner), tuple(nest.accesses), records=True)
     return best_packing(base, ragged="edges")
+
+
+def _sharing_indices(packing: Packing) -> str | None:
+    """A short loop, such as the planes of an image, whose points all gather by the same indices."""
+    job, patched = packing.job, {patch.access for patch in packing.patches}
+    gathers = [
+        read.gather
+        for read in packing.accesses
+        if isinstance(read, Read) and read.gather and packing.lane in read.gather.axes and read not in patched
+    ]
+    room = min(job.target.unrolled_points // job.nest.points(packing.unrolled), job.target.short_loop)
+    short = (loop for loop in packing.walked[:-1] if job.nest.extents[loop] <= room)
+    shared = (loop for loop in short if not any(loop in gather.axes for gather in gathers))
+    return next(shared, None) if gathers and not job.is_small else None
 
 
 def _lane_steps(walk: Walk) -> Int:

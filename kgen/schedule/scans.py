@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kgen.dtypes import UINT32, UINT64
+from kgen.lower.narrow import with_wrapping_sums
 from kgen.lower.nest import Buffer
 from kgen.target import LINE_BYTES, PACK_BYTES
 from kgen.tile.job import Job, Step, ceil_div, in_position_order, power_below
@@ -70,7 +71,7 @@ class ColumnScan(Tiling):
 
 
 def plan_scan(job: Job) -> Step:
-    job = in_position_order(job)
+    job = in_position_order(job.with_nest(with_wrapping_sums(job.nest, job.ranges)))
     nest = job.nest
     assert nest.scans[0].running is not None
     row, state = job.in_order(nest.scans[0].running), state_bytes(job, nest.scans)

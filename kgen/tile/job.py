@@ -16,7 +16,7 @@ from kgen.lower.bounds import span_of, with_bounds
 from kgen.lower.divisions import Gpu
 from kgen.lower.loops import label_of
 from kgen.lower.narrow import narrow
-from kgen.lower.nest import Access, Buffer, Fold, Nest, Position, Read, Scalar, Store, where_of
+from kgen.lower.nest import Access, Buffer, Fold, Nest, Position, Read, Scalar, Store, renamed, where_of
 from kgen.lower.ranges import Ranges
 from kgen.target import Target
 from kgen.tile.kernel import Kernel, Tiling
@@ -205,7 +205,8 @@ class Job:
             resident=resident,
             index=self.index,
             stores=stores,
-            labels=tuple({new[node]: label for node, label in nest.labels.items() if node in new}.items()),
+            labels=tuple(renamed(nest.labels, new).items()),
+            hints=tuple(item for item in renamed(nest.hints, new).items() if item[0].children),
             parallel=nest.parallel,
             row=nest.row,
             serial=tuple(sorted(own.items(), key=lambda item: order.index(item[0]))),
@@ -231,6 +232,7 @@ class Job:
     def _generalised(self, tiling: Tiling, unrolled: Iterable[str]) -> dict[Node, Node]:
         nest = self.nest
         owners = {access.at: access.buffer.name.split()[0] for access in reversed(nest.accesses)}
+        places = {read.at: nest.hints[read] for read in nest.accesses if read in nest.hints}
         in_runs = {
             (where_of(part.access), loop)
             for part in parts_of(tiling)
@@ -246,7 +248,10 @@ class Job:
         }
 
         def address(at: Position) -> Node:
-            owner = owners.get(at, "index")
+            hint = nest.labels.get(at) or nest.hints.get(at)
+            owner = owners.get(at) or hint or "index"
+            if hint and at not in owners and not at.axes:
+                return Address(self.index, self.number(hint, at.offset), ())
             is_fixed = at not in owners and bool(at.axes) and at.axes <= self.fixed_loops
 
             def number(label: str, value: int, fixed: bool = False) -> Int:
@@ -265,7 +270,9 @@ class Job:
                 )
                 for loop, stride in sorted(at.strides, key=lambda term: (-abs(term[1]), term[0]))
             )
-            return Address(self.index, number("offset", at.offset, is_fixed or at in in_records), strides)
+            is_written = is_fixed or at in in_records
+            offset = at.offset if is_written else self.number(f"{places.get(at, owner)}_offset", at.offset)
+            return Address(self.index, offset, strides)
 
         packed = {p.loops[-1] for p in parts_of(tiling) if isinstance(p, Walk) and p.vector > 1}
         own = {*packed, *unrolled, *(nest.extents.keys() - nest.parallel)}

@@ -76,6 +76,7 @@ class Kernel:
     index: DType
     stores: tuple[Node, ...]
     labels: tuple[tuple[Node, str], ...]
+    hints: tuple[tuple[Node, str], ...]
     parallel: tuple[str, ...]
     row: tuple[str, ...]
     # The loops that a thread runs by itself. Those with a known extent are unrolled.

@@ -80,6 +80,7 @@ KGEN_EXTREMES(float, unsigned) KGEN_EXTREMES(double, unsigned long long)
 inline int __float2int_rz(float x) {
   return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x <= -0x1p31f ? -0x7fffffff - 1 : int(x);
 }
+inline unsigned saturate_byte(float x) { return x >= 255 ? 255 : x > 0 ? int(x) : 0; }
 inline float __double2float_rz(double x) {
   const float nearest = x;
   return fabs(double(nearest)) > fabs(x) ? __uint_as_float(__float_as_uint(nearest) - 1) : nearest;

@@ -6,10 +6,6 @@ __device__ inline Tile& tile_at(Shared& shared, int offset) {
   return *reinterpret_cast<Tile*>(shared.bytes + offset);
 }
 
-//: is_inside
-__device__ inline bool is_inside(int i, int size) { return uint32(i) < uint32(size); }
-__device__ inline bool is_inside(int64 i, int64 size) { return uint64(i) < uint64(size); }
-
 //: pad_edge
 // a a a | a b c d | d d d
 template <typename Index>

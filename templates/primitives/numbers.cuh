@@ -12,6 +12,11 @@ __device__ inline int64 wrapping_multiply(int64 a, int64 b) { return uint64(a) *
 __device__ inline float unfused_product(float a, float b) { return __fmul_rn(a, b); }
 __device__ inline double unfused_product(double a, double b) { return __dmul_rn(a, b); }
 
+//: is_inside
+// Whether 0 <= index < end, in one comparison. `end` is not negative.
+__device__ inline bool is_inside(int index, int end) { return uint32(index) < uint32(end); }
+__device__ inline bool is_inside(int64 index, int64 end) { return uint64(index) < uint64(end); }
+
 //: magnitude
 template <typename T>
 __device__ inline T magnitude(T x) { return x < 0 ? T(0 - uint64(x)) : x; }
@@ -143,6 +148,17 @@ __device__ inline float maximum(float a, float b) {
 }
 #endif
 
+//: saturate_byte
+#ifdef __CUDACC__
+// One instruction, which also takes over a `rintf` before it.
+__device__ inline uint32 saturate_byte(float x) {
+  uint32 byte;
+  asm("cvt.rzi.u8.f32 %0, %1;" : "=r"(byte) : "f"(x));
+  __builtin_assume(byte < 256);
+  return byte;
+}
+#endif
+
 //: saturate
 // Float to integer: toward zero, clamped to the type's range, and 0 for NaN.
 template <typename T, typename Float>
@@ -150,7 +166,9 @@ __device__ inline T saturate(Float x) {
   constexpr bool is_signed = T(-1) < T(0);
   constexpr T highest = ~0ULL >> (64 - 8 * sizeof(T) + is_signed);
   constexpr T lowest = is_signed ? ~highest : 0;
-  if constexpr (sizeof(Float) == 4 && highest <= 0x7fffffff) {
+  if constexpr (sizeof(Float) == 4 && highest == 255) {
+    return saturate_byte(x);
+  } else if constexpr (sizeof(Float) == 4 && highest <= 0x7fffffff) {
     return min(max(__float2int_rz(x), int(lowest)), int(highest));
   } else {
     return x != x ? 0 : x <= Float(lowest) ? lowest : x >= Float(highest) ? highest : T(x);

@@ -1,10 +1,5 @@
 // Rows whose lengths only the data tells.
 
-//: in_range
-// Whether 0 <= index < end, in one comparison. `end` is not negative.
-__device__ inline bool in_range(int index, int end) { return uint32(index) < uint32(end); }
-__device__ inline bool in_range(int64 index, int64 end) { return uint64(index) < uint64(end); }
-
 //: RowSteps
 template <typename Count>
 struct RowSteps {

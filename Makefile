@@ -19,7 +19,7 @@ bench:
 
 fuzz: .venv/dev
 	$(BIN)/pytest -q -n auto --hypothesis-profile long tests/test_random_specs.py tests/test_stock_ops.py \
-		tests/test_mutations.py tests/test_reach.py tests/test_cliffs.py
+		tests/test_mutations.py tests/test_reach.py tests/test_cliffs.py tests/test_docs.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -30,6 +30,7 @@ lint: .venv/dev
 generated: .venv/dev
 	rm -f generated/*.cu
 	for spec in specs/*.toml; do $(BIN)/kgen gen $$spec -o generated/$$(basename $$spec .toml).cu || exit; done
+	$(BIN)/kgen gen examples/edges.toml -o examples/edges.cu
 	$(BIN)/python -c "from kgen import ops; from kgen.api import documentation; print(documentation.stub(getattr(ops, n).spec for n in dir(ops)), end='')" > kgen/ops.pyi
 
 # The extra that suits the driver and the GPUs, if there are any. CUDA 13 cannot compile for those before 7.5.

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import kgen
 from kgen.cli.main import app
 from kgen.ir.functions import FUNCTIONS
-from tests.helpers import ROOT, STOCK
+from tests.helpers import ROOT, STOCK, only_in_long_runs
 
 PAGES = {page.stem: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
@@ -34,7 +34,11 @@ def programs():
 @pytest.mark.parametrize(
     "text",
     [
-        *(pytest.param(text, id=page) for page, text in blocks("toml")),
+        # The imaging page's have tests of their own.
+        *(
+            pytest.param(text, id=page, marks=[only_in_long_runs] * (page == "imaging"))
+            for page, text in blocks("toml")
+        ),
         *(pytest.param(path.read_text(), id=path.stem) for path in sorted(ROOT.glob("examples/*.toml"))),
     ],
 )

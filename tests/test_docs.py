@@ -104,7 +104,9 @@ def test_links_lead_somewhere():
         for file, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([\w./#-]+)\)", text)):
             target = folder / (file or f"{page}.md")
             assert target.exists(), f"{page} links to {file}"
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text("utf-8").lower()
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text(
+                "utf-8"
+            ).lower().replace("'", "")
 
 
 def test_the_table_of_ulps():

@@ -79,7 +79,7 @@ BUGS = {
     "an ignored mask": Bug(r"(total\w*) = [^;?]*\? ([^;]*) : \1;", r"\1 = \2;", call("channel_sum", image="int16[9, 2, 9, 16]", mask="bool[9, 2, 9]")),
     "a softmax that does not shift": Bug(r"(expf?\([^;]*) - [\w.\[\] *+]+\);", r"\1);", call("softmax", x="float32[2]")),
     "a variance without the gap between parts": Bug(r"both \? gap \* shift", "both ? 0 * shift", call("var", x="float16[3, 3, 71]")),
-    "a label one past the end": Bug(r"(is_inside\(\w+, (int64\()?size_k)", r"\1 + 1", call("cross_entropy", logits="float32[9, 1]", label="int8[9]")),
+    "a label one past the end": Bug(r"(is_inside\([^;,]+, (int64\()?size_k)", r"\1 + 1", call("cross_entropy", logits="float32[9, 1]", label="int8[9]")),
     "an overlapping pack stored twice": Bug(r"if \(\w+ \+ v < fresh\) continue;", "", call("sum", x="float16[3, 1, 9, 17]", axis=(2, 0))),
     "an unstable sort": Bug(r"uint32\(index\) << 1", "uint32(index ^ 1) << 1", call("top_k", x="float32[199]")),
     "a member's best keys left out": Bug(r"apart < MEMBERS; apart", "2 * apart < MEMBERS; apart", call("top_k", x="float32[9, 40]", count=3)),

@@ -186,6 +186,14 @@ class Target:
     ring_stages: int = 6
     # The copy engine gathers windows if their channels come in runs of this many bytes.
     window_bytes: int = 64
+    # Windows slide over a tile in shared memory if that has at most this many channels, and if that is
+    # estimated to take less than this many times as long as gathering them.
+    staged_channels: int = 256
+    sliding_loss: float = 1.1
+    # Multiply-adds in a cycle of such a kernel and of a stencil, and its cycles for each place beside those.
+    sliding_rate: float = 700
+    stencil_rate: float = 50
+    sliding_cycles: float = 1.6
     # Results wait in registers if a tile has this many, and the tiles make more than this many waves.
     held_results: int = 128 * 128
     held_waves: int = 1

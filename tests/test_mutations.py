@@ -10,6 +10,7 @@ import pytest
 
 import kgen
 from kgen.verify.check import EXAMPLES, Checker
+from kgen.verify.drawing import SLIDES
 from kgen.verify.views import View
 from tests.helpers import default_draws, only_in_long_runs
 from tests.named_calls import NamedCall, call
@@ -130,6 +131,10 @@ BUGS = {
     "a claim that meets another place": Bug(r"seen > base && seen - base <= most", "seen > base", call(OWN["put_rows"], x="float32[900, 1]", place="int32[100]", v="float32[100, 1]")),
     "a skipped pack that had something in it": Bug(r"\(k_stop \+ \d+\) /", "k_stop /", call(OWN["padded_sum"], x="float32[20, 1500]", start="int32[20]")),
     "a row left out of its tile's columns": Bug(r"row = first_row \+ threadIdx.x;", "row = first_row + threadIdx.x + 1;", call(OWN["later_neighbours"], a="float32[70]", b="float32[200]")),
+    "a tile that is staged over its readers": Bug(r"__syncthreads\(\);(\s+\}\s+\}\s*)$", r"\1", call(OWN["planes"], x="float16[9, 3, 9, 64]", k="float16[8, 3, 3, 3]", target=SLIDES | {"multiprocessors": 1, "block_shared_bytes": 16384})),
+    "a padded channel that is not zero": Bug(r"present \? (x_loaded\S+) : float16\{\}", r"\1", call(OWN["planes"], x="float16[2, 3, 9, 32]", k="float16[12, 3, 3, 3]", target=SLIDES)),
+    "windows that forget their margin": Bug(r"at\(MARGIN \+ ", "at(", call(OWN["planes"], x="float16[2, 3, 9, 32]", k="float16[12, 3, 3, 3]", target=SLIDES)),
+    "a fragment from the wrong neighbour": Bug(r"r \+ Line::DILATION", "r + 1", call(OWN["valid_volume"], x="float16[8, 3, 7, 20]", k="float16[8, 8, 2, 3, 3]", target=SLIDES)),
     "a bool taken for its byte": Bug(r"\] != 0", "] % 2 != 0", call("sum", x="bool[3, 70]", axis=1)),
     "a pair that is left on the stack": Bug(r"row_top > 0", "row_top > 1", call("sum", x="float32[1000]", cpu=True)),
     "a scan that forgets earlier pairs": Bug(r"= before_total\[top - 1\]", "= before_total[0]", call("cumsum", x="float32[100]", cpu=True)),

@@ -8,10 +8,12 @@ from itertools import product
 import pytest
 
 import kgen
+from kgen.verify.drawing import SLIDES
 from kgen.verify.views import View
 from tests.branches import watching
 from tests.helpers import ROOT, STOCK, default_draws, formula, only_in_long_runs
 from tests.named_calls import NamedCall, call
+from tests.sliding_specs import SLIDING
 from tests.window_specs import WINDOWS
 
 OWN = {
@@ -55,6 +57,7 @@ OWN = {
     "two_channels": formula("x - max(x, over=k)", "float32[k, c]", x="float32[k, c]", sizes={"c": 2}),
     "window": formula("sum(x.at(i=i + r - 1, outside=0) * x.at(j=j + 1, outside=1), over=r)", "float32[i, j]", x="float32[i, j]", sizes={"r": 3}),
     **WINDOWS,
+    **SLIDING,
 }  # fmt: skip
 OPS = {name: getattr(kgen.ops, name) for name in STOCK} | OWN
 
@@ -159,6 +162,13 @@ CALLS = [
     call(OWN["put_rows"], x="float32[20, 4]", place="int32[100]", v="float32[100, 4]"),
     call(OWN["put_rows"], x="float32[900, 1]", place="int32[100]", v="float32[100, 1]"),
     call(OWN["put_rows"], x="float32[9, 3]", place="int32[20]", v="float32[20, 3]", cpu=True),
+    call(OWN["planes"], x="float32[2, 16, 5, 16]", k="float32[8, 16, 3, 3]", target=SLIDES | {"block_shared_bytes": 16384}),
+    call(OWN["narrow_groups"], x="bfloat16[2, 8, 32, 16]", k="bfloat16[8, 4, 3, 3, 2]", bias="bfloat16[32]", target=SLIDES),
+    call(OWN["valid_volume"], x="bfloat16[4, 3, 7, 11]", k="bfloat16[12, 4, 2, 3, 3]", target=SLIDES | {"block_shared_bytes": 16384}),
+    call(OWN["strided_signal"], x="float16[600, 24]", k="float16[5, 24, 8]", target=SLIDES | {"index_limit": 0}),
+    call(OWN["planes"], x="float16[2, 33, 3, 32]", k="float16[12, 33, 3, 3]", target=SLIDES | {"block_shared_bytes": 16384}),
+    call(OWN["narrow_groups"], x="float16[2, 5, 32, 12]", k="float16[3, 8, 3, 3, 4]", bias="float16[24]", target=SLIDES | {"multiprocessors": 1}),
+    call(OWN["strided_signal"], x="float32[600, 4]", k="float32[5, 4, 8]", target=SLIDES | {"multiprocessors": 1}),
     call(OWN["blur"], x="float32[9, 24]", taps="float32[5]", target={"staging_cost": 1000, "patch_registers": 256}),
     call(OWN["blur"], x="uint8[12, 37]", taps="float32[7]", target={"staging_cost": 0, "narrow_window": 2}),
     call(OWN["blur"], x="float16[5, 3]", taps="float32[7]", views={"x": View(order=(1, 0))}, target={"index_limit": 0, "window_reuse": 1}),

@@ -28,6 +28,7 @@ _FILES = (
     "halos",
     "tensor_cores",
     "products",
+    "windows",
     "masks",
     "pairs",
     "tallies",

@@ -56,6 +56,11 @@ PRODUCT_LOCALS = """
     stretch ticket_lap was_partial end_row group_start group_stop group_tiles held_end_row is_ordered
     of_group strip
 """
+WINDOW_PRODUCT_LOCALS = """
+    channel column column_chunk column_part first_column first_group first_layer first_line group group_part
+    in_chunk layer line own_column own_group pack place present row_part run_chunk strip sum sums task term
+    totals values wanted warp warp_column warp_group warp_place
+"""
 TALLY_LOCALS = "ahead end owner part_cells rest slice threaded vector_exp"
 PAIRS_LOCALS = """
     c column depth end_column end_term first_column first_place first_row first_term leaders padding pairs

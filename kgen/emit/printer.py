@@ -22,6 +22,7 @@ from kgen.emit.names import (
     STENCIL_LOOPS_LOCALS,
     TALLY_LOCALS,
     TEAM_LOCALS,
+    WINDOW_PRODUCT_LOCALS,
     Names,
 )
 from kgen.emit.spelling import (
@@ -50,6 +51,7 @@ from kgen.schedule.scans import ColumnScan
 from kgen.schedule.stencil_loops import StencilLoops
 from kgen.schedule.stencils import Stencil
 from kgen.schedule.tallies import Tally, TallyLoops
+from kgen.schedule.window_products import WindowProduct
 from kgen.tile.kernel import Kernel
 from kgen.tile.operands import Operand
 from kgen.tile.walks import Address, Int
@@ -60,6 +62,7 @@ _LONGEST = 56
 _NAMED = re.compile(r"(?:\w+\.)?([A-Za-z]\w*?)_?")
 _LOCALS: dict[type, str] = {
     Contract: PRODUCT_LOCALS,
+    WindowProduct: WINDOW_PRODUCT_LOCALS,
     Tally: TALLY_LOCALS,
     TallyLoops: TALLY_LOCALS,
     Loops: LOOPS_LOCALS,

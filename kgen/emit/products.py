@@ -120,7 +120,7 @@ def _affine(scope: Scope, loop: str | None, stride: Int, offset: Int) -> str:
     return str(scope.address(at))
 
 
-def _declaration(member: Member) -> str:
+def declaration(member: Member) -> str:
     def spelt(argument: DType | Named | int) -> str:
         if isinstance(argument, DType):
             return c_type(argument)
@@ -174,7 +174,7 @@ def describe_product(scope: Scope, tiling: Contract) -> dict[str, Any]:
         step = f"if ({counts}) " * bool(total.where) + f"sum = multiply_add({factors[0]}, {factors[1]}, sum);"
         redone.append({"sums": own, "term": f"{slowly.text()}\n{step}"})
     return {
-        "members": [_declaration(member) for member in tiling.shared],
+        "members": [declaration(member) for member in tiling.shared],
         "sides": sides,
         "mapped": [s for s in staged if s.operand.loading == "tensor_map"],
         "copied": [s for s in staged if s.operand.loading == "async"],

@@ -29,6 +29,7 @@ from kgen.emit.stencil_loops import describe_stencil_loops
 from kgen.emit.stencils import describe_stencil
 from kgen.emit.tallies import describe_settle, describe_tally, describe_tally_loops
 from kgen.emit.transposes import describe_skewed_tile, describe_tile
+from kgen.emit.window_products import describe_window_product
 from kgen.lang.program import BoundSpec
 from kgen.resources import TEMPLATES
 from kgen.runtime import cache as disk
@@ -47,6 +48,7 @@ from kgen.schedule.stencil_loops import StencilLoops
 from kgen.schedule.stencils import Stencil
 from kgen.schedule.tallies import Settle, Tally, TallyLoops
 from kgen.schedule.transposes import SkewedTile, Tile
+from kgen.schedule.window_products import WindowProduct
 from kgen.target import PACK_BYTES
 from kgen.tile.kernel import BINS, CELLS, COUNTERS, KEYS, PARTIALS, QUEUE, TALLIES, Kernel
 from kgen.tile.walks import Patch, parts_of
@@ -67,6 +69,7 @@ _SKELETONS: dict[type, tuple[str, Any]] = {
     TeamTop: ("top.cu.j2", describe_top),
     Select: ("select.cu.j2", describe_select),
     Contract: ("product.cu.j2", describe_product),
+    WindowProduct: ("window_product.cu.j2", describe_window_product),
     PairTiles: ("pairs.cu.j2", describe_pairs),
     LastWins: ("last_wins.cu.j2", describe_last_wins),
     Claim: ("claim.cu.j2", describe_claim),

@@ -273,14 +273,14 @@ def _product(nest: Nest, shape: _Shape, found: dict[Fold, tuple[Node, Node]], re
         (_factor(nest, a, sides[0], depth), _factor(nest, b, sides[1], depth)) for a, b in found.values()
     ]
     # The first product's factors say in which order all of them number their loops.
-    rows, columns = (_outermost_first(factor.free, factor.lead) for factor in pairs[0])
+    rows, columns = (outermost_first(factor.free, factor.lead) for factor in pairs[0])
     deepest = min(pairs[0], key=lambda factor: factor.contiguous not in depth)
     fields = {node.fold: node for node in nest.nodes if isinstance(node, Field)}
     return Product(
         totals=tuple(fields[fold] for fold in found),
         pairs=tuple((replace(a, free=rows), replace(b, free=columns)) for a, b in pairs),
         batch=tuple(loop for loop in loops if loop not in rows + columns),
-        depth=_outermost_first(depth, deepest.lead),
+        depth=outermost_first(depth, deepest.lead),
         reduced=reduced,
         tests=tuple(test for test in _tests(first) if all(test in _tests(fold) for fold in found)),
         unapplied=tuple(_unapplied(first)),
@@ -299,6 +299,6 @@ def _factor(nest: Nest, value: Node, free: tuple[str, ...], depth: tuple[str, ..
     return Factor(value, free, lead, contiguous, depth)
 
 
-def _outermost_first(loops: tuple[str, ...], read: Read | None) -> tuple[str, ...]:
+def outermost_first(loops: tuple[str, ...], read: Read | None) -> tuple[str, ...]:
     strides = dict(where_of(read).strides) if read else {}
     return tuple(sorted(loops, key=lambda loop: (loop in strides, -abs(strides.get(loop, 0)))))

@@ -6,10 +6,10 @@
 Padding `f(x)` along `h` is the same as padding `x`, if `f` neither shifts along `h` nor uses the index.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from kgen.dtypes import BOOL, INT64
+from kgen.dtypes import BOOL, FLOAT32, INT64
 from kgen.ir.nodes import At, Index, Node, Reduce, RowOp, is_call, walk
 from kgen.ir.ranges import within
 from kgen.ir.stencils import FILL, Shift, shift, unshifted
@@ -149,7 +149,7 @@ class Shifts:
             is_slid = costs.shapes.spanning(over) <= slid - read.children[0].axes
             return is_slid and 1 < costs.size(over) <= target.exchanged_points
         if not isinstance(node, Reduce) or (
-            is_plain_product(node) and is_tiled(costs, node) and not target.is_cpu
+            is_plain_product(node) and not target.is_cpu and self._suits_tensor_cores(node)
         ):
             return False
         # One that is repeated inside this one's loops would need other loops of the same name.
@@ -162,6 +162,30 @@ class Shifts:
         return whole <= (target.window_channels if slid & over else target.short_loop) and (
             0 < costs.size(over | node.axes & slid) <= target.window_points
         )
+
+    def _suits_tensor_cores(self, product: Reduce) -> bool:
+        """Whether it fills tiles, or its windows overlap and tensor cores that slide them beat the lanes."""
+        costs, target, over = self.costs, self.costs.target, {*product.over}
+        if is_tiled(costs, product):
+            return True
+        depth, wide = costs.size(over), sum(costs.widths.holders(arg)[0].size > 2 for arg in product.args)
+        is_able = "warps" in target.engines and (target.fast_tensor_cores or not wide)
+        if not is_able or product.dtype is not FLOAT32 or product.where or depth < target.product_depth:
+            return False
+        for windows, weights in (product.args, product.args[::-1]):
+            reads = walk([windows], lambda node: isinstance(node, At | RowOp))
+            moves = (move for read in reads for move in self.moves.get(read, {}).values())
+            if any(self._overlaps(move, over) for move in moves):
+                columns = costs.size(weights.axes - windows.axes - over)
+                filled = (columns + -columns % 8) * depth * max(3 * wide, 1) / target.sliding_rate
+                tensor_cores = target.sliding_cycles * (2 if wide else 1) + filled
+                return columns > 1 and tensor_cores < columns * depth / target.stencil_rate
+        return False
+
+    def _overlaps(self, move: Move, over: Collection[str]) -> bool:
+        steps = [step for axis, step in move.index.steps if axis not in over]
+        taps = (axis for axis, _ in move.index.steps if axis in over)
+        return len(steps) == 1 and self.costs.size(taps) > steps[0]
 
 
 def _is_linear(node: Node) -> bool:

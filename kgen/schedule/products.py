@@ -18,11 +18,13 @@ from kgen.lower.products import (
 )
 from kgen.lower.splits import split_depth, split_fold, split_row, storing_fold
 from kgen.schedule.contract import plan_contract
+from kgen.schedule.window_products import plan_window_product
 from kgen.tile.costs import cycles, least_cycles, with_passes
 from kgen.tile.engines import Option, asked_side, options
 from kgen.tile.factors import Source
 from kgen.tile.job import Job, Step
 from kgen.tile.methods import Method, methods
+from kgen.tile.window_costs import best_window_tiles
 
 # Results that are stored along the rows cross shared memory one by one, and cannot be held.
 _TURNED_COST = 1.1
@@ -93,6 +95,9 @@ def plan_products(job: Job, tag: str) -> Work | None:
     if not (product := tileable_product(job)):
         return None
     choice = _choose(job, product, tag)
+    most = job.target.sliding_loss * choice.cycles if choice else math.inf
+    if _is_single(product) and (sliding := best_window_tiles(job, product, most)):
+        return [plan_window_product(sliding)]
     apart = None if _is_single(product) else _cycles_apart(job, product, tag)
     shares = product.reduced or any(len(product.factors(side)) < len(product.totals) for side in range(2))
     loss = job.target.fused_product_loss if shares else job.target.unrelated_product_loss

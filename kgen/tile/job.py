@@ -67,6 +67,8 @@ class Job:
     fixed_stride: int = 1
     # So are the short strides along these loops, and any index that is made of these alone.
     fixed_loops: frozenset[str] = frozenset()
+    # So are the indices of these loops' windows, such as `2 * p + r - 3`.
+    window_loops: frozenset[str] = frozenset()
     values: dict[Arg, int] = field(default_factory=dict)
     # Each of the nest's nodes, as the kernel has it.
     generalised: Mapping[Node, Node] = field(default_factory=dict)
@@ -231,7 +233,10 @@ class Job:
 
     def _generalised(self, tiling: Tiling, unrolled: Iterable[str]) -> dict[Node, Node]:
         nest = self.nest
-        owners = {access.at: access.buffer.name.split()[0] for access in reversed(nest.accesses)}
+        # A tiling may have worked values out from the nest's, such as the bounds of its mask.
+        derived = [part for part in parts_of(tiling) if isinstance(part, Node)]
+        staged = [node for node in walk(derived) if isinstance(node, Read)] if self.window_loops else []
+        owners = {access.at: access.buffer.name.split()[0] for access in reversed(nest.accesses + staged)}
         places = {read.at: nest.hints[read] for read in nest.accesses if read in nest.hints}
         in_runs = {
             (where_of(part.access), loop)
@@ -252,7 +257,7 @@ class Job:
             owner = owners.get(at) or hint or "index"
             if hint and at not in owners and not at.axes:
                 return Address(self.index, self.number(hint, at.offset), ())
-            is_fixed = at not in owners and bool(at.axes) and at.axes <= self.fixed_loops
+            is_fixed = at not in owners and bool(at.axes) and at.axes <= self.fixed_loops | self.window_loops
 
             def number(label: str, value: int, fixed: bool = False) -> Int:
                 return value if fixed else self.number(f"{owner}_{label}", value)
@@ -264,6 +269,7 @@ class Job:
                         f"{label_of(loop)}_stride",
                         stride,
                         (at, loop) in in_runs
+                        or (is_fixed and loop in self.window_loops)
                         or abs(stride)
                         <= (self.target.window_points if loop in self.fixed_loops else self.fixed_stride),
                     ),
@@ -277,8 +283,6 @@ class Job:
         packed = {p.loops[-1] for p in parts_of(tiling) if isinstance(p, Walk) and p.vector > 1}
         own = {*packed, *unrolled, *(nest.extents.keys() - nest.parallel)}
         gpu = None if self.target.is_cpu else Gpu(own, self.target.fast_float64)
-        # A tiling may have worked values out from the nest's, such as the bounds of its mask.
-        derived = (part for part in parts_of(tiling) if isinstance(part, Node))
         return narrow(replace(nest, stores=(*nest.stores, *derived)), self.scalars, address, gpu)
 
 

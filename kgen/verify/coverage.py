@@ -20,6 +20,7 @@ from kgen.schedule.stencil_loops import StencilLoops
 from kgen.schedule.stencils import Stencil
 from kgen.schedule.tallies import Tally, TallyLoops
 from kgen.schedule.transposes import SkewedTile
+from kgen.schedule.window_products import WindowProduct
 from kgen.tile.combining import InGroups
 from kgen.tile.job import Launch
 from kgen.tile.kernel import Kernel
@@ -58,6 +59,8 @@ PATHS = (
     "stages in registers", "stages in tiles", "padded stages", "sibling stages", "reused tiles",
     "wide windows", "rolled windows", "byte pairs", "strided windows", "interior tiles",
     "stages in the cache", "flat lines", "extrema in bytes",
+    "sliding windows", "sliding parts", "taps as channels", "padded channels", "planes in packs",
+    "copied chunks", "layers in passes", "groups in a block", "groups in a task", "results from registers",
     "last wins in a block", "claims in a table", "claims in a hash table", "writes in order", "in place",
     "packed loads", "packed stores", "unaligned loads", "peeled heads", "edges", "overlapping packs",
 )  # fmt: skip
@@ -144,6 +147,8 @@ def paths(kernel: Kernel) -> Iterator[str]:
         yield from _stencil_paths(tiling)
     elif isinstance(tiling, StencilLoops):
         yield from _stencil_loop_paths(tiling)
+    elif isinstance(tiling, WindowProduct):
+        yield from _sliding_paths(tiling)
     elif isinstance(tiling, PairTiles):
         yield f"{'ranked' if tiling.order else 'reduced' if tiling.sweeps else 'stored'} pairs"
         yield f"{'deep' if tiling.depth else 'shallow'} pairs"
@@ -254,6 +259,22 @@ def _stencil_loop_paths(tiling: StencilLoops) -> Iterator[str]:
         "reused tiles": tiling.bytes < sum(tile.bytes for tile in tiling.tiles),
         "rolled windows": any(phase.wide for phase in phases),
         "extrema in bytes": any(phase.in_bytes for phase in phases),
+    }
+    yield from (form for form, present in forms.items() if present)
+
+
+def _sliding_paths(tiling: WindowProduct) -> Iterator[str]:
+    forms = {
+        "sliding windows": True,
+        "sliding parts": tiling.method.products > 1,
+        "taps as channels": len(tiling.channels.loops) > 1,
+        "padded channels": tiling.channels.count != 8 * tiling.weights.share.layers,
+        "planes in packs": tiling.windows.points > 1,
+        "copied chunks": tiling.windows.is_async,
+        "layers in passes": tiling.passes > 1,
+        "groups in a block": tiling.kept.groups > 1,
+        "groups in a task": tiling.kept.task_groups > 1,
+        "results from registers": not tiling.crosses,
     }
     yield from (form for form, present in forms.items() if present)
 

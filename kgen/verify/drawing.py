@@ -96,7 +96,11 @@ TOY = {
     "masked_taps": 3,
     "seam_bytes": 0,
     "threaded_points": 512,
+    "sliding_loss": 0,
+    "stencil_rate": 1e9,
 }
+# Windows slide over a tile on tensor cores wherever they can.
+SLIDES = {"sliding_loss": 1e9, "stencil_rate": 1e-9}
 _TOY_EXTRAS: tuple[Mapping[str, Any], ...] = (
     {"index_limit": 0},
     {"narrow_window": 2, "unrolled_window": 4, "staging_cost": 0, "fused_stages": 3},
@@ -204,6 +208,7 @@ class Drawer:
         if self.has_product:
             toy["engines"] = (self.choose.pick([*get_args(Engine), "warpgroups"]),)
             toy["multiprocessors"] = self.choose.pick([2, 2, 2, 132])
+            toy |= SLIDES if toy["engines"] == ("warps",) else {}
         return toy
 
     def schedule(self) -> Schedule:

@@ -72,6 +72,15 @@ inline void mma(Sum* sums, const unsigned (&a)[4], unsigned b0, unsigned b1, int
   kgen::Product product{sums, 4, true, {kgen_element<A>(), kgen_element<B>()}, {a[0], a[1], a[2], a[3], b0, b1}};
   kgen::kgen_mma(&product, line);
 }
+inline void load_two_matrices(unsigned (&words)[2], const void* row, int line = __builtin_LINE()) {
+  unsigned four[4];
+  load_matrices<false>(four, row, line);
+  memcpy(words, four, sizeof words);
+}
+template <typename T>
+inline void shallow_mma(float* sums, const unsigned (&a)[2], unsigned b, int line = __builtin_LINE()) {
+  mma<T, T>(sums, {a[0], a[1], 0, 0}, b, 0, line);
+}
 inline void double_mma(double* sums, double a0, double a1, double b, int line = __builtin_LINE()) {
   kgen::DoubleProduct product{sums, {a0, a1}, b};
   kgen::kgen_double_mma(&product, line);

@@ -66,6 +66,9 @@ class Target:
     unrolled_points: int = 64
     # The most registers that a thread's loads may fill at once.
     pack_registers: int = 80
+    # The most loads of a pack at coordinates that are floats, and the most if a row of them can slant.
+    sampled_loads: int = 64
+    slanted_loads: int = 16
     # What a thread asks for before it waits. Memory is busy at about 32 KB a multiprocessor.
     map_bytes: int = 16
     reduce_bytes: int = 64

@@ -234,7 +234,7 @@ class Inliner:
             index, size = self.lower(expression, bindings), self._scalar(Size(INT64, axis))
             if node.outside not in ("reflect", "symmetric", "wrap"):
                 index = self._near(index, size, axis)
-            self._hinted(index, f"at_{_word(axis)}")
+            self._hinted(index, _word(axis) if isinstance(index, Position) else f"at_{_word(axis)}")
             low, high = self.ranges(index)
             checks = [apply("greater_equal", BOOL, index, constant(0))] * (low < 0)
             checks += [apply("less", BOOL, index, size)] * (high >= self.shapes.sizes[axis])
@@ -298,6 +298,7 @@ class Inliner:
             index = integer("abs", index)
         else:
             index = integer("maximum", index, integer("invert", index))
+        self._hinted(index, f"folded_{axis}")
         return integer("minimum", index, integer("subtract", mirror, index))
 
     def _unravelled(self, index: Node, axis: str) -> tuple[Node, ...]:

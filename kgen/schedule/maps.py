@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from kgen.lower.loops import label_of
-from kgen.lower.nest import Read, Store, where_of
+from kgen.lower.nest import Access, Read, Store, where_of
 from kgen.schedule.transposes import is_aligned, plan_skewed_tile, plan_transpose
 from kgen.tile.job import (
     Job,
@@ -16,6 +16,7 @@ from kgen.tile.job import (
 )
 from kgen.tile.kernel import Tiling
 from kgen.tile.packing import Packing, best_packing, fastest, short_loops, unrolled_inner_loops
+from kgen.tile.samples import loop_sharing_samples, most_sampled_points
 from kgen.tile.walks import Int, Walk
 
 _MOST_UNROLL = 8
@@ -61,7 +62,7 @@ def plan_map(job: Job) -> list[Launch]:
         return launches
     if short and (across_short := _packing(job, short, inner)).cost / nest.points(short) < packing.cost:
         packing = across_short
-    if sharing := _sharing_indices(packing):
+    if sharing := loop_sharing_samples(packing):
         packing = _packing(job, [loop for loop in packing.unrolled if loop not in inner] + [sharing], inner)
     if store_lane and short and not is_aligned(packing) and (launches := plan_skewed_tile(job, store_lane)):
         return launches
@@ -92,13 +93,13 @@ def plan_map(job: Job) -> list[Launch]:
 def lane_of_map(job: Job, walked: list[str]) -> str | None:
     """Lanes follow the stores, which suffer more from being scattered than loads do."""
 
-    def has_runs(store: Store) -> bool:
-        """Where the data chooses along the contiguous axis, no loop keeps a put's writes together."""
-        lane = fastest(job, store, job.nest.parallel)
-        return not store.gather or abs(where_of(store).stride(lane or "")) <= job.target.short_loop
+    def has_runs(access: Access) -> bool:
+        """Where a gather chooses along the contiguous axis, no other loop keeps its elements together."""
+        lane = fastest(job, access, job.nest.parallel)
+        return not access.gather or abs(where_of(access).stride(lane or "")) <= job.target.short_loop
 
-    stores = [access for access in job.major if isinstance(access, Store) and has_runs(access)]
-    accesses = (*stores, *(a for a in job.major if isinstance(a, Read)), *job.nest.accesses)
+    stores, reads = ([a for a in job.major if isinstance(a, kind)] for kind in (Store, Read))
+    accesses = (*filter(has_runs, (*stores, *reads, *job.nest.accesses)), *reads, *job.nest.accesses)
     return next(filter(None, (fastest(job, access, walked) for access in accesses)), None)
 
 
@@ -108,21 +109,7 @@ def _packing(job: Job, short: list[str], inner: list[str]) -> Packing:
     lane = lane_of_map(job, walked)
     loops = tuple(sorted(walked, key=lambda loop: loop == lane))
     base = Packing(job, loops, lane, (*short, *inner), tuple(nest.accesses), records=True)
-    return best_packing(base, ragged="edges")
-
-
-def _sharing_indices(packing: Packing) -> str | None:
-    """A short loop, such as the planes of an image, whose points all gather by the same indices."""
-    job, patched = packing.job, {patch.access for patch in packing.patches}
-    gathers = [
-        read.gather
-        for read in packing.accesses
-        if isinstance(read, Read) and read.gather and packing.lane in read.gather.axes and read not in patched
-    ]
-    room = min(job.target.unrolled_points // job.nest.points(packing.unrolled), job.target.short_loop)
-    short = (loop for loop in packing.walked[:-1] if job.nest.extents[loop] <= room)
-    shared = (loop for loop in short if not any(loop in gather.axes for gather in gathers))
-    return next(shared, None) if gathers and not job.is_small else None
+    return best_packing(base, ragged="edges", most=most_sampled_points(base))
 
 
 def _lane_steps(walk: Walk) -> Int:

@@ -138,10 +138,15 @@ def _across(base: Packing, row: list[str], state: int) -> Step:
     packs = replace(job.walk(row, "steps"), patches=results.patches, unroll=unroll)
     tiling, steps = ColumnScan(replace(results, patches=()), packs), job.value(results.count)
     # Given enough rows, a thread alone keeps up with a team, except with packs of one word.
-    fills = steps >= target.serial_scans and _pack_bytes(packing) != WORD
+    # It makes one sweep, so with half as many rows it has the registers to ask for twice as much.
+    can_deepen = _pack_bytes(packing) == PACK_BYTES and 2 * unroll <= min(_MOST_UNROLL, nest.points(row))
+    deepens = can_deepen and target.serial_scans // 2 <= steps < target.serial_scans
+    fills = deepens or (steps >= target.serial_scans and _pack_bytes(packing) != WORD)
     if base.lane and room and not fills and nest.points(row) > max(_SHORT_ROW, unroll):
         return _across_in_teams(packing, tiling, threads, state)
-    threads = job.schedule.threads or max(target.threads // 2, WARP)
+    if deepens:
+        tiling = replace(tiling, packs=replace(packs, unroll=2 * unroll))
+    threads = job.schedule.threads or max(target.threads // (4 if deepens else 2), WARP)
     return job.launches(
         tiling,
         blocks=ceil_div(steps, threads),

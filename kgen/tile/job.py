@@ -266,7 +266,7 @@ class Job:
                 (
                     loop,
                     number(
-                        f"{label_of(loop)}_stride",
+                        f"{label_of(loop)}_stride" if at in owners else f"per_{label_of(loop)}",
                         stride,
                         (at, loop) in in_runs
                         or (is_fixed and loop in self.window_loops)

@@ -13,6 +13,7 @@ COMMANDS = {
     "calls": ("table", "compare_calls", []),
     "sweep": ("sweep", "run", ["cases", "peers", "output"]),
     "cliffs": ("cliffs", "run", ["families", "cases", "only", "peers", "seconds"]),
+    "imaging": ("imaging", "run", ["only"]),
     "mode": ("modes", "run", []),
     "products": ("products", "run", ["only", "peers"]),
     "shapes": ("products", "sweep", []),

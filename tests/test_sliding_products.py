@@ -13,6 +13,7 @@ from kgen.replays import inputs_of, listed, traced
 from kgen.target import Target, target_for
 from kgen.verify.devices import find_device
 from kgen.verify.trial import Trial
+from kgen.verify.views import View
 from tests.helpers import array, formula, plan, tiling_of, whole_numbers
 from tests.random_slides import SLIDING_TOY, random_convolution
 from tests.sliding_specs import SLIDING
@@ -71,6 +72,12 @@ def test_taps_that_have_merged_with_channels_still_slide(device):
     case = Trial(inputs, {"stride": 2}, toy=SLIDING_TOY)
     assert tiling_of(ops.conv2d, case).sides[-1].slide.taps == 5
     assert_exact(device, ops.conv2d, case)
+
+
+@pytest.mark.parametrize("gap", [0, 3])
+def test_the_rows_of_a_narrow_matrix_are_no_windows(gap):
+    inputs = {"a": whole_numbers("float16", 40, 16), "b": whole_numbers("float16", 16, 8)}
+    assert not slides(ops.matmul, Trial(inputs, views={"b": View(padded=1, gap=gap)}, toy=SLIDING_TOY))
 
 
 def test_a_window_of_gathered_points(device):

@@ -57,9 +57,9 @@ PRODUCT_LOCALS = """
     of_group strip
 """
 WINDOW_PRODUCT_LOCALS = """
-    channel column column_chunk column_part first_column first_group first_layer first_line group group_part
-    in_chunk layer line own_column own_group pack place present row_part run_chunk strip sum sums task term
-    totals values wanted warp warp_column warp_group warp_place
+    across channel column column_chunk column_part down first_column first_group first_layer first_line group
+    group_part in_chunk layer line own_column own_group pack place present row_part run_chunk start strip sum
+    sums task term totals values wanted warp warp_column warp_group warp_place
 """
 TALLY_LOCALS = "ahead end owner part_cells rest slice threaded vector_exp"
 PAIRS_LOCALS = """

@@ -87,7 +87,7 @@ class Symbols:
 
     def __init__(self, kernel: Kernel, portable: bool) -> None:
         self.portable = portable
-        spared = TEAM_LOCALS if isinstance(kernel.tiling, Map | Plain | Stencil) else ""
+        spared = TEAM_LOCALS if isinstance(kernel.tiling, Map | Plain | Stencil | WindowProduct) else ""
         self.kernel, self.names = kernel, Names(_LOCALS.get(type(kernel.tiling), ""), spared)
         self.labels, self.hints = dict(kernel.labels), dict(kernel.hints)
         self.unroll = (

@@ -73,12 +73,13 @@ def with_taps_apart(nest: Nest, factor: Factor) -> Nest:
 
 
 def find_slides(nest: Nest, factor: Factor) -> list[Slide]:
-    """Those whose windows overlap."""
+    """Those whose windows overlap, as the rows of a plain matrix do not."""
     positions, possible = _positions(factor), []
     for place in factor.free:
         for tap in factor.depth:
             step, dilation = _ratio(positions, place, tap) or (0, 0)
-            if 0 < step <= _LONGEST_STEP and step < nest.extents[tap] and abs(dilation) <= _LONGEST_DILATION:
+            overlaps = 0 < step < nest.extents[tap] and abs(dilation) < nest.extents[place]
+            if overlaps and step <= _LONGEST_STEP and abs(dilation) <= _LONGEST_DILATION:
                 possible.append(
                     Slide(place, tap, int(nest.extents[tap]), int(step), int(abs(dilation)), dilation < 0)
                 )

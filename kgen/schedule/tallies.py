@@ -19,7 +19,7 @@ _MOST_UNROLL = 8
 _ENTRIES_PER_CELL = 4
 # A hot cell also has a word for the cell that holds it, and one for the last that wanted it.
 _TAG_BYTES = 8
-_CPU_PARTS, _AHEAD = 16, 32
+_CPU_PARTS, _AHEAD = 16, 192
 
 
 @dataclass(frozen=True)

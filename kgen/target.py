@@ -156,6 +156,8 @@ class Target:
     # The most stages in a row that share a kernel, and the shared memory of their smallest tiles.
     fused_stages: int = 8
     stencil_bytes: int = 48 * 1024
+    # The most results in a block's tile.
+    stencil_points: int = 2**16
     # A thread's patch of a stage takes at most these instructions and registers.
     patch_instructions: int = 3200
     patch_registers: int = 64

@@ -24,7 +24,7 @@ _TOYS = [
     {"narrow_window": 2, "unrolled_window": 3},
     {"fused_stages": 2},
     {"cached_tile_bytes": 512, "unrolled_window": 3, "lanes_across": 4},
-    {"cached_tile_bytes": 2**16},
+    {"cached_tile_bytes": 2**16, "stencil_points": 2**16},
     {"max_blocks": 2, "max_cluster": 2},
 ]
 _DTYPES = ["uint8", "int8", "int16", "int64", "bool", "float16", "bfloat16", "float32", "float32", "float64"]

@@ -15,6 +15,7 @@ from kgen.verify.views import View
 from tests.helpers import default_draws, only_in_long_runs
 from tests.named_calls import NamedCall, call
 from tests.test_reach import OWN
+from tests.window_specs import pipeline
 
 HALF = "[&](float x) { return x != x ? x : widen_float16(round_to_float16_pair(x, 0)); }"
 
@@ -31,6 +32,11 @@ class Bug:
     def is_caught(self, rounds=range(9)):
         return bool(re.search(self.pattern, self.call.source()) and self.call.problem(self.planted, rounds))
 
+
+WRAPPED = pipeline("float32", "h, w", y="sum(x.at(w=w + s - 2, outside='wrap'), over=s)")
+OPENING = call(OWN["opening"], x="uint8[20, 64]", target={"staging_cost": 0})
+HARRIS, DESPECKLE = call(OWN["harris"], x="float32[10, 22]"), call(OWN["despeckle"], x="uint8[7, 21, 3]")
+CPU_HARRIS = call(OWN["harris"], x="float32[10, 22]", target={"cached_tile_bytes": 2**16}, cpu=True)
 
 # A pattern in the source, what replaces it, and the call.
 BUGS = {
@@ -135,6 +141,23 @@ BUGS = {
     "a padded channel that is not zero": Bug(r"present \? (x_loaded\S+) : float16\{\}", r"\1", call(OWN["planes"], x="float16[2, 3, 9, 32]", k="float16[12, 3, 3, 3]", target=SLIDES)),
     "windows that forget their margin": Bug(r"at\(MARGIN \+ ", "at(", call(OWN["planes"], x="float16[2, 3, 9, 32]", k="float16[12, 3, 3, 3]", target=SLIDES)),
     "a fragment from the wrong neighbour": Bug(r"r \+ Line::DILATION", "r + 1", call(OWN["valid_volume"], x="float16[8, 3, 7, 20]", k="float16[8, 8, 2, 3, 3]", target=SLIDES)),
+    "an edge that repeats its neighbour": Bug(r"min\(i, size - 1\)", "min(i, size - 2)", HARRIS),
+    "a reflection that repeats its edge": Bug(r"i < 0 \? -i :", "i < 0 ? ~i :", call(OWN["blur"], x="float32[9, 24]", taps="float32[5]")),
+    "a halo that wraps to the last element": Bug(r"while \(i < 0\) i \+= size;", "if (i < 0) i = size - 1;", call(WRAPPED, x="float32[9, 24]")),
+    "a halo's first row taken for inside": Bug(r"sides\[d\].first < 0", "sides[d].first < -1", call(OWN["despeckle"], x="uint8[20, 160, 1]", target={"stencil_points": 64})),
+    "corners that are not padded": Bug(r"is_new &= e > d \|\|", "is_new &=", HARRIS),
+    "a halo that is not zeroed": Bug(r",\s+present\);", ", true);", call(OWN["filter"], x="float32[12, 16]", k="float32[3, 3]")),
+    "a halo that is read before it is whole": Bug(r"(await_copies<0>\(\);)\s+__syncthreads\(\);", r"\1", HARRIS),
+    "a stage that is not padded": Bug(r"if \(is_at_border\((?!x_)\w+_sides\)\)", "if (false)", HARRIS),
+    "padding that is read too soon": Bug(r"(\}\);)\s+__syncthreads\(\);", r"\1", HARRIS),
+    "a stage in the memory of one in use": Bug(r"\(shared, [1-9]\d*\)", "(shared, 0)", OPENING),
+    "a stage that overwrites one too soon": Bug(r"__syncthreads\(\);(\s+// Work out(?![^\n]*`y`))", r"\1", OPENING),
+    "a pair of the wrong bytes": Bug(r"j = i \+ apart", "j = i + apart - 1", OPENING),
+    "pairs that are parted in the wrong order": Bug(r"0x6240", "0x2640", OPENING),
+    "a median with an exchange the wrong way": Bug(r"(= )min(imum_of_pairs)?\(", r"\1max\2(", DESPECKLE),
+    "a line's last cell taken for inside": Bug(r"min\(size - start, length\)", "min(size - start + 1, length)", CPU_HARRIS),
+    "a line's last lanes that are dropped": Bug(r"rest == 0 \?", "rest < lanes ?", CPU_HARRIS),
+    "a stage in the cache over one in use": Bug(r"\(shared, [1-9]\d*\)", "(shared, 0)", CPU_HARRIS),
     "a bool taken for its byte": Bug(r"\] != 0", "] % 2 != 0", call("sum", x="bool[3, 70]", axis=1)),
     "a pair that is left on the stack": Bug(r"row_top > 0", "row_top > 1", call("sum", x="float32[1000]", cpu=True)),
     "a scan that forgets earlier pairs": Bug(r"= before_total\[top - 1\]", "= before_total[0]", call("cumsum", x="float32[100]", cpu=True)),

@@ -181,7 +181,7 @@ CALLS = [
     call(OWN["filter"], x="float32[6, 32]", k="float32[3, 3]", outs={"y": View(order=(1, 0), padded=1, gap=1, reverse=(0,))}),
     call(OWN["despeckle"], x="uint8[6, 32, 1]", outs={"y": View(offset=1)}),
     call(OWN["pool"], x="float16[2, 9, 32]"),
-    call(OWN["chain"], x="float32[50, 140]", schedule={"threads": 32}, target={"stencil_bytes": 4096, "block_shared_bytes": 8192}),
+    call(OWN["chain"], x="float32[50, 140]"),
     call(OWN["opening"], x="uint8[40, 150]", target={"cached_tile_bytes": 256}, cpu=True),
     call(OWN["harris"], x="float32[10, 22]", cpu=True),
     call(OWN["despeckle"], x="uint8[7, 21, 3]", views={"x": View(order=(2, 0, 1))}, cpu=True),

@@ -25,6 +25,9 @@ MATRIX = {"x": "float32[i, j]"}
 HALVES = formula("x.at(j=h) * x.at(j=h + size(h))", "float32[i, h]", **MATRIX, sizes={"h": "size(j) // 2"})
 STENCIL = formula("x.at(i=i - 1, outside=0) + x + x.at(j=j + 1, outside=0)", "float32[i, j]", **MATRIX)
 SPARSE = formula("x.at(i=3 * p, j=16 * q)", "float32[p, q]", **MATRIX, sizes={"p": 30, "q": 12})
+CORNER = formula(
+    "max(x.at(i=p + r, j=q + r), over=r)", "float32[p, q]", **MATRIX, sizes={"p": 32, "q": 64, "r": 9}
+)
 BOTH_WAYS = formula("x - max(x, over=j) - sum(x, over=i)", "float32[i, j]", **MATRIX)
 ROWS = formula("x.at(i=ids, outside=0)", "float32[p, j]", **MATRIX, ids="int32[p]")
 ELEMENTS = formula("x.at(j=ids, outside=0)", "float32[i, p]", **MATRIX, ids="int32[p]")
@@ -41,6 +44,9 @@ WARPS, WARPGROUPS = {"engines": ("warps",)}, {"engines": ("warpgroups",)}
 CALLS = {
     "two halves of one buffer": call(HALVES, x="float32[64, 128]"),
     "overlapping reads": call(STENCIL, x="float32[64, 128]"),
+    "tiles with halos": call(OWN["harris"], x="float32[64, 128]"),
+    "tiles with halos of zeros": call(OWN["filter"], x="float32[64, 128]", k="float32[5, 5]"),
+    "windows in a corner": call(CORNER, x="float32[90, 192]"),
     "a few elements of each sector": call(SPARSE, x="float32[90, 192]"),
     "padded and misaligned rows": call("sum", x="float16[300, 21]", axis=1, views={"x": View(padded=1, gap=30, offset=3)}),
     "a broadcast": call("softmax", x="float32[40, 256]", views={"x": View(broadcast=(0,))}),

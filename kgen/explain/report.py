@@ -11,11 +11,13 @@ from kgen.emit.render import render, template_of
 from kgen.errors import Error
 from kgen.explain.temporaries import why_stored
 from kgen.explain.traffic import NOTHING, Meter, Moved, Traffic
+from kgen.explain.windows import why_not_staged
 from kgen.ir.printer import one_word
 from kgen.lower.nest import Store
 from kgen.planning import plan_call
 from kgen.runtime import nvrtc
 from kgen.schedule.hindrances import hindrances
+from kgen.schedule.stencils import Stencil
 from kgen.target import SECTOR_BYTES, Target
 from kgen.tile.job import Launch
 from kgen.tile.kernel import Kernel
@@ -81,6 +83,8 @@ def explain(call: Call, target: Target) -> str:
         # A small kernel that finishes a large call is no reason for the call to be slow.
         if (not i or kernels[i - 1].launches[0].job is not job) and (is_small or not job.is_small):
             notes += hindrances(job, kernel)
+        if not i and not is_small:
+            notes += why_not_staged(call, target)
         facts = [
             *_of_launches(traffic.launches, used.get(entries[kernel])),
             *_of_traffic(traffic),
@@ -122,6 +126,10 @@ def _of_traffic(traffic: Traffic) -> Iterator[tuple[str, str]]:
         ]
         if amounts:
             yield label, ", ".join(amounts)
+    if isinstance(traffic.launches[0].kernel.tiling, Stencil):
+        loads = ", ".join(f"{size_text(size)} of {_quoted(name)}" for name, size in traffic.loads.items())
+        yield "cached", f"With their halos, tiles load {loads or 'nothing'} in all, through the cache."
+        return
     moves = traffic.launches[0].kernel.tiling.moves()
     skips = bool(moves and moves.skips)
     if again := [

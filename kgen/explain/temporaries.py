@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from kgen.explain.traffic import accesses_of
 from kgen.ir.nodes import Node, walk
+from kgen.ir.stencils import stages_of
 from kgen.lower.loops import axes_of, label_of
 from kgen.lower.nest import Fold, Nest, Read, Sorted, Store
 from kgen.lower.splits import PART
@@ -28,6 +29,8 @@ def why_stored(nest: Nest, store: Store, readers: Mapping[str, Nest]) -> str:
         return f"{names} each use {what}, and it is worked out once for all of them."
     reader = readers[last]
     reads = [read for read in accesses_of(reader.stores) if read.buffer.name == store.buffer.name]
+    if stages_of(nest.stores) and any(stage.value in reads for stage in stages_of(reader.stores)):
+        return f"in {names} it would take too many stages, too wide a halo, or padding from outside the tile."
     if not rows:
         return f"{names} uses each element several times, and working it out each time would cost more."
     if len(reads) > 1 or any(isinstance(read, Read) and (read.gather or read.guard) for read in reads):

@@ -9,11 +9,13 @@ from typing import Any
 
 from kgen.call import Call
 from kgen.explain.footprints import Pattern, covered
+from kgen.explain.windows import halo_loads, within_reach
 from kgen.ir.nodes import Node, walk
 from kgen.lower.nest import Access, Fold, Nest, Read, Sorted, Store, where_of
 from kgen.lower.parts import Parted
 from kgen.runtime.arrays import layout_of
 from kgen.schedule.planner import Plan
+from kgen.schedule.stencils import Stencil
 from kgen.target import SECTOR_BYTES
 from kgen.tile.job import Job, Launch, ceil_div
 from kgen.tile.kernel import Kernel, Moves
@@ -96,7 +98,7 @@ class Meter:
     def _moved(self, accesses: Iterable[tuple[Job, Access]]) -> dict[str, Moved]:
         by_buffer = defaultdict[str, dict[Any, _Touch]](dict)
         for job, access in accesses:
-            by_buffer[access.buffer.name][id(job), access] = _Touch(job.nest, access)
+            by_buffer[access.buffer.name][id(job), access] = _Touch(within_reach(job, access), access)
         return {name: self._in_buffer(name, [*touches.values()]) for name, touches in by_buffer.items()}
 
     def _in_buffer(self, name: str, touches: Sequence["_Touch"]) -> Moved:
@@ -163,6 +165,8 @@ def _usual_moves(kernel: Kernel, is_first: bool, is_last: bool) -> Moves:
 
 
 def _tile_loads(job: Job, kernel: Kernel) -> Counter[str]:
+    if isinstance(kernel.tiling, Stencil):
+        return halo_loads(job, kernel.tiling)
     nest, loads = job.nest, Counter[str]()
     sides = kernel.tiling.tile_sides()
     for read in (access for access in accesses_of(nest.stores) if sides and isinstance(access, Read)):

@@ -99,6 +99,14 @@ def stencil_for(
     return None
 
 
+def is_too_wide(shifts: Shifts, result: Result) -> bool:
+    """Whether even the last stage's halo is more than a block can hold."""
+    try:
+        return not Stencil(shifts.costs, {}, [result], math.inf, shifts, 1).fits
+    except _Unsuited:
+        return False
+
+
 def stencils_below(kernel: Placement, layout: Callable[[Node], tuple[str, ...]]) -> list[Node]:
     """What a kernel that reduces or orders whole rows had better read from a stencil's kernel."""
     costs, stored = kernel.costs, kernel.stored

@@ -177,7 +177,8 @@ class _Planner:
         # Of the loops that tiles gain nothing along, the last is enough to fill a block.
         plain = [loop for loop in longer if loop not in self.stages.reused and loop != self.stages.lane]
         longer = [loop for loop in reversed(longer) if loop not in plain[:-1]]
-        yield from ({**doublings, loop: doublings[loop] + 1} for loop in longer)
+        if 2 * math.prod(self.units.values()) << sum(doublings.values()) <= self.job.target.stencil_points:
+            yield from ({**doublings, loop: doublings[loop] + 1} for loop in longer)
         for up, down in permutations(doublings, 2):
             if up in longer and doublings[down]:
                 yield {**doublings, up: doublings[up] + 1, down: doublings[down] - 1}

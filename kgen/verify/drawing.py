@@ -11,7 +11,7 @@ import numpy as np
 from kgen.call import Call
 from kgen.dtypes import BFLOAT16, FLOAT16, INT8, DType
 from kgen.errors import CallError, SpecError
-from kgen.ir.nodes import BATCH
+from kgen.ir.nodes import BATCH, At, Input, walk
 from kgen.ir.products import has_matrix_product
 from kgen.ir.shapes import Dim
 from kgen.lang.program import resolve_types, typical_program
@@ -27,6 +27,8 @@ _MOST_PRODUCT_POINTS = 2**14
 _SHORT = (1, 2, 3, 4, 5, 7, 8, 9, 3, 2, 12, 16, 17)
 # Around the edges of a product's packs and tiles. Most are aligned, as its fastest paths need.
 _PRODUCT_SIDES = (8, 16, 16, 24, 32, 48, 72, 80, 136, 144, 272, 2, 5, 12, 18, 33, 67, 129)
+# Several of a toy's tiles.
+_IMAGE_SIDES = (37, 48, 64, 67, 80, 96)
 _TENSOR_TYPES = (FLOAT16, BFLOAT16, INT8)
 
 # Each keeps every code path, at a hundredth of the size that selects it on a real GPU.
@@ -94,6 +96,7 @@ TOY = {
     "turned_side": 8,
     "cached_tile_bytes": 2048,
     "masked_taps": 3,
+    "stencil_points": 512,
     "seam_bytes": 0,
     "threaded_points": 512,
     "sliding_loss": 0,
@@ -156,6 +159,13 @@ class Drawer:
     def has_product(self) -> bool:
         """Products have many kernels that only large, aligned calls reach, so they are drawn otherwise."""
         return has_matrix_product(typical_program(self.spec).nodes)
+
+    @cached_property
+    def shifted(self) -> set[str]:
+        """The axes that are read at an index which other axes, and no data, make up."""
+        ats = (node for node in typical_program(self.spec).nodes if isinstance(node, At))
+        indices = (pair for node in ats for pair in zip(node.along, node.indices, strict=True))
+        return {a for a, i in indices if i.axes and not any(isinstance(node, Input) for node in walk([i]))}
 
     def trial(self) -> Trial:
         """A call, and what to plan it for. A toy target needs smaller arrays than a real one."""
@@ -272,6 +282,8 @@ class Drawer:
         dims = self._dims(keywords)
         tiled = self.ideal or (self.has_product and self.choose.chance(0.8))
         draw = self._product_lengths if tiled else self._lengths
+        if len(self.shifted) > 1 and not tiled and most >= 2**12 and self.choose.chance(0.25):
+            draw = self._image_lengths
         lengths = draw(
             list(dict.fromkeys(dim for own in dims.values() for group in own for dim in group)), most
         )
@@ -357,6 +369,11 @@ class Drawer:
             ]
             lengths[dim] = self.choose.pick(sides or [lengths[dim]])
         return lengths
+
+    def _image_lengths(self, dims: list[Dim], most: int) -> dict[Dim, int]:
+        """Two shifted axes are both long, so that some tiles touch no border."""
+        long = self.choose.sample([dim for dim in dims if dim[0] in self.shifted], 2)
+        return {dim: self.choose.pick(_IMAGE_SIDES if dim in long else (1, 2, 3, 3, 5)) for dim in dims}
 
     def _lengths(self, dims: list[Dim], most: int) -> dict[Dim, int]:
         """Short lengths, and one or two at the edge of a pack, a warp, a tile or a batch of loads."""

@@ -15,7 +15,7 @@ from kgen.replays import inputs_of, listed, traced
 from kgen.runtime import nvrtc
 from kgen.schedule.stencil_loops import StencilLoops
 from kgen.schedule.stencils import Stencil
-from kgen.target import CPU, Target
+from kgen.target import CPU, GPUS, Target, target_for
 from kgen.verify.check import Checker
 from kgen.verify.devices import find_device
 from tests.helpers import array, default_draws, formula, only_in_long_runs, whole_numbers
@@ -146,6 +146,14 @@ def test_twenty_stages_are_right(device):
 def test_code_grows_in_proportion_to_the_stages(target):
     ten, twenty = (compile_call(chain(stages).resolve(IMAGE), target).source for stages in (10, 20))
     assert len(twenty) < 2.2 * len(ten)
+
+
+@pytest.mark.parametrize("arch", [75, 80, 120])
+def test_a_stencil_builds_for_other_gpus(arch):
+    op, target = WINDOWS["opening"], target_for(arch, *GPUS[arch])
+    source = compile_call(op.resolve(array("uint8", 1080, 1920)), target).source
+    assert "copy_async" in source
+    assert nvrtc.compile_cubin(source, arch)[0]
 
 
 def test_twenty_stages_compile_quickly():

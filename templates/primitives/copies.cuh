@@ -42,8 +42,13 @@ __device__ inline void store_shared(T* shared, const Value (&values)[N]) {
 //: copy_async commit_copies await_copies
 #ifdef __CUDACC__
 // Starts a copy to shared memory. What is not present is not read, and arrives as zeros.
+// Before sm_80 it is an ordinary copy.
 template <int BYTES>
 __device__ inline void copy_async(void* shared, const void* memory, bool present) {
+#if __CUDA_ARCH__ < 800
+  struct alignas(BYTES) Piece { uint32 words[BYTES / 4]; };
+  *static_cast<Piece*>(shared) = present ? *static_cast<const Piece*>(memory) : Piece{};
+#else
   if constexpr (BYTES == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  ::"r"(shared_address(shared)), "l"(memory), "r"(present ? 16 : 0) : "memory");
@@ -51,12 +56,21 @@ __device__ inline void copy_async(void* shared, const void* memory, bool present
     asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
                  ::"r"(shared_address(shared)), "l"(memory), "r"(present ? BYTES : 0), "n"(BYTES) : "memory");
   }
+#endif
 }
 // Closes a group of this thread's copies.
-__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ inline void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
 // Waits for all but the last PENDING groups.
 template <int PENDING>
-__device__ inline void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+__device__ inline void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
 #endif
 
 //: Barrier start_barrier arrive await_phase fence_for_async

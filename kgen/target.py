@@ -248,7 +248,7 @@ class Target:
     lanes_crossing: int = 16
     # The tiles of a thread's stages stay in its own cache if they take no more than this.
     cached_tile_bytes: int = 2**18
-    # Floats that need only a fill are read in place, unless a result takes this many of them.
+    # Floats that need only a fill, and very short lines, are read in place below this many taps.
     masked_taps: int = 9
     # A scatter asks ahead for cells that take more than this. Below it, that costs more than it saves.
     prefetched_cell_bytes: int = 2**23

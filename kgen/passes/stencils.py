@@ -401,7 +401,9 @@ class Stencil(Placement):
         is_masked = all(stage.dtype.is_float for stage in self.stages) and all(
             side.outside in (None, FILL) and side.scale <= 1 for side in sides
         )
-        if self.depth == 1 and is_masked and not self.rows:
+        # Lines that fill no vector leave the lanes idle.
+        is_narrow = self.costs.size(self._order[:1]) < target.short_loop
+        if self.depth == 1 and (is_narrow or (is_masked and not self.rows)):
             return self.reuse >= target.masked_taps
         return self.reuse >= target.window_reuse or any(side.outside for side in sides)
 

@@ -1,10 +1,11 @@
 // conv2d
-// activation(convolution + bias) of NHWC images. `same` pads as TensorFlow does.
+// activation(convolution + bias) of NHWC images. `same` pads as TensorFlow does. Each of the
+// `groups` of filters reads its own share of the channels.
 //
-//   in   x: float16[..., h, w, c]
-//   in   filter: float16[r, s, c, o]
-//   in   bias: float16[o]
-//   out  y: float16[..., p, q, o]
+//   in   x: float16[..., h, w, g, c]
+//   in   filter: float16[r, s, c, g, o]
+//   in   bias: float16[g, o]
+//   out  y: float16[..., p, q, g, o]
 //
 //   top = before(size(h), size(p), reach(size(r), dilation[0]), stride[0], pad[0])
 //   left = before(size(w), size(q), reach(size(s), dilation[1]), stride[1], pad[1])
@@ -193,7 +194,7 @@ __device__ inline void fence_for_async() { asm volatile("fence.proxy.async.share
 #endif
 
 #ifdef __CUDACC__
-// An array of four dimensions and a box in it, as the driver encodes them.
+// An array and a box in it, as the driver encodes them.
 struct alignas(64) TensorMap {
   uint64 opaque[16];
 };

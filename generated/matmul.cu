@@ -173,7 +173,7 @@ __device__ inline void fence_for_async() { asm volatile("fence.proxy.async.share
 #endif
 
 #ifdef __CUDACC__
-// An array of four dimensions and a box in it, as the driver encodes them.
+// An array and a box in it, as the driver encodes them.
 struct alignas(64) TensorMap {
   uint64 opaque[16];
 };

@@ -22,8 +22,8 @@ class _channel_sum(Op):
 channel_sum: _channel_sum
 
 class _conv2d(Op):
-    def __call__(self, x: Any, filter: Any, bias: Any = None, stride: Any = (1, 1), pad: Any = (0, 0), dilation: Any = (1, 1), same: Any = False, activation: Any = 'identity', *, out: Any = None) -> Any:
-        """activation(convolution + bias) of NHWC images. `same` pads as TensorFlow does."""
+    def __call__(self, x: Any, filter: Any, bias: Any = None, stride: Any = (1, 1), pad: Any = (0, 0), dilation: Any = (1, 1), same: Any = False, activation: Any = 'identity', groups: Any = 1, *, out: Any = None) -> Any:
+        """activation(convolution + bias) of NHWC images. `same` pads as TensorFlow does. Each of the `groups` of filters reads its own share of the channels."""
 
 conv2d: _conv2d
 

@@ -183,6 +183,12 @@ class Target:
     # if that is estimated to be this many times as fast.
     stored_parts_reuse: int = 256
     stored_parts_gain: float = 1.05
+    # The array under a factor's windows is repacked if each of its elements is in this many terms, and if
+    # that is estimated to be this many times as fast. Threads gather windows more slowly than is estimated.
+    repacked_reuse: int = 32
+    repacking_gain: float = 0.85
+    # A transposed convolution with strides up to this is one product, whose columns are all its residues'.
+    shifted_residues: int = 16
     # A mask on the outer loops of a depth cuts it into sections, if those have this many terms.
     long_section: int = 256
     # With up to this many sections, tiles can start where each one's rows do.

@@ -170,7 +170,9 @@ def matmul(a, b, bias=0, activation="identity"):
     return layer(a, wide(a) @ wide(b), bias, activation)
 
 
-def conv2d(x, filter, bias=0, stride=(1, 1), pad=(0, 0), dilation=(1, 1), same=False, activation="identity"):
+def conv2d(
+    x, filter, bias=0, stride=(1, 1), pad=(0, 0), dilation=(1, 1), same=False, activation="identity", groups=1
+):
     edges, places = [], []
     for length, taps, step, edge, apart in zip(
         x.shape[-3:-1], filter.shape[:2], stride, pad, dilation, strict=True
@@ -183,7 +185,8 @@ def conv2d(x, filter, bias=0, stride=(1, 1), pad=(0, 0), dilation=(1, 1), same=F
     total = np.zeros((*x.shape[:-3], *places, filter.shape[-1]), padded.dtype)
     for r, s in np.ndindex(filter.shape[:2]):
         taken = padded[..., r * dilation[0] :: stride[0], s * dilation[1] :: stride[1], :]
-        total += taken[..., : places[0], : places[1], :] @ wide(filter[r, s])
+        shares = np.split(taken[..., : places[0], : places[1], :], groups, -1)
+        total += np.concatenate([*map(np.matmul, shares, np.split(wide(filter[r, s]), groups, -1))], -1)
     return layer(x, total, bias, activation)
 
 

@@ -11,7 +11,7 @@ from kgen.emit.printer import Scope
 from kgen.emit.spelling import Code, spell_element
 from kgen.emit.states import StateType, state_type
 from kgen.ir.nodes import TRUE, Node, Slot, Sweep, apply
-from kgen.lower.nest import Fold
+from kgen.lower.nest import Fold, Store
 from kgen.schedule.contract import Contract
 from kgen.tile.methods import Total
 from kgen.tile.results import FoldRows, HoldResults, StoreResults
@@ -38,6 +38,8 @@ class Finishing:
     # For each product: its sums, the array that has a pack of them, and its pieces in shared memory.
     products: list[tuple[Sums, str, str]]
     work: Pointwise
+    # What a lane's results have in common, which the compiler then works out once.
+    setup: str
 
 
 @dataclass(frozen=True)
@@ -75,10 +77,24 @@ def _finishing(
             f"{name}[{'v' if walk.vector > 1 else 0}]", tiling.method.sums, total.dtype
         )
         products.append((own, name, numbered("pieces", number)))
+    setup = ""
+    if isinstance(plan, StoreResults) and plan.is_predicated:
+        inner, setup = _with_shared_places(inner, plan, tiling.sides[not plan.turned].loops)
     part = Part(scope, walk, lane_of(walk), walk.patches, not is_held, "pair" if is_held else "pack")
-    return Finishing(
-        plan, products, pointwise(inner, part, plan.stores if isinstance(plan, StoreResults) else ())
-    )
+    stores = plan.stores if isinstance(plan, StoreResults) else ()
+    return Finishing(plan, products, pointwise(inner, part, stores), setup)
+
+
+def _with_shared_places(scope: Scope, plan: StoreResults, loops: Sequence[str]) -> tuple[Scope, str]:
+    """A lane's single results have their place along the lines in common."""
+    stores, starts = [store for store in plan.stores if isinstance(store, Store)], {}
+    for store in {store.at: store for store in stores}.values():
+        start = scope.address(store.at, store.at.axes - {*loops})
+        starts[store.at] = (
+            scope.define(f"{store.buffer.name}_start", scope.symbols.kernel.index, start),
+            loops,
+        )
+    return replace(scope, starts=starts, predicate="live"), scope.text()
 
 
 def _describe_folds(scope: Scope, tiling: Contract, plan: FoldRows, sums: Sequence[Sums]) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from kgen.emit.names import (
 )
 from kgen.emit.spelling import (
     CHOICE,
+    PRODUCT,
     Code,
     c_type,
     is_half,
@@ -194,6 +195,10 @@ class Scope:
     indices: Mapping[str, Code] = field(default_factory=dict)
     # Where a store goes, if it is collected in registers first.
     targets: Mapping[Node, str] = field(default_factory=dict)
+    # For some addresses, a variable that has their offset and their terms in these loops.
+    starts: Mapping[Node, tuple[Code, Collection[str]]] = field(default_factory=dict)
+    # If set, stores are made only where this holds, and without a branch.
+    predicate: str = ""
     labels: Mapping[Node, str] = field(default_factory=dict)
     variables: set[str] = field(default_factory=set)
     lines: list[str] = field(default_factory=list)
@@ -228,7 +233,10 @@ class Scope:
     def address(self, at: Node, without: Collection[str] = (), plus: int = 0) -> Code:
         assert isinstance(at, Address)
         number = self.symbols.number
-        terms = [(self.index(loop), number(stride)) for loop, stride in at.strides if loop not in without]
+        start, taken = self.starts.get(at, (None, ()))
+        terms = [(self.index(a), number(stride)) for a, stride in at.strides if a not in (*without, *taken)]
+        if start:
+            return spell_sum([(start, 1), *terms, (None, plus)])
         offset = number(at.offset)
         rest = [(None, offset + plus)] if isinstance(offset, int) else [(None, offset), (None, plus)]
         return spell_sum([*terms, *rest])
@@ -346,7 +354,12 @@ class Scope:
                 continue
             offset = self.address(store.at)
             offset = spell_gathered(offset, codes[store.gather]) if store.gather else offset
-            line = f"{self.symbols.buffer(store.buffer)}[{offset}] = {value};"
+            place = f"{self.symbols.buffer(store.buffer)}[{offset}]"
+            if self.predicate:
+                holds = self.predicate + (f" & {codes[store.guard].inside(PRODUCT)}" if store.guard else "")
+                self.lines.append(f"store_if({holds}, &{place}, {value});")
+                continue
+            line = f"{place} = {value};"
             self.lines.append(
                 f"if ({_bare(codes[store.guard].text)}) {{\n{line}\n}}" if store.guard else line
             )

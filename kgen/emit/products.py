@@ -51,9 +51,8 @@ class Staged:
     mapped_batch: list[str]
     # The statements that find the last of those in data.
     picking: str
-    # If that gathers windows: where one starts in two dimensions, and how far on a tap is.
+    # If that gathers windows: the coordinates at which one starts, and then how far on a tap is.
     window: list[str]
-    tap: list[str]
 
 
 @dataclass(frozen=True)
@@ -97,8 +96,7 @@ def _staged(scope: Scope, operand: Operand, side: Side, noun: str) -> Staged:
         tensor_map=scope.symbols.tensor_map(operand) if operand.box else "",
         mapped_batch=[scope.symbols.loop(loop) for loop in operand.mapped_batch] + picks,
         picking=scope.text(),
-        window=[_affine(scope, s.place, s.step, s.start) for s in operand.sliding],
-        tap=[_affine(scope, s.tap, s.dilation, 0) for s in operand.sliding],
+        window=_window(scope, operand) if operand.sliding else [],
     )
 
 
@@ -115,9 +113,18 @@ def _picks(scope: Scope, operand: Operand) -> list[str]:
     return found
 
 
-def _affine(scope: Scope, loop: str | None, stride: Int, offset: Int) -> str:
-    at = Address(scope.symbols.kernel.index, offset, ((loop, stride),) if loop else ())
-    return str(scope.address(at))
+def _window(scope: Scope, operand: Operand) -> list[str]:
+    def affine(offset: Int, *terms: tuple[str | None, Int]) -> str:
+        strides = tuple((loop, stride) for loop, stride in terms if loop)
+        return str(scope.address(Address(scope.symbols.kernel.index, offset, strides)))
+
+    channel, image = operand.ends
+    return [
+        affine(0, *channel),
+        *(affine(s.start, (s.place, s.step)) for s in operand.sliding),
+        affine(0, *image),
+        *(affine(s.first_tap, (s.tap, s.dilation)) for s in operand.sliding),
+    ]
 
 
 def declaration(member: Member) -> str:

@@ -25,7 +25,8 @@ class Parted(Node):
     """`value`, whose parts an earlier nest has stored, largest first."""
 
     value: Node
-    parts: tuple[Read, ...]
+    # Each is a read, which may be zero outside a guard.
+    parts: tuple[Node, ...]
 
 
 def exact_halves(value: Node, ranges: Ranges) -> set[DType]:

@@ -135,9 +135,16 @@ class Product:
 
     def with_sections(self, count: int) -> "Product":
         """With the first so many loops of its depth as sections."""
-        depth = self.depth[count:]
+        return replace(self.with_depth(self.depth[count:]), sections=self.depth[:count])
+
+    def with_side(self, side: int, loops: tuple[str, ...]) -> "Product":
+        if side:
+            return self.transposed().with_side(0, loops).transposed()
+        return replace(self, pairs=tuple((replace(a, free=loops), b) for a, b in self.pairs))
+
+    def with_depth(self, depth: tuple[str, ...]) -> "Product":
         pairs = tuple((replace(a, depth=depth), replace(b, depth=depth)) for a, b in self.pairs)
-        return replace(self, pairs=pairs, sections=self.depth[:count], depth=depth)
+        return replace(self, pairs=pairs, depth=depth)
 
     @property
     def folds(self) -> list[Fold]:

@@ -303,9 +303,14 @@ class Placement:
         """A narrow factor that is stored first can be copied into its tiles, as often as they need it."""
         costs = self.costs
         for factor, other in (node.args, node.args[::-1]):
-            value = factor
+            value, slid = factor, set[str]()
             while isinstance(value, At) and (_is_window(value) or _picks_matrices(value, node, other)):
+                pairs = zip(value.along, value.indices, strict=True)
+                slid |= {axis for axis, index in pairs if len(index.axes) > 1 and index.axes & {*node.over}}
                 value = value.value
+            inputs = (below for below in walk([value], self._is_leaf) if isinstance(below, Input))
+            if any(costs.contiguous.get(below.name) in slid for below in inputs):
+                continue  # It would lie in planes too. The product's schedule works it out as it repacks it.
             narrow, beside = (
                 [dtype for dtype in costs.widths.holders(side) if dtype.size == 1 + dtype.is_float]
                 for side in (value, other)

@@ -142,9 +142,15 @@ def _region(array: Array, role: int) -> _Region:
 
 def _boxed_array(described: TensorMap, array: Array) -> ctypes.Array[c_int64]:
     """As `templates/host/matrices.h` declares it."""
-    corners = chain(*astuple(described.corners)) if described.corners else ()
-    base = array.ctypes.data + described.offset
-    return (c_int64 * 17)(base, *described.lengths, *described.strides, *described.box, *corners)
+    corners = astuple(described.corners) if described.corners else ((),) * 3
+    arrays = (
+        (described.lengths, 5),
+        (described.strides, 5),
+        (described.box, 2),
+        *((own, 3) for own in corners),
+    )
+    numbers = chain(*((*values, *[0] * (room - len(values))) for values, room in arrays))
+    return (c_int64 * 23)(array.ctypes.data + described.offset, len(described.lengths), *numbers)
 
 
 def _launch(library: ctypes.CDLL, step: Step, arrays: Mapping[str, Array]) -> _Launch:

@@ -33,8 +33,8 @@ class EncodedMap:
             _UNSIGNED_TYPES[size],
             len(described.lengths),
             c_void_p(_SOME_ADDRESS),
-            (c_uint64 * 4)(*described.lengths),
-            (c_uint64 * 3)(*strides),
+            (c_uint64 * len(described.lengths))(*described.lengths),
+            (c_uint64 * len(strides))(*strides),
         )
         modes = _NOT_INTERLEAVED, _SWIZZLES[described.box[0] * size], _PROMOTE_128_BYTES, _FILL_WITH_ZEROS
         if corners := described.corners:

@@ -7,7 +7,7 @@ from kgen.dtypes import UINT32
 from kgen.formulas import gcd
 from kgen.ir.nodes import conjuncts
 from kgen.lower.loops import label_of
-from kgen.lower.nest import Buffer
+from kgen.lower.nest import Buffer, Position
 from kgen.lower.splits import PART
 from kgen.target import LINE_BYTES, SECTOR_BYTES, Engine
 from kgen.tile.engines import WARPGROUP_ROWS, Option
@@ -141,7 +141,9 @@ def plan_contract(job: Job, option: Option) -> Step:
     """`job` has the nest that the kernel runs, which stores partial results if the option leaves any."""
     product = option.product
     job = replace(
-        job, counts=(option.tiles, *option.lengths[1:], option.steps * option.depth * option.splits)
+        job,
+        counts=(option.tiles, *option.lengths[1:], option.steps * option.depth * option.splits),
+        fixed_stride=int(option.outlet.woven),
     )
     loads = [
         (replace(load, job=job), name, place, number if source.factor.parted and source.parts > 1 else None)
@@ -265,7 +267,7 @@ def _operand(option: Option, source: Source, tile: str, place: int, part: int | 
         offset=place * option.tile[side],
         part=part,
         is_split=source.is_split,
-        free=job.walk(source.factor.free, ("rows", "columns")[side]),
+        free=_side_walk(option, job, side),
         loading=source.loading,
         along_depth=source.along_depth,
         depth_major=source.depth_major,
@@ -278,7 +280,26 @@ def _operand(option: Option, source: Source, tile: str, place: int, part: int | 
         mapped_batch=source.mapped_batch,
         picks=source.picks,
         sliding=tuple(_sliding(job, s.sliding) for s in source.windows.slides) if source.windows else (),
+        ends=tuple(_terms(job, at) for at in (source.windows.channel, source.windows.image))
+        if source.windows
+        else (),
     )
+
+
+def _side_walk(option: Option, job: Job, side: int) -> Walk:
+    """The lengths of residues are written into the kernel, which then finds their results' places at once."""
+    loops, extents = option.product.sides[side], job.nest.extents
+    walk = job.walk(loops, ("rows", "columns")[side])
+    if option.outlet.woven == 1 or side != option.outlet.turned:
+        return walk
+    pairs = zip(loops[1:], walk.radices, strict=True)
+    return replace(
+        walk, radices=tuple(int(extents[a]) if extents[a] == option.outlet.woven else n for a, n in pairs)
+    )
+
+
+def _terms(job: Job, at: Position) -> tuple[tuple[str, Int], ...]:
+    return tuple((loop, job.number(f"{label_of(loop)}_step", stride)) for loop, stride in at.strides)
 
 
 def _sliding(job: Job, sliding: Sliding[int]) -> Sliding[Int]:
@@ -290,4 +311,5 @@ def _sliding(job: Job, sliding: Sliding[int]) -> Sliding[Int]:
         job.number(f"{label}_step", sliding.step),
         job.number(f"{label}_dilation", sliding.dilation),
         job.number(f"{label}_start", sliding.start),
+        job.number(f"{label}_first_tap", sliding.first_tap),
     )

@@ -108,7 +108,9 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
             if isinstance(item, Nest):
                 yield from _steps(job.with_nest(item), f"{tag}p{number}")
             else:
-                yield item[0], {**item[1], **_scratch_stored(item[0][0].job.nest, job.misalignment)}
+                yield with_stored(
+                    (item[0], {**item[1], **_scratch_stored(item[0][0].job.nest, job.misalignment)})
+                )
     elif not nest.row or row_is_short(job):
         yield plan_map(job), stored
     else:

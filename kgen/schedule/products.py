@@ -1,7 +1,7 @@
 """Decides how a nest's matrix products run: which share a kernel, what is stored first, and the tiling."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,10 +14,11 @@ from kgen.lower.products import (
     factors_of,
     find_product,
     product_of,
-    with_factors,
 )
+from kgen.lower.repacking import with_stored_factors
 from kgen.lower.splits import split_depth, split_fold, split_row, storing_fold
 from kgen.schedule.contract import plan_contract
+from kgen.schedule.repacking import in_batches, repackings
 from kgen.schedule.window_products import plan_window_product
 from kgen.tile.costs import cycles, least_cycles, with_passes
 from kgen.tile.engines import Option, asked_side, options
@@ -188,10 +189,15 @@ def _choose(job: Job, product: Product, tag: str) -> _Choice | None:
     # Lanes may beat tensor cores that split their factors as they go, and still lose to stored parts.
     if best and not best.option.method.swizzled:
         in_parts = _best_option(job, product, [method for method in every if method.swizzled])
-    stored = in_parts and _with_stored_parts(in_parts.option, tag)
-    if best and stored and stored.cycles * job.target.stored_parts_gain < best.cycles:
-        return stored
-    return best
+    if not (best and in_parts):
+        return best
+    if best.option.by_warpgroups and not best.option.is_mapped and (batched := in_batches(product)):
+        found = _best_option(job, batched, [method for method in every if method.engine == "warpgroups"])
+        best = found if found and found.option.is_mapped and found.rank < best.rank else best
+    stored = _with_stored_parts(in_parts.option, tag)
+    best = stored if stored and stored.cycles * job.target.stored_parts_gain < best.cycles else best
+    repacked = min(_repacked(in_parts.option, tag), key=lambda choice: choice.cycles, default=None)
+    return repacked if repacked and repacked.cycles * job.target.repacking_gain < best.cycles else best
 
 
 def _best_option(job: Job, product: Product, allowed: Iterable[Method]) -> _Choice | None:
@@ -226,19 +232,24 @@ def _with_stored_parts(option: Option, tag: str) -> _Choice | None:
         sizes.append(sum(map(storing.footprint, storing.accesses)))
     if not before:
         return None
-
-    def with_parts(old: Node, node: Node) -> Node:
-        if not (isinstance(old, Fold) and old in product.folds):
-            return node
-        # A kernel that may do sums again needs the factors themselves too.
-        is_plain = option.method.products == 1 and not old.where
-        new = {value: own.parts[0] if is_plain else own for value, own in parted.items()}
-        return with_factors(old, [new.get(value, value) for value in factors_of(old)])
-
-    job = job.with_nest(nest.rewritten(with_parts))
+    parts = {value: own.parts for value, own in parted.items()}
+    job = job.with_nest(with_stored_factors(nest, product, parts, option.method.products > 1))
     found = tileable_product(job)
     best = _best_option(job, found, methods(job, found)) if found else None
     return _Choice(with_passes(job, best.cycles, sizes), best.option, tuple(before)) if best else None
+
+
+def _repacked(option: Option, tag: str) -> Iterator[_Choice]:
+    """For factors that are no plain matrices, and that the copy engine cannot take as they lie."""
+    job, product, method = option.job, option.product, option.method
+    if option.is_mapped or not method.swizzled or max(map(len, (*product.sides, product.summed))) == 1:
+        return
+    if "warpgroups" in job.target.engines:
+        method = replace(method, engine="warpgroups")
+    for new in repackings(job, product, method, tag):
+        if best := _best_option(new.job, new.product, methods(new.job, new.product)):
+            sizes = [sum(map(nest.footprint, nest.accesses)) for nest in new.before]
+            yield _Choice(with_passes(job, best.cycles, sizes), best.option, new.before)
 
 
 def _may_store(source: Source) -> bool:

@@ -119,7 +119,7 @@ def plan_skewed_tile(job: Job, lane: str) -> list[Launch]:
         not cross
         or len(forms) > 1
         or at.stride(lane) != 1
-        or any(where_of(r).stride(cross) != 1 for r in reads)
+        or any(where_of(r).stride(cross) != 1 or r.guard for r in reads)
     ):
         return []
     if job.target.arch < _ASYNC_COPY_ARCH or job.schedule.tile or job.schedule.vector:
@@ -184,7 +184,9 @@ def _crossing_reads(job: Job, lane: str) -> tuple[str | None, tuple[Read, ...]]:
     """The loop that the largest such read is contiguous along, and all the major reads that are."""
 
     def crossing(read: Read) -> str | None:
-        plain = read.gather is None and read.guard is None and lane in read.axes
+        plain = (
+            read.gather is None and (read.guard is None or read.guard.axes == {lane}) and lane in read.axes
+        )
         loop = fastest(job, read, job.nest.parallel)
         at = where_of(read)
         return loop if plain and loop and abs(at.stride(lane)) > 2 * abs(at.stride(loop)) else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kgen.dtypes import FLOAT32, FLOAT64, INT32
 from kgen.formulas import gcd
 from kgen.lower.products import Product
-from kgen.target import PACK_BYTES
+from kgen.target import PACK_BYTES, SECTOR_BYTES
 from kgen.tile.engines import Option
 from kgen.tile.factors import Source
 from kgen.tile.job import Job, ceil_div
@@ -42,6 +42,13 @@ class Costs:
     # for each sum that a stage folds.
     instruction: float = 0.02
     fold: float = 0.012
+    # Timed on windows: for each pack that loading warps copy, and for each run of neighbouring terms. Then
+    # for each line that the copy engine takes, with the rate of its bytes, and if it starts inside a sector.
+    window_copy: float = 0.35
+    run: float = 1
+    line: float = 1.15
+    line_rate: float = 60
+    straddling: float = 1.6
     # A step takes at least this long, or this if its loads are waited for.
     step: float = 140
     latency: float = 570
@@ -83,7 +90,10 @@ def _loading(option: Option, source: Source, costs: Costs) -> float:
     """For one element."""
     packing = source.packing
     if source.loading != "registers":
-        return costs.copy / packing.vector * (source.loading == "async") * source.parts
+        is_broken = source.along_depth and len(option.product.depth) > 1
+        copy = costs.window_copy if is_broken and option.by_warpgroups else costs.copy
+        each = max(copy / packing.vector, costs.run / packing.length if is_broken else 0)
+        return each * (source.loading == "async") * source.parts
     narrow = sum(
         p.length * p.access.buffer.dtype.size / max(p.alignment, WORD) - 1 for p in packing.patches if p.run
     )
@@ -93,6 +103,19 @@ def _loading(option: Option, source: Source, costs: Costs) -> float:
         + turning
         + costs.split * source.is_split
         + costs.instruction * source.work * (2 * WARPGROUP / option.loaders if option.by_warpgroups else 1)
+    )
+
+
+def _gathering(option: Option, costs: Costs) -> float:
+    """The copy engine's time for a step with windows, which the cache serves again for each tap."""
+    if not any(source.windows for source in option.sources):
+        return 0
+    return sum(
+        option.tile[source.side]
+        * source.parts
+        * (costs.line + option.depth * source.stored.size / costs.line_rate)
+        * (costs.straddling if source.straddles(SECTOR_BYTES // source.stored.size) else 1)
+        for source in option.sources
     )
 
 
@@ -120,6 +143,7 @@ def cycles(option: Option, costs: Costs = Costs()) -> float:
         each * (option.usual_steps * step + finish), ceil_div(each, option.resident) * alone
     )
     time = together(busy, _moving(job, sum(map(job.nest.footprint, job.major)), costs))
+    time = max(time, option.run * each * option.usual_steps * _gathering(option, costs))
     if option.splits > 1:
         partials = option.lengths[2] * option.splits * option.method.sums.size * len(option.product.totals)
     elif option.leaves_states:

@@ -22,6 +22,8 @@ WARPGROUP_ROWS = 64
 _WARPGROUP_TILES = ((128, 256), (256, 128), (128, 128), (128, 64), (64, 128), (64, 64))
 # Splitting floats makes a tile take long, so one more size is worth having, to fill the last wave.
 _PART_TILES = (*_WARPGROUP_TILES, (128, 96), (64, 96))
+# Windows are long and their filters few, so more sizes fit the filters' side.
+_WINDOW_TILES = ((256, 96), (256, 64), (256, 32), (128, 192), (128, 160), (64, 256))
 _WARP_TILES = ((128, 128), (128, 64), (64, 64), (32, 128), (64, 32), (32, 32), (16, 128), (16, 64), (16, 32))
 _MOST_SUM_REGISTERS = 128
 _MOST_LOAD_REGISTERS = 40
@@ -312,6 +314,7 @@ class Option:
             self._stages_that_fit(self.depth) >= 2
             and self.steps * self.depth <= self.method.deepest
             and self.part * (self.splits - 1) < self.units[0]
+            and not (self.splits > 1 and self.outlet.is_guarded)
         )
 
 
@@ -334,7 +337,7 @@ def options(job: Job, product: Product, method: Method) -> Iterator[Option]:
             for side in range(2)
             for factor in product.factors(side)
         )
-        for tile in tiles:
+        for tile in tiles + _WINDOW_TILES * any(source.windows for source in sources):
             whole = Option(job, product, method, sources, outlet, tile)
             if whole.sum_registers <= _MOST_SUM_REGISTERS:
                 found = _runs(whole) if product.reduced else _splits(whole)

@@ -78,7 +78,9 @@ class Source:
         parted = self.factor.parted
         if not parted:
             return [self]
-        return [replace(self, factor=replace(self.factor, value=part, lead=part)) for part in parted.parts]
+        reads = [node for node in walk(parted.parts) if isinstance(node, Read)]
+        pairs = zip(parted.parts, reads, strict=True)
+        return [replace(self, factor=replace(self.factor, value=part, lead=read)) for part, read in pairs]
 
     @cached_property
     def work(self) -> int:
@@ -147,9 +149,7 @@ class Source:
 
     @property
     def mapped_batch(self) -> tuple[str, ...]:
-        if windows := self.windows:
-            return (windows.image,) if windows.image else ()
-        return self._batch if self.loading == "tensor_map" else ()
+        return self._batch if self.loading == "tensor_map" and not self.windows else ()
 
     @property
     def _batch(self) -> tuple[str, ...]:

@@ -17,13 +17,17 @@ _Number = TypeVar("_Number", bound=Int)
 
 @dataclass(frozen=True)
 class Sliding(Generic[_Number]):
-    """Along one dimension, a window starts at `place * step + start`, and is read `tap * dilation` on."""
+    """Along one dimension, a window starts at `place * step + start`.
+
+    It is read `tap * dilation + first_tap` on from there.
+    """
 
     place: str | None
     tap: str | None
     step: _Number
     dilation: _Number
     start: _Number
+    first_tap: _Number
 
 
 @dataclass(frozen=True)
@@ -60,8 +64,9 @@ class Operand:
     mapped_batch: tuple[str, ...]
     # The indices from data that follow those loops.
     picks: tuple[Node, ...]
-    # The two middle dimensions, if the map gathers windows.
+    # If the map gathers windows: its middle dimensions, and the loops and strides of its first and its last.
     sliding: tuple[Sliding[Int], ...]
+    ends: tuple[tuple[tuple[str, Int], ...], ...]
 
     @property
     def guard(self) -> Node | None:
@@ -76,16 +81,16 @@ class Operand:
 
 @dataclass(frozen=True)
 class Corners:
-    """Where windows start in two dimensions: from `lower`, in `steps`, to `upper` past the last element."""
+    """Where windows start in each dimension: from `lower`, in `steps`, to `upper` past the last element."""
 
-    lower: tuple[int, int]
-    upper: tuple[int, int]
-    steps: tuple[int, int]
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    steps: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class TensorMap:
-    """What the copy engine is told about an array of four dimensions, the contiguous one first."""
+    """What the copy engine is told about an array of three to five dimensions, the contiguous one first."""
 
     buffer: str
     # These two are in bytes.
@@ -94,5 +99,5 @@ class TensorMap:
     lengths: tuple[int, ...]
     # What one copy takes of the first two dimensions. Its lines are swizzled by their width.
     box: tuple[int, int] = (0, 0)
-    # With these, a box's lines are those of one window after another, through the last three dimensions.
+    # With these, a box's lines are those of one window after another, through the other dimensions.
     corners: Corners | None = None

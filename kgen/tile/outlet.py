@@ -6,7 +6,7 @@ from functools import cached_property
 
 from kgen.dtypes import DType
 from kgen.ir.nodes import Node, walk
-from kgen.lower.nest import Store
+from kgen.lower.nest import Store, where_of
 from kgen.lower.products import Product, needs_whole_rows
 from kgen.tile.factors import work_of
 from kgen.tile.job import Job
@@ -34,7 +34,25 @@ class Outlet:
     def turned(self) -> bool:
         """Whether results are stored along the rows."""
         product = self.product
-        return bool(self.stores) and fastest(self.job, self.largest_store, product.loops) in product.sides[0]
+        along = fastest(self.job, self.largest_store, product.loops) if self.stores else None
+        return bool(along) and (along in product.sides[0]) != (self.woven > 1)
+
+    @cached_property
+    def woven(self) -> int:
+        """How many points of one side lie between two neighbours on the other, as residues do."""
+        if not self.stores:
+            return 1
+        extents, at = self.job.nest.extents, where_of(self.largest_store)
+        for own, other in (self.product.sides, self.product.sides[::-1]):
+            count = extents[own[-1]]
+            is_short = len(own) > 1 and count <= self.job.target.shifted_residues
+            if is_short and at.stride(own[-1]) == 1 and at.stride(other[-1]) == count:
+                return count
+        return 1
+
+    @property
+    def is_guarded(self) -> bool:
+        return any(isinstance(store, Store) and store.guard for store in self.stores)
 
     @cached_property
     def needs_whole_rows(self) -> bool:

@@ -1,11 +1,14 @@
 """The epilogues: how a product's sums get from registers to memory."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kgen.dtypes import INT32
+from kgen.formulas import gcd
 from kgen.ir.nodes import Node, walk
 from kgen.lower.nest import Access, Field, Fold, Position, Read, Store
+from kgen.lower.products import Product
 from kgen.lower.splits import PART
 from kgen.target import PACK_BYTES
 from kgen.tile.engines import Option
@@ -31,12 +34,21 @@ class StoreResults:
     packs: Walk
     # Packs run down the columns, and not along the rows.
     turned: bool
+    # Neighbouring lanes take this many lines, whose results alternate in memory.
+    woven: int
+    # Single results are worked out whether or not they are inside, since a branch for each would take longer.
+    is_predicated: bool
     shared: tuple[Member, ...]
 
     @property
     def line(self) -> int:
         """The sums of a piece that lie along the packs."""
         return PIECE[0 if self.turned else 1]
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether finding each pack's place takes longer than storing it."""
+        return self.packs.vector <= 2
 
     @property
     def packs_in_piece(self) -> int:
@@ -111,17 +123,22 @@ def _plan_stores(option: Option, outlet: Outlet, may_hold: bool) -> StoreResults
     accesses: list[Access] = [node for node in nodes if isinstance(node, Read | Store)]
     lane = product.sides[0 if turned else 1][-1]
     packing = widest_packing(job, product, lane, accesses, store, PACK_BYTES)
+    if packing.vector * store.buffer.dtype.size < PACK_BYTES:
+        # From here on the lane may run past its end, into the loops around it.
+        job, product = _with_long_lane(job, product, 0 if turned else 1, nodes)
+        packing = widest_packing(job, product, lane, accesses, store, PACK_BYTES)
+    guards = walk([store.guard] if store.guard else [])
     is_light = (
-        len(nodes) + work_of(nodes) <= _LIGHT_EPILOGUE * len(product.totals)
-        and packing.vector > 1
-        and job.index is INT32
+        len(nodes) - len(guards) + work_of(nodes) <= _LIGHT_EPILOGUE * len(product.totals)
+        and (packing.vector > 1 or option.by_warpgroups)
+        and outlet.job.index is INT32
         and not option.method.adds_outside
     )
-    if may_hold and is_light and not turned and _can_hold(option, packing):
+    if may_hold and is_light and not (turned or outlet.is_guarded) and _can_hold(option, packing):
         return HoldResults(
             pairs=widest_packing(job, product, lane, accesses, store, 2).lane_walk(1),
             packs=replace(packing, accesses=(store,)).lane_walk(1),
-            streams=job.nest.footprint(store) > job.target.cached_bytes,
+            streams=outlet.job.nest.footprint(store) > job.target.cached_bytes,
             shared=(swizzled_tiles("strips", store.dtype, 16, 64, True, Named("WARPS", warps)),),
         )
     steps = math.prod(PIECE) // WARP // packing.vector
@@ -131,9 +148,24 @@ def _plan_stores(option: Option, outlet: Outlet, may_hold: bool) -> StoreResults
         packing.registers([p]) * (steps if p.access.axes & others else 1) for p in packing.loads()
     )
     pieces = math.prod(option.tile) // math.prod(PIECE) // warps
-    batch = min(pieces, power_below(_EPILOGUE_REGISTERS // max(registers, 1))) if is_light else 1
+    batch = gcd(pieces, power_below(_EPILOGUE_REGISTERS // max(registers, 1))) if is_light else 1
     members = outlet.members(option.method.sums, option.tile[0], warps)
-    return StoreResults(outlet.stores, packing.lane_walk(steps * batch), turned, tuple(members))
+    woven = gcd(outlet.woven, PIECE[0]) if packing.vector == 1 else 1
+    # What is loaded ahead is read from inside its array, wherever the result is.
+    is_loaded = len(packing.patches) == len(accesses) and not any(isinstance(node, Fold) for node in nodes)
+    is_predicated = packing.vector == 1 and is_loaded and not product.reduced
+    packs = packing.lane_walk(steps * batch)
+    return StoreResults(outlet.stores, packs, turned, woven, is_predicated, tuple(members))
+
+
+def _with_long_lane(job: Job, product: Product, side: int, nodes: Sequence[Node]) -> tuple[Job, Product]:
+    """With a side's last loops as one, where only a factor's windows keep them apart."""
+    *outer, lane = product.sides[side]
+    positions, length = [node for node in nodes if isinstance(node, Position)], job.nest.extents[lane]
+    while outer and all(at.stride(outer[-1]) == at.stride(lane) * length for at in positions):
+        length *= job.nest.extents[outer.pop()]
+    longer = replace(job, nest=replace(job.nest, extents={**job.nest.extents, lane: length}))
+    return longer, product.with_side(side, (*outer, lane))
 
 
 def _can_hold(option: Option, packing: Packing) -> bool:
@@ -148,6 +180,7 @@ def _can_hold(option: Option, packing: Packing) -> bool:
     sides = [{*option.product.batch, *side} for side in option.product.sides]
     return (
         option.is_mapped
+        and option.tile[1] % (2 * PIECE[1]) == 0
         and math.prod(option.tile) >= target.held_results
         and option.tiles > target.held_waves * target.multiprocessors
         and [(p.access.buffer.dtype.size, p.alignment, p.run) for p in stores] == [(2, PACK_BYTES, ascending)]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 from kgen.call import Call
-from kgen.lower.nest import Read
+from kgen.lower.nest import Read, Store
 from kgen.schedule.contract import Contract
 from kgen.schedule.long_sorts import LongSort
 from kgen.schedule.loops import Loops
@@ -49,7 +49,7 @@ PATHS = (
     "gathered windows", "held results", "stored parts", "several products", "joined tiles", "folded rows",
     "runs of tiles", "held batches", "folded whole tiles",
     "picked matrices", "erased steps", "sections of a depth", "grouped rows", "discarded tiles",
-    "drawn tiles",
+    "drawn tiles", "windows in a volume", "shifted residues", "woven results",
     "stored pairs", "reduced pairs", "ranked pairs", "deep pairs", "shallow pairs", "pairs in parts",
     "private cells", "copied cells", "sliced cells", "hot cells", "runs of entries",
     "settle", "cells in parts",
@@ -167,6 +167,9 @@ def paths(kernel: Kernel) -> Iterator[str]:
             "overlapping packs": any(operand.overlaps for operand in tiling.operands),
             "turned results": isinstance(stores, StoreResults) and stores.turned,
             "gathered windows": any(operand.sliding for operand in tiling.operands),
+            "windows in a volume": any(len(operand.sliding) == 3 for operand in tiling.operands),
+            "shifted residues": any(isinstance(store, Store) and store.guard for store in kernel.stores),
+            "woven results": isinstance(stores, StoreResults) and stores.woven > 1,
             "held results": isinstance(epilogue, HoldResults),
             "several products": len(tiling.totals) > 1,
             "joined tiles": any(operand.offset for operand in tiling.operands),

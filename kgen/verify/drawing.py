@@ -70,6 +70,7 @@ TOY = {
     "unrelated_product_loss": 100.0,
     "stored_parts_reuse": 64,
     "stored_parts_gain": 0.0,
+    "repacking_gain": 0.0,
     "pair_side": 3,
     "pair_loss": 1e6,
     "staged_terms": 8,

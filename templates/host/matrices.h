@@ -127,31 +127,31 @@ void read_described(double (*out)[32], int first, int count, const Product& prod
 // An array and a box in it, as `kgen/runtime/emulator.py` describes them. Strides are in bytes.
 struct BoxedArray {
   const char* base;
-  int64_t lengths[4], strides[4], box[2];
-  // Where windows start in the two middle dimensions. A plain box has no steps.
-  int64_t lower[2], upper[2], steps[2];
+  int64_t rank, lengths[5], strides[5], box[2];
+  // Where windows start in the middle dimensions. A plain box has no steps.
+  int64_t lower[3], upper[3], steps[3];
 
   int64_t bytes() const { return box[0] * box[1] * strides[0]; }
 
-  // A corner is four coordinates and a tap. A window's must be a place where one starts.
+  // A corner is the coordinates and a tap. A window's must be a place where one starts.
   bool is_corner(const int* corner) const {
-    for (int d = 0; d < 2 && steps[d]; ++d) {
+    for (int d = 0; d < rank - 2 && steps[d]; ++d) {
       const int64_t at = corner[d + 1];
       if (at < lower[d] || at >= lengths[d + 1] + upper[d] || (at - lower[d]) % steps[d]) return false;
     }
     return true;
   }
 
-  std::array<int64_t, 4> line_start(const int* corner, int64_t line) const {
+  std::array<int64_t, 5> line_start(const int* corner, int64_t line) const {
     if (!steps[0]) return {corner[0], corner[1] + line, corner[2], corner[3]};
-    std::array<int64_t, 4> at{corner[0]};
-    for (int d = 0; d < 2; ++d) {
+    std::array<int64_t, 5> at{corner[0]};
+    for (int d = 0; d < rank - 2; ++d) {
       const int64_t places = (lengths[d + 1] - 1 + upper[d] - lower[d]) / steps[d] + 1;
       line += (corner[d + 1] - lower[d]) / steps[d];
-      at[d + 1] = lower[d] + line % places * steps[d] + corner[d + 4];
+      at[d + 1] = lower[d] + line % places * steps[d] + corner[rank + d];
       line /= places;
     }
-    at[3] = corner[3] + line;
+    at[rank - 1] = corner[rank - 1] + line;
     return at;
   }
 
@@ -164,7 +164,7 @@ struct BoxedArray {
       at[0] += offset % width / strides[0];
       const char* source = base;
       int64_t present = std::min<int64_t>((lengths[0] - at[0]) * strides[0], 16);
-      for (int d = 0; d < 4; ++d) source += at[d] * strides[d], present = at[d] >= 0 && at[d] < lengths[d] ? present : 0;
+      for (int d = 0; d < rank; ++d) source += at[d] * strides[d], present = at[d] >= 0 && at[d] < lengths[d] ? present : 0;
       copy(swizzled(start + offset, width), source, present);
     }
   }

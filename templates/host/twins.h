@@ -34,6 +34,11 @@ template <int> inline void give_up_registers() {}
 template <int> inline void take_registers() {}
 inline void await_earlier_kernels() { kgen::kgen_await_earlier_kernels(); }
 
+template <typename T, typename Value>
+inline void store_if(bool wanted, T* memory, Value value) {
+  if (wanted) *memory = value;
+}
+
 struct TensorMap {
   const void* array;
 };
@@ -47,6 +52,17 @@ template <int BLOCKS>
 inline void copy_windows(void* shared, const TensorMap& map, Barrier& barrier, int channel, int x, int y, int image,
                          int tap_x, int tap_y) {
   const int corner[6] = {channel, x, y, image, tap_x, tap_y};
+  kgen::kgen_copy_box(shared, map.array, &barrier, corner, BLOCKS);
+}
+template <int BLOCKS>
+inline void copy_windows_1d(void* shared, const TensorMap& map, Barrier& barrier, int channel, int x, int line, int tap) {
+  const int corner[4] = {channel, x, line, tap};
+  kgen::kgen_copy_box(shared, map.array, &barrier, corner, BLOCKS);
+}
+template <int BLOCKS>
+inline void copy_windows_3d(void* shared, const TensorMap& map, Barrier& barrier, int channel, int x, int y, int z,
+                            int volume, int tap_x, int tap_y, int tap_z) {
+  const int corner[8] = {channel, x, y, z, volume, tap_x, tap_y, tap_z};
   kgen::kgen_copy_box(shared, map.array, &barrier, corner, BLOCKS);
 }
 

@@ -115,7 +115,7 @@ __device__ inline void arrive_after_copies(Barrier& barrier) {
 
 //: TensorMap arrive_expecting
 #ifdef __CUDACC__
-// An array of four dimensions and a box in it, as the driver encodes them.
+// An array and a box in it, as the driver encodes them.
 struct alignas(64) TensorMap {
   uint64 opaque[16];
 };
@@ -167,6 +167,52 @@ __device__ inline void copy_windows(void* shared, const TensorMap& map, Barrier&
                  " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8}, %9;"
                  ::"r"(to), "l"(&map), "r"(counter), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(tap_x), "h"(tap_y),
                    "h"(uint16((1 << BLOCKS) - 1))
+                 : "memory");
+  }
+}
+#endif
+
+//: copy_windows_1d
+#ifdef __CUDACC__
+// Starts a copy, to each of the cluster's BLOCKS, of some channels of one tap of many windows. The first
+// window starts at x of a line. The others follow it, into the next line if need be.
+template <int BLOCKS>
+__device__ inline void copy_windows_1d(void* shared, const TensorMap& map, Barrier& barrier, int channel, int x, int line,
+                                       uint16 tap) {
+  const uint32 to = shared_address(shared), counter = shared_address(&barrier);
+  if constexpr (BLOCKS == 1) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4, %5}], [%2], {%6};"
+                 ::"r"(to), "l"(&map), "r"(counter), "r"(channel), "r"(x), "r"(line), "h"(tap) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%3, %4, %5}], [%2], {%6}, %7;"
+                 ::"r"(to), "l"(&map), "r"(counter), "r"(channel), "r"(x), "r"(line), "h"(tap),
+                   "h"(uint16((1 << BLOCKS) - 1))
+                 : "memory");
+  }
+}
+#endif
+
+//: copy_windows_3d
+#ifdef __CUDACC__
+// Starts a copy, to each of the cluster's BLOCKS, of some channels of one tap of many windows. The first
+// window starts at (x, y, z) of a volume. The others follow it, into the next volume if need be.
+template <int BLOCKS>
+__device__ inline void copy_windows_3d(void* shared, const TensorMap& map, Barrier& barrier, int channel, int x, int y,
+                                       int z, int volume, uint16 tap_x, uint16 tap_y, uint16 tap_z) {
+  const uint32 to = shared_address(shared), counter = shared_address(&barrier);
+  if constexpr (BLOCKS == 1) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
+                 ::"r"(to), "l"(&map), "r"(counter), "r"(channel), "r"(x), "r"(y), "r"(z), "r"(volume), "h"(tap_x),
+                   "h"(tap_y), "h"(tap_z)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10}, %11;"
+                 ::"r"(to), "l"(&map), "r"(counter), "r"(channel), "r"(x), "r"(y), "r"(z), "r"(volume), "h"(tap_x),
+                   "h"(tap_y), "h"(tap_z), "h"(uint16((1 << BLOCKS) - 1))
                  : "memory");
   }
 }

@@ -256,6 +256,24 @@ struct Piece {
   }
 };
 
+//: store_if
+#ifdef __CUDACC__
+// A store with no branch around it, so that it overlaps with the next.
+template <typename T, typename Value>
+__device__ inline void store_if(bool wanted, T* memory, Value value) {
+  const T stored = value;
+  uint64 bits = 0;
+  memcpy(&bits, &stored, sizeof(T));
+#define STORE_IF(type, operand) \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global." type " [%1], %2; }" ::"r"(int(wanted)), "l"(memory), operand)
+  if constexpr (sizeof(T) == 1) STORE_IF("b8", "h"(uint16(bits)));
+  if constexpr (sizeof(T) == 2) STORE_IF("b16", "h"(uint16(bits)));
+  if constexpr (sizeof(T) == 4) STORE_IF("b32", "r"(uint32(bits)));
+  if constexpr (sizeof(T) == 8) STORE_IF("b64", "l"(bits));
+#undef STORE_IF
+}
+#endif
+
 //: HeldResults store_from_shared
 // A warp's 16-bit results, two to a register. They leave in strips of 16 x 64, whose rows are cache lines.
 template <int STRIPS>

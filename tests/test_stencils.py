@@ -182,6 +182,15 @@ def test_a_window_may_reduce_its_own_axes_again(inner, on_cpu):
 
 
 @pytest.mark.parametrize("on_cpu", [False, True])
+@pytest.mark.parametrize("how", ["var", "logsumexp", "argmax"])
+def test_any_reducer_takes_a_window_that_stays_a_loop(how, on_cpu):
+    op = pipeline("float32", "h, w", y=f"{how}({near('x', 'reflect')} * x, over=(r, s))")
+    named = call(op, x="float32[9, 70]", target={"narrow_window": 2, "unrolled_window": 3}, cpu=on_cpu)
+    assert "rolled windows" in named.paths()
+    assert named.problem() is None
+
+
+@pytest.mark.parametrize("on_cpu", [False, True])
 def test_a_specs_names_clash_with_nothing(on_cpu):
     op = kgen.define(
         "shared",

@@ -225,7 +225,9 @@ class _Phase:
                 if sweep and sweep.then:
                     then.update(fold.reducer, sweep.then, states[fold], {})
             lane.loops([loop for loop in folds[0].loops if loop not in rolled], inner.text())
-            sweeps += [Sweep(lane.text(), before, inside, loops), *[Sweep(then.text())] * bool(then.lines)]
+            sweeps.append(Sweep(lane.text(), before, inside, loops))
+            if then.lines:
+                sweeps.append(Sweep(then.text()))
         scope.states.update(states)
         return sweeps
 

@@ -200,7 +200,7 @@ class Target:
     # Windows slide over a tile in shared memory if that has at most this many channels, and if that is
     # estimated to take less than this many times as long as gathering them.
     staged_channels: int = 256
-    sliding_loss: float = 1.1
+    sliding_loss: float = 1
     # Multiply-adds in a cycle of such a kernel and of a stencil, and its cycles for each place beside those.
     sliding_rate: float = 700
     stencil_rate: float = 50

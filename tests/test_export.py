@@ -39,6 +39,10 @@ CALLS = {
         ROWS,
         {"x": array("float32", 9000, 64), "place": array("int64", 20_000), "v": array("float32", 20_000, 64)},
     ),
+    "conv2d of few channels": (
+        ops.conv2d,
+        {"x": array("float16", 16, 61, 47, 3), "filter": array("float16", 5, 5, 3, 24), "pad": 2},
+    ),
     "conv2d": (
         ops.conv2d,
         {

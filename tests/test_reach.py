@@ -175,6 +175,7 @@ CALLS = [
     call(OWN["planes"], x="float16[2, 33, 3, 32]", k="float16[12, 33, 3, 3]", target=SLIDES | {"block_shared_bytes": 16384}),
     call(OWN["narrow_groups"], x="float16[2, 5, 32, 12]", k="float16[3, 8, 3, 3, 4]", bias="float16[24]", target=SLIDES | {"multiprocessors": 1}),
     call(OWN["strided_signal"], x="float32[600, 4]", k="float32[5, 4, 8]", target=SLIDES | {"multiprocessors": 1}),
+    call(OWN["upsampled"], x="float16[2, 8, 37]", k="float16[8, 5, 5]", target=SLIDES),
     call(OWN["blur"], x="float32[9, 24]", taps="float32[5]", target={"staging_cost": 1000, "patch_registers": 256}),
     call(OWN["blur"], x="uint8[12, 37]", taps="float32[7]", target={"staging_cost": 0, "narrow_window": 2}),
     call(OWN["blur"], x="float16[5, 3]", taps="float32[7]", views={"x": View(order=(1, 0))}, target={"index_limit": 0, "window_reuse": 1}),

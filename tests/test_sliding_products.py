@@ -12,11 +12,14 @@ from kgen.planning import Request
 from kgen.replays import inputs_of, listed, traced
 from kgen.target import Target, target_for
 from kgen.verify.devices import find_device
+from kgen.verify.drawing import SLIDES
 from kgen.verify.trial import Trial
 from kgen.verify.views import View
 from tests.helpers import array, formula, plan, tiling_of, whole_numbers
+from tests.named_calls import call
 from tests.random_slides import SLIDING_TOY, random_convolution
 from tests.sliding_specs import SLIDING
+from tests.test_traffic import comparisons
 
 
 def slides(op, case):
@@ -56,6 +59,15 @@ def test_groups_that_share_a_task_share_no_nan(device):
     case = Trial(inputs, toy=SLIDING_TOY)
     assert tiling_of(SLIDING["narrow_groups"], case).kept.task_groups > 1
     assert_exact(device, SLIDING["narrow_groups"], case)
+
+
+@pytest.mark.parametrize("taps", [4, 5, 7])
+def test_residues_share_a_tile_and_a_missing_tap_meets_no_infinity(device, taps):
+    x, k = whole_numbers("float16", 2, 4, 37), whole_numbers("float16", 4, 6, taps)
+    x[1, 2, 20] = np.inf
+    case = Trial({"x": x, "k": k}, toy=SLIDING_TOY)
+    assert tiling_of(SLIDING["upsampled"], case).woven == 2
+    assert_exact(device, SLIDING["upsampled"], case)
 
 
 def test_float32_keeps_every_bit(device):
@@ -136,6 +148,13 @@ def test_a_replay_gives_the_plan_that_planning_would():
     found = [(launches, other) for other in others if (launches := replay(*inputs_of(other)))]
     assert len(found) > 1
     assert all(launches == listed(other.plan()) for launches, other in found)
+
+
+@pytest.mark.parametrize("channels", [3, 16])
+def test_explain_counts_the_bytes_that_the_emulator_touches(channels):
+    x, k = f"float16[2, {channels}, 20, 36]", f"float16[12, {channels}, 3, 3]"
+    counts = [pair for _, *pair in comparisons(call(SLIDING["planes"], x=x, k=k, target=SLIDES))]
+    assert [pair for pair in counts if pair[0] != pytest.approx(pair[1], abs=64)] == []
 
 
 def test_the_order_of_blocks_changes_no_bits():

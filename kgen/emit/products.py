@@ -13,6 +13,7 @@ from kgen.emit.spelling import CHOICE, c_type, is_half
 from kgen.ir.nodes import TRUE
 from kgen.lower.parts import SCALE_EXPONENT, part_pairs
 from kgen.schedule.contract import Contract
+from kgen.tile.methods import Total
 from kgen.tile.operands import Operand
 from kgen.tile.shared import Member, Named, numbered
 from kgen.tile.walks import Address, Int
@@ -151,6 +152,14 @@ def wgmma_forms(tiling: Contract) -> Iterator[dict[str, Any]]:
         yield {"lhs": lhs, "rhs": rhs, "columns": columns, "total": tiling.method.sums}
 
 
+def one_term(scope: Scope, total: Total) -> str:
+    """The statements that add a term to `sum`, in plain arithmetic."""
+    slowly = scope.block()
+    *factors, counts = slowly.values([*total.factors, total.where or TRUE])
+    step = f"if ({counts}) " * bool(total.where) + f"sum = multiply_add({factors[0]}, {factors[1]}, sum);"
+    return f"{slowly.text()}\n{step}"
+
+
 def describe_product(scope: Scope, tiling: Contract) -> dict[str, Any]:
     method, names = tiling.method, scope.symbols.names
     sides = [
@@ -174,12 +183,7 @@ def describe_product(scope: Scope, tiling: Contract) -> dict[str, Any]:
             Accumulator(name, step, f"{count} * " * (count > 1) + "ACROSS", multiplication.tiles)
         )
         sums += [Sums(total, name, i * tiling.pieces[1]) for i, total in enumerate(multiplication.totals)]
-    redone = []
-    for own in sums if tiling.redoes else ():
-        slowly, total = scope.block(), own.total
-        *factors, counts = slowly.values([*total.factors, total.where or TRUE])
-        step = f"if ({counts}) " * bool(total.where) + f"sum = multiply_add({factors[0]}, {factors[1]}, sum);"
-        redone.append({"sums": own, "term": f"{slowly.text()}\n{step}"})
+    redone = [{"sums": own, "term": one_term(scope, own.total)} for own in sums if tiling.redoes]
     return {
         "members": [declaration(member) for member in tiling.shared],
         "sides": sides,

@@ -9,7 +9,7 @@ from kgen.dtypes import FLOAT32
 from kgen.emit.maps import pointwise
 from kgen.emit.parts import Part, Registers, bare, lane_of
 from kgen.emit.printer import Scope
-from kgen.emit.products import declaration
+from kgen.emit.products import declaration, one_term
 from kgen.emit.spelling import Code, c_type, spell_element, spell_sum
 from kgen.lower.parts import SCALE_EXPONENT
 from kgen.schedule.window_products import Side, Staging, WindowProduct
@@ -102,8 +102,6 @@ def describe_window_product(scope: Scope, tiling: WindowProduct) -> dict[str, An
     results, finishing = tiling.results, scope.block()
     total = f"totals[{'v' if results.vector > 1 else 0}]"
     finishing.known[tiling.total.value] = spell_element(total, FLOAT32, tiling.total.value.dtype)
-    slowly = scope.block()
-    factors = slowly.values(tiling.total.factors) if tiling.depth else ()
     return {
         "members": [declaration(member) for member in tiling.shared],
         "sides": sides,
@@ -146,7 +144,7 @@ def describe_window_product(scope: Scope, tiling: WindowProduct) -> dict[str, An
         "batch": bare(scope, tiling.batch),
         "columns": bare(scope, tiling.columns),
         "terms": tiling.depth and bare(scope, tiling.depth),
-        "term": factors and f"{slowly.text()}\nsum = multiply_add({factors[0]}, {factors[1]}, sum);",
+        "term": tiling.depth and one_term(scope, tiling.total),
         "part_exponent": SCALE_EXPONENT,
         "work": pointwise(finishing, Part(scope, results, lane_of(results), results.patches, True, "pack")),
     }

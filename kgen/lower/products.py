@@ -177,6 +177,17 @@ def find_product(nest: Nest) -> Product | None:
     return (product_of(nest, nest.stages[0]) if is_last else None) or _reduced_product(nest)
 
 
+def found_again(nest: Nest, old: Product, depth: tuple[str, ...] = ()) -> Product | None:
+    """The product in a nest that has been rewritten, with its sides as they were, and its depth in order."""
+    found = find_product(nest)
+    if not found or found.unapplied or (len(found.totals), found.reduced) != (len(old.totals), old.reduced):
+        return None
+    found = found if {*found.sides[0]} & {*old.sides[0]} else found.transposed()
+    if not all(factor.lead for pair in found.pairs for factor in pair):
+        return None
+    return found.with_depth(depth or found.depth)
+
+
 def factors_of(fold: Fold) -> tuple[Node, ...]:
     """The two values whose products a fold sums, or none. No test may vary along axes of both alone."""
     values = _multiplied(fold)

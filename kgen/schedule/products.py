@@ -29,6 +29,8 @@ from kgen.tile.window_costs import best_window_tiles
 
 # Results that are stored along the rows cross shared memory one by one, and cannot be held.
 _TURNED_COST = 1.1
+# Estimates are fitted to matrices. Windows take this many times as long with wgmma, and without it.
+_WARPGROUP_WINDOWS, _WARP_WINDOWS = 0.85, 1.2
 # A factor that is stored first has at most this many elements for each of the array that it comes from.
 _MOST_GROWTH = 2
 
@@ -42,6 +44,11 @@ class _Choice:
     option: Option
     # The nests that store its factors' parts.
     before: tuple[Nest, ...] = ()
+
+    @property
+    def window_cycles(self) -> float:
+        """If a factor is read through windows."""
+        return self.cycles * (_WARPGROUP_WINDOWS if self.option.by_warpgroups else _WARP_WINDOWS)
 
     @cached_property
     def rank(self) -> tuple[bool, float, float, bool]:
@@ -96,7 +103,7 @@ def plan_products(job: Job, tag: str) -> Work | None:
     if not (product := tileable_product(job)):
         return None
     choice = _choose(job, product, tag)
-    most = job.target.sliding_loss * choice.cycles if choice else math.inf
+    most = job.target.sliding_loss * choice.window_cycles if choice else math.inf
     if _is_single(product) and (sliding := best_window_tiles(job, product, most)):
         return [plan_window_product(sliding)]
     apart = None if _is_single(product) else _cycles_apart(job, product, tag)

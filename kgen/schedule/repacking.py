@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from kgen.ir.nodes import Node
 from kgen.lower.nest import Nest, where_of
-from kgen.lower.products import Product, find_product
+from kgen.lower.products import Product, found_again
 from kgen.lower.repacking import Underlying, with_padded_depth, with_stored_factors
 from kgen.lower.residues import with_shared_windows, with_tests_off_windows
 from kgen.target import LINE_BYTES, PACK_BYTES
@@ -32,10 +32,10 @@ def repackings(job: Job, product: Product, method: Method, tag: str) -> Iterator
         return
     side = max(range(2), key=lambda side: _overlap(job, product, side))
     nest = with_tests_off_windows(job.nest, product, side)
-    found = _found_again(nest, product)
+    found = found_again(nest, product)
     if found and found.batch and not found.reduced:
         nest = with_shared_windows(nest, found, side, job.ranges, job.target.shifted_residues)
-        found = _found_again(nest, product)
+        found = found_again(nest, product)
     if not found:
         return
     job, product = job.with_nest(nest), found
@@ -54,7 +54,7 @@ def repackings(job: Job, product: Product, method: Method, tag: str) -> Iterator
         if length not in lengths:
             lengths.append(length)
             padded = with_padded_depth(nest, product, channel, length)
-            found = _found_again(padded, product, (*taps, channel))
+            found = found_again(padded, product, (*taps, channel))
             if found and (new := _stored(job.with_nest(padded), found, method, slides, tag)):
                 yield new
 
@@ -74,17 +74,6 @@ def _overlap(job: Job, product: Product, side: int) -> tuple[float, int]:
     value = product.factors(side)[0].value
     points = job.nest.points(value.axes)
     return points / _under_windows(job, product, value).size, points
-
-
-def _found_again(nest: Nest, old: Product, depth: tuple[str, ...] = ()) -> Product | None:
-    """The product in a nest that has been rewritten, with its sides as they were, and its depth in order."""
-    found = find_product(nest)
-    if not found or found.unapplied or (len(found.totals), found.reduced) != (len(old.totals), old.reduced):
-        return None
-    found = found if {*found.sides[0]} & {*old.sides[0]} else found.transposed()
-    if not all(factor.lead for pair in found.pairs for factor in pair):
-        return None
-    return found.with_depth(depth or found.depth)
 
 
 def _stored(job: Job, product: Product, method: Method, slides: int | None, tag: str) -> Repacking | None:
@@ -117,7 +106,7 @@ def _stored(job: Job, product: Product, method: Method, slides: int | None, tag:
         storing, parts[factor.value] = array.stored(nest, order, line, stored, count, name)
         before.append(storing)
     new = with_stored_factors(nest, product, parts, method.products > 1)
-    found = _found_again(new, product, product.depth)
+    found = found_again(new, product, product.depth)
     return Repacking(tuple(before), job.with_nest(new), found) if found else None
 
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from kgen.dtypes import DType
+from kgen.formulas import gcd
 from kgen.ir.nodes import Node
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Access
@@ -74,6 +75,8 @@ class WindowProduct(Tiling):
     results: Walk
     turned: bool
     crosses: bool
+    # Neighbouring lanes take this many columns, whose results alternate in memory.
+    woven: int
     tiles: Walk
     # Blocks with the same weights are a team, whose members take tiles in turn.
     column_tiles: Int
@@ -81,10 +84,11 @@ class WindowProduct(Tiling):
     members: Int
 
     def needs(self) -> Needs:
+        redone = filter(None, (*self.total.factors, self.total.where)) if self.depth else ()
         return Needs(
             shared_bytes=total_bytes(self.shared),
             totals=(self.total.value,),
-            factors=(self.windows.value, self.weights.value, *(self.total.factors if self.depth else ())),
+            factors=(self.windows.value, self.weights.value, *redone),
         )
 
 
@@ -137,11 +141,13 @@ def plan_window_product(tiles: WindowTiles) -> Step:
         window_loops=frozenset({*product.sides[0], *product.depth, *(slide.halo for slide in form.slides)}),
         values={},
     )
-    strip = WARP_RUNS * CHUNK * (RUN if form.outlet.turned else tiles.columns.across)
+    strip = WARP_RUNS * CHUNK * (RUN if form.turned else tiles.columns.across)
     radices = tuple(int(extents[loop]) for loop in form.channels[1:])
     tiling = WindowProduct(
         method=form.method,
-        total=Total(product.totals[0], (product.pairs[0][0].value, product.pairs[0][1].value), None),
+        total=Total(
+            product.totals[0], (product.pairs[0][0].value, product.pairs[0][1].value), product.folds[0].where
+        ),
         windows=_staging(tiles, 0),
         weights=_staging(tiles, 1),
         sides=tuple(
@@ -152,7 +158,7 @@ def plan_window_product(tiles: WindowTiles) -> Step:
         passes=tiles.passes,
         batch=job.walk(product.batch, "groups"),
         columns=job.walk(product.sides[1], "columns"),
-        depth=job.walk(product.depth, "terms") if form.method.products > 1 else None,
+        depth=job.walk(product.depth, "terms") if form.redoes else None,
         row_parts=tiles.row_parts,
         kept=tiles.columns,
         pitches=tiles.pitches,
@@ -160,8 +166,9 @@ def plan_window_product(tiles: WindowTiles) -> Step:
         column_chunks=tiles.column_chunks,
         shared=tiles.shared,
         results=form.results.lane_walk(ceil_div(strip, WARP * form.results.vector)),
-        turned=form.outlet.turned,
+        turned=form.turned,
         crosses=form.crosses,
+        woven=gcd(form.outlet.woven, CHUNK) if form.turned and form.results.vector == 1 else 1,
         tiles=_tile_walk(job, tiles),
         column_tiles=job.number("column_tiles", ceil_div(form.columns, tiles.columns.count)),
         teams=job.number("teams", tiles.teams),

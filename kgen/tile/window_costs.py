@@ -15,30 +15,32 @@ from kgen.tile.window_tiles import WARP_RUNS, WindowTiles, window_tilings
 
 @dataclass(frozen=True)
 class Costs:
-    """In cycles of one multiprocessor. They are a least-squares fit to 400 timings on Hopper."""
+    """In cycles of one multiprocessor. They are a least-squares fit to 500 timings on Hopper."""
 
     # For one mma.sync, for another instruction of a warp, and for 128 bytes through the L1 cache.
     mma: float = 1.1
-    issue: float = 0.42
-    wavefront: float = 0.38
+    issue: float = 0.41
+    wavefront: float = 0.77
     # The instructions that split a chunk into parts, and that add a product of parts to its sum.
-    split: float = 41
+    split: float = 46
     add: float = 1.9
     # Bytes in a cycle from the L2 cache, and what each run that is read or written costs beside its own.
     cache_rate: float = 29
-    read_run: float = 27
-    written_run: float = 36
+    read_run: float = 31
+    written_run: float = 32
     # For writing part of a sector, whose other part comes from the same tile, or much later from another.
-    near_part: float = 1.2
+    near_part: float = 1.1
     far_part: float = 4.9
     # For each wait for loads, each pass over a tile, each chunk of weights, and the launch.
-    latency: float = 710
-    tile: float = 420
-    weight: float = 2.7
-    launch: float = 2900
+    latency: float = 560
+    tile: float = 540
+    weight: float = 3.4
+    launch: float = 2200
+    # Set by hand: the share lost to each further task of a warp, as a block waits for its last.
+    turn: float = 0.02
     # Of what is not the longest, the share that does not hide behind it: among units, and among blocks.
-    overlap: float = 0.23
-    waiting: float = 0.38
+    overlap: float = 0.17
+    waiting: float = 0.4
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,8 @@ def _task(tiles: WindowTiles, costs: Costs) -> _Work:
     multiplying = _mmas(form) * columns.across * (1.2 + costs.add * method.adds_outside)
     multiplying += fragments / 3 + 8 * form.lines + 40 * tiles.passes
 
-    sums, vector, turned = 4 * RUN * columns.across, form.results.vector, form.outlet.turned
-    storing = sums * (form.epilogue_work / 3 + (10 + 6 * form.crosses) / vector + 5 * (method.products > 1))
+    sums, vector, turned = 4 * RUN * columns.across, form.results.vector, form.turned
+    storing = sums * (form.epilogue_work / 3 + (10 + 6 * form.crosses) / vector + 5 * form.redoes)
     width = min(columns.fragments * CHUNK, form.columns) * columns.task_groups
     size = form.outlet.largest_store.buffer.dtype.size
     moved = WARP_RUNS * RUN * width * (size + costs.written_run / (tiles.lengths[-1] if turned else width))
@@ -118,7 +120,7 @@ def _partial_sectors(tiles: WindowTiles) -> tuple[float, float]:
     aligned = gcd(SECTOR_BYTES, run, *(stride for stride in strides.values() if stride > run))
     piece = (
         2 * SECTOR_BYTES
-        if form.outlet.turned
+        if form.turned
         else min(columns.fragments * CHUNK, width) * columns.task_groups * size
     )
 
@@ -172,6 +174,7 @@ def cycles(tiles: WindowTiles, costs: Costs = Costs()) -> float:
         waves * _waits(tiles, 1) * costs.latency + blocks * weights.items * weights.together * costs.weight
     )
     each = _together(costs.waiting, blocks * busy, waves * alone)
+    each *= 1 + costs.turn * (ceil_div(tasks, warps) - 1)
     return costs.launch + starting + ceil_div(count, tiles.members) * each
 
 

@@ -6,13 +6,14 @@ may stage its lines as 21 channels, and slide only along the last dimension.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.ir.nodes import Node, walk
-from kgen.lower.nest import Read, Store, where_of
-from kgen.lower.products import Factor, Product, find_product, outermost_first
+from kgen.lower.nest import Nest, Read, Store, where_of
+from kgen.lower.products import Factor, Product, found_again, outermost_first
+from kgen.lower.residues import with_shared_windows, with_tests_off_windows
 from kgen.lower.slides import Slide, find_slides, in_packs, over_halos, with_taps_apart
 from kgen.tile.factors import widest_packing, work_of
 from kgen.tile.job import Job, ceil_div
@@ -126,6 +127,17 @@ class WindowForm:
         return Outlet(self.job, self.product)
 
     @cached_property
+    def turned(self) -> bool:
+        """Whether results are stored along the places, and not along the columns."""
+        places, columns = (self.stored_strides.get(loops[-1], 0) for loops in self.product.sides)
+        return self.outlet.turned or places < columns
+
+    @property
+    def redoes(self) -> bool:
+        """Whether a sum that is not finite may be wrong, as an added zero met an infinity."""
+        return self.method.products > 1 or self.product.folds[0].where is not None
+
+    @cached_property
     def epilogue(self) -> list[Node]:
         return walk(self.job.nest.stores, self.product.totals.__contains__)
 
@@ -135,7 +147,7 @@ class WindowForm:
 
     @cached_property
     def results(self) -> Packing:
-        turned, store = self.outlet.turned, self.outlet.largest_store
+        turned, store = self.turned, self.outlet.largest_store
         lane = self.slides[-1].place if turned else self.product.sides[1][-1]
         accesses = [node for node in self.epilogue if isinstance(node, Read | Store)]
         return widest_packing(self.job, self.product, lane, accesses, store, RUN if turned else CHUNK)
@@ -143,7 +155,7 @@ class WindowForm:
     @cached_property
     def crosses(self) -> bool:
         """Whether sums cross shared memory, as a lane's own are not the packs that it stores."""
-        return not (self.outlet.turned and self.results.vector == RUN)
+        return not (self.turned and self.results.vector == RUN)
 
     @cached_property
     def fragment_loads(self) -> int:
@@ -164,19 +176,35 @@ class WindowForm:
 
 def window_forms(job: Job, product: Product) -> Iterator[WindowForm]:
     """Most products have none."""
-    if "warps" not in job.target.engines or product.folds[0].where or job.schedule.tile:
+    if "warps" not in job.target.engines or job.schedule.tile:
         return
     for own in (product, product.transposed()):
-        factor = own.pairs[0][0]
-        if (nest := with_taps_apart(job.nest, factor)) is not job.nest:
-            again = find_product(nest)
-            yield from window_forms(job.with_nest(nest), again) if again else ()
+        if found := _prepared(job, own):
+            yield from _forms_of(*found)
             return
-        if found := {slide.place: slide for slide in find_slides(nest, factor)}:
-            at = where_of(Outlet(job, own).largest_store)
-            places = sorted(factor.free, key=lambda loop: -abs(at.stride(loop)))
-            yield from _forms_of(job, own, [found.get(place, Slide(place)) for place in places])
-            return
+
+
+def _prepared(job: Job, product: Product) -> tuple[Job, Product, list[Slide]] | None:
+    """If windows slide along its rows. Both sides' loops are then in the order of the results."""
+    rewrites: list[Callable[[Nest, Product], Nest]] = [
+        lambda nest, own: with_tests_off_windows(nest, own, 0) if own.folds[0].where else nest,
+        lambda nest, own: with_taps_apart(nest, own.pairs[0][0]),
+        lambda nest, own: with_shared_windows(nest, own, 0, job.ranges, job.target.shifted_residues),
+    ]
+    nest = job.nest
+    for rewrite in rewrites:
+        if (new := rewrite(nest, product)) is not nest:
+            if not (again := found_again(new, product)):
+                return None
+            nest, product = new, again
+    found = {slide.place: slide for slide in find_slides(nest, product.pairs[0][0])}
+    if not found:
+        return None
+    job = job.with_nest(nest)
+    at = where_of(Outlet(job, product).largest_store)
+    for side, loops in enumerate(product.sides):
+        product = product.with_side(side, tuple(sorted(loops, key=lambda loop: -abs(at.stride(loop)))))
+    return job, product, [found.get(place, Slide(place)) for place in product.sides[0]]
 
 
 def _forms_of(job: Job, product: Product, slides: list[Slide]) -> Iterator[WindowForm]:

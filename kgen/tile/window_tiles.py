@@ -118,9 +118,7 @@ class WindowTiles:
             )
 
         # The padding spreads the lanes' sums over the banks.
-        strip = (
-            (CHUNK, WARP_RUNS * RUN + 4) if form.outlet.turned else (WARP_RUNS, (columns.across | 1) * CHUNK)
-        )
+        strip = (CHUNK, WARP_RUNS * RUN + 4) if form.turned else (WARP_RUNS, (columns.across | 1) * CHUNK)
         warps = Named("WARPS", self.threads // WARP)
         return (
             chunks("windows", 0, form.layers // self.passes * self.pitches[0]),
@@ -199,7 +197,7 @@ def _shapes(form: WindowForm, runs: int) -> Iterator[tuple[int, ...]]:
 
 
 def _columns(form: WindowForm) -> Iterator[Columns]:
-    fragments, turned = ceil_div(form.columns, CHUNK), form.outlet.turned
+    fragments, turned = ceil_div(form.columns, CHUNK), form.turned
     wide = _evenly(fragments, _MOST_ACROSS)
     # Narrower parts only serve where wide ones fill the registers, or their weights shared memory.
     weight_bytes = form.lines * form.slides[-1].taps * CHUNK * PACK_BYTES * form.method.parts[1]

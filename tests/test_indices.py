@@ -109,7 +109,7 @@ def test_a_guarded_offset_is_32_bit_and_wild_indices_do_not_wrap_into_range(call
     np.testing.assert_array_equal(call(ROWS, x, rows), [x[2], x[0], *[[-1] * 8] * 6])
     source = compile_call(resolve(ROWS.spec, (x, rows), {}), Target()).source
     assert "wrapping_multiply" not in source
-    assert "int64(index_offset)" not in source
+    assert "uint32(x_r_stride)" in source
 
 
 def test_two_parts_of_an_offset_that_each_fit_are_added_in_64_bits():

@@ -71,6 +71,14 @@ def test_packs_are_short_where_lanes_would_sample_far_apart():
     assert "x 4 points" in RECIPES["Resize"].explain(**described(image=image))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "channels", "points"), [("uint8", 3, 8), ("uint8", 5, 4), ("float16", 3, 4)]
+)
+def test_a_run_of_pixels_is_stored_within_a_sector(dtype, channels, points):
+    op = formula("x", f"{dtype}[n, k, c]", x=f"{dtype}[n, c, k]")
+    assert f"x {points} points" in op.explain(**described(x=(dtype, (16, channels, 2**20))))
+
+
 def test_lanes_do_not_follow_the_batch_of_a_gather():
     value = "max(x.at(h=4 * p + r - 2, w=4 * q + s - 2, outside='symmetric'), over=(r, s))"
     op = formula(value, "uint8[n, p, q]", x="uint8[n, h, w]", sizes={"p": 270, "q": 480, "r": 5, "s": 5})

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from kgen.formulas import gcd
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Access, Read, Store, where_of
 from kgen.schedule.transposes import is_aligned, plan_skewed_tile, plan_transpose
+from kgen.target import PACK_BYTES, SECTOR_BYTES
 from kgen.tile.job import (
     Job,
     Launch,
@@ -15,7 +17,7 @@ from kgen.tile.job import (
     with_bounded_loops,
 )
 from kgen.tile.kernel import Tiling
-from kgen.tile.packing import Packing, best_packing, fastest, short_loops, unrolled_inner_loops
+from kgen.tile.packing import WORD, Packing, best_packing, fastest, short_loops, unrolled_inner_loops
 from kgen.tile.samples import loop_sharing_samples, most_sampled_points
 from kgen.tile.walks import Int, Walk
 
@@ -109,7 +111,20 @@ def _packing(job: Job, short: list[str], inner: list[str]) -> Packing:
     lane = lane_of_map(job, walked)
     loops = tuple(sorted(walked, key=lambda loop: loop == lane))
     base = Packing(job, loops, lane, (*short, *inner), tuple(nest.accesses), records=True)
-    return best_packing(base, ragged="edges", most=most_sampled_points(base))
+    return best_packing(base, ragged="edges", most=min(most_sampled_points(base), _most_records(base)))
+
+
+def _most_records(base: Packing) -> int:
+    """A thread's run of records, such as pixels, is stored fastest if it is no longer than a sector."""
+    most = PACK_BYTES
+    for store in (access for access in base.job.major if isinstance(access, Store)):
+        at = where_of(store)
+        apart = abs(at.stride(base.lane or ""))
+        inside = (loop for loop in base.unrolled if 0 < abs(at.stride(loop)) < apart)
+        if 1 < apart == base.job.nest.points(inside):
+            record = apart * store.buffer.dtype.size
+            most = min(most, max(power_below(SECTOR_BYTES // record), WORD // gcd(record, WORD)))
+    return most
 
 
 def _lane_steps(walk: Walk) -> Int:

@@ -13,7 +13,7 @@ from kgen.ir.stencils import Shift, Side, Staged, Tap, is_tap, shift, unshifted
 from kgen.passes.costs import Costs
 
 # What combines the results of each part of a reduction.
-_OF_PARTS = {"sum": "sum", "dot": "sum", "min": "min", "max": "max", "any": "any", "all": "all"}
+OF_PARTS = {"sum": "sum", "dot": "sum", "min": "min", "max": "max", "any": "any", "all": "all"}
 
 
 def tap_of(value: Node, sides: tuple[Side, ...], shifts: Mapping[str, Shift]) -> Tap:
@@ -32,13 +32,13 @@ def read_at(stage: Staged, shifts: Mapping[str, Shift]) -> Tap:
 def with_shared_parts(node: Reduce, sides: Mapping[str, Side], lane: str, costs: Costs) -> Node:
     """A reduction over a window. `sides` has each axis around it, and `lane` is the results' last."""
     over = sorted(costs.shapes.spanning(node.over))
-    if len(over) > 1 and node.how in _OF_PARTS and node.empty is None:
+    if len(over) > 1 and node.how in OF_PARTS and node.empty is None:
         slides = {axis: found for axis in over if (found := slide_of(node, axis, sides))}
         # The part that runs along memory comes first, as it takes the most loads.
         for axis in sorted(slides, key=lambda axis: sides[slides[axis][0]].along == lane)[:1]:
             inner = replace(node, over=tuple(own for own in node.over if own != axis))
             part = with_shared_parts(inner, {**sides, axis: Side(axis)}, lane, costs)
-            return _slid(Reduce(node.dtype, _OF_PARTS[node.name], (part,), (axis,)), sides, lane, costs)
+            return _slid(Reduce(node.dtype, OF_PARTS[node.name], (part,), (axis,)), sides, lane, costs)
     return _slid(node, sides, lane, costs)
 
 

@@ -185,9 +185,17 @@ def test_a_window_may_reduce_its_own_axes_again(inner, on_cpu):
 @pytest.mark.parametrize("how", ["var", "logsumexp", "argmax"])
 def test_any_reducer_takes_a_window_that_stays_a_loop(how, on_cpu):
     op = pipeline("float32", "h, w", y=f"{how}({near('x', 'reflect')} * x, over=(r, s))")
-    named = call(op, x="float32[9, 70]", target={"narrow_window": 2, "unrolled_window": 3}, cpu=on_cpu)
+    changes = {"narrow_window": 2, "unrolled_window": 3, "batch_steps": 2}
+    named = call(op, x="float32[9, 70]", target=changes, cpu=on_cpu)
     assert "rolled windows" in named.paths()
     assert named.problem() is None
+
+
+def test_a_long_window_on_the_cpu_adds_up_in_batches():
+    op = formula("sum(x.at(w=q + t), over=t)", "float32[q]", x="float32[w]", sizes={"t": 8000, "q": 1000})
+    x = np.full(9000, 0.1, np.float32)
+    assert tilings(op, CPU, x) == [StencilLoops]
+    np.testing.assert_allclose(op(x), 8000 * float(x[0]), rtol=2e-6)
 
 
 @pytest.mark.parametrize("on_cpu", [False, True])
@@ -245,7 +253,8 @@ def window(how, side, index="h + r", outside="'edge'"):
 
 @pytest.mark.parametrize(("op", "words"), [
     (window("sum", 5), "With their halos, tiles load"),
-    (window("sum", 41), "because it has 1,681 points, and the most is 1,024"),
+    (window("sum", 41), "With their halos"),
+    (window("var", 41), "because it has 1,681 points, and the most is 1,024"),
     (window("median", 9), "only a plain `.at` of up to 49 points"),
     (window("sum", 3, "h + r * r"), "its index is not one axis of the results plus small multiples"),
     (formula(cross("x", "wrap").replace("1", "200"), "float32[h, w]", **PLANE), "no tile's halo fits"),

@@ -1,6 +1,6 @@
 """What the CPU's stencil template is told about each phase of a tile."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,6 +16,9 @@ from kgen.schedule.stencil_loops import Lines, StencilLoops
 from kgen.tile.byte_pairs import in_bytes
 from kgen.tile.halos import Extent
 
+# A loop's variable, start, end and step.
+Loop = tuple[str, object, object, int]
+
 
 @dataclass(frozen=True)
 class Sweep:
@@ -24,7 +27,7 @@ class Sweep:
     body: str
     before: str = ""
     inside: Sequence["Sweep"] = ()
-    rolled: Sequence[Unrolled] = ()
+    rolled: Sequence[Loop] = ()
 
 
 @dataclass(frozen=True)
@@ -194,24 +197,52 @@ class _Phase:
         ready = [fold for fold in waiting(roots) if not waiting(fold.children)]
         return [f for f in ready if (f.loops, self.wide[f]) == (ready[0].loops, self.wide[ready[0]])]
 
-    def _folded(self, scope: Scope, folds: Sequence[Fold], bound: Collection[str]) -> list[Sweep]:
+    def _started(self, scope: Scope, folds: Sequence[Fold], prefix: str) -> tuple[dict[Node, State], Sweep]:
+        """Empty states for all the lanes."""
         place = "".join(f"[{name}]" for name, _ in self.unrolled) + "[v - vectors.first]"
         shape = "".join(f"[{length}]" for _, length in self.unrolled) + "[MOST_LANES]"
-        declared, states, rolled = [], dict[Node, State](), self.wide[folds[0]]
+        declared, states = [], dict[Node, State]()
         for fold in folds:
-            names = {slot.name: scope.variable(slot.name) for slot in fold.reducer.fields}
-            declared += [
-                f"alignas(64) {c_type(s.dtype)} {names[s.name]}{shape};" for s in fold.reducer.fields
-            ]
+            fields = fold.reducer.fields
+            names = {slot.name: scope.variable(prefix + slot.name) for slot in fields}
+            declared += [f"alignas(64) {c_type(slot.dtype)} {names[slot.name]}{shape};" for slot in fields]
             states[fold] = {name: array + place for name, array in names.items()}
         starting = scope.block()
         for fold in folds:
-            empty = zip(
-                states[fold].values(), starting.rule(fold.reducer, fold.reducer.empty, {}), strict=True
-            )
-            starting.lines += [f"{own} = {code};" for own, code in empty]
-        sweeps = [Sweep(starting.text(), "\n".join(declared))]
-        loops = [(self.symbols.loop(loop), int(str(self.symbols.serial[loop]))) for loop in rolled]
+            empty = starting.rule(fold.reducer, fold.reducer.empty, {})
+            starting.lines += [
+                f"{own} = {code};" for own, code in zip(states[fold].values(), empty, strict=True)
+            ]
+        return states, Sweep(starting.text(), "\n".join(declared))
+
+    def _folded(self, scope: Scope, folds: Sequence[Fold], bound: Collection[str]) -> list[Sweep]:
+        (states, start), rolled, symbols = self._started(scope, folds, ""), self.wide[folds[0]], self.symbols
+        loops: list[Loop] = [(symbols.loop(loop), 0, symbols.serial[loop], 1) for loop in rolled.loops]
+        if rolled.batch:
+            inner, (name, _, end, _) = scope.block(), loops[0]
+            first = inner.variable(f"first_{name}")
+            parts, fresh = self._started(inner, folds, "batch_")
+            loops[0] = name, first, f"min({first} + {rolled.batch}, {end})", 1
+            inside, merging = [fresh, *self._sweeps(inner, folds, bound, parts, loops)], inner.block()
+            for fold in folds:
+                merging.merge(
+                    fold.reducer, states[fold], {name: Code(own) for name, own in parts[fold].items()}
+                )
+            sweeps = [Sweep(merging.text(), "", inside, [(first, 0, end, rolled.batch)])]
+        else:
+            sweeps = self._sweeps(scope, folds, bound, states, loops)
+        scope.states.update(states)
+        return [start, *sweeps]
+
+    def _sweeps(
+        self,
+        scope: Scope,
+        folds: Sequence[Fold],
+        bound: Collection[str],
+        states: Mapping[Node, State],
+        loops: Sequence[Loop],
+    ) -> list[Sweep]:
+        rolled, sweeps = self.wide[folds[0]].loops, []
         for i in range(max(len(fold.reducer.sweeps) or 1 for fold in folds)):
             now = [(fold, sweep) for fold in folds for sweep in (fold.reducer.sweeps or (None,))[i : i + 1]]
             around, then = scope.block(), scope.block()
@@ -228,7 +259,6 @@ class _Phase:
             sweeps.append(Sweep(lane.text(), before, inside, loops))
             if then.lines:
                 sweeps.append(Sweep(then.text()))
-        scope.states.update(states)
         return sweeps
 
     def _border(self, is_loaded: bool) -> Border | None:

@@ -229,7 +229,7 @@ def _outer_folds(job: Job) -> list[Fold]:
     return [*job.nest.scans, *(fold for stage in job.nest.stages for fold in stage)]
 
 
-def _rounds(reducer: Reducer) -> bool:
+def grouping_rounds(reducer: Reducer) -> bool:
     """Whether the grouping can change a float in its state."""
     return not reducer.ordered and any(
         slot.dtype.is_float and merges_by(reducer, i) not in ("minimum", "maximum")
@@ -240,7 +240,7 @@ def _rounds(reducer: Reducer) -> bool:
 def _levels(job: Job, batches: int, part_batches: int) -> int:
     """A reduction has a tree for the batches of a part and another for the parts. A scan has one for all."""
     most_chained, leaves = (1, batches) if job.nest.scans else (job.target.batch_steps, part_batches + 2)
-    if batches <= most_chained or not any(_rounds(fold.reducer) for fold in _outer_folds(job)):
+    if batches <= most_chained or not any(grouping_rounds(fold.reducer) for fold in _outer_folds(job)):
         return 0
     return max(power_above(leaves.bit_length() + 1), _FEWEST_LEVELS)
 

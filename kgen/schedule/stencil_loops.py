@@ -10,6 +10,7 @@ from kgen.ir.stencils import Staged, Tap, is_tap
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Fold, Position, Store
 from kgen.lower.stencils import with_converted_stages, with_exact_floats
+from kgen.schedule.loops import grouping_rounds
 from kgen.tile.boxes import Boxes
 from kgen.tile.byte_pairs import are_extrema_of_bytes
 from kgen.tile.halos import Extent, Layout, SharedTile
@@ -25,6 +26,17 @@ _GAIN = 0.985
 # So many tiles keep any number of threads about equally busy.
 _FEWEST_TILES = 32
 _VECTOR_BYTES = 64
+# A window of up to this many batches is one chain of additions.
+_CHAINED_BATCHES = 4
+
+
+@dataclass(frozen=True)
+class Rolled:
+    """The loops of a fold that go around the line, as it is too wide to unroll."""
+
+    loops: tuple[str, ...]
+    # If not 0, so many steps of the first go into a fresh state, which keeps a long sum accurate.
+    batch: int
 
 
 @dataclass(frozen=True)
@@ -39,8 +51,7 @@ class Lines:
     lanes: int
     # Whether it takes bytes to bytes by minima and maxima alone.
     in_bytes: bool
-    # The folds that are too wide to unroll, each with those of its loops that go around the line.
-    wide: tuple[tuple[Node, tuple[str, ...]], ...]
+    wide: tuple[tuple[Node, Rolled], ...]
 
 
 @dataclass(frozen=True)
@@ -191,7 +202,7 @@ class _Planner:
         nodes = walk(self.stages.roots(siblings), is_tap)
         return len(line) > 1 and all(is_even(node) for node in nodes if isinstance(node, Position | Tap))
 
-    def _wide(self, roots: Sequence[Node], layout: Layout) -> Iterator[tuple[Node, tuple[str, ...]]]:
+    def _wide(self, roots: Sequence[Node], layout: Layout) -> Iterator[tuple[Node, Rolled]]:
         """A vectorised loop can hold no other loop, and only so much unrolled code."""
         line, unrolled = {side.axis for side in layout.sides[layout.line :]}, dict[Fold, float]()
         for fold in walk(roots, is_tap):
@@ -209,4 +220,10 @@ class _Planner:
                 inside *= self.extents[rolled.pop()]
             unrolled[fold] = math.inf if rolled else inside
             if rolled:
-                yield fold, tuple(rolled)
+                yield fold, Rolled(tuple(rolled), self._batch(fold, rolled[0]))
+
+    def _batch(self, fold: Fold, loop: str) -> int:
+        most, points = self.job.target.batch_steps, self.job.nest.points(fold.loops)
+        if points <= _CHAINED_BATCHES * most or not grouping_rounds(fold.reducer):
+            return 0
+        return int(ceil_div(most * self.extents[loop], points))

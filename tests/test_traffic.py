@@ -62,6 +62,7 @@ CALLS = {
     "gathered elements": call(ELEMENTS, x="float32[20, 800]", ids="int32[50]"),
     "tiles": call("matmul", a="float16[128, 64]", b="float16[64, 256]", schedule=TILES, target=WARPS),
     "tiles in clusters": call("matmul", a="float16[256, 128]", b="float16[128, 256]", target=WARPGROUPS),
+    "tiles of a batch that shares a factor": call("matmul", a="float16[64, 64]", b="float16[3, 64, 256]", target=WARPGROUPS),
     "a split depth": call("matmul", a="float16[64, 8192]", b="float16[8192, 64]", schedule=TILES, target=WARPS | {"multiprocessors": 16}),
     "register tiles": call(MIN_PLUS, a="float32[128, 32]", b="float32[32, 192]", schedule=TILES),
 }  # fmt: skip

@@ -112,7 +112,8 @@ class Contract(Tiling):
     def tile_sides(self) -> list[tuple[tuple[str, ...], int]]:
         # The copy engine loads the columns once for all the rows of a cluster.
         rows, columns = self.sides
-        return [(rows.loops, self.tile[0] * self.cluster), (columns.loops, self.tile[1])]
+        matrices = [((loop,), 1) for loop in self.batch.loops if loop != PART]
+        return [(rows.loops, self.tile[0] * self.cluster), (columns.loops, self.tile[1]), *matrices]
 
     def moves(self) -> Moves | None:
         if not self.mask:

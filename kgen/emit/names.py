@@ -32,40 +32,6 @@ _SKELETON = """
 """
 # Those of them that are the spec's to use where threads form no teams.
 TEAM_LOCALS = "across before best chosen counts down keys other r rank row score scores selected start"
-LOOPS_LOCALS = """
-    half height leaf prefetch_ahead rest row_batches row_start row_stop steps threaded vector_exp width
-"""
-COLUMN_SCAN_LOCALS = "exists is_last next row_states strip strip_cells"
-LONG_SORT_LOCALS = """
-    before_part before_tile digit_of group groups is_last members of_group of_part part_tiles parts place
-    present read_tile row_tiles sink starts tables taken total
-"""
-RAGGED_LOCALS = """
-    arrival column done first_row is_last length others piece piece_length piece_start pieces place
-    present queued turn warp
-"""
-LAST_WINS_LOCALS = "claims end_entry entry first_entry last_entry place_of"
-CLAIM_LOCALS = "entry leads loser own_place table"
-STENCIL_LOCALS = "cell present"
-STENCIL_LOOPS_LOCALS = "inside vectors threaded vector_exp"
-PRODUCT_LOCALS = """
-    batch_start column corner depth end_column end_term filled first_column first_row first_term group_row
-    later line matrix present ring side steps sum sum_column sum_row term tiles values wanted warp warp_column
-    warp_row held held_column held_matrix held_row store_strip strips_stored end_section erased_lap
-    first_section is_kept is_wanted lead_section may_count own_end own_first pending section step_term
-    stretch ticket_lap was_partial end_row group_start group_stop group_tiles held_end_row is_ordered
-    of_group strip
-"""
-WINDOW_PRODUCT_LOCALS = """
-    across channel column column_chunk column_part down first_column first_group first_layer first_line group
-    group_part in_chunk layer line own_column own_group pack place present row_part run_chunk start strip sum
-    sums task term totals values wanted warp warp_column warp_group warp_place
-"""
-TALLY_LOCALS = "ahead end owner part_cells rest slice threaded vector_exp"
-PAIRS_LOCALS = """
-    c column depth end_column end_term first_column first_place first_row first_term leaders padding pairs
-    place present present_columns promising record records steps term
-"""
 
 
 @cache

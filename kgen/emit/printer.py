@@ -10,21 +10,10 @@ from itertools import accumulate
 from kgen.dtypes import BOOL, INT64, DType
 from kgen.emit.hints import hint, wholes
 from kgen.emit.names import (
-    CLAIM_LOCALS,
-    COLUMN_SCAN_LOCALS,
-    LAST_WINS_LOCALS,
-    LONG_SORT_LOCALS,
-    LOOPS_LOCALS,
-    PAIRS_LOCALS,
-    PRODUCT_LOCALS,
-    RAGGED_LOCALS,
-    STENCIL_LOCALS,
-    STENCIL_LOOPS_LOCALS,
-    TALLY_LOCALS,
     TEAM_LOCALS,
-    WINDOW_PRODUCT_LOCALS,
     Names,
 )
+from kgen.emit.skeletons import skeleton_of
 from kgen.emit.spelling import (
     CHOICE,
     PRODUCT,
@@ -41,18 +30,6 @@ from kgen.emit.spelling import (
 from kgen.ir.nodes import TRUE, Apply, Cast, Const, Node, Owner, Reducer, Slot, Sweep, apply, is_call, walk
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Buffer, Field, Fold, Read, Scalar, Store
-from kgen.schedule.contract import Contract
-from kgen.schedule.long_sorts import LongSort
-from kgen.schedule.loops import Loops
-from kgen.schedule.maps import Map, Plain
-from kgen.schedule.pairs import PairTiles
-from kgen.schedule.puts import Claim, LastWins
-from kgen.schedule.ragged import LongRows, ShortRows
-from kgen.schedule.scans import ColumnScan
-from kgen.schedule.stencil_loops import StencilLoops
-from kgen.schedule.stencils import Stencil
-from kgen.schedule.tallies import Tally, TallyLoops
-from kgen.schedule.window_products import WindowProduct
 from kgen.tile.kernel import Kernel
 from kgen.tile.operands import Operand
 from kgen.tile.walks import Address, Int
@@ -61,22 +38,6 @@ from kgen.tile.walks import Address, Int
 _LONGEST = 56
 # A variable, or a member of one.
 _NAMED = re.compile(r"(?:\w+\.)?([A-Za-z]\w*?)_?")
-_LOCALS: dict[type, str] = {
-    Contract: PRODUCT_LOCALS,
-    WindowProduct: WINDOW_PRODUCT_LOCALS,
-    Tally: TALLY_LOCALS,
-    TallyLoops: TALLY_LOCALS,
-    Loops: LOOPS_LOCALS,
-    Stencil: STENCIL_LOCALS,
-    StencilLoops: STENCIL_LOOPS_LOCALS,
-    LongSort: LONG_SORT_LOCALS,
-    PairTiles: PAIRS_LOCALS,
-    ColumnScan: COLUMN_SCAN_LOCALS,
-    ShortRows: RAGGED_LOCALS,
-    LongRows: RAGGED_LOCALS,
-    LastWins: LAST_WINS_LOCALS,
-    Claim: CLAIM_LOCALS,
-}
 _MASK = Slot(BOOL, "arg", "is selected")
 
 # The C++ place that holds each field of a state.
@@ -88,14 +49,10 @@ class Symbols:
 
     def __init__(self, kernel: Kernel, portable: bool) -> None:
         self.portable = portable
-        spared = TEAM_LOCALS if isinstance(kernel.tiling, Map | Plain | Stencil | WindowProduct) else ""
-        self.kernel, self.names = kernel, Names(_LOCALS.get(type(kernel.tiling), ""), spared)
+        skeleton = skeleton_of(kernel)
+        self.kernel, self.names = kernel, Names(skeleton.locals, "" if skeleton.has_teams else TEAM_LOCALS)
         self.labels, self.hints = dict(kernel.labels), dict(kernel.hints)
-        self.unroll = (
-            "#pragma GCC unroll 64"
-            if isinstance(kernel.tiling, Loops | StencilLoops | TallyLoops)
-            else "#pragma unroll"
-        )
+        self.unroll = "#pragma GCC unroll 64" if skeleton.is_for_cpu else "#pragma unroll"
         self.serial, self.shared = dict(kernel.serial), dict(kernel.shared)
         # The spec's own names go first, so that made-up ones give way.
         for buffer in (*kernel.reads, *kernel.writes):

@@ -5,82 +5,25 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any
 
 import jinja2
 
 from kgen.dtypes import INT32, UINT32, UINT64
 from kgen.emit.layout import laid_out
 from kgen.emit.library import primitives_for
-from kgen.emit.loops import describe_loops
-from kgen.emit.maps import describe_map, describe_plain
 from kgen.emit.names import identifier
-from kgen.emit.orders import describe_long_sort, describe_order, describe_select, describe_top
-from kgen.emit.pairs import describe_pairs
 from kgen.emit.printer import Scope, Symbols
-from kgen.emit.products import describe_product, wgmma_forms
-from kgen.emit.puts import describe_claim, describe_in_order, describe_last_wins
-from kgen.emit.ragged import describe_ragged
-from kgen.emit.reductions import describe_reduce
-from kgen.emit.scans import describe_column_scan, describe_scan
+from kgen.emit.products import wgmma_forms
+from kgen.emit.skeletons import skeleton_of
 from kgen.emit.spelling import c_type
 from kgen.emit.statements import statements_of, without_unused
-from kgen.emit.stencil_loops import describe_stencil_loops
-from kgen.emit.stencils import describe_stencil
-from kgen.emit.tallies import describe_settle, describe_tally, describe_tally_loops
-from kgen.emit.transposes import describe_skewed_tile, describe_tile
-from kgen.emit.window_products import describe_window_product
 from kgen.lang.program import BoundSpec
 from kgen.resources import TEMPLATES
 from kgen.runtime import cache as disk
 from kgen.schedule.contract import Contract
-from kgen.schedule.long_sorts import LongSort
-from kgen.schedule.loops import Loops
-from kgen.schedule.maps import Map, Plain
-from kgen.schedule.orders import Select, TeamSort, TeamTop
-from kgen.schedule.pairs import PairTiles
-from kgen.schedule.puts import Claim, InOrder, LastWins
-from kgen.schedule.ragged import LongRows, ShortRows
-from kgen.schedule.reductions import TeamReduce
-from kgen.schedule.scans import ColumnScan, TeamScan
-from kgen.schedule.starts import Starts
-from kgen.schedule.stencil_loops import StencilLoops
-from kgen.schedule.stencils import Stencil
-from kgen.schedule.tallies import Settle, Tally, TallyLoops
-from kgen.schedule.transposes import SkewedTile, Tile
-from kgen.schedule.window_products import WindowProduct
 from kgen.target import PACK_BYTES
 from kgen.tile.kernel import BINS, CELLS, COUNTERS, KEYS, PARTIALS, QUEUE, TALLIES, Kernel
 from kgen.tile.walks import Patch, parts_of
-
-_SKELETONS: dict[type, tuple[str, Any]] = {
-    Plain: ("plain.cu.j2", describe_plain),
-    Map: ("map.cu.j2", describe_map),
-    Stencil: ("stencil.cu.j2", describe_stencil),
-    StencilLoops: ("stencil.cpp.j2", describe_stencil_loops),
-    Tile: ("tile.cu.j2", describe_tile),
-    SkewedTile: ("skewed_tile.cu.j2", describe_skewed_tile),
-    TeamReduce: ("reduce.cu.j2", describe_reduce),
-    ShortRows: ("short_rows.cu.j2", describe_ragged),
-    LongRows: ("long_rows.cu.j2", describe_ragged),
-    TeamScan: ("scan.cu.j2", describe_scan),
-    ColumnScan: ("column_scan.cu.j2", describe_column_scan),
-    TeamSort: ("sort.cu.j2", describe_order),
-    TeamTop: ("top.cu.j2", describe_top),
-    Select: ("select.cu.j2", describe_select),
-    Contract: ("product.cu.j2", describe_product),
-    WindowProduct: ("window_product.cu.j2", describe_window_product),
-    PairTiles: ("pairs.cu.j2", describe_pairs),
-    LastWins: ("last_wins.cu.j2", describe_last_wins),
-    Claim: ("claim.cu.j2", describe_claim),
-    InOrder: ("in_order.cpp.j2", describe_in_order),
-    Tally: ("tally.cu.j2", describe_tally),
-    Settle: ("settle.cu.j2", describe_settle),
-    TallyLoops: ("tally.cpp.j2", describe_tally_loops),
-    Loops: ("loops.cpp.j2", describe_loops),
-    LongSort: ("long_sort.cu.j2", describe_long_sort),
-    Starts: ("starts.cu.j2", describe_order),
-}
 
 
 @dataclass(frozen=True)
@@ -151,12 +94,12 @@ def _by_warpgroups(kernel: Kernel) -> bool:
 
 
 def template_of(kernel: Kernel) -> str:
-    return "warpgroup_" * _by_warpgroups(kernel) + _SKELETONS[type(kernel.tiling)][0]
+    return "warpgroup_" * _by_warpgroups(kernel) + skeleton_of(kernel).template
 
 
 def _render_kernel(kernel: Kernel, entry: str, portable: bool) -> str:
     symbols = Symbols(kernel, portable)
-    template, describe = template_of(kernel), _SKELETONS[type(kernel.tiling)][1]
+    template, describe = template_of(kernel), skeleton_of(kernel).describe
     written = {buffer.name: symbols.buffer(buffer) for buffer in kernel.writes}
     rendered = (
         environment()

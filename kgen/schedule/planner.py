@@ -65,10 +65,8 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
         yield launches, {**_scratch_stored(job.nest, job.misalignment), **cells}
         return
     if job.stages:
-        yield (
-            (plan_stencil_loops if job.target.is_cpu else plan_stencil)(job),
-            _scratch_stored(job.nest, job.misalignment),
-        )
+        launches = plan_stencil_loops(job) if job.target.is_cpu else plan_stencil(job)
+        yield launches, _scratch_stored(job.nest, job.misalignment)
         return
     spans = [span for folds in job.nest.stages if (span := ragged_span(job, folds))]
     if spans and (beats_tiles(job, spans[0]) or not skips_tiles(job, tag)):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kgen.dtypes import BOOL, FLOAT32, INT64
-from kgen.ir.nodes import At, Index, Node, Reduce, RowOp, is_call, walk
+from kgen.ir.nodes import At, Index, Input, Node, Reduce, RowOp, is_call, walk
 from kgen.ir.ranges import within
 from kgen.ir.stencils import FILL, Shift, shift, unshifted
 from kgen.passes.costs import Costs
@@ -160,6 +160,12 @@ class Shifts:
         ):
             return False
         whole = costs.size(over - slid)
+        # Threads would stride through a tile whose lines run along many channels.
+        is_packed = not (over - slid).isdisjoint(
+            costs.contiguous.get(n.name) for n in _windowed(node, self.moves)
+        )
+        if is_packed and whole > target.repeated_points and is_plain_product(node) and not target.is_cpu:
+            return False
         return whole <= (target.window_channels if slid & over else target.short_loop) and (
             0 < self._points(node, slid) <= target.window_points
         )
@@ -198,6 +204,17 @@ class Shifts:
         steps = [step for axis, step in move.index.steps if axis not in over]
         taps = (axis for axis, _ in move.index.steps if axis in over)
         return len(steps) == 1 and self.costs.size(taps) > steps[0]
+
+
+def _windowed(node: Node, moves: Collection[Node]) -> list[Input]:
+    """The inputs that its operands read through a shift."""
+    return [
+        read
+        for shifted in node.children
+        if shifted in moves
+        for read in walk([shifted])
+        if isinstance(read, Input)
+    ]
 
 
 def _is_linear(node: Node) -> bool:

@@ -147,7 +147,7 @@ class Target:
     # Windows are staged if they read each element this often. The most points of one, and of those the
     # most that do not slide, as a convolution's channels do not.
     window_reuse: float = 2.2
-    window_points: int = 1024
+    window_points: int = 2048
     window_channels: int = 16
     # Under a reduction of whole rows, a window that reads each element more often than this is stored first.
     stored_window: int = 9

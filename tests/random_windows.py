@@ -23,6 +23,7 @@ _TOYS = [
     {"narrow_window": 2},
     {"narrow_window": 2, "unrolled_window": 3},
     {"fused_stages": 2},
+    {"window_points": 8},
     {"cached_tile_bytes": 512, "unrolled_window": 3, "lanes_across": 4},
     {"cached_tile_bytes": 2**16, "stencil_points": 2**16},
     {"max_blocks": 2, "max_cluster": 2},

@@ -13,6 +13,7 @@ from kgen.ir.printer import show
 from kgen.ir.validity import violations
 from kgen.passes.canonical import canonical
 from kgen.passes.contractions import normalise_contractions
+from kgen.passes.large_boxes import split_large_boxes
 from kgen.passes.masks import gather_masks
 from kgen.passes.means import means_to_sums
 from kgen.passes.multiply_adds import fuse_multiply_adds
@@ -245,6 +246,24 @@ def test_a_costly_value_is_not_worked_out_again_for_each_neighbour():
     assert first == "m k / : t = gelu(tanh(x)); t#1[m, k] = t" and "tanh" not in second
     (both,) = kernels(text, part=25)
     assert "t = gelu(tanh(staged(x)[k, m]))" in both and "staged(t, k=0.0)[k + part, m]" in both
+
+
+@pytest.mark.parametrize(
+    ("box", "expected"),
+    [
+        (
+            "max(x.at(m=m + part, k=k + n, outside=-inf), over=(part, n))",
+            "max(max(x.at(k=k + n, outside=-inf), over=n).at(m=m + part, outside=-inf), over=part)",
+        ),
+        # A line of ones does not add up to one, and a diagonal is no box.
+        ("sum(x.at(m=m + part, k=k + n, outside=1), over=(part, n))", None),
+        ("max(x.at(m=k + part, k=m + n, outside=0), over=(part, n))", None),
+    ],
+)
+def test_large_boxes(box, expected):
+    call = request(f"y[m, k] = {box}; also[n, part] = v + z.at(m=0, k=0)", part=64, n=64)
+    split = split_large_boxes(call.program, call.costs)
+    assert expected in text_of(split) if expected else split is call.program
 
 
 def test_a_broken_program_is_not_valid():

@@ -184,6 +184,7 @@ CALLS = [
     call(OWN["despeckle"], x="uint8[7, 21, 3]"),
     call(OWN["mixed_borders"], x="int16[2, 9, 19]", views={"x": View(reverse=(2,))}, outs={"y": View(padded=1, gap=1)}),
     call(OWN["filter"], x="float32[12, 16]", k="float32[5, 5]", target={"narrow_window": 2, "unrolled_window": 5}),
+    call(OWN["filter"], x="float32[12, 17]", k="float32[7, 7]"),
     call(OWN["filter"], x="float32[6, 32]", k="float32[3, 3]", outs={"y": View(order=(1, 0), padded=1, gap=1, reverse=(0,))}),
     call(OWN["despeckle"], x="uint8[6, 32, 1]", outs={"y": View(offset=1)}),
     call(OWN["pool"], x="float16[2, 9, 32]"),

@@ -254,7 +254,7 @@ def window(how, side, index="h + r", outside="'edge'"):
 @pytest.mark.parametrize(("op", "words"), [
     (window("sum", 5), "With their halos, tiles load"),
     (window("sum", 41), "With their halos"),
-    (window("var", 41), "because it has 1,681 points, and the most is 1,024"),
+    (window("var", 51), "because it has 2,601 points, and the most is 2,048"),
     (window("median", 9), "only a plain `.at` of up to 49 points"),
     (window("sum", 3, "h + r * r"), "its index is not one axis of the results plus small multiples"),
     (formula(cross("x", "wrap").replace("1", "200"), "float32[h, w]", **PLANE), "no tile's halo fits"),

@@ -59,6 +59,7 @@ class Work:
     labels: list[str]
     shape: str
     is_paired: bool
+    reloads: bool
     digits: list[Digit]
     count: int
     windows: list[Window]
@@ -131,6 +132,7 @@ class _Patch(Neighbourhood):
             labels,
             _shape(phase.patch),
             phase.is_paired,
+            phase.reloads,
             *digits_of(steps),
             windows,
             arrays,

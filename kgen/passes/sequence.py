@@ -9,6 +9,7 @@ from kgen.passes.canonical import canonical
 from kgen.passes.contractions import normalise_contractions
 from kgen.passes.costs import Costs
 from kgen.passes.gathered_factors import group_gathered_factors
+from kgen.passes.large_boxes import split_large_boxes
 from kgen.passes.masks import gather_masks
 from kgen.passes.means import means_to_sums
 from kgen.passes.multiply_adds import fuse_multiply_adds
@@ -27,6 +28,7 @@ PASSES: tuple[Pass, ...] = (
     choose_scatter_methods,
     group_gathered_factors,
     normalise_contractions,
+    split_large_boxes,
     unroll_short_axes,
     bound_axes,
     canonical,

@@ -16,7 +16,6 @@ from kgen.ir.stencils import FILL, Shift, shift, unshifted
 from kgen.passes.costs import Costs
 from kgen.passes.forms import Axes
 from kgen.passes.placement import is_plain_product, is_tiled
-from kgen.passes.sliding import OF_PARTS
 
 # Larger numbers stay arguments of the launch, so that a crop's corner does not compile a kernel.
 _FARTHEST, _LONGEST_STEP = 512, 32
@@ -167,19 +166,8 @@ class Shifts:
         if is_packed and whole > target.repeated_points and is_plain_product(node) and not target.is_cpu:
             return False
         return whole <= (target.window_channels if slid & over else target.short_loop) and (
-            0 < self._points(node, slid) <= target.window_points
+            0 < costs.size(over | node.axes & slid) <= target.window_points
         )
-
-    def _points(self, node: Reduce, slid: Axes) -> int:
-        """Those that a result takes in. A plain box goes one axis at a time."""
-        over, moves = {*node.over}, self.moves.get(node.children[0], {}).values()
-        own = [axes for move in moves if (axes := self._window_axes(move) & over)]
-        is_box = (
-            node.how in OF_PARTS and len(node.children) == 1 and sum(map(len, own)) == len(own) == len(over)
-        )
-        if is_box and over.isdisjoint(node.children[0].children[0].axes) and over == frozenset().union(*own):
-            return sum(map(self.costs.size, own)) * self.costs.size(node.axes & slid)
-        return self.costs.size(over | node.axes & slid)
 
     def _suits_tensor_cores(self, product: Reduce) -> bool:
         """Whether it fills tiles, or its windows overlap and tensor cores that slide them beat the lanes."""

@@ -389,8 +389,15 @@ class Stencil(Placement):
     def pays(self) -> bool:
         """Whether elements are read often enough, and the call is large or saves kernels."""
         target, reads = self.costs.target, self.costs.size(self.form.parallel) * self.reuse
-        gains = self._gains_on_cpu() if target.is_cpu else self.reuse >= target.window_reuse
+        gains = self._gains_on_cpu() if target.is_cpu else self._gains_on_gpu()
         return gains and (reads >= target.window_reuse * target.small_points or self.depth > 1)
+
+    def _gains_on_gpu(self) -> bool:
+        """Windows that do not overlap gain too, if their stride along memory would break up every pack."""
+        strides = (
+            side.scale for stage in self.stages for side in stage.sides if side.along == self._order[0]
+        )
+        return self.reuse >= (1 if any(n > 1 and n % 2 for n in strides) else self.costs.target.window_reuse)
 
     def _gains_on_cpu(self) -> bool:
         """The cache shares loads anyway, so tiles must save border logic or work that pays for a copy."""

@@ -7,6 +7,7 @@ from itertools import product
 
 from kgen.dtypes import UINT8
 from kgen.ir.stencils import Staged, shift
+from kgen.lower.nest import Fold
 from kgen.target import PACK_BYTES, REGISTERS
 from kgen.tile.byte_pairs import are_extrema_of_bytes
 from kgen.tile.job import ceil_div
@@ -147,7 +148,8 @@ class Phases:
                 arithmetic += times * work(job, [held.stage.value], held.frame)
         if len(steps) > 1:
             # Elements stream through a wide window, whose states stay.
-            words = min(words, 2 * points * len(arrays)) + points * (len(steps[0].folds) - 1 / 2)
+            streamed = 2 * points * sum(max(dtypes[held.stage].size / WORD, 1) for held, _ in arrays)
+            words = min(words, streamed) + self._window_words(steps[0], points)
         words = max([words, *(held.points for held, _ in arrays if not held.is_loaded)])
         count = _FINDING + moving + arithmetic / together
         issue, shared = count / _ISSUE_RATE, moved / _SHARED_RATE
@@ -155,6 +157,20 @@ class Phases:
         cycles = max(issue, shared) + min(issue, shared) / 3
         patching = Patching(lengths, cycles, _SPARE + int(words / together), together > 1, reads)
         return patching, count / max(job.nest.points(step.rolled) for step in steps)
+
+    def _window_words(self, step: Step, points: int) -> float:
+        """The registers of a wide window's states, and of a line of its weights."""
+        folds = [fold for fold in step.folds if isinstance(fold, Fold)]
+        # A reducer with several sweeps takes in each element as a whole state.
+        states = (
+            max(slot.dtype.size / WORD, 1) * (1 + 2 * (len(f.reducer.sweeps) != 1))
+            for f in folds
+            for slot in f.reducer.fields
+        )
+        loops, is_weighted = folds[0].loops, any(len(fold.args) > 1 for fold in folds)
+        return points * (sum(states) - 1 / 2) + (
+            self.stages.extents[loops[-1]] if is_weighted and loops[1:] else 0
+        )
 
     def _pairs(self, siblings: Siblings, steps: Sequence[Step]) -> bool:
         """Whether it takes bytes to bytes by minima and maxima alone, along lines that all run one way."""

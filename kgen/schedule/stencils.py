@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import permutations
 
-from kgen.ir.nodes import constant
-from kgen.ir.stencils import FILL, Staged
+from kgen.ir.nodes import constant, walk
+from kgen.ir.stencils import FILL, Staged, is_tap
 from kgen.lower.loops import label_of
+from kgen.lower.nest import Read
 from kgen.lower.stencils import with_exact_floats
 from kgen.schedule.phases import Phases, stalling
 from kgen.target import LINE_BYTES, PACK_BYTES, REGISTERS
@@ -18,7 +19,7 @@ from kgen.tile.job import Job, Launch, ceil_div, in_position_order
 from kgen.tile.kernel import Needs, Tiling
 from kgen.tile.packing import WORD
 from kgen.tile.patches import Step, frame_of, steps_for
-from kgen.tile.stages import Stages, with_results_staged
+from kgen.tile.stages import Siblings, Stages, with_results_staged
 from kgen.tile.walks import WARP, Walk
 
 # A multiprocessor's cycles for starting a thread, copying a piece, fetching or padding one element by itself,
@@ -43,6 +44,8 @@ class Phase:
     steps: tuple[Step, ...]
     # Whether it works on pairs of bytes.
     is_paired: bool
+    # Whether every patch reads more of the same weights than registers could keep between patches.
+    reloads: bool
 
 
 @dataclass(frozen=True)
@@ -219,9 +222,9 @@ class _Planner:
             frame = frame_of(box, patching.lengths)
             steps = steps_for(job, stages.roots(siblings), frame, self.phases.in_registers)
             own = tuple(map(tiles.__getitem__, siblings))
-            phases.append(
-                Phase(own, stages.layout(siblings), box, patching.lengths, steps, patching.is_paired)
-            )
+            reloads = bool(siblings) and self._weights(siblings) > job.target.patch_registers // 2
+            layout = stages.layout(siblings)
+            phases.append(Phase(own, layout, box, patching.lengths, steps, patching.is_paired, reloads))
         counts = {loop: ceil_div(self.extents[loop], length) for loop, length in tile.items()}
         radices = tuple(job.arg(f"{label_of(loop)}_tiles", count) for loop, count in counts.items())
         width = self.patchings[()].lengths[stages.results.line]
@@ -250,6 +253,11 @@ class _Planner:
                 job.target.threads_per_multiprocessor // max(threads, 128),
             ),
         )
+
+    def _weights(self, siblings: Siblings) -> int:
+        """The elements that a window reads from memory, and not from a tile."""
+        reads = (node for node in walk(self.stages.roots(siblings), is_tap) if isinstance(node, Read))
+        return sum(self.job.nest.points(own) for read in reads if (own := read.axes & self.job.fixed_loops))
 
     def _copy(self, stage: Staged, boxes: Boxes) -> Copy | None:
         if not (piece := boxes.piece(stage)):

@@ -114,7 +114,10 @@ class Stages:
     def _in_order(self, stage: Staged, loops: Sequence[str]) -> list[Side]:
         """As its array lies if it is copied in pieces, or else as the results do."""
         if (read := plain_read(stage)) and not self.job.target.is_cpu:
-            return sorted(stage.sides, key=lambda side: -abs(where_of(read).stride(side.axis)) or -math.inf)
+            own = sorted(stage.sides, key=lambda side: -abs(where_of(read).stride(side.axis)) or -math.inf)
+            # A small array, such as a filter, is turned as it is staged, so that patches load it in packs.
+            if read in self.job.major or loops[-1] not in {side.along for side in own[:-1]}:
+                return own
         places = {loop: place for place, loop in enumerate(loops)}
         return sorted(stage.sides, key=lambda side: places.get(side.along or side.axis, -1))
 

@@ -6,6 +6,14 @@ __device__ inline Tile& tile_at(Shared& shared, int offset) {
   return *reinterpret_cast<Tile*>(shared.bytes + offset);
 }
 
+//: never
+// False, which the compiler cannot know.
+__device__ inline bool never() {
+  int zero = 0;
+  asm volatile("" : "+r"(zero));
+  return zero;
+}
+
 //: pad_edge
 // a a a | a b c d | d d d
 template <typename Index>

@@ -120,6 +120,7 @@ BUGS = {
     "windows that are read one tap on": Bug(r"(copy_windows<\w+>\([^;]*)\);", r"\1 + 1);", call("conv2d", x="float16[1, 2, 18, 16]", filter="float16[2, 2, 16, 2]", target={"engines": ("warpgroups",)})),
     "a volume that is read one tap deeper": Bug(r"(copy_windows_3d<\w+>\([^;]*)\);", r"\1 + 1);", call(OWN["volume"], x="float16[13, 3, 4, 5]", k="float16[16, 13, 2, 3, 2]", target={"engines": ("warpgroups",)})),
     "a residue stored past its row": Bug(r"store_if\(live & [^;]*?,\s+&y", "store_if(live, &y", call(OWN["upsample"], x="float16[2, 13, 40]", k="float16[13, 12, 4]", target={"engines": ("warpgroups",)})),
+    "a filter gathered past its tile's end": Bug(r"if \(is_inside & ", "if (", call(OWN["upsampled"], x="float16[2, 59, 40]", k="float16[59, 19, 5]", target={"engines": ("warpgroups",)})),
     "two residues in one lane's place": Bug(r"\* 2 \+ item % 2;", "* 2;", call(OWN["upsample"], x="float16[2, 13, 40]", k="float16[13, 12, 4]", target={"engines": ("warpgroups",)})),
     "a last tile that stays held": Bug(r"while \(strips_stored < STRIPS\) store_strip\(\);", "", call("matmul", a="bfloat16[2, 16]", b="bfloat16[16, 80]", target={"engines": ("warpgroups",)})),
     "a strip read before it is written": Bug(r"(strips_stored\);)\s+__syncwarp\(\);", r"\1", call("matmul", a="bfloat16[2, 16]", b="bfloat16[16, 80]", target={"engines": ("warpgroups",)})),

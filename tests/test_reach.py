@@ -141,6 +141,7 @@ CALLS = [
     call("conv2d", x="float16[1, 2, 18, 16]", filter="float16[2, 2, 16, 2]", target={"engines": ("warpgroups",)}),
     call("conv2d", x="float16[2, 6, 5, 8]", filter="float16[3, 3, 8, 8]", pad=(1, 1), target={"repacking_gain": 9.0}),
     call(OWN["upsample"], x="float16[2, 13, 40]", k="float16[13, 12, 4]", target={"engines": ("warpgroups",)}),
+    call(OWN["upsampled"], x="float16[2, 59, 40]", k="float16[59, 19, 5]", target={"engines": ("warpgroups",)}),
     call(OWN["volume"], x="float16[13, 3, 4, 5]", k="float16[16, 13, 2, 3, 2]", target={"engines": ("warpgroups",)}),
     call("conv2d", x="bfloat16[2, 5, 1, 2]", filter="bfloat16[2, 5, 2, 32]", pad=(2, 3)),
     call(OWN["causal"], a="float16[136, 80]", b="float16[80, 64]", length="int8[]", target={"engines": ("warpgroups",)}),

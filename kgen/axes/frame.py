@@ -9,7 +9,7 @@ from kgen.dtypes import INT64
 from kgen.ir.nodes import Node, Size
 from kgen.ir.program import Program
 from kgen.ir.scalars import Scalars
-from kgen.ir.shapes import PART, Dim, Shapes
+from kgen.ir.shapes import PART, Dim, Piece, Shapes
 from kgen.passes.costs import Costs
 from kgen.target import Target
 
@@ -22,8 +22,8 @@ class Frame:
     target: Target
     # Of each input and output, along each dimension of its axes.
     strides: Mapping[str, Mapping[Dim, int]]
-    # For each output that is a piece of one of the call's: which that is, and the element at which it starts.
-    pieces: Mapping[str, tuple[str, int]] = field(default_factory=dict)
+    # For each output that is a piece of one of the call's: where it lies.
+    pieces: Mapping[str, Piece] = field(default_factory=dict)
     atomic: bool = False
 
     @cached_property

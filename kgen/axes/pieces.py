@@ -17,6 +17,7 @@ from kgen.axes.substitution import substituted
 from kgen.dtypes import INT64
 from kgen.ir.nodes import Apply, At, Cast, Index, Input, Node, RowOp, constant, is_call, walk
 from kgen.ir.program import Output
+from kgen.ir.shapes import Piece
 from kgen.lang.values import by_index
 from kgen.passes.costs import instructions
 from kgen.target import PACK_BYTES, Target
@@ -44,11 +45,11 @@ def cut_into_pieces(frame: Frame, axis: str) -> Frame:
     return _cut(frame, seams, edges) if seams and len(edges) > 2 else frame
 
 
-def without_remainder(frame: Frame, axis: str, divisor: Node) -> Frame | None:
-    """With the last few points of each output as a piece, so that the divisor divides the rest."""
-    length = frame.length(axis)
-    seams = _Seams.around(frame, axis, [Index(INT64, axis)], tests=[])
-    return _cut(frame, seams, [ZERO, times(over(length, divisor), divisor), length]) if seams else None
+def in_whole_runs(frame: Frame, axis: str, run: Node, lead: int) -> Frame | None:
+    """With each output as one piece of whole runs. It starts `lead` points early, and may end late."""
+    runs = over(plus(frame.length(axis), plus(run, constant(lead - 1))), run)
+    seams, start = _Seams.around(frame, axis, [Index(INT64, axis)], tests=[]), constant(-lead)
+    return _cut(frame, seams, [start, plus(times(runs, run), start)], overhangs=True) if seams else None
 
 
 def _run(size: int, step: int, target: Target) -> int | None:
@@ -85,7 +86,9 @@ class _Seams:
         outputs = {name: output for name, output in program.outputs.items() if output.value in nodes}
         return cls(axis, dict.fromkeys(tests), nodes, outputs) if outputs and frame.is_plain(axis) else None
 
-    def within(self, frame: Frame, roots: Iterable[Node], index: Node) -> dict[Node, Node]:
+    def within(
+        self, frame: Frame, roots: Iterable[Node], index: Node, overhangs: bool = False
+    ) -> dict[Node, Node]:
         """The values at an index, without the parts that it never reaches."""
         algebra = frame.algebra
         ends = algebra.range(algebra.linear(index))
@@ -98,7 +101,9 @@ class _Seams:
             holds = decided(node.children[0]) if is_call(node, "where") else None
             return None if holds is None else node.children[1 if holds else 2]
 
-        return substituted(roots, self.axis, index, algebra.simplified, self.nodes.__contains__, taken=taken)
+        return substituted(
+            roots, self.axis, index, algebra.simplified, self.nodes.__contains__, overhangs, taken
+        )
 
 
 def _point_by_point(frame: Frame, seams: _Seams) -> Frame:
@@ -117,7 +122,7 @@ def _point_by_point(frame: Frame, seams: _Seams) -> Frame:
     return replace(frame, program=stacked)
 
 
-def _cut(frame: Frame, seams: _Seams, edges: Sequence[Node]) -> Frame:
+def _cut(frame: Frame, seams: _Seams, edges: Sequence[Node], overhangs: bool = False) -> Frame:
     program, axis, outputs = frame.program, seams.axis, seams.outputs
     kept = {name: output for name, output in program.outputs.items() if name not in outputs}
     strides, pieces, parts = dict(frame.strides), dict(frame.pieces), list[str]()
@@ -125,14 +130,20 @@ def _cut(frame: Frame, seams: _Seams, edges: Sequence[Node]) -> Frame:
     for number, (start, end) in enumerate(pairwise(edges)):
         frame, own = _with_axis_for(frame, axis, minus(end, start), parts)
         place = plus(Index(INT64, own[0]) if own else ZERO, start)
-        copies.append(new := seams.within(frame, (output.value for output in outputs.values()), place))
+        copies.append(
+            new := seams.within(frame, (output.value for output in outputs.values()), place, overhangs)
+        )
         for name, output in outputs.items():
             piece, steps = f"{name} piece {number}", dict(strides[name])
             axes = tuple(part for old in output.axes for part in (own if old == axis else [old]))
             kept[piece] = replace(output, axes=axes, value=new[output.value])
-            step, (whole, offset) = steps.pop((axis, 0)), pieces.get(name, (name, 0))
+            step, outer = steps.pop((axis, 0)), pieces.get(name, Piece(name))
             strides[piece] = steps | {(part, 0): step for part in own}
-            pieces[piece] = whole, offset + frame.algebra.value(start) * step
+            first = frame.algebra.value(start)
+            limit = {(part, 0): 1 for part in own}, first, frame.shapes.sizes[axis]
+            pieces[piece] = Piece(
+                outer.whole, outer.start + first * step, outer.limits + (limit,) * overhangs
+            )
     axes = tuple(part for old in program.axes for part in (old, *(parts if old == axis else ())))
     cut = replace(program, axes=axes, outputs=kept)
     for new in copies:

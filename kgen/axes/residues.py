@@ -9,9 +9,10 @@ So a transposed convolution of stride s is a dense one for each of its s residue
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kgen.axes.algebra import ONE, ZERO, Linear, division_of, minus, over, plus, times
+from kgen.axes.algebra import ONE, ZERO, Division, Linear, division_of, minus, over, plus, times
 from kgen.axes.frame import Frame
-from kgen.axes.pieces import without_remainder
+from kgen.axes.pieces import in_whole_runs
+from kgen.axes.splits import split_divided_axes
 from kgen.axes.substitution import substituted
 from kgen.dtypes import BOOL, INT64
 from kgen.ir.nodes import TRUE, Index, Node, Reduce, apply, conjuncts, constant, is_call, is_zero, walk
@@ -24,20 +25,40 @@ def solve_residues(frame: Frame) -> Frame:
 
 
 def with_whole_residues(frame: Frame) -> Frame:
-    """Where a large sum's results end in the middle of a run of residues, those last are a piece apart."""
-    costs = frame.costs
+    """Rounds up and splits each axis along which a large sum's results end inside a run of residues."""
+    for axis, run, lead in _ragged_runs(frame):
+        if rounded := in_whole_runs(frame, axis, run, lead):
+            split = split_divided_axes(rounded)
+            if {*split.program.axes}.isdisjoint({*rounded.program.axes} - {*frame.program.axes}):
+                return with_whole_residues(split)
+    return frame
+
+
+def _ragged_runs(frame: Frame) -> Iterator[tuple[str, Node, int]]:
+    """Each such axis, the length of a run, and how early runs start if all of one are to share a window."""
+    costs, algebra = frame.costs, frame.algebra
     for node in _sums(frame):
         if costs.computing(costs.size(node.kept | {*node.over})) < frame.target.launch_cycles:
             continue
-        for division in (division_of(side) for test in _masks(node) for side in test.children):
-            if not (division and division.is_remainder and division.dividend.axes & {*node.over}):
-                continue
-            by, terms = frame.algebra.value(division.divisor), frame.algebra.linear(division.dividend).terms
-            for axis in (term.axis for term in terms if isinstance(term, Index) and term.axis in node.kept):
-                is_ragged = 1 < by < (size := frame.shapes.sizes[axis]) // 2 and size % by
-                if is_ragged and (cut := without_remainder(frame, axis, division.divisor)):
-                    return with_whole_residues(cut)
-    return frame
+        for division, wanted in filter(None, (_congruence(frame, test) for test in _masks(node))):
+            by, dividend = algebra.value(division.divisor), algebra.linear(division.dividend)
+            steps = {t.axis: algebra.value(f) for t, f in dividend.terms.items() if isinstance(t, Index)}
+            taps = [steps[axis] for axis in node.over if axis in steps]
+            for axis in (axis for axis in steps if taps and axis in node.kept):
+                if 1 < by < (size := frame.shapes.sizes[axis]) // 2 and size % by:
+                    # Along a run, its results' first taps then count up from 0, or down to it.
+                    tap = 0 if taps[0] * steps[axis] < 0 else by - 1
+                    rest = algebra.value(dividend.offset) + taps[0] * tap - algebra.value(wanted)
+                    yield axis, division.divisor, int(rest * steps[axis] % by)
+
+
+def _congruence(frame: Frame, test: Node) -> tuple[Division, Node] | None:
+    """The remainder that a test of equality takes, and what it wants that to be."""
+    left, wanted = sorted(test.children, key=lambda side: side.uniform)
+    division = division_of(left)
+    if not (division and division.is_remainder and wanted.uniform and frame.algebra.is_tractable(division)):
+        return None
+    return division, wanted
 
 
 def _sums(frame: Frame) -> list[Reduce]:
@@ -54,12 +75,11 @@ def _masks(node: Reduce) -> Iterator[Node]:
 
 def _solved(frame: Frame, node: Reduce, test: Node) -> Frame | None:
     algebra, sizes = frame.algebra, frame.shapes.sizes
-    left, wanted = sorted(test.children, key=lambda side: side.uniform)
-    division = division_of(left)
-    if not (division and division.is_remainder and wanted.uniform and algebra.is_tractable(division)):
+    if not (congruence := _congruence(frame, test)):
         return None
+    division, wanted = congruence
     divisor, dividend = division.divisor, algebra.linear(division.dividend)
-    by, summed = algebra.value(divisor), [axis for axis in node.over if axis in left.axes]
+    by, summed = algebra.value(divisor), [axis for axis in node.over if axis in test.axes]
     if len(summed) != 1 or not 0 <= algebra.value(wanted) < by:
         return None
     (axis,) = summed

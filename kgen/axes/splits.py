@@ -8,7 +8,7 @@ not divide its length, or if something needs its order: a scan, an ordering, a c
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from kgen.axes.algebra import ONE, ZERO, Linear, division_of, over, plus, times
@@ -174,13 +174,23 @@ def _replaced(frame: Frame, axis: str, parts: Sequence[str]) -> Frame | None:
     except _Inseparable:
         return None
     outputs = {name: replace(output, axes=listed(output.axes)) for name, output in program.outputs.items()}
-    strides: dict[str, dict[Dim, int]] = {name: dict(steps) for name, steps in frame.strides.items()}
-    for steps in (steps for steps in strides.values() if (axis, 0) in steps):
-        step = steps.pop((axis, 0))
-        for part in reversed(parts):
-            steps[part, 0], step = step, step * frame.shapes.sizes[part]
+
+    def spread(old: Mapping[Dim, int]) -> dict[Dim, int]:
+        steps = dict(old)
+        if (axis, 0) in steps:
+            step = steps.pop((axis, 0))
+            for part in reversed(parts):
+                steps[part, 0], step = step, step * frame.shapes.sizes[part]
+        return steps
+
     return replace(
-        frame, program=replace(program, axes=listed(program.axes), outputs=outputs), strides=strides
+        frame,
+        program=replace(program, axes=listed(program.axes), outputs=outputs),
+        strides={name: spread(steps) for name, steps in frame.strides.items()},
+        pieces={
+            name: replace(piece, limits=tuple((spread(s), first, end) for s, first, end in piece.limits))
+            for name, piece in frame.pieces.items()
+        },
     )
 
 

@@ -41,6 +41,9 @@ class Line:
     memory: str
     # Stores one of its elements.
     single: str = ""
+    # If the store has a guard: whether the whole line passes it, and the statements that that needs.
+    is_inside: str = ""
+    testing: str = ""
 
 
 @dataclass(frozen=True)
@@ -197,9 +200,23 @@ class _Patch(Neighbourhood):
                 lines.append(self._line(name, c_type(tile.dtype), math.gcd(size, PACK_BYTES), first))
         return lines
 
+    def _tested(self, line: Line, guard: Node, ends: Sequence[dict[str, Code]]) -> Line:
+        """A guard bounds indices that ascend along a line, so it holds throughout if it does at both ends."""
+        tests = dict[tuple[str, str], None]()
+        for end in ends:
+            here = self.scope.block()
+            here.indices = end
+            (test,) = here.values([guard])
+            tests[here.text(), test.text] = None
+        if not any(setup for setup, _ in tests):
+            return replace(line, is_inside=" && ".join(test for _, test in tests))
+        flag = self.scope.variable("is_whole")
+        blocks = (f"{{\n{setup}\n{flag} &= {test};\n}}" for setup, test in tests)
+        return replace(line, is_inside=flag, testing="\n".join([f"bool {flag} = true;", *blocks]))
+
     def _into_arrays(self, stores: Sequence[Store], names: Sequence[str]) -> tuple[Place, list[Line]]:
         phase, tiling, symbols = self.phase, self.tiling, self.symbols
-        indices, first, point, past, exists = [], {}, {}, [], {}
+        indices, first, last, point, past, exists = [], {}, {}, {}, [], {}
         for extent in phase.box:
             side, span, size = extent.side, self.patch[extent.side.axis], symbols.number(extent.size)
             name, loop = symbols.loop(side.axis), side.axis
@@ -208,6 +225,7 @@ class _Patch(Neighbourhood):
                 indices.append((name, self.tiles.index(side, self.start(span.start))))
             point[loop] = summed([*corner, *self.stepped(loop, span)])
             first[loop] = point[loop] if loop in self.rows else summed(corner)
+            last[loop] = point[loop] if loop in self.rows else summed([*corner, (None, span.length - 1)])
             past += [f"{name} >= {size}"] * bool(span.start.steps)
             exists[loop] = f"{point[loop]} < {size}" * bool(side.along and span.length > 1)
         lines, lane = [], phase.box[phase.layout.line]
@@ -217,7 +235,10 @@ class _Patch(Neighbourhood):
             single.known[store.value] = Code(f"{line.elements}[{_counting(self.elements)}]")
             single.indices = point
             single.stores([store])
-            lines.append(replace(line, single=single.text()))
+            line = replace(line, single=single.text())
+            lines.append(
+                self._tested(line, store.guard, [first, last]) if store.guard and alignment else line
+            )
         is_whole = (
             f"{first[lane.side.axis]} + {phase.patch[phase.layout.line]} <= {symbols.number(lane.size)}"
         )

@@ -27,6 +27,8 @@ def _tile_loops(scope: Scope, tiling: Tile | SkewedTile) -> dict[str, Any]:
 def describe_tile(scope: Scope, tiling: Tile) -> dict[str, Any]:
     staged, stored = tiling.staging.packs, tiling.storing.packs
     staging = Part(scope, staged, lane_of(staged), staged.patches, True, "pack")
+    if tiling.gathers:
+        staging.registers = [replace(own, guard=f"is_inside & ({own.guard})") for own in staging.registers]
     inner, tiles = scope.block(), []
     for registers, padding in zip(staging.registers, tiling.paddings, strict=True):
         read = registers.patch.access
@@ -35,7 +37,12 @@ def describe_tile(scope: Scope, tiling: Tile) -> dict[str, Any]:
         inner.known[read] = spell_element(element, read.buffer.dtype, read.dtype)
         tiles.append({"name": name, "registers": registers, "padding": padding})
     work = pointwise(inner, Part(scope, stored, lane_of(stored), stored.patches, False, "pack"))
-    return {**_tile_loops(scope, tiling), "staging": staging, "tiles": tiles, "work": work}
+    return {
+        **_tile_loops(scope, tiling),
+        "staging": staging,
+        "tiles": tiles,
+        "work": work,
+    }
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,20 @@ class _Sizes(dict[str, int]):
         return math.prod(self.lengths[axis])
 
 
+# An index along an axis, as its step for each of some dimensions and its start, and that axis's length.
+Limit = tuple[Mapping[Dim, int], int, int]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Where an output lies in one of the call's."""
+
+    whole: str
+    start: int = 0
+    # One for each axis of the whole that it overhangs. Nothing is stored or read there.
+    limits: tuple[Limit, ...] = ()
+
+
 @dataclass(frozen=True)
 class Shapes:
     """`lengths` and `sizes` list the spec's axes, and also answer for those derived from them."""

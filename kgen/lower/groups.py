@@ -6,9 +6,9 @@ from functools import partial
 
 from kgen.dtypes import DType, unsigned_like
 from kgen.ir.bits import made_of_bits
-from kgen.ir.nodes import Input, Ordering, Scan, Scatter, cast
+from kgen.ir.nodes import TRUE, Input, Ordering, Scan, Scatter, cast
 from kgen.ir.scalars import Scalars
-from kgen.ir.shapes import Dim, Shapes
+from kgen.ir.shapes import Dim, Piece, Shapes
 from kgen.ir.stencils import is_tap
 from kgen.lower.inline import Inliner, View
 from kgen.lower.loops import simplify_loops
@@ -27,7 +27,7 @@ def lower(
     shapes: Shapes,
     scalars: Scalars,
     strides: Mapping[str, Mapping[Dim, int]],
-    pieces: Mapping[str, tuple[str, int]],
+    pieces: Mapping[str, Piece],
 ) -> list[Nest]:
     """`strides` has each argument's, and `pieces` where those that are a part of another lie in it."""
 
@@ -48,8 +48,8 @@ def lower(
             steps = (
                 strides[name] if name in strides else laid_out(declared[name], dtype, name in group.aligned)
             )
-            whole, start = pieces.get(name, (name, 0))
-            views[name] = View(Buffer(whole, dtype), steps, start)
+            piece = pieces.get(name, Piece(name))
+            views[name] = View(Buffer(piece.whole, dtype), steps, piece.start, piece.limits)
         if any(isinstance(node, Scatter) for node in group.nodes):
             nests += map(simplify_loops, Tallier(group, shapes, scalars, views).nests(partial(_nest, group)))
             continue
@@ -69,7 +69,10 @@ def _nest(group: Group, inliner: Inliner) -> Nest:
         bits = made_of_bits(output.value, output.dtype)
         view = view.as_type(unsigned_like(output.dtype)) if bits else view
         value = cast(inliner.lower(bits or output.value, bindings), view.buffer.dtype)
-        stores.append(Store(view.buffer.dtype, view.buffer, inliner.offset(view, bindings)[0], value))
+        at, guard = inliner.offset(view, bindings)[0], inliner.inside(view, bindings)
+        stores.append(
+            Store(view.buffer.dtype, view.buffer, at, value, guard=None if guard is TRUE else guard)
+        )
     nest = Nest(
         inliner.extents,
         inliner.loops(group.parallel),

@@ -36,7 +36,7 @@ from kgen.ir.nodes import (
 from kgen.ir.products import count_of
 from kgen.ir.ranges import within
 from kgen.ir.scalars import Scalars
-from kgen.ir.shapes import Dim, Shapes
+from kgen.ir.shapes import PART, Dim, Limit, Shapes
 from kgen.lower.nest import (
     Buffer,
     Field,
@@ -67,6 +67,7 @@ class View:
     buffer: Buffer
     strides: Mapping[Dim, int]
     start: int = 0
+    limits: tuple[Limit, ...] = ()
 
     def as_type(self, dtype: DType) -> "View":
         return replace(self, buffer=replace(self.buffer, dtype=dtype))
@@ -176,6 +177,23 @@ class Inliner:
         affine = [(index, stride) for index, stride in terms if isinstance(index, Position)]
         return weighted_sum([*affine, (position(view.start), 1)]), gather
 
+    def inside(self, view: View, bindings: Mapping[str, Binding]) -> Node:
+        """Whether a point of a view that overhangs its array is in that."""
+        tests = []
+        for steps, start, length in view.limits:
+            index: Node = position(start)
+            for (axis, i), step in steps.items():
+                term = self._integer("multiply", bindings[axis].indices[i], position(step))
+                index = self._integer("add", index, term)
+            word = f"{view.buffer.name}_{next(iter(steps))[0].partition(PART)[0]}"
+            (low, high), end = (
+                self.ranges(self._hinted(index, word)),
+                self._hinted(position(length), f"{word}_end"),
+            )
+            tests += [apply("greater_equal", BOOL, index, constant(0))] * (low < 0)
+            tests += [apply("less", BOOL, index, end)] * (high >= length)
+        return _all(tests)
+
     def _hinted(self, node: Node, name: str) -> Node:
         if not isinstance(node, Read):  # Its array's name says more.
             self.hints.setdefault(node, name)
@@ -185,7 +203,7 @@ class Inliner:
         if not all(self.shapes.sizes[axis] for axis in axes):
             # Nothing uses this. As a read, it could be hoisted out of the loop that never runs.
             return constant(0, view.buffer.dtype.computed)
-        guard = _all(bindings[axis].guard for axis in sorted(axes))
+        guard = _all([*(bindings[axis].guard for axis in sorted(axes)), self.inside(view, bindings)])
         at, gather = self.offset(view, bindings)
         # Any byte but 0 is true, and C++ lets a bool hold only 0 or 1.
         buffer = replace(view.buffer, dtype=UINT8) if view.buffer.dtype is BOOL else view.buffer

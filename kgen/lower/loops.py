@@ -5,13 +5,15 @@ for hw in 262144:        y[hw] = x[3 * hw]
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import count, permutations
 
-from kgen.ir.nodes import BATCH, Node
+from kgen.dtypes import INT64
+from kgen.ir.nodes import BATCH, Node, apply, constant
 from kgen.ir.shapes import PART
-from kgen.lower.nest import Fold, Nest, Position, position, where_of
+from kgen.lower.nest import Fold, Nest, Position, Read, Store, position, where_of
 
 
 def simplify_loops(nest: Nest) -> Nest:
@@ -64,6 +66,53 @@ def split_loop(nest: Nest, loop: str, points: int) -> Nest:
 
     extents = {**nest.extents, loop: nest.extents[loop] // points, inner: points}
     return replace(nest.rewritten(change), extents=extents, parallel=both(nest.parallel), row=both(nest.row))
+
+
+def with_one_loop(nest: Nest, loops: Sequence[str]) -> tuple[Nest, str]:
+    """A map with one loop for these, along which its stores are evenly spaced. Its reads unravel that."""
+    names = (
+        f"{' '.join(dict.fromkeys(a for loop in loops for a in axes_of(loop)))}#{ordinal}"
+        for ordinal in count()
+    )
+    merged = next(name for name in names if name not in nest.extents)
+    rest: Node = position(0, [(merged, 1)])
+    indices = {}
+    for loop in loops[:0:-1]:
+        length = constant(int(nest.extents[loop]))
+        indices[loop], rest = (apply(name, INT64, rest, length) for name in ("remainder", "floor_divide"))
+    indices[loops[0]] = rest
+
+    def apart(at: Position) -> tuple[Position, Node]:
+        """What stays affine, and the rest."""
+        moving = [(indices[loop], step) for loop, step in at.strides if loop in indices]
+        terms = (
+            index if step == 1 else apply("multiply", INT64, index, position(step)) for index, step in moving
+        )
+        others = position(at.offset, (term for term in at.strides if term[0] not in indices))
+        return others, reduce(_added, terms)
+
+    def change(old: Node, node: Node) -> Node:
+        if isinstance(old, Read | Store) and not old.at.axes.isdisjoint(loops):
+            assert isinstance(node, Read | Store)
+            at, gather = apart(where_of(old))
+            if isinstance(old, Store):
+                return replace(
+                    node, at=position(at.offset, [*at.strides, (merged, where_of(old).stride(loops[-1]))])
+                )
+            return replace(node, at=at, gather=_added(node.gather, gather) if node.gather else gather)
+        if isinstance(node, Position) and not node.axes.isdisjoint(loops):
+            at, rest = apart(node)
+            return _added(at, rest) if at.offset or at.strides else rest
+        return node
+
+    parallel = tuple(dict.fromkeys(merged if loop in loops else loop for loop in nest.parallel))
+    extents = {loop: nest.points(loops if loop == merged else [loop]) for loop in parallel}
+    nest, hints = nest.rewritten(change), {index: label_of(loop) for loop, index in indices.items()}
+    return replace(nest, extents=extents, parallel=parallel, hints={**nest.hints, **hints}), merged
+
+
+def _added(a: Node, b: Node) -> Node:
+    return apply("add", INT64, a, b)
 
 
 def axes_of(loop: str) -> list[str]:

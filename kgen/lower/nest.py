@@ -175,7 +175,7 @@ class Store(Node):
     buffer: Buffer
     at: Node
     value: Node
-    # Only a put, whose nest is a map, and a Deposit have these.
+    # Only a put, whose nest is a map, and a Deposit have a gather. Results that overhang have a guard too.
     gather: Node | None = None
     guard: Node | None = None
 

@@ -75,7 +75,7 @@ def split_fold(nest: Nest, fold: Fold, tag: str) -> tuple[Nest, Nest]:
         first = replace(first, stores=(own,))
         nest = replace(nest, stores=tuple(store for store in nest.stores if store is not own))
     reads: dict[Node, Node] = {
-        store.value: Read(store.dtype, store.buffer, store.at)
+        store.value: Read(store.dtype, store.buffer, store.at, guard=store.guard)
         for store in first.stores
         if isinstance(store, Store)
     }

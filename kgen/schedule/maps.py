@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from kgen.formulas import gcd
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Access, Read, Store, where_of
-from kgen.schedule.transposes import is_aligned, plan_skewed_tile, plan_transpose
+from kgen.schedule.transposes import is_aligned, plan_padded_transpose, plan_skewed_tile, plan_transpose
 from kgen.target import PACK_BYTES, SECTOR_BYTES
 from kgen.tile.job import (
     Job,
@@ -61,6 +61,8 @@ def plan_map(job: Job) -> list[Launch]:
     scattered = any(isinstance(store, Store) and store.is_scattered for store in nest.stores)
     store_lane = None if job.folds or row or scattered else packing.lane
     if store_lane and not short and (launches := plan_transpose(job, store_lane)):
+        return launches
+    if store_lane and (launches := plan_padded_transpose(job, store_lane)):
         return launches
     if short and (across_short := _packing(job, short, inner)).cost / nest.points(short) < packing.cost:
         packing = across_short

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kgen.formulas import gcd
-from kgen.lower.loops import axes_of, label_of
-from kgen.lower.nest import Read, Store, where_of
-from kgen.target import PACK_BYTES, SECTOR_BYTES
+from kgen.lower.loops import axes_of, label_of, with_one_loop
+from kgen.lower.nest import Read, Store, position, where_of
+from kgen.target import LINE_BYTES, PACK_BYTES, SECTOR_BYTES
 from kgen.tile.chunks import StagedRows, Staging
 from kgen.tile.job import Job, Launch, ceil_div, power_below
 from kgen.tile.kernel import Needs, Tiling
@@ -24,6 +24,8 @@ _LINE_PACKS = 8
 _ASYNC_COPY_ARCH = 80
 # Starting a block costs about as much as moving this many elements.
 _BLOCK_COST = 2048
+# Short loops of up to this many points in all are unravelled from a tile's side.
+_MOST_TAPS = 256
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,10 @@ class Tile(Tiling):
     storing: TileSide
     # For each staged read, the elements after a row that spread a column over the memory banks.
     paddings: tuple[int, ...]
+
+    @property
+    def gathers(self) -> bool:
+        return any(patch.access.gather for patch in self.staging.packs.patches)
 
 
 @dataclass(frozen=True)
@@ -81,21 +87,58 @@ class SkewedTile(Tiling):
 def plan_transpose(job: Job, lane: str) -> list[Launch]:
     """Nothing, unless a major read is contiguous along another loop than the stores are."""
     cross, staged = _crossing_reads(job, lane)
-    shape = cross and _tile_shape(job, lane, cross, [read.buffer.dtype.size for read in staged])
-    if not cross or not shape:
+    return _plan_tile(job, lane, cross, staged) if cross else []
+
+
+def plan_padded_transpose(job: Job, lane: str) -> list[Launch]:
+    """Nothing, unless the one read is padded along short loops in which it is contiguous, as a filter's taps.
+
+    Those make one side of a tile, with the loops around them. The read is gathered along that, from nearby.
+    """
+    nest, reads = job.nest, [access for access in job.nest.accesses if isinstance(access, Read)]
+    if len(reads) != 1 or reads[0].gather or not reads[0].guard or job.is_small:
+        return []
+    at, size = where_of(reads[0]), reads[0].buffer.dtype.size
+    stores = [where_of(access) for access in nest.accesses if isinstance(access, Store)]
+    side: list[str] = []
+    for loop in sorted({*nest.parallel} - {lane}, key=lambda loop: abs(stores[0].stride(loop))):
+        continues = all(
+            own.stride(loop) == own.stride([loop, *side][-1]) * nest.points(side) for own in stores
+        )
+        is_short = nest.points(side) <= _MOST_TAPS
+        if not (continues and is_short and 0 < abs(at.stride(loop)) < abs(at.stride(lane))):
+            break
+        side.insert(0, loop)
+    low, high = position(0, (term for term in at.strides if term[0] in side)).range(nest.extents)
+    if (
+        reads[0].guard.axes.isdisjoint(side[1:])
+        or high - low >= nest.points(side)
+        or min(nest.points(side), nest.extents[lane]) < WARP
+        or abs(at.stride(lane)) * size < LINE_BYTES
+    ):
+        return []
+    merged, cross = with_one_loop(nest, side)
+    staged = tuple(access for access in merged.accesses if isinstance(access, Read))
+    return _plan_tile(job.with_nest(merged), lane, cross, staged)
+
+
+def _plan_tile(job: Job, lane: str, cross: str, staged: tuple[Read, ...]) -> list[Launch]:
+    if not (shape := _tile_shape(job, lane, cross, [read.buffer.dtype.size for read in staged])):
         return []
     others = tuple(access for access in job.nest.accesses if access not in staged)
     tiles = _tiles(job, lane, cross, shape)
+    widest = 1 if staged[0].gather else shape[1]
     along, across = (
         best_packing(Packing(job, tiles.loops, loop, (), accesses), ragged=None, most=gcd(side, _TILE_STEP))
-        for loop, accesses, side in ((lane, others, shape[0]), (cross, staged, shape[1]))
+        for loop, accesses, side in ((lane, others, shape[0]), (cross, staged, widest))
     )
     if not (is_aligned(along) and is_aligned(across)) and (launches := plan_skewed_tile(job, lane)):
         return launches
 
     def side(packing: Packing, length: int, rows: int) -> TileSide:
         width = length // packing.vector
-        packs = packing.lane_walk(ceil_div(width * rows, job.threads))
+        walk = packing.whole_walk if packing is across else packing.lane_walk
+        packs = walk(ceil_div(width * rows, job.threads))
         return TileSide(packs, width, rows, width * rows % job.threads > 0, job.extent(packs.loops[-1]))
 
     paddings = tuple(max(WORD // read.buffer.dtype.size, 1) for read in staged)

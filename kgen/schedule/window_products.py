@@ -12,7 +12,6 @@ from kgen.lower.slides import Slide
 from kgen.tile.job import Job, Step, ceil_div
 from kgen.tile.kernel import Needs, Tiling
 from kgen.tile.methods import Method, Total
-from kgen.tile.packing import Packing
 from kgen.tile.shared import Member, total_bytes
 from kgen.tile.walks import WARP, Int, Walk
 from kgen.tile.window_forms import CHUNK, RUN
@@ -92,12 +91,6 @@ class WindowProduct(Tiling):
         )
 
 
-def _every_patch(packing: Packing, unroll: int) -> Walk:
-    """Single gathers are loaded ahead too."""
-    patches = tuple(filter(None, map(packing.patch_of, packing.accesses)))
-    return replace(packing.lane_walk(unroll), patches=patches)
-
-
 def _staging(tiles: WindowTiles, side: int) -> Staging:
     loader, method, share = tiles.form.loaders[side], tiles.form.method, tiles.shares[side]
     return Staging(
@@ -106,7 +99,7 @@ def _staging(tiles: WindowTiles, side: int) -> Staging:
         is_async=loader.is_async,
         stored=method.stored[side],
         parts=method.parts[side],
-        packs=_every_patch(loader.packing, share.batch * share.together * loader.packs),
+        packs=loader.packing.whole_walk(share.batch * share.together * loader.packs),
         along_channels=loader.along_channels,
         points=loader.points,
         share=share,

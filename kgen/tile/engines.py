@@ -314,7 +314,6 @@ class Option:
             self._stages_that_fit(self.depth) >= 2
             and self.steps * self.depth <= self.method.deepest
             and self.part * (self.splits - 1) < self.units[0]
-            and not (self.splits > 1 and self.outlet.is_guarded)
         )
 
 

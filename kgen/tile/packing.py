@@ -285,6 +285,10 @@ class Packing:
         assert self.lane
         return Walk((self.lane,), (), 0, self.vector, self.patches, unroll=unroll)
 
+    def whole_walk(self, unroll: int) -> Walk:
+        """The same, with single gathers loaded ahead too."""
+        return replace(self.lane_walk(unroll), patches=tuple(filter(None, map(self.patch_of, self.accesses))))
+
     def walks(self, loops: Sequence[str], unroll: int) -> tuple[Walk, Walk | None]:
         """The walks over the packs and over the edges of `loops`, which end with the lane."""
         job = self.job

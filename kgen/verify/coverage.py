@@ -19,7 +19,7 @@ from kgen.schedule.scans import ColumnScan, TeamScan
 from kgen.schedule.stencil_loops import StencilLoops
 from kgen.schedule.stencils import Stencil
 from kgen.schedule.tallies import Tally, TallyLoops
-from kgen.schedule.transposes import SkewedTile
+from kgen.schedule.transposes import SkewedTile, Tile
 from kgen.schedule.window_products import WindowProduct
 from kgen.tile.combining import InGroups
 from kgen.tile.job import Launch
@@ -39,7 +39,7 @@ PATHS = (
     "thread along rows", "warp along rows", "block along rows", "thread across rows", "block across rows",
     "held rows", "streamed rows", "cluster", "last_block", "two_pass", "atomic",
     "thread scan", "warp scan", "block scan", "chained scan", "thread sort", "warp sort", "block sort",
-    "skewed tile", "joined tile", "top in registers",
+    "skewed tile", "joined tile", "gathered tile", "top in registers",
     "cross folds by block", "cross folds by team", "pieces", "full block across rows", "cluster across rows",
     "straddling loads", "block scan across rows", "chained scan across rows",
     "short ragged rows", "long ragged rows", "ragged columns", "skipped steps",
@@ -120,6 +120,8 @@ def paths(kernel: Kernel) -> Iterator[str]:
         yield "last wins in a block" if isinstance(tiling, LastWins) else "writes in order"
     elif isinstance(tiling, Claim):
         yield "claims in a hash table" if tiling.mask else "claims in a table"
+    elif isinstance(tiling, Tile) and tiling.gathers:
+        yield "gathered tile"
     elif isinstance(tiling, SkewedTile):
         yield "joined tile" if tiling.joined else "skewed tile"
     elif isinstance(tiling, ColumnScan):

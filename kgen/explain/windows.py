@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kgen.call import Call
-from kgen.ir.nodes import At, Input, Node, Reduce, RowOp, walk
+from kgen.dtypes import DType
+from kgen.ir.nodes import At, Input, Node, Put, Reduce, RowOp, walk
 from kgen.ir.ranges import Range, hull
 from kgen.ir.stencils import FILL, reaches
 from kgen.lower.nest import Access, Nest, Read
@@ -61,13 +62,16 @@ def why_not_staged(call: Call, target: Target) -> Iterator[str]:
     frame = Request.of(call, target).frame
     *_, (_, program) = after_each_pass(frame.program, frame.costs)
     costs, values = frame.costs, [output.value for output in program.outputs.values()]
-    shifts = Shifts(costs, values, lambda node: node.uniform or isinstance(node, Input), frozenset())
+    # A put is in memory before anything reads it, and its operands are results of their own.
+    puts: dict[Node, DType] = {node: node.held for node in program.nodes if isinstance(node, Put)}
+    values += [operand for put in puts for operand in put.children]
+    shifts = Shifts(costs, values, lambda node: node.uniform or isinstance(node, Input | Put), frozenset())
     for node in program.nodes:
         if isinstance(node, RowOp) and node not in shifts.windows and (cause := _obstacle(shifts, node)):
             yield f"The window over `{', '.join(node.over)}` is read without halos, because {cause}."
     for name, output in program.outputs.items():
         if output.value in shifts.sliding and is_too_wide(
-            shifts, Result(name, output.dtype, output.axes, output.value)
+            shifts, puts, Result(name, output.dtype, output.axes, output.value)
         ):
             yield f"The windows of `{name}` reach so far that no tile's halo fits in shared memory."
 

@@ -99,10 +99,10 @@ def stencil_for(
     return None
 
 
-def is_too_wide(shifts: Shifts, result: Result) -> bool:
+def is_too_wide(shifts: Shifts, stored: Mapping[Node, DType], result: Result) -> bool:
     """Whether even the last stage's halo is more than a block can hold."""
     try:
-        return not Stencil(shifts.costs, {}, [result], math.inf, shifts, 1).fits
+        return not Stencil(shifts.costs, stored, [result], math.inf, shifts, 1).fits
     except _Unsuited:
         return False
 

@@ -38,7 +38,8 @@ TEAM_LOCALS = "across before best chosen counts down keys other r rank row score
 def _reserved() -> frozenset[str]:
     spellings = (name for f in FUNCTIONS.values() for name in (f.cuda, f.cuda_int or f.cuda))
     functions = {name.format(f=suffix) for name in spellings for suffix in ("", "f")}
-    return frozenset({*_CPP.split(), *_SKELETON.split(), *functions, *primitive_names()})
+    # Several primitives overload `to_float`, so it names none of them.
+    return frozenset({*_CPP.split(), *_SKELETON.split(), *functions, *primitive_names(), "to_float"})
 
 
 def identifier(text: str) -> str:

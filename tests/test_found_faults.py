@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import kgen
-from kgen.dtypes import FLOAT32
+from kgen.dtypes import DTYPES, FLOAT32
 from kgen.ir.functions import FUNCTIONS
 from kgen.verify.check import Trial, judge_of, replay
 from kgen.verify.drawing import TOY
 from kgen.verify.intervals import anything, call, point
 from kgen.verify.values import KINDS, draw_values
-from tests.helpers import LINEAR, formula
+from tests.helpers import LINEAR, array, assert_equal, formula
 from tests.named_calls import call as named_call
 from tests.random_specs import REDUCER_TABLE
 
@@ -117,3 +117,37 @@ def test_a_rows_own_result_is_stored_once_when_the_folds_across_it_are_split_off
         compute={"twice": "e * 2", "y": "e + f", "found": "any(y > 3, over=k)"},
     )
     assert named_call(op, f="float32[4]", e="float32[66]", target={"pair_side": 10**6}).problem() is None
+
+
+def test_fused_subnormal_ties_may_round_to_the_sum_s_even(run):
+    op = formula("sum(a * b, over=k)", "float32[]", a="float32[k]", b="float32[k]")
+    tiny = np.float32(FLOAT32.tiniest)
+    a, b = np.float32([2, 1] * 3) * tiny, np.full(6, 0.5, np.float32)
+    judge = judge_of(op, a, b)
+    # Each half is dropped if it is rounded alone, and rounds up if it is fused into an odd sum.
+    accepted = [n for n in range(9) if judge.fault_in([np.array(n * tiny)]) is None]
+    assert accepted == [3, 4, 5, 6]
+    assert judge.fault_in([run(op, a, b)]) is None
+
+
+@pytest.mark.parametrize("expression", ["x.put(blur(v), w=place)", "smooth(x.put(blur(v), w=place))"])
+def test_a_put_beside_a_window_is_explained(expression):
+    op = formula(
+        expression,
+        "float32[h, w]",
+        x="float32[h, w]",
+        v="float32[h, n]",
+        place="int32[n]",
+        functions={
+            "blur": "lambda a: a + a.at(n=n + 1, outside=0)",
+            "smooth": "lambda a: a + a.at(w=w + 1, outside=0)",
+        },
+    )
+    image = array("float32", 2000, 2000)
+    assert "last wins" in op.explain(image, image, array("int32", 2000))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_an_input_may_be_named_after_the_conversion(run, dtype):
+    op = formula("to_float + 1", "float32[k]", to_float=f"{dtype}[k]")
+    assert_equal(run(op, np.ones(2, DTYPES[dtype].numpy)), [2, 2])

@@ -39,6 +39,7 @@ def total(x: Interval, mask: Interval, dtype: DType) -> Interval:
     if not dtype.is_float:
         trusted = x.is_point.all(-1) | (x.magnitude.sum(-1) < 2.0**62)
         return select(trusted, interval(x.low.sum(-1), x.high.sum(-1)), anything(dtype))
+    x = _with_ties_either_way(x, dtype)
     # A term that may be infinite still rounds as its finite end does.
     sizes = np.maximum(*(np.where(np.isfinite(end), np.abs(end), 0) for end in (x.low, x.high)))
     error = np.where(_adds_exactly(x, sizes, dtype), 0, _addition_error(x, sizes, dtype))
@@ -56,6 +57,16 @@ def total(x: Interval, mask: Interval, dtype: DType) -> Interval:
     low, high = np.where(up, np.inf, low), np.where(down, -np.inf, high)
     result = cast(interval(low, high, x.maybe_nan.any(-1) | (sinks & soars)), dtype)
     return select(np.isnan(x.low).any(-1) | (up & down), _NAN, result)
+
+
+def _with_ties_either_way(x: Interval, dtype: DType) -> Interval:
+    """A fused product halfway between two subnormals goes to whichever makes the sum even."""
+
+    def upwards(end: Array) -> Array:
+        steps = end / dtype.tiniest
+        return np.where(steps - np.floor(steps) == 0.5, np.ceil(steps) * dtype.tiniest, end)
+
+    return Interval(-upwards(-x.low), upwards(x.high), x.maybe_nan)
 
 
 def _addition_error(x: Interval, sizes: Array, dtype: DType) -> Array:

@@ -14,6 +14,7 @@ import kgen
 from kgen import ops
 from kgen.runtime.libraries import load_cupy
 from tests.helpers import ROOT, STOCK
+from tests.test_docs import blocks
 
 pytestmark = pytest.mark.gpu
 needs_sanitizer = pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer")
@@ -117,18 +118,22 @@ def sanitized(tool, *arguments):
     return done.stdout
 
 
+def check_under(tool, op, examples):
+    # With no pool, each array is an allocation of its own, whose ends the sanitizer knows.
+    program = f"""
+import cupy, kgen
+cupy.cuda.set_allocator(None)
+print(kgen.check({op}, device="gpu", examples={examples}, seed=2))
+"""
+    assert "agree with NumPy" in sanitized(tool, "-c", program)
+
+
 @needs_sanitizer
 @pytest.mark.parametrize("name", STOCK)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer_finds_nothing(tool, name):
     examples = 240 if name in ("matmul", "conv2d") else 48
-    # With no pool, each array is an allocation of its own, whose ends the sanitizer knows.
-    program = f"""
-import cupy, kgen
-cupy.cuda.set_allocator(None)
-print(kgen.check(kgen.ops.{name}, device="gpu", examples={examples}, seed=2))
-"""
-    assert "agree with NumPy" in sanitized(tool, "-c", program)
+    check_under(tool, f"kgen.ops.{name}", examples)
 
 
 @needs_sanitizer
@@ -138,3 +143,12 @@ def test_compute_sanitizer_finds_nothing_in_rings_that_go_round(tool):
     files = ["tests/test_products.py", "tests/test_windows.py"]
     chosen = ["-m", "gpu", "-k", "windows or held or cluster or power or twin", "--require-gpu"]
     assert " passed" in sanitized(tool, "-m", "pytest", "-q", *chosen, *files)
+
+
+@needs_sanitizer
+@pytest.mark.parametrize("words", ["cornerHarris", "MORPH_OPEN", "equal bins", "CSR matrix", "KV cache"])
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer_finds_nothing_in_recipes(tool, words):
+    """No stock op has a pipeline, a scatter, ragged rows or an update."""
+    (text,) = (text for _, text in blocks("toml", ["cookbook", "imaging"]) if words in text)
+    check_under(tool, f"kgen.loads({text!r})", 48)

@@ -1,5 +1,6 @@
 """Faults that fuzzing has found or that come close, each at its smallest."""
 
+import re
 from functools import reduce
 from itertools import accumulate
 
@@ -9,6 +10,8 @@ import pytest
 import kgen
 from kgen.dtypes import DTYPES, FLOAT32
 from kgen.ir.functions import FUNCTIONS
+from kgen.pipeline import compile_call
+from kgen.target import CPU
 from kgen.verify.check import Trial, judge_of, replay
 from kgen.verify.drawing import TOY
 from kgen.verify.intervals import anything, call, point
@@ -151,3 +154,20 @@ def test_a_put_beside_a_window_is_explained(expression):
 def test_an_input_may_be_named_after_the_conversion(run, dtype):
     op = formula("to_float + 1", "float32[k]", to_float=f"{dtype}[k]")
     assert_equal(run(op, np.ones(2, DTYPES[dtype].numpy)), [2, 2])
+
+
+def test_the_cpu_does_not_unroll_a_long_sum_of_medians():
+    op = formula(
+        "sum(median(x.at(h=h + r - 2, w=w + s - 1, outside=0), over=(r, s))"
+        ", over=w, where=start <= w < start.at(i=i + 1, outside=0))",
+        "float32[h, c, i]",
+        x="float32[h, w, c]",
+        start="int32[i]",
+        sizes={"r": 5, "s": 2},
+    )
+    x, start = np.random.default_rng(0).random((32, 37, 16), np.float32), np.arange(0, 42, 2, dtype=np.int32)
+    source = compile_call(op.resolve(x, start), CPU).source
+    assert "stencil.cpp" in source
+    # Unrolled, its exchanges would take most of a minute to compile.
+    assert not re.search(r"unroll 64\s+for \(int w = 0; w < 37", source)
+    assert judge_of(op, x, start).fault_in([op(x, start)]) is None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kgen.dtypes import UINT8
-from kgen.ir.nodes import Node, walk
+from kgen.ir.nodes import Apply, Node, walk
 from kgen.ir.stencils import Staged, Tap, is_tap
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Fold, Position, Store
@@ -28,6 +28,8 @@ _FEWEST_TILES = 32
 _VECTOR_BYTES = 64
 # A window of up to this many batches is one chain of additions.
 _CHAINED_BATCHES = 4
+# A fold whose term has many operations, such as a median's, counts as a point for each so many.
+_POINT_OPERATIONS = 16
 
 
 @dataclass(frozen=True)
@@ -213,6 +215,8 @@ class _Planner:
                 (unrolled.get(n, 1) for n in below if isinstance(n, Fold) and n.axes & {*fold.loops}),
                 default=1,
             )
+            operations = sum(isinstance(n, Apply) and not n.axes.isdisjoint(fold.loops) for n in below)
+            inside = max(inside, operations // _POINT_OPERATIONS)
             rolled = (
                 [*fold.loops] if fold.reducer.ordered else sorted(fold.loops, key=lambda x: -self.extents[x])
             )

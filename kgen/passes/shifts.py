@@ -132,7 +132,13 @@ class Shifts:
 
     def _window_axes(self, move: Move) -> Axes:
         axes = frozenset(axis for axis, _ in move.index.steps)
-        return axes & self.reduced if len(axes) > 1 else frozenset()
+        if len(axes) < 2:
+            return frozenset()
+        # Where the windows' own results are reduced too, the longest axis is the one that they slide along.
+        return axes & self.reduced if axes - self.reduced else axes - {max(sorted(axes), key=self._length)}
+
+    def _length(self, axis: str) -> int:
+        return self.costs.size([axis])
 
     def _barred(self, moves: Mapping[str, Move]) -> tuple[Axes, Axes]:
         opaque, periodic = set[str](), set[str]()

@@ -269,5 +269,5 @@ def test_explain_says(op, words):
 def test_a_reduction_of_windows_along_their_own_axis_is_no_window():
     blurred = "sum(x.at(w=w + t - 1, outside='edge'), over=t)"
     op = formula(f"max({blurred}, over=w)", "float32[h]", x="float32[h, w]", sizes={"t": 3})
-    plans = (plan_call(op.resolve(array("float32", 4096, width)), CPU) for width in (400, 416, 432))
+    plans = (plan_call(op.resolve(array("float32", 2**16, width)), CPU) for width in (400, 416, 432))
     assert len({own.kernels for own in plans}) == 1

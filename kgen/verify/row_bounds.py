@@ -64,7 +64,7 @@ def _with_ties_either_way(x: Interval, dtype: DType) -> Interval:
 
     def upwards(end: Array) -> Array:
         steps = end / dtype.tiniest
-        return np.where(steps - np.floor(steps) == 0.5, np.ceil(steps) * dtype.tiniest, end)
+        return np.where(np.abs(np.modf(steps)[0]) == 0.5, np.ceil(steps) * dtype.tiniest, end)
 
     return Interval(-upwards(-x.low), upwards(x.high), x.maybe_nan)
 

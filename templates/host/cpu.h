@@ -36,6 +36,10 @@ inline float vector_exp(float x) { return exp_by_series<7, unsigned>(x, 104.0f, 
 inline double vector_exp(double x) {
   return exp_by_series<13, unsigned long long>(x, 746.0, 0.6931471803691238, 1.9082149292705877e-10);
 }
+inline float quick_exp2(float x) {
+  const int whole = __float2int_rz(rintf(min(max(x, -126.0f), 127.0f)));
+  return x < -126 ? 0 : vector_exp((x - whole) * 0.6931472f) * __int_as_float((whole + 127) << 23);
+}
 #define expf(x) vector_exp(x)
 #define exp(x) vector_exp(x)
 

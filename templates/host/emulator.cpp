@@ -114,7 +114,8 @@ void wgmma(void* const* lanes) {
   static Operands operands;
   const Product& product = *static_cast<Product*>(lanes[0]);
   const auto chunk = [](uint32_t offset) { return dynamic_chunk(*run.block, offset, false, run.fiber->code); };
-  read_described(operands.rows, run.now.thread / WARP % 4 * 16, 16, product, 0, chunk);
+  if (product.registers) read_words(operands, lanes, false);
+  else read_described(operands.rows, run.now.thread / WARP % 4 * 16, 16, product, 0, chunk);
   read_described(operands.columns, 0, 2 * product.count, product, 1, chunk);
   accumulate(operands, lanes);
 }

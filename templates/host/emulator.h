@@ -23,6 +23,8 @@ struct Product {
   unsigned words[6];
   unsigned long long descriptors[2];
   bool depth_major[2];
+  // Where a wgmma's words came from, if its A is in registers.
+  const unsigned* registers;
 };
 struct DoubleProduct {
   double* sums;

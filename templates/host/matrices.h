@@ -67,17 +67,22 @@ inline void accumulate(const Operands& operands, void* const* lanes) {
   }
 }
 
-inline void mma(void* const* lanes) {
-  static Operands operands;
+// From each lane's words: A's four, and B's two if `with_columns`.
+inline void read_words(Operands& operands, void* const* lanes, bool with_columns) {
   for (int lane = 0; lane < 32; ++lane) {
     const Product& own = *static_cast<Product*>(lanes[lane]);
     const int each = 4 / size_of(own.types[0]);
     for (int i = 0; i < 4 * each; ++i) {
       const int word = i / each, depth = lane % 4 * each + i % each;
       operands.rows[lane / 4 + word % 2 * 8][depth + word / 2 * 4 * each] = element_at(own.words, i, own.types[0]);
-      if (word < 2) operands.columns[lane / 4][depth + word * 4 * each] = element_at(own.words + 4, i, own.types[1]);
+      if (with_columns && word < 2) operands.columns[lane / 4][depth + word * 4 * each] = element_at(own.words + 4, i, own.types[1]);
     }
   }
+}
+
+inline void mma(void* const* lanes) {
+  static Operands operands;
+  read_words(operands, lanes, true);
   accumulate(operands, lanes);
 }
 

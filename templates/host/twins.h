@@ -106,7 +106,24 @@ inline void wgmma(Sum (&sums)[N], unsigned long long a, unsigned long long b, bo
   kgen::Product product{sums, N, add, {kgen_element<A>(), kgen_element<B>()}, {}, {a, b}, {A_DEPTH_MAJOR, B_DEPTH_MAJOR}};
   kgen::kgen_wgmma(&product, line);
 }
+template <typename T, bool B_DEPTH_MAJOR, int N>
+inline void wgmma_from_registers(float (&sums)[N], const unsigned (&a)[4], unsigned long long b, bool add,
+                                 int line = __builtin_LINE()) {
+  constexpr kgen::Element TYPE = kgen_element<T>();
+  kgen::Product product{sums, N, add, {TYPE, TYPE}, {a[0], a[1], a[2], a[3]}, {0, b}, {true, B_DEPTH_MAJOR}, a};
+  kgen::kgen_wgmma(&product, line);
+}
 inline void begin_products() {}
 inline void commit_products() {}
 template <int> inline void await_products() {}
 template <typename Sums> inline void settle(Sums&) {}
+template <typename Words> inline void settle_words(Words&) {}
+
+// Off by up to the two ulps that the manual allows, as the argument's bits decide.
+inline float quick_exp2(float x) {
+  const float nearest = exp2(double(x));
+  if (fabsf(x) < 0x1p-126f || !isfinite(nearest)) return nearest;
+  if (nearest < 0x1p-126f) return 0;
+  const unsigned bits = __float_as_uint(nearest) + (__float_as_uint(x) * 0x9e3779b1u >> 16) % 5 - 2;
+  return __uint_as_float(min(max(bits, 0x00800000u), 0x7f7fffffu));
+}

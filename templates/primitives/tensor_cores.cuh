@@ -72,3 +72,31 @@ __device__ inline void settle(Sum (&sums)[N]) {
   for (Sum& sum : sums) settle(sum);
 }
 #endif
+
+//: wgmma_from_registers
+#ifdef __CUDACC__
+// As wgmma, on 16-bit floats, but each warp holds its 16 rows of A as it would for mma.
+// They must not change until the product has been awaited.
+template <typename T, bool B_DEPTH_MAJOR, int N>
+__device__ inline void wgmma_from_registers(float (&sums)[N], const uint32 (&a)[4], uint64 b, bool add);
+#endif
+
+//: settle_words
+#ifdef __CUDACC__
+// Keeps the compiler from moving a change to a product's A across this point.
+__device__ inline void settle_words(uint32& word) { asm volatile("" : "+r"(word)::"memory"); }
+template <typename Words, int N>
+__device__ inline void settle_words(Words (&words)[N]) {
+  #pragma unroll
+  for (Words& inner : words) settle_words(inner);
+}
+#endif
+
+//: quick_exp2
+#ifdef __CUDACC__
+// To within two ulps. A subnormal result is zero.
+__device__ inline float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#endif

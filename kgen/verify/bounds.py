@@ -33,6 +33,7 @@ from kgen.verify.puts import putting
 from kgen.verify.reducers import fold_bounds
 from kgen.verify.reference import Arguments
 from kgen.verify.scans import scan_bounds
+from kgen.verify.weights import WeightedSum, folded_logsumexp, or_left_out
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,15 @@ class Allowed:
 class _Bounder:
     def __init__(self, arguments: Arguments) -> None:
         self.arguments, self.grid = arguments, arguments.grid
+        self.exponentials = arguments.exponentials
         self.values: dict[Node, Interval] = {}
         self.rank_ranges: dict[Node, tuple[Array, Array]] = {}
 
     def bound(self, node: Node) -> Interval:
+        found, masks = self._as_written(node), self.exponentials.masked.get(node)
+        return or_left_out(found, map(self._known, masks)) if masks else found
+
+    def _as_written(self, node: Node) -> Interval:
         if (leaf := self.arguments.leaf(node)) is not None:
             return point(leaf)
         match node:
@@ -153,9 +159,7 @@ class _Bounder:
         spans = [self.values[index] for index in node.indices]
         (args, mask), bins = self._operands(node), Bins(self.grid, node, [span.low for span in spans])
         if not (all(span.is_point.all() for span in spans) and (mask.is_point.all() or not node.gives_index)):
-            for part in walk([meaning := node.as_mask()], lambda n: n.uniform or n in self.values):
-                self.values[part] = self._known(part)
-            return self.values[meaning]
+            return self._known(node.as_mask())
         batches, parts = list(bins.batches()), []
         for batch in batches:
             selected = intervals.interval(*(batch.rows(end) & batch.present for end in (mask.low, mask.high)))
@@ -198,6 +202,8 @@ class _Bounder:
                 self.rank_ranges[node] = np.where(winners, 0, 1), np.zeros(winners.shape, np.int64)
         elif how in ("min", "max", "all", "any"):
             found = row_bounds.extreme(x, mask, smallest=how in ("min", "all"))
+        elif node in self.exponentials.logsumexps:
+            return folded_logsumexp(x, mask, dtype)
         else:
             return (
                 self._total(node, x, mask)
@@ -209,6 +215,15 @@ class _Bounder:
 
     def _total(self, node: Reduce, x: Interval, mask: Interval) -> Interval:
         """A sum or a mean of floats as it is written, or as the compiler is free to take it."""
+        if node in self.exponentials.sums:
+            weighted = WeightedSum(self.grid, self._known, self.exponentials, node)
+            total = weighted.total(lambda: row_bounds.total(x, mask, node.dtype))
+        else:
+            total = self._regrouped(node, x, mask)
+        count = intervals.cast(row_bounds.count(mask), node.dtype)
+        return total if node.how == "sum" else intervals.call(FUNCTIONS["divide"], [total, count], node.dtype)
+
+    def _regrouped(self, node: Reduce, x: Interval, mask: Interval) -> Interval:
         dtype, value, terms = node.dtype, node.args[0], terms_of(node)
         if terms and dtype is FLOAT32 and is_call(value, "multiply"):
             sizes = [self.values[factor].magnitude for factor in value.children]
@@ -217,12 +232,14 @@ class _Bounder:
         total = row_bounds.total(x, mask, dtype)
         if terms and not (is_as_written(node, terms) and value in self.arguments.program.fusable):
             total = intervals.union(total, regrouped_total(self.grid, node, terms, self._known))
-        count = intervals.cast(row_bounds.count(mask), dtype)
-        return total if node.how == "sum" else intervals.call(FUNCTIONS["divide"], [total, count], dtype)
+        return total
 
-    def _known(self, node: Node) -> Interval:
-        """Taking a product apart can make new casts of its factors."""
-        return self.values[node] if node in self.values else self.bound(node)
+    def _known(self, root: Node) -> Interval:
+        """Taking a sum apart can make new nodes, such as casts of its factors."""
+        for node in walk([root], lambda node: node.uniform or node in self.values):
+            if node not in self.values:
+                self.values[node] = self.bound(node)
+        return self.values[root]
 
     def allowed(self, name: str) -> Allowed:
         output = self.arguments.program.outputs[name]

@@ -11,7 +11,7 @@ from kgen.call import Call
 from kgen.dtypes import FLOAT32, Array, convert
 from kgen.verify.bounds import Allowed, bounds
 from kgen.verify.intervals import ulp
-from kgen.verify.reference import Arguments, Evaluator
+from kgen.verify.reference import Arguments, Evaluator, Rescaled
 
 # A kernel's RMS error may be this many times that of NumPy in the same precision.
 _RMS_FACTOR = 8
@@ -71,23 +71,26 @@ class Judge:
             if output.value.dtype is FLOAT32 and output.dtype.is_float and results[i].size >= _RMS_SAMPLES
             if not self.allowed[i].range.is_point.all()
         ]
-        native = Evaluator(self.arguments, native=True).outputs() if loose else []
+        ways = [Evaluator(self.arguments, native=True)]
+        ways += [Rescaled(self.arguments)] if self.arguments.exponentials.sums else []
+        natives = [way.outputs() for way in ways if loose]
         for i in loose:
             allowed, exact = self.allowed[i], self.exact[i]
             with np.errstate(all="ignore"):
                 width = allowed.range.high - allowed.range.low
                 errors = [
                     value.astype(np.float64) - exact
-                    for value in (results[i], convert(native[i], allowed.dtype))
+                    for value in (results[i], *(convert(native[i], allowed.dtype) for native in natives))
                 ]
-                usable = (width > 0) & np.isfinite(width + errors[0] + errors[1]) & ~allowed.undecided
+                usable = (width > 0) & np.isfinite(width + sum(errors)) & ~allowed.undecided
             if len(np.unique(exact[usable])) < _RMS_SAMPLES:
                 continue
             # As a share of each element's own bound, so that no one element decides.
-            kernel, numpy, rounding = (
+            rounding, kernel, *others = (
                 np.sqrt(np.mean((e[usable] / width[usable]) ** 2))
-                for e in (*errors, ulp(exact, allowed.dtype))
+                for e in (ulp(exact, allowed.dtype), *errors)
             )
+            numpy = max(others)
             if kernel > _RMS_FACTOR * (numpy + rounding):
                 times = kernel / max(numpy, rounding)
                 return f"`{self.names[i]}` has {times:.0f} times the RMS error of float32 NumPy."

@@ -1,7 +1,9 @@
 """Evaluates a Program in NumPy. It shares nothing with the compiler past the typed graph."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -31,6 +33,7 @@ from kgen.ir.scalars import Scalars
 from kgen.ir.shapes import Shapes
 from kgen.lang.program import BoundSpec
 from kgen.verify.bins import Bins, as_written_scatter
+from kgen.verify.exponentials import Exponentials
 from kgen.verify.grid import Grid
 from kgen.verify.orders import ordered
 from kgen.verify.puts import putting
@@ -55,6 +58,10 @@ class Arguments:
     @property
     def nodes(self) -> list[Node]:
         return walk((output.value for output in self.program.outputs.values()), lambda node: node.uniform)
+
+    @cached_property
+    def exponentials(self) -> Exponentials:
+        return Exponentials(self.nodes, self.scalars)
 
     def by_bins(self) -> "Arguments":
         """The same call, with its large scatters in a form that needs no mask of entries by bins."""
@@ -301,6 +308,25 @@ class Jittered(Evaluator):
         steps = self.random.integers(-1, 2, values.shape, np.int8) * values.dtype.type(ulps)
         moved = values + steps * np.spacing(values)
         return np.where(np.isfinite(moved) & (values != 0), moved, values)
+
+
+class Rescaled(Evaluator):
+    """Native arithmetic that errs as a sum of exponentials may: it folds exponents and rounds no weight."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        super().__init__(arguments, native=True)
+        found = arguments.exponentials
+        self.casts = {rounding.cast for weight in found.weights for rounding in weight.roundings}
+        self.weights = {w.node: w for w in found.weights if found.may_fold(w.scores, w.rate)}
+
+    def scalar(self, node: Node, values: Mapping[Node, Array]) -> Array:
+        if node in self.casts:
+            return values[node.children[0]]
+        result = super().scalar(node, values)
+        if weight := self.weights.get(node):
+            shift = values[weight.shift].astype(np.float64) * (weight.rate / math.log(2))
+            return np.asarray(result * np.exp2(np.nan_to_num(shift - shift.astype(result.dtype))))
+        return result
 
 
 def reference(arguments: Arguments) -> list[Array]:

@@ -15,6 +15,12 @@ class _argmin(Op):
 
 argmin: _argmin
 
+class _attention(Op):
+    def __call__(self, query: Any, key: Any, value: Any, mask: Any = None, bias: Any = None, causal: Any = False, offset: Any = 0, window: Any = 0, softcap: Any = 0.0, scale: Any = 0.0, *, out: Any = None) -> Any:
+        """softmax(query @ key.T * scale + bias) @ value. Each run of query heads shares one head of `key` and `value`. A `scale` of 0 means 1 / sqrt(d), and a `window` or `softcap` of 0 means none. A query with no key gives zeros."""
+
+attention: _attention
+
 class _channel_sum(Op):
     def __call__(self, image: Any, mask: Any = None, measure: Any = 'identity', *, out: Any = None) -> Any:
         """Each channel's sum under a mask: of the values, their magnitudes or their squares."""

@@ -190,7 +190,21 @@ def conv2d(
     return layer(x, total, bias, activation)
 
 
+def attention(query, key, value, mask=True, bias=0, causal=False, offset=0, window=0, softcap=0, scale=0):
+    key, value = (np.repeat(real(x), query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = real(query) @ key.swapaxes(-1, -2) * (scale or 1 / np.sqrt(query.shape[-1]))
+    scores = (softcap * np.tanh(scores / softcap) if softcap else scores) + np.float64(bias)
+    counts = np.tri(*scores.shape[-2:], offset, bool) | (not causal)
+    if window:
+        counts &= ~np.tri(*scores.shape[-2:], offset - window, bool)
+    scores, counts = np.broadcast_arrays(scores, counts & (np.asarray(mask) != 0))
+    weights = np.exp(scores - scores.max(-1, keepdims=True, where=counts, initial=-np.inf))
+    weights /= weights.sum(-1, keepdims=True, where=counts)
+    return np.where(counts[..., None], weights[..., None] * value[..., None, :, :], 0).sum(-2)
+
+
 NUMPY = {
+    "attention": attention,
     "matmul": matmul,
     "conv2d": conv2d,
     "mode": mode,

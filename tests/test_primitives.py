@@ -46,14 +46,14 @@ extern "C" __global__ void kernel(const float* x, float* y) {
 
 def source_of(kernel, *forms):
     instructions = [environment().get_template("wgmma.cu.j2").render(form) for form in forms]
-    needed = primitives_for(kernel + "multiply_in_warpgroup" * bool(forms))
+    needed = primitives_for(kernel + "multiply_in_warpgroup" * ("descriptor" in kernel))
     return "\n".join([*needed, *instructions, kernel])
 
 
-def emulated(source, shape, **inputs):
-    step = Step("kernel", 1, 128, 1, 16384, False, (*inputs, "y"), (), ())
+def emulated(source, shape, threads=128, maps=(), seed=0, **inputs):
+    step = Step("kernel", 1, threads, 1, 32768, False, (*inputs, "y"), maps, ())
     executable = Executable(source, (step,), tuple(inputs), {"y": (shape, np.dtype(np.float32))}, {}, {})
-    return emulate(executable, list(inputs.values()), [None])[0]
+    return emulate(executable, list(inputs.values()), [None], seed)[0]
 
 
 @pytest.mark.parametrize(

@@ -140,8 +140,27 @@ def _region(array: Array, role: int) -> _Region:
     return region
 
 
+def _refusal(described: TensorMap, address: int) -> str | None:
+    """Why the driver would not encode a tensor map."""
+    size, *strides = described.strides
+    most_lines = 1024 if described.corners else 256
+    rules = {
+        "its array must start at a multiple of 16 bytes": address % 16 == 0,
+        "its elements must have 1 or 2 bytes": size in (1, 2),
+        "it must have four dimensions": bool(described.corners) or len(described.lengths) == 4,
+        "its lengths must be from 1 to 2**32": all(0 < n <= 2**32 for n in described.lengths),
+        "its strides must be multiples of 16 below 2**40": all(s in range(0, 2**40, 16) for s in strides),
+        "its box must be 32, 64 or 128 bytes wide": described.box[0] * size in (32, 64, 128),
+        f"its box must have from 1 to {most_lines} lines": 0 < described.box[1] <= most_lines,
+    }
+    return next((rule for rule, holds in rules.items() if not holds), None)
+
+
 def _boxed_array(described: TensorMap, array: Array) -> ctypes.Array[c_int64]:
     """As `templates/host/matrices.h` declares it."""
+    address = array.ctypes.data + described.offset
+    if rule := _refusal(described, address):
+        raise KernelFault(f"the driver would refuse {described}: {rule}.")
     corners = astuple(described.corners) if described.corners else ((),) * 3
     arrays = (
         (described.lengths, 5),
@@ -150,7 +169,7 @@ def _boxed_array(described: TensorMap, array: Array) -> ctypes.Array[c_int64]:
         *((own, 3) for own in corners),
     )
     numbers = chain(*((*values, *[0] * (room - len(values))) for values, room in arrays))
-    return (c_int64 * 23)(array.ctypes.data + described.offset, len(described.lengths), *numbers)
+    return (c_int64 * 23)(address, len(described.lengths), *numbers)
 
 
 def _launch(library: ctypes.CDLL, step: Step, arrays: Mapping[str, Array]) -> _Launch:

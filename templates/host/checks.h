@@ -73,29 +73,56 @@ struct WarpOrderings {
   }
 };
 
+// The time of what nothing has waited for yet.
+constexpr uint32_t IN_FLIGHT = -1;
+
 // An access to shared memory. Threads are numbered across their cluster, and time counts barriers.
 struct Touch {
-  int32_t thread = -1;
+  static constexpr int16_t COPY = 0x7ffe, COPY_ENGINE = 0x7fff;
+  int16_t thread = -1;
+  // Whose time orders it: a warp's, that of a warp's copies, or a barrier's.
+  uint16_t agent = 0;
   uint32_t time = 0;
 };
 
-// For each warp of a cluster, the time before which its accesses are ordered before some warp's next.
-using Clock = std::vector<uint32_t>;
+// For each agent, the time before which its accesses are ordered before some warp's next.
+struct Clock {
+  // `fenced` counts only orders that pass through a `fence_for_async`.
+  std::vector<uint32_t> seen, fenced;
 
-inline void catch_up(Clock& clock, const Clock& other) {
-  for (size_t warp = 0; warp < clock.size(); ++warp) clock[warp] = std::max(clock[warp], other[warp]);
-}
+  static void raise(std::vector<uint32_t>& times, const std::vector<uint32_t>& others) {
+    if (times.size() < others.size()) times.resize(others.size());
+    for (size_t agent = 0; agent < others.size(); ++agent) times[agent] = std::max(times[agent], others[agent]);
+  }
+  void catch_up(const Clock& other) { raise(seen, other.seen), raise(fenced, other.fenced); }
+  void fence(int warp, uint32_t time) { raise(fenced, seen), fenced[warp] = time; }
+  bool has_fenced(Touch write) const {
+    return write.thread < 0 || write.thread == Touch::COPY_ENGINE || (write.agent < fenced.size() && write.time < fenced[write.agent]);
+  }
+};
 
 // An mbarrier. What its arrivals had seen passes to whoever waits for their phase.
 struct PhaseBarrier {
-  int arrivals, pending;
+  struct Wait {
+    int thread;
+    uint32_t time;
+    void* code;
+  };
+  int agent, arrivals, pending;
   int64_t bytes;
-  uint32_t phase;
+  // The parity of this phase, and when the one before ended.
+  uint32_t phase, ended;
   Clock gathered, released;
+  // Each warp's last wait for the phase before.
+  std::map<int, Wait> waits;
 
-  void count(int arrived, int64_t expected_bytes) {
+  // Whether that ends the phase.
+  bool count(int arrived, int64_t expected_bytes, uint32_t time) {
     pending -= arrived, bytes += expected_bytes;
-    if (pending == 0 && bytes == 0) pending = arrivals, phase ^= 1, released = gathered;
+    if (pending || bytes) return false;
+    gathered.seen[agent] = ended = time;
+    pending = arrivals, phase ^= 1, released = gathered;
+    return true;
   }
 };
 
@@ -106,11 +133,15 @@ struct SharedByte {
 
 // Each returns what is wrong, or nothing.
 
-inline const char* check_shared(SharedByte& byte, Touch now, const Clock& seen, bool write) {
+inline const char* check_shared(SharedByte& byte, Touch now, const Clock& clock, bool write) {
   const auto races = [&](Touch other) {
-    return other.thread >= 0 && other.thread != now.thread && other.time >= seen[other.thread / 32];
+    return other.thread >= 0 && other.thread != now.thread && other.time >= clock.seen[other.agent];
   };
-  if (races(byte.written)) return "shared-memory race: another thread wrote here, with no barrier since";
+  if (races(byte.written)) {
+    return byte.written.thread == Touch::COPY          ? "shared-memory race: a `copy_async` may still be writing here"
+           : byte.written.thread == Touch::COPY_ENGINE ? "shared-memory race: the copy engine may still be writing here"
+                                                       : "shared-memory race: another thread wrote here, with no barrier since";
+  }
   if (write) {
     if (races(byte.read[0]) || races(byte.read[1])) {
       return "shared-memory race: another thread read here, with no barrier since";

@@ -12,6 +12,7 @@
 #include <numeric>
 #include <random>
 
+#include "asynchrony.h"
 #include "matrices.h"
 #include "scheduler.h"
 
@@ -39,15 +40,32 @@ int nearest_region(uintptr_t address) {
 }
 
 void access_shared(Block& block, size_t byte, int size, bool write, void* code) {
-  const Touch now{cluster_thread(), run.time};
+  if (write && !block.product_reads.empty() && byte >= block.saved.size()) {
+    require_products_done(block, byte - block.saved.size(), size, code);
+  }
+  const Touch now = touch_now();
   for (int i = 0; i < size; ++i) {
-    if (const char* what = check_shared(block.shared[byte + i], now, run.clocks[now.thread / WARP], write)) fail(what, code);
+    if (const char* what = check_shared(block.shared[byte + i], now, run.clocks[now.agent], write)) fail(what, code);
   }
 }
 
+// Where some bytes are among the running block's static and then dynamic ones, or -1.
+ptrdiff_t shared_byte(const void* pointer, int size) {
+  const auto offset_in = [&](const char* begin, size_t bytes) {
+    const uintptr_t offset = reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(begin);
+    return offset < bytes && offset + size <= bytes ? ptrdiff_t(offset) : -1;
+  };
+  const ptrdiff_t dynamic = offset_in(run.block->dynamic_begin(), run.launch->shared_bytes);
+  return dynamic >= 0 ? run.block->saved.size() + dynamic : offset_in(run.module->shared_begin, run.block->saved.size());
+}
+
+// As the copy engine writes it, or a wgmma reads it.
 char* dynamic_chunk(Block& block, size_t offset, bool write, void* code) {
-  if (offset + 16 > run.launch->shared_bytes) fail("out-of-bounds access to shared memory", code);
-  access_shared(block, block.saved.size() + offset, 16, write, code);
+  if (offset + CHUNK > run.launch->shared_bytes) fail("out-of-bounds access to shared memory", code);
+  const size_t byte = block.saved.size() + offset;
+  if (write) require_fence(block, byte, CHUNK, "the copy engine overwrites what a thread wrote, with no `fence_for_async` between", code);
+  access_shared(block, byte, CHUNK, write, code);
+  if (!write) require_fence(block, byte, CHUNK, "wgmma reads what a thread wrote, with no `fence_for_async` between", code);
   return block.dynamic_begin() + offset;
 }
 
@@ -56,15 +74,12 @@ void access(const void* pointer, int size, bool write, void* code) {
   const auto inside = [&](const char* begin, size_t bytes) {
     return address - reinterpret_cast<uintptr_t>(begin) < bytes && address - reinterpret_cast<uintptr_t>(begin) + size <= bytes;
   };
-  if (inside(run.fiber->stack, STACK_BYTES)) return;
-  Block& block = *run.block;
+  if (inside(run.fiber->stack, STACK_BYTES)) {
+    if (run.fiber->has_products) access_registers(pointer, size, write, code);
+    return;
+  }
+  if (const ptrdiff_t shared = shared_byte(pointer, size); shared >= 0) return access_shared(*run.block, shared, size, write, code);
   const char* const byte = static_cast<const char*>(pointer);
-  if (inside(run.module->shared_begin, block.saved.size())) {
-    return access_shared(block, byte - run.module->shared_begin, size, write, code);
-  }
-  if (inside(block.dynamic_begin(), run.launch->shared_bytes)) {
-    return access_shared(block, block.saved.size() + (byte - block.dynamic_begin()), size, write, code);
-  }
   for (int r = 0; r < run.region_count; ++r) {
     const Region& region = run.regions[r];
     if (!region.contains(address, size) || (write && region.role == Region::INPUT)) continue;
@@ -110,28 +125,51 @@ void shuffle(void* const* lanes) {
   for (int i = 0; i < WARP; ++i) of(i)->result = of(i)->lane < 0 ? votes : of(of(i)->lane)->value;
 }
 
+// Every thread of a warpgroup must reach the line. Then `act(operand)` runs once for each warp.
+template <void (*act)(int)>
+void in_warpgroup(int operand, int line, void* code) {
+  together([](void* const* lanes) {
+    for (int lane = 0; lane < WARP; ++lane) agree_in_warpgroup({run.fiber->line, *static_cast<int*>(lanes[lane]), 0, false}, lane);
+    act(*static_cast<int*>(lanes[0]));
+  }, &operand, line, code);
+}
+
 void wgmma(void* const* lanes) {
   static Operands operands;
   const Product& product = *static_cast<Product*>(lanes[0]);
-  const auto chunk = [](uint32_t offset) { return dynamic_chunk(*run.block, offset, false, run.fiber->code); };
+  for (int lane = 0; lane < WARP; ++lane) {
+    const Product& own = *static_cast<Product*>(lanes[lane]);
+    agree_in_warpgroup({run.fiber->line, own.descriptors[0], own.descriptors[1], own.add}, lane);
+  }
+  if (product.count % 4 || product.count > 128) fail("a wgmma must have a multiple of 8 columns, up to 256", run.fiber->code);
+  for (int operand = product.registers != nullptr; operand < 2; ++operand) {
+    if (!is_swizzled_tile(product.descriptors[operand])) fail("a wgmma's descriptor has no swizzle, or stray bits", run.fiber->code);
+  }
+  start_product(lanes);
+  const auto chunk = [](uint32_t offset) {
+    const char* const memory = dynamic_chunk(*run.block, offset, false, run.fiber->code);
+    note_product_read(offset);
+    return memory;
+  };
   if (product.registers) read_words(operands, lanes, false);
-  else read_described(operands.rows, run.now.thread / WARP % 4 * 16, 16, product, 0, chunk);
+  else read_described(operands.rows, run.now.thread / WARP % WARPGROUP * 16, 16, product, 0, chunk);
   read_described(operands.columns, 0, 2 * product.count, product, 1, chunk);
   accumulate(operands, lanes);
 }
 
-PhaseBarrier& phase_barrier(Block& block, void* address, void* code) {
-  const auto found = block.phase_barriers.find(static_cast<char*>(address) - run.block->dynamic_begin());
-  if (found == block.phase_barriers.end()) fail("use of a barrier that has not been started", code);
-  if (block.wait == Wait::DONE) fail("use of a barrier of a block that has exited", code);
-  return found->second;
+size_t barrier_byte(void* address, void* code) {
+  const ptrdiff_t byte = shared_byte(address, 8);
+  if (byte < 0 || reinterpret_cast<uintptr_t>(address) % 8) fail("a barrier is misaligned, or not in shared memory", code);
+  return byte;
 }
 
-void count_at(PhaseBarrier& barrier, int arrived, int64_t bytes) {
-  const int warp = cluster_thread() / WARP;
-  catch_up(barrier.gathered, run.clocks[warp]);
-  barrier.gathered[warp] = ++run.time;
-  barrier.count(arrived, bytes);
+// Starting a barrier counts as a write of its first byte, and using it as a read.
+PhaseBarrier& phase_barrier(Block& block, void* address, void* code) {
+  const auto found = block.phase_barriers.find(barrier_byte(address, code));
+  if (found == block.phase_barriers.end()) fail("use of a barrier that has not been started", code);
+  if (block.wait == Wait::DONE) fail("use of a barrier of a block that has exited", code);
+  access_shared(block, found->first, 1, false, code);
+  return found->second;
 }
 
 void check_outputs_written() {
@@ -162,7 +200,11 @@ void run_launches(const Launch* launches, int launch_count, unsigned seed) {
     order.resize(launch.blocks / launch.cluster);
     std::iota(order.begin(), order.end(), 0);
     std::shuffle(order.begin(), order.end(), random);
-    for (const uint32_t cluster : order) run_cluster(cluster * launch.cluster);
+    for (const uint32_t cluster : order) {
+      work = {};
+      run_cluster(cluster * launch.cluster);
+      require_all_done();
+    }
   }
   check_outputs_written();
 }
@@ -200,48 +242,80 @@ unsigned kgen_shuffle(unsigned value, int lane, int line) {
 }
 
 void kgen_warp_barrier(int line) {
-  together([](void* const*) { synchronise(cluster_thread() / WARP, 1); }, nullptr, line, CALLER);
+  together([](void* const*) { synchronise(cluster_warp(), 1); }, nullptr, line, CALLER);
   run.now.warp_barriers = ++run.fiber->warp_barriers;
 }
 void kgen_load_matrices(MatrixLoad* load, int line) { together(load_matrices, load, line, CALLER); }
 void kgen_mma(Product* product, int line) { together(mma, product, line, CALLER); }
 void kgen_double_mma(DoubleProduct* product, int line) { together(double_mma, product, line, CALLER); }
 void kgen_wgmma(Product* product, int line) { together(wgmma, product, line, CALLER); }
+void kgen_begin_products(int line) { in_warpgroup<begin_products>(0, line, CALLER); }
+void kgen_commit_products(int line) { in_warpgroup<commit_products>(0, line, CALLER); }
+void kgen_await_products(int pending, int line) { in_warpgroup<await_products>(pending, line, CALLER); }
+void kgen_move_registers(int count, int line) { in_warpgroup<move_registers>(count, line, CALLER); }
+void kgen_settle(void* sums, long bytes) {
+  if (run.fiber->has_products) settle(sums, bytes);
+}
 
 void* kgen_dynamic_shared(long bytes) {
   if (bytes > run.launch->shared_bytes) fail("the launch has too little shared memory", CALLER);
   return run.block->dynamic_begin();
 }
 
+void kgen_copy_async(void* shared, const void* memory, int size, bool present) {
+  const ptrdiff_t byte = shared_byte(shared, size);
+  if (byte < 0) fail("out-of-bounds access to shared memory", CALLER);
+  if ((reinterpret_cast<uintptr_t>(shared) | reinterpret_cast<uintptr_t>(memory) * present) % size) fail("misaligned access", CALLER);
+  if (present) access(memory, size, false, CALLER);
+  access_shared(*run.block, byte, size, true, CALLER);
+  present ? std::memcpy(shared, memory, size) : std::memset(shared, 0, size);
+  start_copy(byte, size, CALLER);
+}
+void kgen_commit_copies() { ++thread_work().copy_groups; }
+void kgen_await_copies(int pending) { await_copies(pending); }
+void kgen_fence_for_async() { run.clocks[cluster_warp()].fence(cluster_warp(), ++run.time); }
+
 void kgen_start_barrier(void* barrier, int arrivals) {
-  const Clock never(run.clocks.size());
-  run.block->phase_barriers[static_cast<char*>(barrier) - run.block->dynamic_begin()] = {arrivals, arrivals, 0, 0, never, never};
+  if (arrivals < 1 || arrivals > MOST_COUNTED) fail("a barrier cannot count that many arrivals", CALLER);
+  const size_t byte = barrier_byte(barrier, CALLER);
+  access_shared(*run.block, byte, 8, true, CALLER);
+  run.block->phase_barriers[byte] = {new_agent(), arrivals, arrivals};
 }
 
 void kgen_arrive(void* barrier, int rank, int bytes) {
   if (rank >= run.launch->cluster) fail("out-of-bounds rank in a cluster", CALLER);
-  count_at(phase_barrier(rank < 0 ? *run.block : run.cluster[rank], barrier, CALLER), 1, bytes);
+  if (bytes < 0 || bytes > MOST_COUNTED) fail("a barrier cannot count that many bytes", CALLER);
+  count_at(phase_barrier(rank < 0 ? *run.block : run.cluster[rank], barrier, CALLER), 1, bytes, CALLER);
 }
+
+void kgen_arrive_after_copies(void* barrier) { announce_copies(phase_barrier(*run.block, barrier, CALLER), CALLER); }
 
 void kgen_await_phase(void* address, unsigned parity) {
-  const PhaseBarrier& barrier = phase_barrier(*run.block, address, CALLER);
+  PhaseBarrier& barrier = phase_barrier(*run.block, address, CALLER);
+  if (parity > 1) fail("the parity of a phase is neither 0 nor 1", CALLER);
   run.fiber->barrier = &barrier, run.fiber->parity = parity;
   if (barrier.phase == parity) wait_for(Wait::PHASE, 0, CALLER);
-  catch_up(run.clocks[cluster_thread() / WARP], barrier.released);
+  run.clocks[cluster_warp()].catch_up(barrier.released);
+  barrier.waits[cluster_warp()] = {cluster_thread(), run.time, CALLER};
 }
 
-void kgen_copy_box(void* shared, const void* description, void* barrier, const int* corner, int blocks) {
+void kgen_copy_box(void* shared, const void* description, void* address, const int* corner, int blocks) {
   const BoxedArray& array = *static_cast<const BoxedArray*>(description);
   void* const code = CALLER;
+  const uint32_t start = static_cast<char*>(shared) - run.block->dynamic_begin();
   if (!array.is_corner(corner)) fail("copy of windows from a place where none starts", code);
+  if (start % 128) fail("misaligned access: a box must go to a multiple of 128 bytes", code);
+  if (corner[0] * array.strides[0] % CHUNK) fail("misaligned access: a box must start a multiple of 16 bytes along its lines", code);
   for (Block& block : run.cluster) {
     if (blocks == 1 && &block != run.block) continue;
-    const uint32_t start = static_cast<char*>(shared) - run.block->dynamic_begin();
+    PhaseBarrier& barrier = phase_barrier(block, address, code);
+    require_fence(block, barrier_byte(address, code), 1, "the copy engine uses a barrier with no `fence_for_async` since its start", code);
     array.each_chunk(start, corner, [&](uint32_t offset, const char* source, int present) {
       if (present && &block == run.block) access(source, present, false, code);
-      std::memcpy(std::memset(dynamic_chunk(block, offset, true, code), 0, 16), source, present);
+      std::memcpy(std::memset(dynamic_chunk(block, offset, true, code), 0, CHUNK), source, present);
+      deliver(block, block.saved.size() + offset, CHUNK, {Touch::COPY_ENGINE, uint16_t(barrier.agent), run.time}, code);
     });
-    count_at(phase_barrier(block, barrier, code), 0, -array.bytes());
+    count_at(barrier, 0, -array.bytes(), code);
   }
 }
 

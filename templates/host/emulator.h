@@ -23,7 +23,7 @@ struct Product {
   unsigned words[6];
   unsigned long long descriptors[2];
   bool depth_major[2];
-  // Where a wgmma's words came from, if its A is in registers.
+  // A wgmma's A, if that is in registers.
   const unsigned* registers;
 };
 struct DoubleProduct {
@@ -49,15 +49,26 @@ void kgen_atomic(void* address, int size);
 const void* kgen_in_cluster_block(const void* shared, int rank);
 void kgen_warp_barrier(int line);
 __attribute__((const)) void* kgen_dynamic_shared(long bytes);
+void kgen_copy_async(void* shared, const void* memory, int size, bool present);
+void kgen_commit_copies();
+void kgen_await_copies(int pending);
+void kgen_fence_for_async();
 void kgen_start_barrier(void* barrier, int arrivals);
 // A rank of -1 is this block.
 void kgen_arrive(void* barrier, int rank, int bytes);
+void kgen_arrive_after_copies(void* barrier);
 void kgen_await_phase(void* barrier, unsigned parity);
 void kgen_copy_box(void* shared, const void* array, void* barrier, const int* corner, int blocks);
 void kgen_load_matrices(MatrixLoad* load, int line);
 void kgen_mma(Product* product, int line);
 void kgen_double_mma(DoubleProduct* product, int line);
 void kgen_wgmma(Product* product, int line);
+void kgen_begin_products(int line);
+void kgen_commit_products(int line);
+void kgen_await_products(int pending, int line);
+void kgen_settle(void* sums, long bytes);
+// A negative count gives registers up.
+void kgen_move_registers(int count, int line);
 }
 
 }  // namespace kgen

@@ -74,7 +74,7 @@ inline void read_words(Operands& operands, void* const* lanes, bool with_columns
     const int each = 4 / size_of(own.types[0]);
     for (int i = 0; i < 4 * each; ++i) {
       const int word = i / each, depth = lane % 4 * each + i % each;
-      operands.rows[lane / 4 + word % 2 * 8][depth + word / 2 * 4 * each] = element_at(own.words, i, own.types[0]);
+      operands.rows[lane / 4 + word % 2 * 8][depth + word / 2 * 4 * each] = element_at(own.registers ? own.registers : own.words, i, own.types[0]);
       if (with_columns && word < 2) operands.columns[lane / 4][depth + word * 4 * each] = element_at(own.words + 4, i, own.types[1]);
     }
   }
@@ -109,6 +109,9 @@ inline void load_matrices(void* const* lanes) {
 }
 
 inline uint32_t swizzled(uint32_t address, uint32_t width) { return address ^ (address >> 3 & (width - 16)); }
+
+// The only kind of descriptor that is decoded here: three fields of 14 bits, and a swizzle.
+inline bool is_swizzled_tile(uint64_t descriptor) { return descriptor >> 62 && !(descriptor & 0x3fffc000c000c000); }
 
 // Decodes `count` rows or columns of what a descriptor names. `chunk` gives 16 bytes of shared memory.
 template <typename Chunk>

@@ -40,7 +40,7 @@ using Collective = void (*)(void* const* lanes);
 struct Fiber {
   jmp_buf start, resume;
   char* stack;
-  bool started, is_early;
+  bool started, is_early, has_products;
   uint16_t warp_barriers;
   Wait wait;
   int line;
@@ -65,6 +65,8 @@ struct Block {
   // One for each static byte, and then one for each dynamic one.
   std::vector<SharedByte> shared;
   std::map<size_t, PhaseBarrier> phase_barriers;
+  // For each 16 dynamic bytes, the last wgmma of each warp that read them.
+  std::vector<uint32_t> product_reads;
 
   char* dynamic_begin() { return reinterpret_cast<char*>(dynamic.data()); }
 };
@@ -105,7 +107,7 @@ char* library_base(const void* address) {
 
 void fiber_main() {
   if (!_setjmp(run.fiber->start)) _longjmp(run.scheduler, 1);
-  run.fiber->is_early = run.launch->starts_early;
+  run.fiber->is_early = run.launch->starts_early, run.fiber->has_products = false;
   run.now.warp_barriers = run.fiber->warp_barriers = 0;
   try {
     run.launch->entry(run.launch->arguments);
@@ -166,12 +168,19 @@ Wait agreed(int first, int count, const char* complaint) {
 }
 
 int cluster_thread() { return run.block->rank * run.launch->threads + run.now.thread; }
+int cluster_warp() { return cluster_thread() / WARP; }
+Touch touch_now() { return {int16_t(cluster_thread()), uint16_t(cluster_warp()), run.time}; }
+
+// Makes a fault name another thread of the cluster.
+void move_to(int thread) {
+  run.now.block = run.cluster[thread / run.launch->threads].index, run.now.thread = thread % run.launch->threads;
+}
 
 // Orders all that these warps have done before all that they will do.
 void synchronise(int first_warp, int warps) {
   Clock& lead = run.clocks[first_warp];
-  for (int warp = first_warp + 1; warp < first_warp + warps; ++warp) catch_up(lead, run.clocks[warp]);
-  std::fill_n(lead.begin() + first_warp, warps, ++run.time);
+  for (int warp = first_warp + 1; warp < first_warp + warps; ++warp) lead.catch_up(run.clocks[warp]);
+  std::fill_n(lead.seen.begin() + first_warp, warps, ++run.time);
   std::fill_n(run.clocks.begin() + first_warp + 1, warps - 1, lead);
 }
 
@@ -225,7 +234,7 @@ void run_cluster(uint32_t first) {
   const size_t bytes = run.module->shared_end - run.module->shared_begin;
   const int threads = run.launch->threads, warps = run.launch->cluster * threads / WARP;
   run.time = 0;
-  run.clocks.assign(warps, Clock(warps));
+  run.clocks.assign(warps, Clock{std::vector<uint32_t>(warps)});
   for (int rank = 0; rank < run.launch->cluster; ++rank) {
     Block& block = run.cluster[rank];
     block.index = first + rank, block.rank = rank, block.barriers = 1, block.wait = Wait::NOTHING;
@@ -233,7 +242,7 @@ void run_cluster(uint32_t first) {
     block.saved.assign(bytes, '\xab');
     block.dynamic.resize(run.launch->shared_bytes / sizeof(Kilobyte) + 1);
     block.shared.assign(bytes + run.launch->shared_bytes, {});
-    block.phase_barriers.clear();
+    block.phase_barriers.clear(), block.product_reads.clear();
     for (int t = 0; t < threads; ++t) block.fibers[t]->started = false;
   }
   const auto blocks_at = [](Wait wait) {

@@ -1,5 +1,4 @@
-// Twins of the primitives in `copies.cuh` and `tensor_cores.cuh`. Whatever is asynchronous on a GPU
-// happens at once here.
+// Twins of the primitives in `copies.cuh` and `tensor_cores.cuh`.
 #pragma once
 #include "emulator.h"
 
@@ -13,11 +12,11 @@ inline unsigned shared_address(const void* shared) {
 
 template <int BYTES>
 inline void copy_async(void* shared, const void* memory, bool present) {
-  struct alignas(BYTES) Run { char bytes[BYTES]; };
-  *static_cast<Run*>(shared) = present ? *static_cast<const Run*>(memory) : Run{};
+  static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
+  kgen::kgen_copy_async(shared, memory, BYTES, present);
 }
-inline void commit_copies() {}
-template <int> inline void await_copies() {}
+inline void commit_copies() { kgen::kgen_commit_copies(); }
+template <int PENDING> inline void await_copies() { kgen::kgen_await_copies(PENDING); }
 
 struct Barrier {
   unsigned long long state;
@@ -26,12 +25,16 @@ inline void start_barrier(Barrier& barrier, int arrivals) { kgen::kgen_start_bar
 inline void arrive_in_block(Barrier& barrier, int rank) { kgen::kgen_arrive(&barrier, rank, 0); }
 inline void arrive_expecting(Barrier& barrier, int bytes) { kgen::kgen_arrive(&barrier, -1, bytes); }
 inline void arrive(Barrier& barrier) { arrive_expecting(barrier, 0); }
-inline void arrive_after_copies(Barrier& barrier) { arrive(barrier); }
+inline void arrive_after_copies(Barrier& barrier) { kgen::kgen_arrive_after_copies(&barrier); }
 inline void await_phase(Barrier& barrier, unsigned parity) { kgen::kgen_await_phase(&barrier, parity); }
 inline unsigned hidden_zero() { return 0; }
-inline void fence_for_async() {}
-template <int> inline void give_up_registers() {}
-template <int> inline void take_registers() {}
+inline void fence_for_async() { kgen::kgen_fence_for_async(); }
+template <int COUNT, int SIGN = 1>
+inline void take_registers(int line = __builtin_LINE()) {
+  static_assert(COUNT % 8 == 0 && COUNT >= 24 && COUNT <= 256);
+  kgen::kgen_move_registers(SIGN * COUNT, line);
+}
+template <int COUNT> inline void give_up_registers(int line = __builtin_LINE()) { take_registers<COUNT, -1>(line); }
 inline void await_earlier_kernels() { kgen::kgen_await_earlier_kernels(); }
 
 template <typename T, typename Value>
@@ -110,13 +113,13 @@ template <typename T, bool B_DEPTH_MAJOR, int N>
 inline void wgmma_from_registers(float (&sums)[N], const unsigned (&a)[4], unsigned long long b, bool add,
                                  int line = __builtin_LINE()) {
   constexpr kgen::Element TYPE = kgen_element<T>();
-  kgen::Product product{sums, N, add, {TYPE, TYPE}, {a[0], a[1], a[2], a[3]}, {0, b}, {true, B_DEPTH_MAJOR}, a};
+  kgen::Product product{sums, N, add, {TYPE, TYPE}, {}, {0, b}, {true, B_DEPTH_MAJOR}, a};
   kgen::kgen_wgmma(&product, line);
 }
-inline void begin_products() {}
-inline void commit_products() {}
-template <int> inline void await_products() {}
-template <typename Sums> inline void settle(Sums&) {}
+inline void begin_products(int line = __builtin_LINE()) { kgen::kgen_begin_products(line); }
+inline void commit_products(int line = __builtin_LINE()) { kgen::kgen_commit_products(line); }
+template <int PENDING> inline void await_products(int line = __builtin_LINE()) { kgen::kgen_await_products(PENDING, line); }
+template <typename Sums> inline void settle(Sums& sums) { kgen::kgen_settle(&sums, sizeof sums); }
 template <typename Words> inline void settle_words(Words&) {}
 
 // Off by up to the two ulps that the manual allows, as the argument's bits decide.

@@ -17,6 +17,7 @@ COMMANDS = {
     "mode": ("modes", "run", []),
     "products": ("products", "run", ["only", "peers"]),
     "shapes": ("products", "sweep", []),
+    "attention": ("attention", "run", ["only"]),
     "schedules": ("schedules", "run", ["only", "seconds"]),
     "cpu": ("cpu", "run", ["only"]),
 }

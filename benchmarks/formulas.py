@@ -179,6 +179,10 @@ class Formula:
         check_close(self.outputs, results, expected, working)
 
 
+def relative_error(result, exact):
+    return (torch.linalg.vector_norm(result.double() - exact) / torch.linalg.vector_norm(exact)).item()
+
+
 def check_close(names, results, expected, working):
     for name, result, wanted in zip(names, results, expected, strict=True):
         assert result.shape == wanted.shape, f"`{name}` has the shape {result.shape}, not {wanted.shape}"

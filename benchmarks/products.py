@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import kgen
 from benchmarks import peers
+from benchmarks.formulas import relative_error
 from benchmarks.table import input_sets, time_peer
 from benchmarks.timing import (
     as_cupy,
@@ -37,10 +38,6 @@ def _library(workload, a, b, bias):
     return lambda a, b, _: a @ b
 
 
-def _error(result, exact):
-    return (torch.linalg.vector_norm(result.double() - exact) / torch.linalg.vector_norm(exact)).item()
-
-
 def run(only, chosen_peers):
     torch.backends.cudnn.benchmark = True
     columns = ["workload", "kgen", "library", *chosen_peers, "target", "met", "error", "PyTorch's error"]
@@ -52,7 +49,7 @@ def run(only, chosen_peers):
         verify(workload.title, result, exact)
         exact = peers.TORCH[workload.op](*(tensor.double() for tensor in tensors[0]), **workload.keywords)
         errors = (
-            _error(r, exact)
+            relative_error(r, exact)
             for r in (as_torch(result), peers.TORCH[workload.op](*tensors[0], **workload.keywords))
         )
         ours, library = side_by_side([(op, arrays), (_library(workload, *tensors[0]), tensors)])

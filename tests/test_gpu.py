@@ -132,7 +132,7 @@ print(kgen.check({op}, device="gpu", examples={examples}, seed=2))
 @pytest.mark.parametrize("name", STOCK)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer_finds_nothing(tool, name):
-    examples = 240 if name in ("matmul", "conv2d") else 48
+    examples = 240 if name in ("matmul", "conv2d", "attention") else 48
     check_under(tool, f"kgen.ops.{name}", examples)
 
 
@@ -143,6 +143,13 @@ def test_compute_sanitizer_finds_nothing_in_rings_that_go_round(tool):
     files = ["tests/test_products.py", "tests/test_windows.py"]
     chosen = ["-m", "gpu", "-k", "windows or held or cluster or power or twin", "--require-gpu"]
     assert " passed" in sanitized(tool, "-m", "pytest", "-q", *chosen, *files)
+
+
+@needs_sanitizer
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer_finds_nothing_in_long_sweeps(tool):
+    chosen = ["-k", "results_are_right or masked_nans", "--require-gpu"]
+    assert " passed" in sanitized(tool, "-m", "pytest", "-q", *chosen, "tests/test_gpu_sweeps.py")
 
 
 @needs_sanitizer

@@ -6,6 +6,7 @@ from kgen.ir.program import Program
 from kgen.passes.binned_orders import order_within_bins
 from kgen.passes.bounds import bound_axes
 from kgen.passes.canonical import canonical
+from kgen.passes.conditions import decide_conditions
 from kgen.passes.contractions import normalise_contractions
 from kgen.passes.costs import Costs
 from kgen.passes.gathered_factors import group_gathered_factors
@@ -13,6 +14,7 @@ from kgen.passes.large_boxes import split_large_boxes
 from kgen.passes.masks import gather_masks
 from kgen.passes.means import means_to_sums
 from kgen.passes.multiply_adds import fuse_multiply_adds
+from kgen.passes.online import defer_normalising
 from kgen.passes.scatter_methods import choose_scatter_methods
 from kgen.passes.scatters import find_scatters
 from kgen.passes.short_axes import unroll_short_axes
@@ -22,12 +24,14 @@ Pass = Callable[[Program, Costs], Program]
 PASSES: tuple[Pass, ...] = (
     canonical,
     means_to_sums,
+    decide_conditions,
     gather_masks,
     find_scatters,
     order_within_bins,
     choose_scatter_methods,
     group_gathered_factors,
     normalise_contractions,
+    defer_normalising,
     split_large_boxes,
     unroll_short_axes,
     bound_axes,

@@ -31,6 +31,10 @@ using uint64 = unsigned long long;
 #define INFINITY __int_as_float(0x7f800000)
 #endif
 
+#ifndef NAN
+#define NAN __int_as_float(0x7fffffff)
+#endif
+
 template <typename To, typename From>
 __device__ inline To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -62,6 +66,10 @@ struct bfloat16 {
 __device__ inline float to_float(bfloat16 x) { return __uint_as_float(uint32(x.bits) << 16); }
 __device__ inline bfloat16 to_bfloat16(float x) { return {uint16(bfloat16::pair(x, 0))}; }
 
+// Rounded by itself, even where the compiler is allowed to fuse multiplications into additions.
+__device__ inline float unfused_product(float a, float b) { return __fmul_rn(a, b); }
+__device__ inline double unfused_product(double a, double b) { return __dmul_rn(a, b); }
+
 #ifdef __CUDACC__
 // Passes NaN on, where fmax drops it.
 __device__ inline double maximum(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }
@@ -75,80 +83,18 @@ __device__ inline float maximum(float a, float b) {
 }
 #endif
 
-// 1 / b, a few ulps too large and never too small.
-__device__ inline double wide_reciprocal(float b) { return 1 / double(b) * (1 + 0x1p-52); }
-
-#ifdef __CUDACC__
-// The compiler would widen a value where it is made, and then hold it in twice the registers.
-__device__ inline double widen_here(float x) {
-  double wide;
-  asm volatile("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(x));
-  return wide;
-}
-#endif
-
-// a / b, correctly rounded. The product is under 8 ulps of a double too large, and a quotient of
-// floats is either a tie or over 16 from one. So clearing three bits restores ties, and makes none.
-__device__ inline float divide_by(float a, double reciprocal) {
-  return float(bit_cast<double>(bit_cast<uint64>(widen_here(a) * reciprocal) & ~7ULL));
+// a / b. The GPU's division takes a slow path for a zero dividend, and data is often full of zeros.
+__device__ inline float divide(float a, float b) {
+  const float quotient = (a == 0 ? 0x1p-30f : a) / b;
+  return a == 0 ? a * quotient : quotient;
 }
 
-// A length that numbers below 2^31 are divided by, with one multiplication. The multiplier is
-// 2^(31 + ceil(log2(value))) / value, rounded up.
-struct Divisor {
-  int value;
-  uint32 multiplier;
-  __device__ operator int() const { return value; }
-};
-__device__ inline uint32 operator/(uint32 n, Divisor d) {
-  return __umulhi(2 * n, d.multiplier) >> (32 - __clz(d.value - 1));
-}
-__device__ inline uint32 operator%(uint32 n, Divisor d) { return n - n / d * d.value; }
+__device__ __noinline__ inline float divide_rarely(float a, float b) { return a / b; }
 
-// Element i of a run, from the word that holds it.
-template <typename T>
-__device__ inline T element_in(uint32 word, int i) {
-  if constexpr (sizeof(T) == 4) {
-    return bit_cast<T>(word);
-  } else if constexpr (sizeof(T) == 2) {
-    return bit_cast<T>(uint16(word >> i % 2 * 16));
-  } else {
-    return T(uint8(word >> i % 4 * 8));
-  }
-}
-
-// N elements in registers. They stay packed until they are used, so a load need not be waited for.
-template <typename T, int N>
-struct Pack {
-  static constexpr int WORDS = N * sizeof(T) / 4;
-  uint32 words[WORDS];
-  __device__ T operator[](int i) const {
-    if constexpr (sizeof(T) == 8) {
-      return bit_cast<T>(words[2 * i] | uint64(words[2 * i + 1]) << 32);
-    } else {
-      return element_in<T>(words[i * sizeof(T) / 4], i);
-    }
-  }
-};
-
-template <int N, int ALIGNMENT, typename T>
-__device__ inline Pack<T, N> load(const T* memory) {
-  Pack<T, N> pack;
-  uint32* const words = pack.words;
-  #pragma unroll
-  for (int i = 0; i < pack.WORDS * 4 / ALIGNMENT; ++i) {
-    if constexpr (ALIGNMENT == 16) {
-      const uint4 piece = reinterpret_cast<const uint4*>(memory)[i];
-      words[4 * i] = piece.x, words[4 * i + 1] = piece.y;
-      words[4 * i + 2] = piece.z, words[4 * i + 3] = piece.w;
-    } else if constexpr (ALIGNMENT == 8) {
-      const uint2 piece = reinterpret_cast<const uint2*>(memory)[i];
-      words[2 * i] = piece.x, words[2 * i + 1] = piece.y;
-    } else {
-      words[i] = reinterpret_cast<const uint32*>(memory)[i];
-    }
-  }
-  return pack;
+// The float on the other side of the exact 1 / b from the nearest one.
+__device__ inline float other_reciprocal(float b, float nearest) {
+  const float error = fmaf(-b, nearest, 1);
+  return __uint_as_float(__float_as_uint(nearest) + (error > 0) - (error < 0));
 }
 
 // Word i of a run. 16-bit floats come as floats, and are rounded here, two at a time.
@@ -182,6 +128,40 @@ __device__ inline void store(T* memory, const Value (&values)[N]) {
   }
 }
 
+// a / b on its way to a 16-bit float, with the two floats that 1 / b lies between.
+struct Quotient {
+  float a, b, reciprocal, other;
+  Quotient() = default;
+  __device__ Quotient(float a, float b = 1, float reciprocal = 1, float other = 1)
+      : a(a), b(b), reciprocal(reciprocal), other(other) {}
+  __device__ operator float() const { return divide(a, b); }
+  // Rounding keeps order. So if `a` times either reciprocal rounds to the same 16 bits, a / b does too.
+  template <typename T>
+  __device__ T rounded() const {
+    const uint32 both = T::pair(a * reciprocal, a * other);
+    return {uint16(uint16(both) == both >> 16 ? both : T::pair(divide_rarely(a, b), 0))};
+  }
+};
+// The same for a pack, with one branch for all of it.
+template <int ALIGNMENT, typename T, int N>
+__device__ inline void store(T* memory, const Quotient (&quotients)[N]) {
+  uint32 pairs[N / 2], doubt = 0;
+  #pragma unroll
+  for (int i = 0; i < N / 2; ++i) {
+    const Quotient low = quotients[2 * i], high = quotients[2 * i + 1];
+    pairs[i] = T::pair(low.a * low.reciprocal, high.a * high.reciprocal);
+    doubt |= pairs[i] ^ T::pair(low.a * low.other, high.a * high.other);
+  }
+  if (doubt) {
+    #pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      const Quotient low = quotients[2 * i], high = quotients[2 * i + 1];
+      pairs[i] = T::pair(divide_rarely(low.a, low.b), divide_rarely(high.a, high.b));
+    }
+  }
+  store<ALIGNMENT>(reinterpret_cast<uint32*>(memory), pairs);
+}
+
 // Another lane's state.
 template <typename State>
 __device__ inline State shuffle(State state, int lane) {
@@ -210,19 +190,6 @@ __device__ inline State share_in_warp(State state, int members) {
   return shuffle(state, threadIdx.x % 32 & -members);
 }
 
-// Combines all of a block's states. The first thread gets the result, or EVERYONE does.
-template <bool EVERYONE, typename State, typename Combine, int WARPS>
-__device__ inline State combine_in_block(State state, State nothing, Combine combine,
-                                         State (&warp_states)[WARPS], int warps) {
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  state = combine_in_warp(state, combine, 32);
-  if (lane == 0) warp_states[warp] = state;
-  __syncthreads();
-  if (!EVERYONE && warp > 0) return nothing;
-  state = combine_in_warp(lane < warps ? warp_states[lane] : nothing, combine, warps);
-  return EVERYONE ? share_in_warp(state, 32) : state;
-}
-
 #ifdef __CUDACC__
 // The block's shared memory. The launch must ask for sizeof(Shared).
 template <typename Shared>
@@ -232,33 +199,6 @@ __device__ inline Shared& dynamic_shared() {
 }
 __device__ inline uint32 shared_address(const void* shared) { return __cvta_generic_to_shared(shared); }
 #endif
-
-// A run into shared memory, as one instruction. Floats that go to 16 bits are rounded here.
-template <typename T, typename Value, int N>
-__device__ inline void store_shared(T* shared, const Value (&values)[N]) {
-  constexpr int BYTES = N * sizeof(T);
-  uint32 words[(BYTES + 3) / 4] = {};
-  if constexpr (sizeof(T) == sizeof(Value)) {
-    memcpy(words, values, BYTES);
-  } else {
-    #pragma unroll
-    for (int i = 0; i < N; i += 2) words[i / 2] = T::pair(values[i], values[min(i + 1, N - 1)]);
-  }
-  if constexpr (BYTES == 1) {
-    *reinterpret_cast<uint8*>(shared) = words[0];
-  } else if constexpr (BYTES == 2) {
-    *reinterpret_cast<uint16*>(shared) = words[0];
-  } else if constexpr (BYTES == 4) {
-    *reinterpret_cast<uint32*>(shared) = words[0];
-  } else if constexpr (BYTES == 8) {
-    *reinterpret_cast<uint2*>(shared) = {words[0], words[1]};
-  } else {
-    #pragma unroll
-    for (int i = 0; i < BYTES / 16; ++i) {
-      reinterpret_cast<uint4*>(shared)[i] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
-    }
-  }
-}
 
 #ifdef __CUDACC__
 // Its phase flips once all the expected arrivals and bytes have come.
@@ -357,6 +297,31 @@ __device__ inline void settle(Sum (&sums)[N]) {
 }
 #endif
 
+#ifdef __CUDACC__
+// As wgmma, on 16-bit floats, but each warp holds its 16 rows of A as it would for mma.
+// They must not change until the product has been awaited.
+template <typename T, bool B_DEPTH_MAJOR, int N>
+__device__ inline void wgmma_from_registers(float (&sums)[N], const uint32 (&a)[4], uint64 b, bool add);
+#endif
+
+#ifdef __CUDACC__
+// Keeps the compiler from moving a change to a product's A across this point.
+__device__ inline void settle_words(uint32& word) { asm volatile("" : "+r"(word)::"memory"); }
+template <typename Words, int N>
+__device__ inline void settle_words(Words (&words)[N]) {
+  #pragma unroll
+  for (Words& inner : words) settle_words(inner);
+}
+#endif
+
+#ifdef __CUDACC__
+// To within two ulps. A subnormal result is zero.
+__device__ inline float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#endif
+
 // Panels of lines up to 128 bytes wide, whose 16-byte chunks are shuffled as the hardware expects.
 template <typename T, int SIDE, int TERMS, bool ALONG_DEPTH>
 struct SwizzledTile {
@@ -414,80 +379,6 @@ struct Fragment {
   template <typename Sum, int DOWN, int SUMS>
   __device__ static Sum& at(Sum (&sums)[DOWN][SUMS], int r, int u) {
     return sums[r / ROWS][(u / RUN * ROWS + r % ROWS) * RUN + u % RUN];
-  }
-};
-
-// Takes the parts' scale out of the sums in a lane's columns FIRST to END, and has `exactly(r, u)` give those
-// that cannot be trusted. One that is not finite may have overflowed by that scale, or an infinity may have met
-// a part or a mask that is zero. A tiny one may have terms that plain arithmetic would round otherwise.
-template <typename Own, int FIRST, int END, typename Sum, int DOWN, int SUMS, typename Exactly>
-__device__ inline void redo_untrusted(Sum (&sums)[DOWN][SUMS], float scale, Exactly exactly) {
-  constexpr int COLUMNS = END - FIRST, COUNT = DOWN * Own::ROWS * COLUMNS;
-  const auto at = [&](int i) -> Sum& { return Own::at(sums, i / COLUMNS, FIRST + i % COLUMNS); };
-  const auto is_trusted = [](Sum sum) { return (sum == 0) | ((fabs(sum) >= 0x1p-90f) & (fabs(sum) < INFINITY)); };
-  bool trusted = true;
-  #pragma unroll
-  for (int i = 0; i < COUNT; ++i) trusted &= is_trusted(at(i) *= scale);
-  #pragma unroll 1
-  for (int wanted = trusted ? COUNT : 0; wanted < COUNT; ++wanted) {
-    // Registers cannot be indexed, so each is tried.
-    Sum sum = 0;
-    #pragma unroll
-    for (int i = 0; i < COUNT; ++i) sum = i == wanted ? at(i) : sum;
-    if (is_trusted(sum)) continue;
-    sum = exactly(wanted / COLUMNS, wanted % COLUMNS);
-    #pragma unroll
-    for (int i = 0; i < COUNT; ++i) at(i) = i == wanted ? sum : at(i);
-  }
-  __syncwarp();
-}
-
-template <typename T>
-__device__ inline void copy_registers(T& to, const T& from) { to = from; }
-template <typename T, int N>
-__device__ inline void copy_registers(T (&to)[N], const T (&from)[N]) {
-  #pragma unroll
-  for (int i = 0; i < N; ++i) copy_registers(to[i], from[i]);
-}
-
-// Piece `start + offset` of one product, whose ACROSS pieces are those from FIRST on in a lane's sums.
-// Registers cannot be indexed, so each start is tried.
-template <int BATCH, int FIRST, int ACROSS, typename Sum, int DOWN, int SUMS>
-__device__ inline void pick_piece(Sum (&own)[16], const Sum (&sums)[DOWN][SUMS], int start, int offset) {
-  #pragma unroll
-  for (int piece = offset; piece < DOWN * ACROSS; piece += BATCH) {
-    if (piece != offset && piece != start + offset) continue;
-    #pragma unroll
-    for (int i = 0; i < 16; ++i) own[i] = sums[piece / ACROSS][(FIRST + piece % ACROSS) * 16 + i];
-  }
-}
-
-// A warp's 16 x 32 sums on their way to the lanes that finish them, in lines of WIDTH: rows, or columns.
-template <typename Sum, int WIDTH>
-struct Piece {
-  alignas(16) Sum sums[512 / WIDTH][WIDTH];
-  // Groups of four change places from line to line, so that no two lanes want one memory bank.
-  __device__ Sum* at(uint32 line, uint32 across) { return &sums[line][(across ^ line * 8 ^ line % 2 * 4) % WIDTH]; }
-  template <int RUN>
-  __device__ void put(const Sum* own) {
-    #pragma unroll
-    for (int i = 0; i < 16; i += RUN) {
-      const uint32 row = Fragment<RUN>::row(i / RUN % RUN), column = Fragment<RUN>::column(i / RUN / RUN * RUN);
-      Sum run[RUN];
-      #pragma unroll
-      for (int j = 0; j < RUN; ++j) (WIDTH == 32 ? run[j] : *at(column + j, row)) = own[i + j];
-      if (WIDTH == 32) store_shared(at(row, column), run);
-    }
-  }
-  template <int N>
-  __device__ void get(Sum (&values)[N], uint32 line, uint32 across) {
-    constexpr int RUN = N < 4 ? N : 4, BYTES = RUN * sizeof(Sum);
-    #pragma unroll
-    for (int i = 0; i < N; i += RUN) {
-      const auto run = load<RUN, BYTES < 16 ? BYTES : 16>(at(line, across + i));
-      #pragma unroll
-      for (int j = 0; j < RUN; ++j) values[i + j] = run[j];
-    }
   }
 };
 
@@ -551,32 +442,6 @@ __device__ inline Stretch<Index> stretch_of(Span<Index> span, Index part = 0, In
   return {first + before * DEPTH, min(share, steps - before)};
 }
 
-// Zeroes the elements that are not kept, among 16 bytes of shared memory.
-template <typename T, int N>
-__device__ inline void erase(T* shared, const bool (&kept)[N]) {
-  bool any = false, all = true;
-  uint32 words[4] = {};
-  #pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    const bool own = kept[i / sizeof(T)];
-    any |= own, all &= own, words[i / 4] |= own ? 0xffu << i % 4 * 8 : 0;
-  }
-  if (all) return;
-  uint4& pack = *reinterpret_cast<uint4*>(shared);
-  const uint4 old = any ? pack : uint4{};
-  pack = {old.x & words[0], old.y & words[1], old.z & words[2], old.w & words[3]};
-}
-
-// Waits for the other warps that the barrier counts, and lets the tensor cores see what they have written.
-__device__ inline void meet(Barrier& barrier, uint32& lap) {
-  fence_for_async();
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) arrive(barrier);
-  await_phase(barrier, lap);
-  __syncwarp();
-  lap ^= 1;
-}
-
 // One thread draws a number for its block, and each warp takes it. The grid's last draw clears the counter.
 struct Tickets {
   Barrier posted, taken;
@@ -599,33 +464,74 @@ struct Tickets {
   }
 };
 
-#ifdef __CUDACC__
-template <>
-__device__ inline void wgmma<bfloat16, bfloat16, true, true>(float (&sums)[128], uint64 a, uint64 b, bool add) {
-#define EIGHT(i) "+f"(sums[i + 0]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
-                 "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
-  asm volatile(
-      "{ .reg .pred add; setp.ne.b32 add, %130, 0;\n"
-      "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {"
-      "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
-      "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
-      "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"
-      "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,"
-      "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,"
-      "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,"
-      "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,"
-      "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127},"
-      " %128, %129, add, 1, 1, 0, 0; }"
-      : EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24), EIGHT(32), EIGHT(40), EIGHT(48), EIGHT(56)
-      , EIGHT(64), EIGHT(72), EIGHT(80), EIGHT(88), EIGHT(96), EIGHT(104), EIGHT(112), EIGHT(120)
-      : "l"(a), "l"(b), "r"(int(add)));
-#undef EIGHT
+// Exponentials against a row's running peak, in base 2. Until the row has a peak, they are taken against 0.
+// If FUSED, one instruction scales a score and shifts it, and all of them are off by the factor `excess`.
+template <bool FUSED>
+struct Decay {
+  float base, rate;
+
+  __device__ Decay(float peak, float rate) : base(peak == -INFINITY ? 0 : peak), rate(rate) {}
+  __device__ float shift() const { return unfused_product(base, rate); }
+  __device__ float of(float score) const { return quick_exp2(FUSED ? fmaf(score, rate, -shift()) : (score - base) * rate); }
+
+  // What brings a sum up to date that was taken against an earlier peak.
+  __device__ float since(float peak) const { return FUSED ? quick_exp2(unfused_product(peak, rate) - shift()) : of(peak); }
+  __device__ float without_excess() const { return quick_exp2(-fmaf(base, rate, -shift())); }
+  // With a larger shift, the excess could take a weight out of range.
+  __device__ bool is_near() const { return !(fabsf(shift()) > 0x1p22f); }
+};
+
+// The largest of a running peak, a lane's scores, and those of the three lanes that share its row.
+template <typename T, int N>
+__device__ inline T row_maximum(T peak, const T (&scores)[N]) {
+  T other = scores[0];
+  #pragma unroll
+  for (int u = 1; u < N; ++u) (u % 2 ? peak : other) = maximum(u % 2 ? peak : other, scores[u]);
+  return combine_in_warp(maximum(peak, other), [](T a, T b) { return maximum(a, b); }, 4);
 }
-#endif
+
+template <typename Sum, int DOWN, int SUMS>
+__device__ inline void clear_sums(Sum (&sums)[DOWN][SUMS]) {
+  #pragma unroll
+  for (int i = 0; i < DOWN * SUMS; ++i) sums[i / SUMS][i % SUMS] = 0;
+}
+
+template <typename Sum, int DOWN, int SUMS, typename Factor>
+__device__ inline void scale_row(Sum (&sums)[DOWN][SUMS], int r, Factor factor) {
+  #pragma unroll
+  for (int u = 0; u < SUMS / 2; ++u) Fragment<2>::at(sums, r, u) *= factor;
+}
+
+template <int DOWN, int SUMS>
+__device__ inline bool is_finite_row(float (&sums)[DOWN][SUMS], int r) {
+  bool is_finite = true;
+  #pragma unroll
+  for (int u = 0; u < SUMS / 2; ++u) is_finite &= fabsf(Fragment<2>::at(sums, r, u)) < INFINITY;
+  return is_finite;
+}
+
+// A lane's sums lie just as the next product wants its first factor: two to a word, and four words for 16 terms.
+template <typename T, int DOWN, int STEPS>
+__device__ inline void pack_weights(uint32 (&words)[DOWN][STEPS][4], const float (&weights)[DOWN][STEPS * 8]) {
+  #pragma unroll
+  for (int i = 0; i < DOWN * STEPS * 4; ++i) {
+    const float* const pair = &weights[i / (STEPS * 4)][i % (STEPS * 4) * 2];
+    words[i / (STEPS * 4)][i / 4 % STEPS][i % 4] = T::pair(pair[0], pair[1]);
+  }
+}
+
+// Starts the products, and does not wait. Without `add`, they replace the sums.
+template <int SUMS, int STEPS, typename B>
+__device__ inline void multiply_words_in_warpgroup(float (&sums)[1][SUMS], const uint32 (&words)[1][STEPS][4], B& b, bool add = true) {
+  #pragma unroll
+  for (int step = 0; step < STEPS; ++step) {
+    wgmma_from_registers<typename B::Element, B::DEPTH_MAJOR>(sums[0], words[0][step], descriptor(b, 0, step * 16), add || step > 0);
+  }
+}
 
 #ifdef __CUDACC__
 template <>
-__device__ inline void wgmma<bfloat16, bfloat16, true, false>(float (&sums)[64], uint64 a, uint64 b, bool add) {
+__device__ inline void wgmma<bfloat16, bfloat16, true, true>(float (&sums)[64], uint64 a, uint64 b, bool add) {
 #define EIGHT(i) "+f"(sums[i + 0]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
                  "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
   asm volatile(
@@ -635,55 +541,103 @@ __device__ inline void wgmma<bfloat16, bfloat16, true, false>(float (&sums)[64],
       "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
       "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"
       "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63},"
-      " %64, %65, add, 1, 1, 0, 1; }"
+      " %64, %65, add, 1, 1, 0, 0; }"
       : EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24), EIGHT(32), EIGHT(40), EIGHT(48), EIGHT(56)
       : "l"(a), "l"(b), "r"(int(add)));
 #undef EIGHT
 }
 #endif
 
-// Each block makes 128 x 256 tiles of a product with wgmma, 64 terms at a step.
-// Launch with 214016 bytes of dynamic shared memory.
+#ifdef __CUDACC__
+template <>
+__device__ inline void wgmma_from_registers<bfloat16, false>(float (&sums)[64], const uint32 (&a)[4], uint64 b, bool add) {
+#define EIGHT(i) "+f"(sums[i + 0]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
+                 "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
+  asm volatile(
+      "{ .reg .pred add; setp.ne.b32 add, %69, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
+      "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
+      "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
+      "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"
+      "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63},"
+      " {%64,%65,%66,%67}, %68, add, 1, 1, 1; }"
+      : EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24), EIGHT(32), EIGHT(40), EIGHT(48), EIGHT(56)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)));
+#undef EIGHT
+}
+#endif
+
+// Each block takes 128 rows through their columns, 128 at a step, with wgmma. A step's first products
+// become weights in registers, and the second products add those into 128 outputs of each row.
+// Launch with 230400 bytes of dynamic shared memory.
 // Compile for sm_90a. Launches may use programmatic stream serialization.
-// Assumes 16-byte alignment for the packs of `stored_1`, `query`, `key`.
+// Assumes 4-byte alignment for the packs of `y`.
+// Assumes 16-byte alignment for the packs of `query`, `key`, `value`.
 // Assumes that every offset fits in 32 bits.
-// Template: warpgroup_product.cu.j2
+// Template: warpgroup_sweep.cu.j2
 extern "C" __global__ void __launch_bounds__(384, 1)
-attention_kernel1(
-    const bfloat16* query, const bfloat16* key, float* stored_1, uint32* block_counters,
-    const __grid_constant__ TensorMap query_map, const __grid_constant__ TensorMap key_map,
-    int i_size, int j_size, int batch_kv_size, int d_size, int row_tiles, int column_tiles,
-    int clusters, int stored_batch_kv_stride, int stored_i_stride, bool window_term, int window,
-    bool softcap_term, bool scale_term, float scale, float size_d_term, float softcap) {
+attention_kernel(
+    const bfloat16* query, const bfloat16* key, const bfloat16* value, bfloat16* y,
+    uint32* block_counters, const __grid_constant__ TensorMap query_map,
+    const __grid_constant__ TensorMap key_map, const __grid_constant__ TensorMap value_map,
+    int i_size, int j_size, int e_size, int d_size, int batch_kv_size, int row_tiles, int blocks,
+    int y_batch_kv_stride, int y_i_stride, int query_batch_kv_stride, int query_i_stride,
+    int key_batch_kv_stride, int key_j_stride, int value_batch_kv_stride, int value_j_stride,
+    float size_d_term) {
   const uint32 block = blockIdx.x;
-  constexpr int ROWS = 128, COLUMNS = 256, DEPTH = 64;
-  constexpr int STAGES = 4;
+  constexpr int ROWS = 128, COLUMNS = 128, OUTPUTS = 128;
+  constexpr int STAGES = 3;
   constexpr int WARPS = 8;
 
-  // Each warp makes DOWN x ACROSS pieces of 16 x 32.
-  constexpr int DOWN = 1, ACROSS = 8;
-  using Sum = float;
+  // A lane has 2 * DOWN rows, and shares each with three other lanes.
+  constexpr int DOWN = 1;
+  using Own = Fragment<2>;
+  struct State {
+    float most;
+    int found;
+    float total;
+  };
+  const auto combine = [&](State lhs, State rhs) {
+    return State{maximum(lhs.most, rhs.most), lhs.found | rhs.found, lhs.total + rhs.total};
+  };
+  const State nothing = {-INFINITY, false, 0.0f};
   struct Shared {
-    SwizzledTile<bfloat16, ROWS, DEPTH, true> lhs[STAGES];
-    SwizzledTile<bfloat16, COLUMNS, DEPTH, true> rhs[STAGES];
-    Piece<float, 32> pieces[WARPS];
-    Barrier filled[STAGES];
-    Barrier emptied[STAGES];
+    SwizzledTile<bfloat16, ROWS, 128, true> lhs[1];
+    SwizzledTile<bfloat16, COLUMNS, 128, true> rhs[STAGES];
+    SwizzledTile<bfloat16, OUTPUTS, COLUMNS, false> next_rhs[STAGES];
+    Barrier lhs_filled[1];
+    Barrier lhs_emptied[1];
+    Barrier rhs_filled[STAGES];
+    Barrier rhs_emptied[STAGES];
+    Barrier next_rhs_filled[STAGES];
+    Barrier next_rhs_emptied[STAGES];
+    Barrier turns[2];
     Tickets tickets;
   };
-  static_assert(sizeof(Shared) <= 214016);
+  static_assert(sizeof(Shared) <= 230400);
   Shared& shared = dynamic_shared<Shared>();
-  const uint32 tiles = batch_kv_size * row_tiles * column_tiles;
+  const uint32 matrices = batch_kv_size;
+  const uint32 matrix_tiles = row_tiles;
+  const uint32 tiles = matrices * matrix_tiles;
   const uint32 warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0);
   const uint32 lane = threadIdx.x % 32;
-  if (threadIdx.x == WARPS * 32) prefetch_map(query_map), prefetch_map(key_map);
-  if (threadIdx.x < STAGES) {
-    start_barrier(shared.filled[threadIdx.x], 1);
-    start_barrier(shared.emptied[threadIdx.x], WARPS);
-    if (threadIdx.x == 0) shared.tickets.start(WARPS + 1);
+  if (threadIdx.x == WARPS * 32) prefetch_map(query_map), prefetch_map(key_map),
+      prefetch_map(value_map);
+  if (threadIdx.x == 0) {
+    start_barrier(shared.lhs_filled[0], 1), start_barrier(shared.lhs_emptied[0], WARPS);
+    for (int slot = 0; slot < STAGES; ++slot) {
+      start_barrier(shared.rhs_filled[slot], 1), start_barrier(shared.rhs_emptied[slot], WARPS);
+      start_barrier(shared.next_rhs_filled[slot], 1),
+          start_barrier(shared.next_rhs_emptied[slot], WARPS);
+    }
+    start_barrier(shared.turns[0], 4), start_barrier(shared.turns[1], 4);
+    shared.tickets.start(WARPS + 1);
     fence_for_async();
   }
   __syncthreads();
+
+  // The rows' own factors are held for a whole tile, and the others pass through a ring.
+  Ring<1> held;
   Ring<STAGES> ring;
   await_earlier_kernels();
   if (warp >= WARPS) {
@@ -693,531 +647,319 @@ attention_kernel1(
       // Tiles take different times, so each goes to the first block that is ready for another.
       uint32 ticket_lap = 0;
       for (uint32 tile = block; tile < tiles;
-          tile = clusters + shared.tickets.next(ticket_lap, block_counters, tiles,
+          tile = blocks + shared.tickets.next(ticket_lap, block_counters, tiles,
           threadIdx.x == WARPS * 32)) {
-        const uint32 matrix = tile / (row_tiles * column_tiles);
+        // The last rows have the most columns, so they go first, in bands of matrices that the cache can hold.
+        const TilePlace corner = place_in_band<8, uint32>(tiles - 1 - tile, matrices, matrix_tiles);
+        const uint32 matrix = corner.row;
         const int batch_kv = matrix;
-        const TilePlace corner = place_in_band<16, uint32>(tile - matrix * row_tiles * column_tiles,
-            row_tiles, column_tiles);
-        const uint32 first_row = uint32(corner.row) * ROWS;
-        const uint32 own_first = 0;
-        const uint32 own_end = d_size;
-        const uint32 first_column = uint32(corner.column) * COLUMNS;
+        const uint32 first_row = corner.column * ROWS;
+        const uint32 first_output = 0;
 
-        // A tile whose sums are all discarded takes no steps.
-        bool is_wanted = true;
-        is_wanted &= !survey<ROWS>([&](uint32 side) {
+        // The columns that count for some of the rows, and those that count for all of them.
+        const auto span = survey<ROWS>([&](uint32 side) {
           const uint32 row = min(first_row + side, uint32(i_size - 1));
           const int i = row;
           return Span<int>(0, i + 1);
-        }).is_empty(first_column, COLUMNS);
-
-        // The terms that count for some of the tile, and those that count for all of it.
-        Span<int> span(own_first, own_end, is_wanted);
-        const auto stretch = stretch_of<DEPTH, 64>(span);
-        const uint32 first_term = stretch.first;
+        });
+        const auto stretch = stretch_of<COLUMNS, 8>(span);
         const int steps = stretch.steps;
-        if (lane == 0) {
-          #pragma unroll 1
-          for (int step = 0; step < steps; ++step, ring.advance()) {
-            Barrier& filled = shared.filled[ring.slot];
-            await_phase(shared.emptied[ring.slot], ring.lap ^ 1);
-            arrive_expecting(filled, 49152);  // The bytes of the copies below.
+        const uint32 end_column = min(stretch.first + steps * COLUMNS, span.end);
+        if (steps == 0) continue;
+        if (threadIdx.x == WARPS * 32) {
+          await_phase(shared.lhs_emptied[held.slot], held.lap ^ 1);
+          arrive_expecting(shared.lhs_filled[held.slot], 32768);
+          #pragma unroll
+          for (int u = 0; u < 1; ++u) {
+            const uint32 side = u * 128;
+            #pragma unroll
+            for (uint32 depth = 0; depth < 128; depth += 64) {
+              copy_box<1>(shared.lhs[held.slot].at(side, depth), query_map,
+                  shared.lhs_filled[held.slot], depth, first_row + side, batch_kv);
+            }
+          }
+        }
+        __syncwarp();
+        held.advance();
+        #pragma unroll 1
+        for (uint32 first_column = stretch.first; first_column < end_column;
+            first_column += COLUMNS, ring.advance()) {
+          if (threadIdx.x == WARPS * 32) {
+            await_phase(shared.rhs_emptied[ring.slot], ring.lap ^ 1);
+            arrive_expecting(shared.rhs_filled[ring.slot], 32768);
             #pragma unroll
             for (int u = 0; u < 1; ++u) {
               const uint32 side = u * 128;
-              copy_box<1>(shared.lhs[ring.slot].at(side, 0), query_map, filled,
-                  first_term + step * DEPTH, first_row + side, batch_kv);
-            }
-            #pragma unroll
-            for (int u = 0; u < 1; ++u) {
-              const uint32 side = u * 256;
-              copy_box<1>(shared.rhs[ring.slot].at(side, 0), key_map, filled,
-                  first_term + step * DEPTH, first_column + side, batch_kv);
+              #pragma unroll
+              for (uint32 depth = 0; depth < 128; depth += 64) {
+                copy_box<1>(shared.rhs[ring.slot].at(side, depth), key_map,
+                    shared.rhs_filled[ring.slot], depth, first_column + side, batch_kv);
+              }
             }
           }
+          __syncwarp();
+          if (threadIdx.x == WARPS * 32) {
+            await_phase(shared.next_rhs_emptied[ring.slot], ring.lap ^ 1);
+            arrive_expecting(shared.next_rhs_filled[ring.slot], 32768);
+            #pragma unroll
+            for (int u = 0; u < 2; ++u) {
+              const uint32 side = u * 64;
+              copy_box<1>(shared.next_rhs[ring.slot].at(side, 0), value_map,
+                  shared.next_rhs_filled[ring.slot], first_output + side, first_column, batch_kv);
+            }
+          }
+          __syncwarp();
         }
-        __syncwarp();
       }
     }
   } else {
-    // These multiply. A warpgroup takes 64 rows at a time, 16 to each warp.
+    // These multiply. A warpgroup takes 64 rows, 16 to each warp.
     take_registers<232>();
-    const uint32 group_row = warp / 4 * DOWN * 64;
-    const uint32 warp_row = group_row + warp % 4 * 16;
-    constexpr uint32 warp_column = 0;
+    const uint32 group_row = warp / 4 * 64;
+    const uint32 warp_row = warp * 16;
+    uint32 turn = warp < 4;
 
     // Tiles take different times, so each goes to the first block that is ready for another.
     uint32 ticket_lap = 0;
     for (uint32 tile = block; tile < tiles;
-        tile = clusters + shared.tickets.next(ticket_lap, block_counters, tiles,
+        tile = blocks + shared.tickets.next(ticket_lap, block_counters, tiles,
         threadIdx.x == WARPS * 32)) {
-      const uint32 matrix = tile / (row_tiles * column_tiles);
+      // The last rows have the most columns, so they go first, in bands of matrices that the cache can hold.
+      const TilePlace corner = place_in_band<8, uint32>(tiles - 1 - tile, matrices, matrix_tiles);
+      const uint32 matrix = corner.row;
       const int batch_kv = matrix;
-      const TilePlace corner = place_in_band<16, uint32>(tile - matrix * row_tiles * column_tiles,
-          row_tiles, column_tiles);
-      const uint32 first_row = uint32(corner.row) * ROWS;
-      const uint32 own_first = 0;
-      const uint32 own_end = d_size;
-      const uint32 first_column = uint32(corner.column) * COLUMNS;
-      Sum sums[DOWN][ACROSS * 16] = {};
+      const uint32 first_row = corner.column * ROWS;
+      const uint32 first_output = 0;
 
-      // A tile whose sums are all discarded takes no steps.
-      bool is_wanted = true;
-      is_wanted &= !survey<ROWS>([&](uint32 side) {
-        const uint32 row = min(first_row + side, uint32(i_size - 1));
-        const int i = row;
-        return Span<int>(0, i + 1);
-      }).is_empty(first_column, COLUMNS);
-
-      // The terms that count for some of the tile, and those that count for all of it.
-      Span<int> span(own_first, own_end, is_wanted);
-      const auto stretch = stretch_of<DEPTH, 64>(span);
-      const int steps = stretch.steps;
-      settle(sums);
-      int before = 0;
-      for (int step = 0; step < steps; ++step, ring.advance()) {
-        await_phase(shared.filled[ring.slot], ring.lap);
-        begin_products();
-        multiply_in_warpgroup(sums, shared.lhs[ring.slot], shared.rhs[ring.slot], group_row);
-        commit_products();
-
-        // This step's products keep the tensor cores busy while the last one's tiles are handed back.
-        await_products<1>();
-        if (step > 0) {
-          if (lane == 0) arrive(shared.emptied[before]);
-        }
-        before = ring.slot;
-      }
-      await_products<0>();
-      settle(sums);
-      if (steps > 0 && lane == 0) arrive(shared.emptied[before]);
-
-      // Finish. Each piece goes through shared memory, so that lanes get whole packs of the results.
-      constexpr int PACKS = 4, BATCH = 1;
-      #pragma unroll 1
-      for (int batch_start = 0; batch_start < DOWN * ACROSS; batch_start += BATCH) {
-        #pragma unroll
-        for (int r = 0; r < BATCH; ++r) {
-          Sum own[16];
-          __syncwarp();
-          pick_piece<BATCH, 0, ACROSS>(own, sums, batch_start, r);
-          shared.pieces[warp].put<2>(own);
-          __syncwarp();
-          #pragma unroll
-          for (int u = r * PACKS; u < (r + 1) * PACKS; ++u) {
-            const uint32 item = (lane + u % PACKS * 32) * 4;
-            const uint32 line = item / 32;
-            const uint32 across = item % 32;
-            const uint32 sum_row = first_row + warp_row + (batch_start + u / PACKS) / ACROSS * 64 +
-                line;
-            const uint32 sum_column = first_column + warp_column +
-                (batch_start + u / PACKS) % ACROSS * 32 + across;
-            const uint32 row = min(sum_row, uint32(i_size - 1));
-            const int i = row;
-            const uint32 column = min(sum_column, uint32(j_size - 4));
-            const int j = column;
-            const bool live = sum_row == row && sum_column == column;
-            if (!live) continue;
-            Sum totals[4];
-            shared.pieces[warp].get(totals, line, across);
-            float stored_1_pack[4];
-            #pragma unroll
-            for (int v = 0; v < 4; ++v) {
-              const bool keep = (window_term ? i - (j + v) < window : true) & (i >= j + v);
-              const float scaled = scale_term ? totals[v] * scale : totals[v] / size_d_term;
-              const float score_part = tanhf(divide_by(scaled, wide_reciprocal(softcap))) * softcap;
-              const float score_ = (softcap_term ? score_part : scaled) + 0.0f;
-              stored_1_pack[v] = keep ? score_ : -INFINITY;
-            }
-            store<16>(&stored_1[batch_kv * stored_batch_kv_stride + i * stored_i_stride + j],
-                stored_1_pack);
-          }
-        }
-      }
-    }
-  }
-}
-
-// A team of `members` threads takes a row, held in registers.
-// Assumes 8-byte alignment for the packs of `stored_2`.
-// Assumes 16-byte alignment for the packs of `stored_1`.
-// Assumes that every offset fits in 32 bits.
-// Template: reduce.cu.j2
-extern "C" __global__ void __launch_bounds__(512, 2)
-attention_kernel2(
-    const float* __restrict__ stored_1, bfloat16* __restrict__ stored_2, Divisor i_size, int rows,
-    int j_packs, int members, int stored_batch_kv_stride, int stored_i_stride, bool window_term,
-    int window) {
-  constexpr int THREADS = 512;
-  const uint32 block = blockIdx.x;
-  const int TEAM = members;
-  const uint32 member = threadIdx.x;
-  const uint32 tile = block;
-  const int batch_kv = tile / i_size;
-  const int i = tile % i_size;
-  const uint32 first = member;
-
-  // Stage 1: max.
-  struct State1 {
-    float most;
-  };
-  const auto combine1 = [&](State1 lhs, State1 rhs) {
-    return State1{maximum(lhs.most, rhs.most)};
-  };
-  const State1 nothing1 = {-INFINITY};
-  State1 state1 = nothing1;
-  __shared__ State1 warp_states1[THREADS / 32];
-
-  // Load the row, and take it in.
-  Pack<float, 4> stored_1_pack[8];
-  #pragma unroll
-  for (int u = 0; u < 8; ++u) {
-    const uint32 item = first + u * TEAM;
-    if (item >= j_packs) continue;
-    const int j = item * 4;
-    stored_1_pack[u] = load<4, 16>(&stored_1[batch_kv * stored_batch_kv_stride +
-        i * stored_i_stride + j]);
-  }
-  #pragma unroll
-  for (int u = 0; u < 8; ++u) {
-    const uint32 item = first + u * TEAM;
-    if (item >= j_packs) continue;
-    #pragma unroll
-    for (int v = 0; v < 4; ++v) {
-      state1.most = maximum(state1.most, stored_1_pack[u][v]);
-    }
-  }
-
-  // Combine the team's states, and give every member the same bits.
-  state1 = combine_in_block<true>(state1, nothing1, combine1, warp_states1, TEAM / 32);
-
-  // Stage 2: sum.
-  struct State2 {
-    float total;
-  };
-  const auto combine2 = [&](State2 lhs, State2 rhs) {
-    return State2{lhs.total + rhs.total};
-  };
-  const State2 nothing2 = {0.0f};
-  State2 state2 = nothing2;
-  __shared__ State2 warp_states2[THREADS / 32];
-  float weight_pack[8][4];
-  #pragma unroll
-  for (int u = 0; u < 8; ++u) {
-    const uint32 item = first + u * TEAM;
-    if (item >= j_packs) continue;
-    #pragma unroll
-    for (int v = 0; v < 4; ++v) {
-      const float weight = expf(stored_1_pack[u][v] - state1.most);
-      weight_pack[u][v] = weight;
-      state2.total += weight;
-    }
-  }
-
-  // Combine the team's states, and give every member the same bits.
-  state2 = combine_in_block<true>(state2, nothing2, combine2, warp_states2, TEAM / 32);
-
-  // Write the row.
-  const double reciprocal = wide_reciprocal(state2.total);
-  #pragma unroll
-  for (int u = 0; u < 8; ++u) {
-    const uint32 item = first + u * TEAM;
-    if (item >= j_packs) continue;
-    const int j = item * 4;
-    float stored_2_pack[4];
-    #pragma unroll
-    for (int v = 0; v < 4; ++v) {
-      const bool keep = (window_term ? i - (j + v) < window : true) & (i >= j + v);
-      stored_2_pack[v] = keep ? divide_by(weight_pack[u][v], reciprocal) : 0.0f;
-    }
-    store<8>(&stored_2[batch_kv * stored_batch_kv_stride + i * stored_i_stride + j], stored_2_pack);
-  }
-}
-
-// Each block makes 128 x 128 tiles of a product with wgmma, 64 terms at a step.
-// Launch with 214016 bytes of dynamic shared memory.
-// Compile for sm_90a. Launches may use programmatic stream serialization.
-// Assumes 16-byte alignment for the packs of `stored_2`, `y`, `value`.
-// Assumes that every offset fits in 32 bits.
-// Template: warpgroup_product.cu.j2
-extern "C" __global__ void __launch_bounds__(512, 1)
-attention_kernel3(
-    const bfloat16* stored_2, const bfloat16* value, bfloat16* y, uint32* block_counters,
-    const __grid_constant__ TensorMap value_map, int i_size, int e_size, int batch_kv_size,
-    int j_size, int row_tiles, int column_tiles, int clusters, int y_batch_kv_stride,
-    int y_i_stride, int stored_batch_kv_stride, int stored_i_stride, int value_batch_kv_stride,
-    int value_j_stride, bool window_term, int window) {
-  const uint32 block = blockIdx.x;
-  constexpr int ROWS = 128, COLUMNS = 128, DEPTH = 64;
-  constexpr int STAGES = 6;
-  constexpr int LOADERS = 256;
-  constexpr int WARPS = 8;
-
-  // Each warp makes DOWN x ACROSS pieces of 16 x 32.
-  constexpr int DOWN = 1, ACROSS = 4;
-  using Sum = float;
-  struct Shared {
-    SwizzledTile<bfloat16, ROWS, DEPTH, true> lhs[STAGES];
-    SwizzledTile<bfloat16, COLUMNS, DEPTH, false> rhs[STAGES];
-    Piece<float, 32> pieces[WARPS];
-    Barrier filled[STAGES];
-    Barrier emptied[STAGES];
-    Barrier erased;
-    Tickets tickets;
-  };
-  static_assert(sizeof(Shared) <= 214016);
-  Shared& shared = dynamic_shared<Shared>();
-  const uint32 tiles = batch_kv_size * row_tiles * column_tiles;
-  const uint32 warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0);
-  const uint32 lane = threadIdx.x % 32;
-  if (threadIdx.x == WARPS * 32) prefetch_map(value_map);
-  if (threadIdx.x < STAGES) {
-    start_barrier(shared.filled[threadIdx.x], 9);
-    start_barrier(shared.emptied[threadIdx.x], WARPS);
-    if (threadIdx.x == 0) start_barrier(shared.erased, WARPS);
-    if (threadIdx.x == 0) shared.tickets.start(WARPS + LOADERS / 32);
-    fence_for_async();
-  }
-  __syncthreads();
-  Ring<STAGES> ring;
-  await_earlier_kernels();
-  if (warp >= WARPS) {
-    // These warps load.
-    give_up_registers<104>();
-
-    // Tiles take different times, so each goes to the first block that is ready for another.
-    uint32 ticket_lap = 0;
-    for (uint32 tile = block; tile < tiles;
-        tile = clusters + shared.tickets.next(ticket_lap, block_counters, tiles,
-        threadIdx.x == WARPS * 32)) {
-      // The last tiles are the deepest, so they go first.
-      const uint32 matrix = (tiles - 1 - tile) / (row_tiles * column_tiles);
-      const int batch_kv = matrix;
-      const TilePlace corner = place_in_band<8, uint32>((tiles - 1 - tile) -
-          matrix * row_tiles * column_tiles, row_tiles, column_tiles);
-      const uint32 first_row = uint32(corner.row) * ROWS;
-      const uint32 own_first = 0;
-      const uint32 own_end = j_size;
-      const uint32 first_column = uint32(corner.column) * COLUMNS;
-
-      // The terms that count for some of the tile, and those that count for all of it.
-      Span<int> span(own_first, own_end);
-      span &= survey<ROWS>([&](uint32 side) {
+      // The columns that count for some of the rows, and those that count for all of them.
+      const auto span = survey<ROWS>([&](uint32 side) {
         const uint32 row = min(first_row + side, uint32(i_size - 1));
         const int i = row;
         return Span<int>(0, i + 1);
       });
-      const auto stretch = stretch_of<DEPTH, 64>(span);
-      const uint32 first_term = stretch.first;
+      const auto stretch = stretch_of<COLUMNS, 8>(span);
       const int steps = stretch.steps;
-      const uint32 end_term = min(first_term + steps * DEPTH, own_end);
-      Pack<bfloat16, 8> stored_2_lhs[4];
-      Pack<bfloat16, 8> stored_2_later_lhs[4];
+      const uint32 end_column = min(stretch.first + steps * COLUMNS, span.end);
+      float sums[DOWN][OUTPUTS / 2] = {};
+      State state[2 * DOWN];
       #pragma unroll
-      for (int u = 0; u < 4; ++u) {
-        const uint32 item = threadIdx.x % LOADERS + u * LOADERS;
-        const uint32 depth = item % 8 * 8;
-        const uint32 side = item / 8 % 128;
-        const uint32 row = min(first_row + side, uint32(i_size - 1));
-        const int i = row;
-        const uint32 wanted = first_term + 0 * DEPTH + depth;
-        const uint32 term = min(wanted, uint32(j_size - 8));
-        const int j = term;
-        stored_2_later_lhs[u] =
-            load<8, 16>(&stored_2[batch_kv * stored_batch_kv_stride + i * stored_i_stride + j]);
+      for (int r = 0; r < 2 * DOWN; ++r) {
+        state[r] = nothing;
       }
-      #pragma unroll 1
-      for (int step = 0; step < steps; ++step, ring.advance()) {
-        copy_registers(stored_2_lhs, stored_2_later_lhs);
+      float products[DOWN][COLUMNS / 2] = {};
+      float weights[DOWN][COLUMNS / 2];
+      uint32 words[DOWN][COLUMNS / 16][4];
+      float repair[2 * DOWN];
+      bool is_trusted = true;
+      const float rate = 1.442695f / size_d_term;
 
-        // The next step's loads are in flight while this one's are stored.
-        if (step + 1 < steps) {
-          #pragma unroll
-          for (int u = 0; u < 4; ++u) {
-            const uint32 item = threadIdx.x % LOADERS + u * LOADERS;
-            const uint32 depth = item % 8 * 8;
-            const uint32 side = item / 8 % 128;
-            const uint32 row = min(first_row + side, uint32(i_size - 1));
-            const int i = row;
-            const uint32 wanted = first_term + (step + 1) * DEPTH + depth;
-            const uint32 term = min(wanted, uint32(j_size - 8));
-            const int j = term;
-            stored_2_later_lhs[u] =
-                load<8, 16>(&stored_2[batch_kv * stored_batch_kv_stride + i * stored_i_stride + j]);
-          }
-        }
-        Barrier& filled = shared.filled[ring.slot];
-        await_phase(shared.emptied[ring.slot], ring.lap ^ 1);
-        if (threadIdx.x == WARPS * 32) {
-          arrive_expecting(filled, 16384);  // The bytes of the copies below.
-          #pragma unroll
-          for (int u = 0; u < 2; ++u) {
-            const uint32 side = u * 64;
-            copy_box<1>(shared.rhs[ring.slot].at(side, 0), value_map, filled, first_column + side,
-                first_term + step * DEPTH, batch_kv);
-          }
-        }
+      // From a step's first products to its weights. In a full step every column counts for every row.
+      const auto weigh = [&](uint32 first_column, bool is_full) __attribute__((always_inline)) {
+        const uint32 lead = first_column + Own::column(0);
         #pragma unroll
-        for (int u = 0; u < 4; ++u) {
-          const uint32 item = threadIdx.x % LOADERS + u * LOADERS;
-          const uint32 depth = item % 8 * 8;
-          const uint32 side = item / 8 % 128;
-          const uint32 row = min(first_row + side, uint32(i_size - 1));
-          const int i = row;
-          const uint32 wanted = first_term + step * DEPTH + depth;
-          const bool present = wanted < end_term;
-          const uint32 term = min(wanted, uint32(j_size - 8));
-          const int j = term;
-          float values[8];
-          #pragma unroll
-          for (int v = 0; v < 8; ++v) {
-            values[v] = present ? (window_term ? i - (j + v) < window : true) ?
-                to_float(stored_2_lhs[u][v]) : 0.0f : float{};
-          }
-          store_shared(shared.lhs[ring.slot].at(side, depth), values);
-        }
-        __syncwarp();
-        if (lane == 0) arrive(filled);
-      }
-    }
-  } else {
-    // These multiply. A warpgroup takes 64 rows at a time, 16 to each warp.
-    take_registers<152>();
-    const uint32 group_row = warp / 4 * DOWN * 64;
-    const uint32 warp_row = group_row + warp % 4 * 16;
-    constexpr uint32 warp_column = 0;
-    uint32 erased_lap = 0;
-
-    // Tiles take different times, so each goes to the first block that is ready for another.
-    uint32 ticket_lap = 0;
-    for (uint32 tile = block; tile < tiles;
-        tile = clusters + shared.tickets.next(ticket_lap, block_counters, tiles,
-        threadIdx.x == WARPS * 32)) {
-      // The last tiles are the deepest, so they go first.
-      const uint32 matrix = (tiles - 1 - tile) / (row_tiles * column_tiles);
-      const int batch_kv = matrix;
-      const TilePlace corner = place_in_band<8, uint32>((tiles - 1 - tile) -
-          matrix * row_tiles * column_tiles, row_tiles, column_tiles);
-      const uint32 first_row = uint32(corner.row) * ROWS;
-      const uint32 own_first = 0;
-      const uint32 own_end = j_size;
-      const uint32 first_column = uint32(corner.column) * COLUMNS;
-      Sum sums[DOWN][ACROSS * 16] = {};
-
-      // The terms that count for some of the tile, and those that count for all of it.
-      Span<int> span(own_first, own_end);
-      span &= survey<ROWS>([&](uint32 side) {
-        const uint32 row = min(first_row + side, uint32(i_size - 1));
-        const int i = row;
-        return Span<int>(0, i + 1);
-      });
-      const auto stretch = stretch_of<DEPTH, 64>(span);
-      const uint32 first_term = stretch.first;
-      const int steps = stretch.steps;
-      const uint32 end_term = min(first_term + steps * DEPTH, own_end);
-      settle(sums);
-      int before = 0;
-      for (int step = 0; step < steps; ++step, ring.advance()) {
-        await_phase(shared.filled[ring.slot], ring.lap);
-
-        // Erase the terms that the mask leaves out of a partial step.
-        const uint32 step_term = first_term + step * DEPTH;
-        if (!span.is_full(step_term, min(step_term + DEPTH, own_end))) {
-          #pragma unroll 1
-          for (uint32 item = threadIdx.x * 8; item < ROWS * DEPTH; item += WARPS * 32 * 8) {
-            const uint32 depth = item % DEPTH;
-            const uint32 side = item / DEPTH;
-            bool is_kept[8];
-            #pragma unroll
-            for (int v = 0; v < 8; ++v) {
-              const uint32 row = min(first_row + side, uint32(i_size - 1));
-              const int i = row;
-              const uint32 term = min(step_term + depth + v, own_end - 1);
-              const int j = term;
-              is_kept[v] = i >= j;
-            }
-            erase(shared.lhs[ring.slot].at(side, depth), is_kept);
-          }
-          meet(shared.erased, erased_lap);
-        }
-        fence_for_async();
-        begin_products();
-        multiply_in_warpgroup(sums, shared.lhs[ring.slot], shared.rhs[ring.slot], group_row);
-        commit_products();
-
-        // This step's products keep the tensor cores busy while the last one's tiles are handed back.
-        await_products<1>();
-        if (step > 0) {
-          if (lane == 0) arrive(shared.emptied[before]);
-        }
-        before = ring.slot;
-      }
-      await_products<0>();
-      settle(sums);
-      if (steps > 0 && lane == 0) arrive(shared.emptied[before]);
-
-      // Infinities, NaNs and tiny sums are done again, one term at a time.
-      {
-        using Own = Fragment<2, 64>;
-        constexpr int FIRST = 0 * Own::COLUMNS;
-        redo_untrusted<Own, FIRST, FIRST + ACROSS * Own::COLUMNS>(sums, 0x1p-0f, [&](int r, int u) {
+        for (int r = 0; r < 2 * DOWN; ++r) {
           const uint32 sum_row = first_row + warp_row + Own::row(r);
           const uint32 row = min(sum_row, uint32(i_size - 1));
           const int i = row;
-          const uint32 sum_column = first_column + warp_column + Own::column(u);
-          const uint32 column = min(sum_column, uint32(e_size - 1));
-          const int e = column;
-          const bool live = sum_row == row && sum_column == column;
-          Sum sum = 0;
-          for (uint32 term = first_term; live && term < end_term && sum == sum; ++term) {
-            const int j = term;
-            const bool condition = window_term ? i - j < window : true;
-            const float stored_2_value =
-                to_float(stored_2[batch_kv * stored_batch_kv_stride + i * stored_i_stride + j]);
-            if (condition & (i >= j))
-                sum = multiply_add(condition ? stored_2_value : 0.0f,
-                to_float(value[batch_kv * value_batch_kv_stride + j * value_j_stride + e]), sum);
+          const auto own = Span<int>(0, i + 1);
+          const int until = min(own.end, int(end_column)) - int(lead);
+          bool kept[COLUMNS / 4];
+          float row_scores[COLUMNS / 4];
+          #pragma unroll
+          for (int u = 0; u < COLUMNS / 4; ++u) {
+            const int offset = u / 2 * 8 + u % 2;
+            kept[u] = is_full || (offset < until);
+            row_scores[u] = kept[u] ? Own::at(products, r, u) : -INFINITY;
           }
-          return sum;
-        });
+          const float old_peak = state[r].most;
+          state[r].most = row_maximum(old_peak, row_scores);
+          const Decay<true> decay(state[r].most, rate);
+          repair[r] = decay.since(old_peak);
+          state[r].total *= repair[r];
+          bool found = false;
+          float total = 0.0f;
+          #pragma unroll
+          for (int u = 0; u < COLUMNS / 4; ++u) {
+            const float weight = decay.of(row_scores[u]);
+            found = kept[u] ? found | true : found;
+            total += weight;
+            Own::at(weights, r, u) = weight;
+          }
+          state[r].found = state[r].found | found;
+          state[r].total += total;
+        }
+      };
+      if (steps > 0) {
+        await_phase(shared.lhs_filled[held.slot], held.lap);
+        await_phase(shared.rhs_filled[ring.slot], ring.lap);
+        settle(products);
+        begin_products();
+        multiply_in_warpgroup(products, shared.lhs[0], shared.rhs[ring.slot], group_row, false);
+        commit_products();
+        await_products<0>();
+        settle(products);
+        if (lane == 0) arrive(shared.rhs_emptied[ring.slot]);
+        weigh(stretch.first, false);
+        pack_weights<bfloat16>(words, weights);
+        settle(sums);
+        settle_words(words);
+        Ring<STAGES> before = ring;
+        ring.advance();
+
+        // Each step is weighed while the tensor cores take the weights of the step before.
+        #pragma unroll 1
+        for (uint32 first_column = stretch.first + COLUMNS; first_column < end_column;
+            first_column += COLUMNS) {
+          await_phase(shared.rhs_filled[ring.slot], ring.lap);
+
+          // The warpgroups take turns, so that one weighs while the other's products run.
+          await_phase(shared.turns[warp / 4], turn);
+          turn ^= 1;
+          settle(products);
+          begin_products();
+          multiply_in_warpgroup(products, shared.lhs[0], shared.rhs[ring.slot], group_row, false);
+          commit_products();
+          await_phase(shared.next_rhs_filled[before.slot], before.lap);
+          begin_products();
+          multiply_words_in_warpgroup(sums, words, shared.next_rhs[before.slot]);
+          commit_products();
+          if (lane == 0) arrive(shared.turns[warp / 4 ^ 1]);
+          await_products<1>();
+          settle(products);
+          if (lane == 0) arrive(shared.rhs_emptied[ring.slot]);
+          if (span.is_full(first_column, first_column + COLUMNS)) {
+            weigh(first_column, true);
+          } else {
+            weigh(first_column, false);
+          }
+          settle(weights);
+          await_products<0>();
+          settle(sums);
+          settle_words(words);
+          if (lane == 0) arrive(shared.next_rhs_emptied[before.slot]);
+          #pragma unroll
+          for (int r = 0; r < 2 * DOWN; ++r) {
+            scale_row(sums, r, repair[r]);
+          }
+          pack_weights<bfloat16>(words, weights);
+          settle(sums);
+          settle_words(words);
+          before = ring;
+          ring.advance();
+        }
+        if (lane == 0) arrive(shared.lhs_emptied[held.slot]);
+        held.advance();
+        await_phase(shared.next_rhs_filled[before.slot], before.lap);
+        begin_products();
+        multiply_words_in_warpgroup(sums, words, shared.next_rhs[before.slot]);
+        commit_products();
+        await_products<0>();
+        settle(sums);
+        settle_words(words);
+        if (lane == 0) arrive(shared.next_rhs_emptied[before.slot]);
+      }
+      #pragma unroll
+      for (int r = 0; r < 2 * DOWN; ++r) {
+        const Decay<true> decay(state[r].most, rate);
+        is_trusted &= decay.is_near();
+        state[r].total *= decay.without_excess();
+        scale_row(sums, r, decay.without_excess());
+        is_trusted &= is_finite_row(sums, r) | isnan(state[r].most);
       }
 
-      // Finish. Each piece goes through shared memory, so that lanes get whole packs of the results.
-      constexpr int PACKS = 2, BATCH = 4;
-      #pragma unroll 1
-      for (int batch_start = 0; batch_start < DOWN * ACROSS; batch_start += BATCH) {
+      // A sum that is not finite may have met a mask's zero, and a huge or tiny one may have left a shortcut's range.
+      // Then the warp takes its rows again, in plain arithmetic.
+      if (__ballot_sync(0xffffffff, !is_trusted)) {
+        clear_sums(sums);
         #pragma unroll
-        for (int r = 0; r < BATCH; ++r) {
-          Sum own[16];
-          __syncwarp();
-          pick_piece<BATCH, 0, ACROSS>(own, sums, batch_start, r);
-          shared.pieces[warp].put<2>(own);
-          __syncwarp();
+        for (int r = 0; r < 2 * DOWN; ++r) {
+          state[r] = nothing;
+        }
+        #pragma unroll 1
+        for (uint32 first_column = stretch.first; first_column < end_column;
+            first_column += Own::SHARERS) {
+          const uint32 lead = first_column + lane % Own::SHARERS;
           #pragma unroll
-          for (int u = r * PACKS; u < (r + 1) * PACKS; ++u) {
-            const uint32 item = (lane + u % PACKS * 32) * 8;
-            const uint32 line = item / 32;
-            const uint32 across = item % 32;
-            const uint32 sum_row = first_row + warp_row + (batch_start + u / PACKS) / ACROSS * 64 +
-                line;
-            const uint32 sum_column = first_column + warp_column +
-                (batch_start + u / PACKS) % ACROSS * 32 + across;
+          for (int r = 0; r < 2 * DOWN; ++r) {
+            const uint32 sum_row = first_row + warp_row + Own::row(r);
             const uint32 row = min(sum_row, uint32(i_size - 1));
             const int i = row;
-            const uint32 column = min(sum_column, uint32(e_size - 8));
-            const int e = column;
-            const bool live = sum_row == row && sum_column == column;
-            if (!live) continue;
-            Sum totals[8];
-            shared.pieces[warp].get(totals, line, across);
-            float y_pack[8];
-            #pragma unroll
-            for (int v = 0; v < 8; ++v) {
-              y_pack[v] = totals[v];
+            const auto own = Span<int>(0, i + 1);
+            const int until = min(own.end, int(end_column)) - int(lead);
+            const uint32 column = min(lead, end_column - 1);
+            const int j = column;
+            const bool kept = (until > 0);
+            float dot = 0.0f;
+            for (int d = 0; d < d_size; ++d) {
+              dot = fmaf(to_float(query[batch_kv * query_batch_kv_stride + i * query_i_stride + d]),
+                  to_float(key[batch_kv * key_batch_kv_stride + j * key_j_stride + d]), dot);
             }
-            store<16>(&y[batch_kv * y_batch_kv_stride + i * y_i_stride + e], y_pack);
+            const float row_scores[] = {kept ? dot : -INFINITY};
+            const float old_peak = state[r].most;
+            state[r].most = row_maximum(old_peak, row_scores);
+            const float base = state[r].most == -INFINITY ? 0 : state[r].most;
+            const float share = old_peak == state[r].most ? 1 :
+                expf((old_peak - base) / size_d_term);
+            scale_row(sums, r, share);
+            state[r].total *= share;
+            bool found = false;
+            float total = 0.0f;
+            const float weight = expf((row_scores[0] - base) / size_d_term);
+            found = kept ? found | true : found;
+            total += weight;
+            const float weight_bfloat16 = to_float(to_bfloat16(weight));
+            state[r].found = state[r].found | found;
+            state[r].total += total;
+            #pragma unroll 1
+            for (uint32 member = 0; member < Own::SHARERS; ++member) {
+              const uint32 teammate = lane - lane % Own::SHARERS + member;
+              const float factor = shuffle(weight_bfloat16, teammate);
+              if (!shuffle(int(kept), teammate)) continue;
+              const uint32 column = first_column + member;
+              const int j = column;
+              #pragma unroll
+              for (int u = 0; u < OUTPUTS / 4; ++u) {
+                const uint32 output = min(first_output + Own::column(u), uint32(e_size - 1));
+                const int e = output;
+                Own::at(sums, r, u) = multiply_add(factor,
+                    to_float(value[batch_kv * value_batch_kv_stride + j * value_j_stride + e]),
+                    Own::at(sums, r, u));
+              }
+            }
           }
+        }
+      }
+
+      // The lanes that share a row merge their states.
+      #pragma unroll
+      for (int r = 0; r < 2 * DOWN; ++r) {
+        state[r] = share_in_warp(combine_in_warp(state[r], combine, Own::SHARERS), Own::SHARERS);
+      }
+
+      // Finish.
+      #pragma unroll
+      for (int r = 0; r < 2 * DOWN; ++r) {
+        const uint32 sum_row = first_row + warp_row + Own::row(r);
+        const uint32 row = min(sum_row, uint32(i_size - 1));
+        const int i = row;
+        if (sum_row != row) continue;
+        const bool condition = state[r].most == -INFINITY;
+        const bool condition2 = condition & state[r].found;
+        const float y_part = condition ? NAN : state[r].total;
+        const float reciprocal4 = 1.0f / y_part;
+        const float reciprocal5 = other_reciprocal(y_part, reciprocal4);
+        #pragma unroll
+        for (int u = 0; u < OUTPUTS / 4; u += 2) {
+          const uint32 output = first_output + Own::column(u);
+          if (output >= e_size) break;
+          const int e = output;
+          Quotient y_pair[2];
+          #pragma unroll
+          for (int v = 0; v < 2; ++v) {
+            y_pair[v] = Quotient(condition2 ? NAN : Own::at(sums, r, u + v), y_part, reciprocal4,
+                reciprocal5);
+          }
+          store<4>(&y[batch_kv * y_batch_kv_stride + i * y_i_stride + e], y_pair);
         }
       }
     }

@@ -214,6 +214,17 @@ class Target:
     clustered_steps: int = 16
     # With this many rows of tiles, an odd one out may have an idle partner.
     clustered_rows: int = 64
+    # A product feeds the next in one kernel, even a slower one, rather than store more than these bytes.
+    stored_scores_bytes: int = 2**30
+    # The most rows and columns of such a kernel's tile. With up to this many rows, it does without wgmma.
+    sweep_rows: int = 128
+    sweep_columns: int = 128
+    sweep_warp_rows: int = 32
+    # Where blocks share a row, each takes at least this many steps.
+    sweep_steps: int = 4
+    # Its warpgroups take turns at the tensor cores, so that one weighs while the other multiplies.
+    takes_turns: bool = True
+
     # Any other function of a row and a column is tiled if it has this many of each, and if that is
     # estimated to take less than this many times as long as another way.
     pair_side: int = 8

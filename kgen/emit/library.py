@@ -30,6 +30,7 @@ _FILES = (
     "products",
     "windows",
     "masks",
+    "sweeps",
     "pairs",
     "tallies",
     "host_lines",

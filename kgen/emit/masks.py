@@ -48,14 +48,14 @@ def span_of(scope: Scope, limits: Limits, along: Walk) -> Found | None:
     return Found(inner.text(), f"Span<{c_type(scope.symbols.kernel.index)}>({arguments})")
 
 
-def _value(scope: Scope, node: Node) -> Found:
+def found_value(scope: Scope, node: Node) -> Found:
     inner = scope.block()
     (code,) = inner.values([node])
     return Found(inner.text(), code.text)
 
 
 def _test(scope: Scope, tests: Sequence[Node]) -> Found | None:
-    return _value(scope, all_of(tests)) if tests else None
+    return found_value(scope, all_of(tests)) if tests else None
 
 
 def describe_mask(scope: Scope, tiling: Contract, mask: Masking) -> dict[str, Any]:
@@ -78,7 +78,7 @@ def describe_mask(scope: Scope, tiling: Contract, mask: Masking) -> dict[str, An
         "own": [span_of(shared, limits, depth) for limits in mask.own],
         "erasures": erasures,
         "wanted": [span_of(scope, *pair) for pair in zip(mask.wanted, sides[::-1], strict=True)],
-        "group_bounds": [_value(scope, b) for b in (mask.groups.start, mask.groups.stop)]
+        "group_bounds": [found_value(scope, b) for b in (mask.groups.start, mask.groups.stop)]
         if mask.groups
         else (),
         "sections": bare(scope, mask.sections),

@@ -13,7 +13,7 @@ from kgen.emit.spelling import CHOICE, c_type, is_half
 from kgen.ir.nodes import TRUE
 from kgen.lower.parts import SCALE_EXPONENT, part_pairs
 from kgen.schedule.contract import Contract
-from kgen.tile.methods import Total
+from kgen.tile.methods import Method, Total
 from kgen.tile.operands import Operand
 from kgen.tile.shared import Member, Named, numbered
 from kgen.tile.walks import Address, Int
@@ -31,11 +31,26 @@ class Side:
 
 
 @dataclass(frozen=True)
+class Terms:
+    """The part of an operand's depth that its tile holds."""
+
+    length: int
+    walk: Part
+    # Where it starts, with `{}` for the step, and where its terms must end.
+    start: str
+    end: int | str
+
+    def at(self, step: object, further: str = "") -> str:
+        return " + ".join(filter(None, (self.start.format(step), further))) or "0"
+
+
+@dataclass(frozen=True)
 class Staged:
     """One operand on its way to its tile."""
 
     operand: Operand
     side: Side
+    terms: Terms
     # Its part of the tile, as a subscript, and where `side` is in that.
     part: str
     place: str
@@ -67,8 +82,11 @@ class Accumulator:
     tiles: tuple[str, str]
 
 
-def _staged(scope: Scope, operand: Operand, side: Side, noun: str) -> Staged:
-    part = Part(scope, operand.packs, lane_of(operand.packs), operand.packs.patches, True, noun)
+def describe_staged(
+    scope: Scope, operand: Operand, side: Side, terms: Terms, noun: str, all_at_once: bool = True
+) -> Staged:
+    """With `all_at_once`, a thread has registers for all of its packs of a tile."""
+    part = Part(scope, operand.packs, lane_of(operand.packs), operand.packs.patches, all_at_once, noun)
     inner = replace(part.entered(scope), used=set())
     copied = next((r for r in part.registers if r.patch.access is operand.copied), None)
     if copied:
@@ -84,6 +102,7 @@ def _staged(scope: Scope, operand: Operand, side: Side, noun: str) -> Staged:
     return Staged(
         operand=operand,
         side=side,
+        terms=terms,
         part="" if operand.part is None else f"[{operand.part}]",
         place=f"{operand.offset} + side" if operand.offset else "side",
         loads=loads,
@@ -138,13 +157,19 @@ def declaration(member: Member) -> str:
     return f"{member.kind}{arguments} {member.name}{''.join(f'[{spelt(n)}]' for n in member.counts)}"
 
 
+def subscripts_of(method: Method) -> list[list[str]]:
+    """Of each pair of parts that is multiplied."""
+    pairs = (zip(pair, method.parts, strict=True) for pair in part_pairs(method.parts))
+    return [[f"[{part}]" * (count > 1) for part, count in pair] for pair in pairs]
+
+
 def _multiplier(tiling: Contract) -> str:
     names = {"lanes": "multiply_in_lanes", "warps": "multiply_in_warp", "warpgroups": "multiply_in_warpgroup"}
     is_doubles = tiling.engine == "warps" and not tiling.method.swizzled
     return "multiply_doubles_in_warp" if is_doubles else names[tiling.engine]
 
 
-def wgmma_forms(tiling: Contract) -> Iterator[dict[str, Any]]:
+def _wgmma_forms(tiling: Contract) -> Iterator[dict[str, Any]]:
     operands = {operand.tile: operand for operand in tiling.operands}
     for multiplication in tiling.multiplications:
         lhs, rhs = (operands[tile] for tile in multiplication.tiles)
@@ -169,12 +194,13 @@ def describe_product(scope: Scope, tiling: Contract) -> dict[str, Any]:
     if tiling.mask and tiling.mask.groups:
         sides[0] = replace(sides[0], end="end_row")
     mask = describe_mask(scope, tiling, tiling.mask) if tiling.mask else None
+    terms = Terms(tiling.tile[2], bare(scope, tiling.depth), "first_term + {} * DEPTH", "end_term")
     staged: list[Staged] = []
     for operand in tiling.operands:
         before = sum(other.side is sides[operand.side] for other in staged)
-        staged.append(
-            _staged(scope, operand, sides[operand.side], numbered(("lhs", "rhs")[operand.side], before))
-        )
+        noun = numbered(("lhs", "rhs")[operand.side], before)
+        staged.append(describe_staged(scope, operand, sides[operand.side], terms, noun))
+
     accumulators, sums = [], []
     for number, multiplication in enumerate(tiling.multiplications):
         name, count = names.of(("sums", number), "sums"), len(multiplication.totals)
@@ -191,15 +217,13 @@ def describe_product(scope: Scope, tiling: Contract) -> dict[str, Any]:
         "copied": [s for s in staged if s.operand.loading == "async"],
         "through_registers": [s for s in staged if s.operand.loading == "registers"],
         "batch": bare(scope, tiling.batch),
-        "terms": bare(scope, tiling.depth),
+        "terms": terms.walk,
         "multiplier": _multiplier(tiling),
         "accumulators": accumulators,
-        "part_pairs": [
-            [f"[{part}]" * (count > 1) for part, count in zip(pair, method.parts, strict=True)]
-            for pair in part_pairs(method.parts)
-        ],
+        "part_pairs": subscripts_of(method),
         "part_exponent": SCALE_EXPONENT,
         "redone": redone,
         "mask": mask,
+        "wgmma_forms": list(_wgmma_forms(tiling)) if tiling.engine == "warpgroups" else [],
         **describe_epilogue(scope, tiling, sums),
     }

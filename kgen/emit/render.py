@@ -5,25 +5,30 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import Any
 
 import jinja2
 
 from kgen.dtypes import INT32, UINT32, UINT64
 from kgen.emit.layout import laid_out
-from kgen.emit.library import primitives_for
+from kgen.emit.library import identifiers, primitives_for
 from kgen.emit.names import identifier
 from kgen.emit.printer import Scope, Symbols
-from kgen.emit.products import wgmma_forms
 from kgen.emit.skeletons import skeleton_of
 from kgen.emit.spelling import c_type
 from kgen.emit.statements import statements_of, without_unused
 from kgen.lang.program import BoundSpec
 from kgen.resources import TEMPLATES
 from kgen.runtime import cache as disk
-from kgen.schedule.contract import Contract
 from kgen.target import PACK_BYTES
 from kgen.tile.kernel import BINS, CELLS, COUNTERS, KEYS, PARTIALS, QUEUE, TALLIES, Kernel
 from kgen.tile.walks import Patch, parts_of
+
+# What stands in for each way of multiplying, where it is built without wgmma.
+_WITHOUT_WGMMA = {
+    "multiply_in_warpgroup": "multiply_without_wgmma",
+    "multiply_words_in_warpgroup": "multiply_words_without_wgmma",
+}
 
 
 @dataclass(frozen=True)
@@ -66,15 +71,16 @@ def render(program: BoundSpec, kernels: tuple[Kernel, ...], portable: bool = Fal
     """`portable` source is for someone else's flags, which may fuse products or leave wgmma out."""
     stem = f"{identifier(program.spec.name)}_kernel"
     entries = tuple(stem + str(i + 1) * (len(kernels) > 1) for i in range(len(kernels)))
-    bodies = [_render_kernel(kernel, entry, portable) for kernel, entry in zip(kernels, entries, strict=True)]
+    rendered = [
+        _render_kernel(kernel, entry, portable) for kernel, entry in zip(kernels, entries, strict=True)
+    ]
+    bodies = [body for body, _ in rendered]
     wgmma = (
-        environment().get_template("wgmma.cu.j2").render(instruction)
-        for kernel in kernels
-        if isinstance(kernel.tiling, Contract) and _by_warpgroups(kernel)
-        for instruction in wgmma_forms(kernel.tiling)
+        environment().get_template("wgmma.cu.j2").render(form) for _, forms in rendered for form in forms
     )
     instructions = [text.strip() for text in dict.fromkeys(wgmma)]
-    fallback = ["multiply_without_wgmma"] if portable and instructions else []
+    multipliers = identifiers("\n".join(bodies)) if portable else set()
+    fallback = [name for multiplier, name in _WITHOUT_WGMMA.items() if multiplier in multipliers]
     text = (
         environment()
         .get_template("file.cu.j2")
@@ -89,18 +95,18 @@ def render(program: BoundSpec, kernels: tuple[Kernel, ...], portable: bool = Fal
     return Source(text, entries)
 
 
-def _by_warpgroups(kernel: Kernel) -> bool:
-    return isinstance(kernel.tiling, Contract) and kernel.tiling.engine == "warpgroups"
-
-
 def template_of(kernel: Kernel) -> str:
-    return "warpgroup_" * _by_warpgroups(kernel) + skeleton_of(kernel).template
+    return (
+        "warpgroup_" * (getattr(kernel.tiling, "engine", None) == "warpgroups") + skeleton_of(kernel).template
+    )
 
 
-def _render_kernel(kernel: Kernel, entry: str, portable: bool) -> str:
+def _render_kernel(kernel: Kernel, entry: str, portable: bool) -> tuple[str, list[dict[str, Any]]]:
+    """Its text, and the forms of wgmma that it needs."""
     symbols = Symbols(kernel, portable)
     template, describe = template_of(kernel), skeleton_of(kernel).describe
     written = {buffer.name: symbols.buffer(buffer) for buffer in kernel.writes}
+    described = describe(Scope(symbols), kernel.tiling)
     rendered = (
         environment()
         .get_template(template)
@@ -122,10 +128,10 @@ def _render_kernel(kernel: Kernel, entry: str, portable: bool) -> str:
             queue=written.get(QUEUE),
             bins=written.get(BINS),
             alignments=dict(_alignments(kernel, symbols)),
-            **describe(Scope(symbols), kernel.tiling),
+            **described,
         )
     )
-    return laid_out(without_unused(statements_of(rendered)))
+    return laid_out(without_unused(statements_of(rendered))), described.get("wgmma_forms", [])
 
 
 def _alignments(kernel: Kernel, symbols: Symbols) -> Iterator[tuple[str, int]]:

@@ -12,11 +12,11 @@ from kgen.ir.shapes import Dim, Piece, Shapes
 from kgen.ir.stencils import is_tap
 from kgen.lower.inline import Inliner, View
 from kgen.lower.loops import simplify_loops
-from kgen.lower.nest import Buffer, Nest, Store, dense_strides, pitch
+from kgen.lower.nest import Buffer, Nest, Store, SweptNest, dense_strides, pitch
 from kgen.lower.puts import nest_of_writes
 from kgen.lower.stencils import StencilInliner
 from kgen.lower.tallies import Tallier
-from kgen.passes.partition import Group
+from kgen.passes.partition import Group, Swept
 from kgen.passes.updates import Writes
 
 _SHORTEST_PADDED = 32
@@ -73,7 +73,7 @@ def _nest(group: Group, inliner: Inliner) -> Nest:
         stores.append(
             Store(view.buffer.dtype, view.buffer, at, value, guard=None if guard is TRUE else guard)
         )
-    nest = Nest(
+    nest = (SweptNest if isinstance(group, Swept) else Nest)(
         inliner.extents,
         inliner.loops(group.parallel),
         inliner.loops(group.row),

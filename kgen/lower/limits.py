@@ -5,13 +5,14 @@ from `start` to before `m + 1`, if the gate `length > 0` holds, and the unsolved
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kgen.dtypes import INT64
 from kgen.ir.bounds import Bounds
-from kgen.ir.nodes import Node, apply
+from kgen.ir.nodes import Node, apply, rewrite
 from kgen.lower.bounds import extent_of, solve_for
-from kgen.lower.nest import Nest, position
+from kgen.lower.loops import axes_of
+from kgen.lower.nest import Nest, Position, Read, dense_strides, position
 from kgen.lower.ranges import Ranges
 
 
@@ -57,3 +58,26 @@ def limits_of(tests: Iterable[Node], loops: Sequence[str], nest: Nest, ranges: R
         gates=tuple(test for test in tests if test not in solved),
         unsolved=tuple(test for test, own in solved.items() if own.rest),
     )
+
+
+def flat_limits_of(tests: Iterable[Node], loops: Sequence[str], nest: Nest, ranges: Ranges) -> Limits:
+    """The same, but it also solves a test of the points' own numbers, such as `16 * page + slot < length`."""
+    tests, flat = list(tests), " ".join(axis for loop in loops for axis in axes_of(loop)) + "#0"
+    steps = dict(zip(loops, dense_strides(nest.extents[loop] for loop in loops), strict=True))
+
+    def flattened(_: Node, node: Node) -> Node:
+        if not isinstance(node, Position):
+            return node
+        step = node.stride(loops[-1])
+        if any(node.stride(loop) != step * steps[loop] for loop in loops):
+            return node
+        return position(node.offset, [*(term for term in node.strides if term[0] not in steps), (flat, step)])
+
+    new = rewrite(tests, flattened, lambda node: isinstance(node, Read)) if loops[1:] else {}
+    own = {new[test]: test for test in tests if new and new[test].axes.isdisjoint(loops)}
+    if not any(flat in test.axes for test in own):
+        return limits_of(tests, loops, nest, ranges)
+    nest = replace(nest, extents={**nest.extents, flat: nest.points(loops)})
+    found = limits_of(own, [flat], nest, Ranges(nest.extents, ranges.scalars))
+    others = [test for test in tests if new[test] not in own]
+    return replace(found, unsolved=(*(own[test] for test in found.unsolved), *others))

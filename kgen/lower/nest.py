@@ -334,6 +334,10 @@ class Nest:
         return replace(self, stores=tuple(new[store] for store in self.stores), labels=labels, hints=hints)
 
 
+class SweptNest(Nest):
+    """A nest whose inner products are worked out a tile at a time, and feed its outer ones."""
+
+
 def renamed(names: Mapping[Node, str], new: Mapping[Node, Node]) -> dict[Node, str]:
     return {new[node]: name for node, name in names.items() if node in new}
 

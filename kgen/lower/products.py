@@ -26,6 +26,8 @@ class Factor:
     # The loops along which its tiles take their terms.
     depth: tuple[str, ...]
     parted: Parted | None = None
+    # Threads may copy it though its lines are gathered one by one.
+    gathers_lines: bool = False
 
     @property
     def is_picked(self) -> bool:
@@ -41,7 +43,7 @@ class Factor:
     def is_copy(self) -> bool:
         """Whether it is its lead as that lies in memory, with zeros where the read is guarded."""
         value, lead = self.value, self.lead
-        if lead is None or (lead.gather is not None and not self.is_picked):
+        if lead is None or (lead.gather is not None and not (self.is_picked or self.gathers_lines)):
             return False
         if lead.guard is None:
             return value is lead
@@ -288,7 +290,7 @@ def _product(nest: Nest, shape: _Shape, found: dict[Fold, tuple[Node, Node]], re
     loops, depth = nest.parallel + nest.row * reduced, first.loops
     sides = [tuple(loop for loop in loops if loop in own) for own in (shape.rows, shape.columns)]
     pairs = [
-        (_factor(nest, a, sides[0], depth), _factor(nest, b, sides[1], depth)) for a, b in found.values()
+        (factor_of(nest, a, sides[0], depth), factor_of(nest, b, sides[1], depth)) for a, b in found.values()
     ]
     # The first product's factors say in which order all of them number their loops.
     rows, columns = (outermost_first(factor.free, factor.lead) for factor in pairs[0])
@@ -305,9 +307,9 @@ def _product(nest: Nest, shape: _Shape, found: dict[Fold, tuple[Node, Node]], re
     )
 
 
-def _factor(nest: Nest, value: Node, free: tuple[str, ...], depth: tuple[str, ...]) -> Factor:
+def factor_of(nest: Nest, value: Node, free: tuple[str, ...], depth: tuple[str, ...]) -> Factor:
     if isinstance(value, Parted):
-        return replace(_factor(nest, value.parts[0], free, depth), parted=value)
+        return replace(factor_of(nest, value.parts[0], free, depth), parted=value)
     reads = (node for node in walk([value]) if isinstance(node, Read))
     lead = max(reads, key=nest.footprint, default=None)
     units = (loop for loop, stride in (where_of(lead).strides if lead else ()) if abs(stride) == 1)

@@ -79,6 +79,28 @@ def _arg(name: str, beats: str, masked: bool) -> ReducerSpec:
     )
 
 
+def _exponentials(name: str, has_factors: Sequence[bool], decay: str) -> ReducerSpec:
+    """A maximum, and sums of exponentials against it, which are rescaled as it grows."""
+    totals = [f"total{i + 1}" if i else "total" for i in range(len(has_factors))]
+    factors = {total: f"factor{i}" for i, total in enumerate(totals) if has_factors[i]}
+    weight = decay.format("x - base")
+    merged = "fma(b.{0}, rescale, a.{0}) if a.peak > b.peak else fma(a.{0}, rescale, b.{0})"
+    step = {t: f"fma({weight}, {factors[t]}, {t})" if t in factors else f"{t} + {weight}" for t in totals}
+    return _define(
+        name,
+        ["x", *factors.values()],
+        empty={"peak": "-inf"} | dict.fromkeys(totals, "0"),
+        lift={"peak": "x"} | {total: factors.get(total, "F(1)") for total in totals},
+        parts={
+            "rescale": f"1 if a.peak == b.peak else {decay.format('-abs(a.peak - b.peak)')}",
+            "base": "0 if isinf(peak) else peak",
+        },
+        combine={"peak": "maximum(a.peak, b.peak)"} | {total: merged.format(total) for total in totals},
+        finish="peak + log(total)",
+        sweeps=[({"peak": "maximum(peak, x)"}, {}), (step, {})],
+    )
+
+
 @cache
 def _library() -> dict[str, ReducerSpec]:
     dot = _define(
@@ -89,22 +111,6 @@ def _library() -> dict[str, ReducerSpec]:
         combine={"total": "a.total + b.total"},
         finish="total",
         sweeps=[({"total": "fma(x, y, total)"}, {})],
-    )
-    logsumexp = _define(
-        "logsumexp",
-        ["x"],
-        empty={"peak": "-inf", "total": "0"},
-        lift={"peak": "x", "total": "F(1)"},
-        parts={
-            "rescale": "1 if a.peak == b.peak else exp(-abs(a.peak - b.peak))",
-            "base": "0 if isinf(peak) else peak",
-        },
-        combine={
-            "peak": "maximum(a.peak, b.peak)",
-            "total": "fma(b.total, rescale, a.total) if a.peak > b.peak else fma(a.total, rescale, b.total)",
-        },
-        finish="peak + log(total)",
-        sweeps=[({"peak": "maximum(peak, x)"}, {}), ({"total": "total + exp(x - base)"}, {})],
     )
     # The mean is `pivot + offset`. The pivot is one of the elements, so at a large mean every
     # difference from it is exact.
@@ -154,7 +160,7 @@ def _library() -> dict[str, ReducerSpec]:
         "masked argmin": _arg("argmin", "<", masked=True),
         "masked argmax": _arg("argmax", ">", masked=True),
         "dot": dot,
-        "logsumexp": logsumexp,
+        "logsumexp": _exponentials("logsumexp", (False,), "exp({})"),
         "spread": spread,
         "moments": moments,
     }
@@ -164,13 +170,25 @@ def _library() -> dict[str, ReducerSpec]:
 def builtin(
     name: str, args: tuple[DType, ...], real: DType = FLOAT64, given: tuple[tuple[str, Node], ...] = ()
 ) -> Reducer:
+    return _typed(_library()[name], args, real, given)
+
+
+@lru_cache(maxsize=1024)
+def rescaled_sums(has_factors: tuple[bool, ...], dtype: DType, rate: Node) -> Reducer:
+    """Its fields are the peak of `x`, and then each sum of `exp2((x - peak) * rate)` times its factor."""
+    spec = _exponentials("rescaled", has_factors, "exp2(({}) * rate)")
+    return _typed(spec, (dtype,) * len(spec.args), dtype, (("rate", rate),))
+
+
+def _typed(
+    spec: ReducerSpec, args: Sequence[DType], real: DType, given: Sequence[tuple[str, Node]]
+) -> Reducer:
     context = Context(
         params={key: Value(node, node.dtype) for key, node in given},
         types={"F": real},
         builtins=tuple(FUNCTIONS),
     )
     values = [Value(Slot(dtype, "arg", ""), dtype) for dtype in args]
-    spec = _library()[name]
     return replace(type_reducer(spec, values, context, Arithmetic())[0], ordered="position" in spec.args)
 
 

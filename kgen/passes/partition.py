@@ -22,6 +22,7 @@ from kgen.passes.costs import Costs
 from kgen.passes.forms import Result, forms_for
 from kgen.passes.placement import Placement, is_plain_product
 from kgen.passes.stencils import stencil_for, stencils_below
+from kgen.passes.sweeps import Sweeping, is_repeatable, roles_of, sweep_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,10 @@ class Group(Program):
     backwards: tuple[str, ...]
     # The temporaries that are factors of products. The copy engine needs each of their lines aligned.
     aligned: frozenset[str]
+
+
+class Swept(Group):
+    """A group in which products along the row are made of other products, which are never stored."""
 
 
 def partition(program: Program, costs: Costs) -> list[Group]:
@@ -105,6 +110,8 @@ class _Cutter:
         costs = self.costs
         if stencil := stencil_for(costs, self.stored, results, self.least):
             return stencil
+        if sweep := sweep_for(costs, self.stored, results, self.least):
+            return sweep
         forms = forms_for(costs, results, self._outermost(results))
         tried = (Placement(costs, self.stored, results, form, self.least) for form in forms)
         possible = [placement for placement in tried if placement.is_possible]
@@ -141,17 +148,29 @@ class _Cutter:
     def wanted(self, kernels: Sequence[Placement]) -> dict[Node, DType]:
         wanted: dict[Node, DType] = {}
         for kernel in kernels:
-            for node in (below := stencils_below(kernel, self._layout)):
+            for node in (below := self._sweeps_below(kernel) or stencils_below(kernel, self._layout)):
                 wanted[node] = self.costs.widths.holders(node)[0]
             for node, dtype in () if below else kernel.wanted.items():
                 node = node if dtype else self._with_epilogue(node)
                 wanted[node] = dtype or self.costs.widths.holders(node)[0]
         # Two copies of a reduction could round differently, and a value must be the same everywhere.
         homes = Counter(row for kernel in kernels for row in kernel.rows)
+        firsts = [row for kernel in kernels if isinstance(kernel, Sweeping) for row in kernel.firsts]
+        homes.subtract(row for row in firsts if homes[row] > 1 and is_repeatable(self.program, row))
         repeated = [node for node in self.program.nodes if isinstance(node, RowOp) and homes[node] > 1]
         return wanted or {
             node: self.costs.widths.holders(node)[0] for node in map(self._with_epilogue, repeated[-1:])
         }
+
+    def _sweeps_below(self, kernel: Placement) -> list[Node]:
+        """What sweeps of their own can make. Stored piecemeal, their first products would be too."""
+        own = kernel.seconds if isinstance(kernel, Sweeping) else {}
+        values = [result.value for result in kernel.results]
+        below = walk(values, lambda node: node in self.stored and node not in kernel.own)
+        seconds = (node for node in below if node not in own and roles_of(self.costs, self.stored, node))
+        ends = {self._with_epilogue(node) for node in seconds if node not in self.stored} - self.stored.keys()
+        alone = (Result(None, node.dtype, self._layout(node), node) for node in below if node in ends)
+        return [result.value for result in alone if sweep_for(self.costs, self.stored, [result], self.least)]
 
     @cached_property
     def _users(self) -> dict[Node, set[Node]]:
@@ -242,7 +261,7 @@ class _Cutter:
             if result.name or result.value in temporaries
         }
         read = (node for node in walk(output.value for output in outputs.values()) if isinstance(node, Input))
-        return Group(
+        return (Swept if isinstance(kernel, Sweeping) else Group)(
             name=program.name,
             axes=program.axes,
             inputs={node.name: node.stored for node in read},

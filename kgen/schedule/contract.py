@@ -6,26 +6,24 @@ from typing import Literal
 from kgen.dtypes import UINT32
 from kgen.formulas import gcd
 from kgen.ir.nodes import conjuncts
-from kgen.lower.loops import label_of
-from kgen.lower.nest import Buffer, Position
+from kgen.lower.nest import Buffer
 from kgen.lower.splits import PART
-from kgen.target import LINE_BYTES, SECTOR_BYTES, Engine
+from kgen.target import Engine
 from kgen.tile.engines import WARPGROUP_ROWS, Option
-from kgen.tile.factors import Source
-from kgen.tile.job import Job, Step, ceil_div, power_below
+from kgen.tile.factors import Source, operand_of
+from kgen.tile.job import Job, Step, ceil_div
 from kgen.tile.kernel import COUNTERS, Moves, Needs, Tiling
 from kgen.tile.masks import Masking, plan_masking
 from kgen.tile.methods import Method, Multiplication, Total
-from kgen.tile.operands import PIECE, Operand, Sliding, TensorMap
-from kgen.tile.packing import WORD
+from kgen.tile.operands import PIECE, Operand, TensorMap, arrivals
 from kgen.tile.results import Epilogue, plan_epilogue
 from kgen.tile.shared import Member, total_bytes
-from kgen.tile.walks import WARP, Int, Walk
+from kgen.tile.walks import Int, Walk
 
 Redone = Literal["all", "partial"]
 
-_ENGINES = {"lanes": "Each lane's own arithmetic", "warps": "mma.sync", "warpgroups": "wgmma"}
-_LOADINGS = {"tensor_map": "the copy engine", "async": "asynchronous copies", "registers": "registers"}
+ENGINES = {"lanes": "Each lane's own arithmetic", "warps": "mma.sync", "warpgroups": "wgmma"}
+LOADINGS = {"tensor_map": "the copy engine", "async": "asynchronous copies", "registers": "registers"}
 
 
 @dataclass(frozen=True)
@@ -95,9 +93,7 @@ class Contract(Tiling):
 
     @property
     def arrivals(self) -> int:
-        """A stage is full once the copy engine's thread, each copying thread and each storing warp arrive."""
-        counts = {"tensor_map": 1, "async": self.loaders, "registers": self.loaders // WARP}
-        return sum(counts[loading] for loading in {operand.loading for operand in self.operands})
+        return arrivals(self.operands, self.loaders)
 
     @property
     def mapped_bytes(self) -> int:
@@ -214,9 +210,9 @@ def _redone(option: Option) -> Redone | None:
 def _reason(option: Option, tiling: Contract) -> str:
     method, count = option.method, len(option.product.totals)
     sides = " x ".join(map(str, tiling.tile))
-    ways = " and ".join(dict.fromkeys(_LOADINGS[operand.loading] for operand in tiling.operands))
+    ways = " and ".join(dict.fromkeys(LOADINGS[operand.loading] for operand in tiling.operands))
     return (
-        f"{_ENGINES[method.engine]} multiplies {sides} tiles of {method.stored[0]}"
+        f"{ENGINES[method.engine]} multiplies {sides} tiles of {method.stored[0]}"
         f"{' parts' * (method.products > 1)}{f' for {count} products' * (count > 1)}, loaded through {ways}."
         + " Of the tilings that fit, this has the least estimated time."
         + f" {option.splits} blocks share the depth of each tile." * (option.splits > 1)
@@ -244,47 +240,10 @@ def _boxed(source: Source, operand: Operand) -> TensorMap:
 
 
 def _operand(option: Option, source: Source, tile: str, place: int, part: int | None) -> Operand:
-    job, side, packing, size = source.job, source.side, source.packing, source.stored.size
-    length, lines = (option.tile[side], option.depth)[:: -1 if source.along_depth else 1]
-    packing = replace(packing, vector=min(packing.vector, length))
-    turns = source.depth_major != source.along_depth
-    # Bytes that are turned go in words, from four lines at once.
-    together = max(WORD // size, 1) if turns else 1
-    # Neighbouring threads stay within one panel of a tile whose side is no power of two.
-    abreast = gcd(length, power_below(length)) // packing.vector
-    if turns:
-        # A sector of each line keeps the loads whole, and the stores on different banks.
-        abreast = min(abreast, max(SECTOR_BYTES // (packing.vector * size), 1))
-    steps = ceil_div(length // packing.vector * lines // together, option.loaders)
-    box, sharers = None, option.cluster if side == 1 else 1
-    if source.loading == "tensor_map":
-        box = gcd(length, LINE_BYTES // size), lines // (sharers if source.along_depth else 1)
-    return Operand(
-        value=source.factor.value,
-        copied=source.factor.lead if source.is_copy else None,
-        stored=source.stored,
-        side=side,
-        tile=tile,
-        offset=place * option.tile[side],
-        part=part,
-        is_split=source.is_split,
-        free=_side_walk(option, job, side),
-        loading=source.loading,
-        along_depth=source.along_depth,
-        depth_major=source.depth_major,
-        packs=(packing if box is None else replace(packing, accesses=())).lane_walk(steps * together),
-        overlaps=packing.overlap,
-        abreast=abreast,
-        together=together,
-        box=box,
-        sharers=sharers,
-        mapped_batch=source.mapped_batch,
-        picks=source.picks,
-        sliding=tuple(_sliding(job, s.sliding) for s in source.windows.slides) if source.windows else (),
-        ends=tuple(_terms(job, at) for at in (source.windows.channel, source.windows.image))
-        if source.windows
-        else (),
-    )
+    side = source.side
+    free, sharers = _side_walk(option, source.job, side), option.cluster if side == 1 else 1
+    operand = operand_of(source, tile, (option.tile[side], option.depth), option.loaders, free, sharers)
+    return replace(operand, offset=place * option.tile[side], part=part)
 
 
 def _side_walk(option: Option, job: Job, side: int) -> Walk:
@@ -296,21 +255,4 @@ def _side_walk(option: Option, job: Job, side: int) -> Walk:
     pairs = zip(loops[1:], walk.radices, strict=True)
     return replace(
         walk, radices=tuple(int(extents[a]) if extents[a] == option.outlet.woven else n for a, n in pairs)
-    )
-
-
-def _terms(job: Job, at: Position) -> tuple[tuple[str, Int], ...]:
-    return tuple((loop, job.number(f"{label_of(loop)}_step", stride)) for loop, stride in at.strides)
-
-
-def _sliding(job: Job, sliding: Sliding[int]) -> Sliding[Int]:
-    loop = sliding.place or sliding.tap
-    label = label_of(loop) if loop else "window"
-    return Sliding(
-        sliding.place,
-        sliding.tap,
-        job.number(f"{label}_step", sliding.step),
-        job.number(f"{label}_dilation", sliding.dilation),
-        job.number(f"{label}_start", sliding.start),
-        job.number(f"{label}_first_tap", sliding.first_tap),
     )

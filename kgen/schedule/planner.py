@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from kgen.ir.scalars import Scalars
 from kgen.lang.spec import Schedule
 from kgen.lower.crossing import is_separable, split_cross_folds, split_row_stores, transposed
-from kgen.lower.nest import Nest, Store, where_of
+from kgen.lower.nest import Nest, Store, SweptNest, where_of
+from kgen.lower.online import with_online_sums
 from kgen.lower.puts import Contest
 from kgen.lower.splits import without_row
-from kgen.lower.stages import merge_exponential_sums, split_first_stage
+from kgen.lower.stages import split_first_stage
 from kgen.schedule.crossings import plan_crossing
 from kgen.schedule.long_sorts import plan_order
 from kgen.schedule.loops import plan_loops
@@ -68,6 +69,9 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
         launches = plan_stencil_loops(job) if job.target.is_cpu else plan_stencil(job)
         yield launches, _scratch_stored(job.nest, job.misalignment)
         return
+    if isinstance(job.nest, SweptNest) and job.nest.stages:
+        yield from _steps_of_sweep(job, tag)
+        return
     spans = [span for folds in job.nest.stages if (span := ragged_span(job, folds))]
     if spans and (beats_tiles(job, spans[0]) or not skips_tiles(job, tag)):
         yield from _steps_within_bounds(job, tag)
@@ -115,9 +119,18 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
         yield from _steps_along(job, tag)
 
 
+def _steps_of_sweep(job: Job, tag: str) -> Iterator[Step]:
+    # Imported here, since most programs have no sweep.
+    from kgen.schedule.sweeps import plan_sweep
+
+    (launches, scratch), rest = plan_sweep(job, tag)
+    yield launches, {**scratch, **_scratch_stored(launches[0].job.nest, job.misalignment)}
+    yield from _steps_of_parts(job, rest, tag)
+
+
 def _steps_along(job: Job, tag: str) -> Iterable[Step]:
     """For a nest whose rows are shared by teams of threads."""
-    nest, online = job.nest, merge_exponential_sums(job.nest)
+    nest, online = job.nest, with_online_sums(job.nest, job.scalars)
     if stores_turn_rows(job):
         return _steps_of_parts(job, split_row_stores(online, tag), tag)
     # Two stages are cheaper where the exponentials are kept for the stores, or the row is short.
@@ -131,7 +144,7 @@ def _steps_along(job: Job, tag: str) -> Iterable[Step]:
 
 def _steps_within_bounds(job: Job, tag: str) -> Iterable[Step]:
     """For ragged rows, of which each stage has kernels of its own."""
-    job = job.with_nest(merge_exponential_sums(job.nest))
+    job = job.with_nest(with_online_sums(job.nest, job.scalars))
     if len(job.nest.stages) > 1:
         return _steps_of_parts(job, split_first_stage(job.nest, tag), tag)
     if not (span := ragged_span(job, job.nest.stages[0])):

@@ -31,7 +31,7 @@ _BAND = 8
 _LEAST_BUSY = 0.95
 _REGISTERS = 65536
 # The driver keeps this much shared memory for each block.
-_RESERVED_BYTES = 1024
+RESERVED_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -300,7 +300,7 @@ class Option:
         """The blocks that one multiprocessor runs at once."""
         if self.by_warpgroups:
             return 1
-        shared_bytes = self.stages * self._bytes_of_stage(self.depth) + self._outlet_bytes + _RESERVED_BYTES
+        shared_bytes = self.stages * self._bytes_of_stage(self.depth) + self._outlet_bytes + RESERVED_BYTES
         # The largest blocks are held to their share, and the compiler gives smaller ones what they ask for.
         loading = sum(source.registers_each * self.tile[source.side] for source in self.sources)
         own = math.ceil(loading * self.depth / self.loaders) + 4 * sum(source.work for source in self.sources)

@@ -7,12 +7,14 @@ from functools import cached_property
 from kgen.dtypes import DType
 from kgen.formulas import gcd
 from kgen.ir.nodes import Apply, Node, is_call, walk
+from kgen.lower.loops import label_of
 from kgen.lower.nest import Access, Position, Read, dense_strides, where_of
 from kgen.lower.products import Factor, Product
-from kgen.target import LINE_BYTES, PACK_BYTES
-from kgen.tile.job import Job, power_below
-from kgen.tile.operands import Loading, TensorMap
+from kgen.target import LINE_BYTES, PACK_BYTES, SECTOR_BYTES
+from kgen.tile.job import Job, ceil_div, power_below
+from kgen.tile.operands import Loading, Operand, Sliding, TensorMap
 from kgen.tile.packing import WORD, Packing
+from kgen.tile.walks import Int, Walk
 from kgen.tile.windows import Windows, find_windows
 
 _MOST_MAPPED_BATCHES = 2
@@ -232,3 +234,67 @@ class Source:
         return TensorMap(
             lead.buffer.name, at.offset * size, (*strides, *[LINE_BYTES] * spare), (*lengths, *[1] * spare)
         )
+
+
+def operand_of(
+    source: Source, tile: str, shape: tuple[int, int], loaders: int, free: Walk, sharers: int = 1
+) -> Operand:
+    """Its way into a tile of this side and depth, by so many threads, or for so many blocks."""
+    job, side, packing, size = source.job, source.side, source.packing, source.stored.size
+    length, lines = shape[:: -1 if source.along_depth else 1]
+    packing = replace(packing, vector=min(packing.vector, length))
+    turns = source.depth_major != source.along_depth
+    # Bytes that are turned go in words, from four lines at once.
+    together = max(WORD // size, 1) if turns else 1
+    # Neighbouring threads stay within one panel of a tile whose side is no power of two.
+    abreast = gcd(length, power_below(length)) // packing.vector
+    if turns:
+        # A sector of each line keeps the loads whole, and the stores on different banks.
+        abreast = min(abreast, max(SECTOR_BYTES // (packing.vector * size), 1))
+    steps = ceil_div(length // packing.vector * lines // together, loaders)
+    box = None
+    if source.loading == "tensor_map":
+        box = gcd(length, LINE_BYTES // size), lines // (sharers if source.along_depth else 1)
+    return Operand(
+        value=source.factor.value,
+        copied=source.factor.lead if source.is_copy else None,
+        stored=source.stored,
+        side=side,
+        tile=tile,
+        offset=0,
+        part=None,
+        is_split=source.is_split,
+        free=free,
+        loading=source.loading,
+        along_depth=source.along_depth,
+        depth_major=source.depth_major,
+        packs=(packing if box is None else replace(packing, accesses=())).lane_walk(steps * together),
+        overlaps=packing.overlap,
+        abreast=abreast,
+        together=together,
+        box=box,
+        sharers=sharers,
+        mapped_batch=source.mapped_batch,
+        picks=source.picks,
+        sliding=tuple(_sliding(job, s.sliding) for s in source.windows.slides) if source.windows else (),
+        ends=tuple(_terms(job, at) for at in (source.windows.channel, source.windows.image))
+        if source.windows
+        else (),
+    )
+
+
+def _terms(job: Job, at: Position) -> tuple[tuple[str, Int], ...]:
+    return tuple((loop, job.number(f"{label_of(loop)}_step", stride)) for loop, stride in at.strides)
+
+
+def _sliding(job: Job, sliding: Sliding[int]) -> Sliding[Int]:
+    loop = sliding.place or sliding.tap
+    label = label_of(loop) if loop else "window"
+    return Sliding(
+        sliding.place,
+        sliding.tap,
+        job.number(f"{label}_step", sliding.step),
+        job.number(f"{label}_dilation", sliding.dilation),
+        job.number(f"{label}_start", sliding.start),
+        job.number(f"{label}_first_tap", sliding.first_tap),
+    )

@@ -85,11 +85,11 @@ def plan_masking(job: Job, option: Option) -> Masking | None:
         parts=job.arg("parts", option.splits) if option.splits > 1 and not product.sections else None,
         part_sections=job.arg("part_sections", option.part) if by_sections else None,
         draws=option.draws,
-        backwards=_growth(mask.limits.stop) > _growth(mask.limits.start),
+        backwards=growth(mask.limits.stop) > growth(mask.limits.start),
     )
 
 
-def _growth(bound: Node | None) -> int:
+def growth(bound: Node | None) -> int:
     """Above 0 if it follows the indices upwards."""
     nodes = walk([bound] if bound else [], lambda node: isinstance(node, Read))
     return sum(stride for node in nodes if isinstance(node, Position) for _, stride in node.strides)

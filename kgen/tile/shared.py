@@ -55,7 +55,7 @@ def padded_tiles(name: str, dtype: DType, side: Named, depth: Named, *counts: Na
     return Member(name, "PaddedTile", (dtype, side, depth), counts, size)
 
 
-def barriers(name: str, *counts: Named) -> Member:
+def barriers(name: str, *counts: Named | int) -> Member:
     return Member(name, "Barrier", (), counts, 8)
 
 

@@ -18,6 +18,7 @@ from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan
 from kgen.schedule.stencil_loops import StencilLoops
 from kgen.schedule.stencils import Stencil
+from kgen.schedule.sweeps import SweepTiles
 from kgen.schedule.tallies import Tally, TallyLoops
 from kgen.schedule.transposes import SkewedTile, Tile
 from kgen.schedule.window_products import WindowProduct
@@ -50,6 +51,8 @@ PATHS = (
     "runs of tiles", "held batches", "folded whole tiles",
     "picked matrices", "erased steps", "sections of a depth", "grouped rows", "discarded tiles",
     "drawn tiles", "windows in a volume", "shifted residues", "woven results",
+    "sweep in lanes", "sweep in warps", "sweep in warpgroups", "running maxima", "sweep in parts",
+    "sweep within bounds", "sweep under a mask", "weights in parts", "sweep by turns",
     "stored pairs", "reduced pairs", "ranked pairs", "deep pairs", "shallow pairs", "pairs in parts",
     "private cells", "copied cells", "sliced cells", "hot cells", "runs of entries",
     "settle", "cells in parts",
@@ -152,6 +155,8 @@ def paths(kernel: Kernel) -> Iterator[str]:
         yield from _stencil_loop_paths(tiling)
     elif isinstance(tiling, WindowProduct):
         yield from _sliding_paths(tiling)
+    elif isinstance(tiling, SweepTiles):
+        yield from _sweep_paths(tiling)
     elif isinstance(tiling, PairTiles):
         yield f"{'ranked' if tiling.order else 'reduced' if tiling.sweeps else 'stored'} pairs"
         yield f"{'deep' if tiling.depth else 'shallow'} pairs"
@@ -229,6 +234,21 @@ def paths(kernel: Kernel) -> Iterator[str]:
                 if isinstance(part.access, Read)
                 else "packed stores"
             )
+
+
+def _sweep_paths(tiling: SweepTiles) -> Iterator[str]:
+    yield f"sweep in {tiling.engine}"
+    yield from (f"tiles by {factor.operand.loading}" for factor in tiling.staged)
+    forms = {
+        "running maxima": any(own.peaks for own in (tiling.quick, tiling.plain) if own),
+        "sweep in parts": tiling.parts,
+        "sweep within bounds": tiling.limits,
+        "sweep under a mask": tiling.limits.unsolved,
+        "weights in parts": any(link.method and link.method.parts[0] > 1 for link in tiling.seconds),
+        "sweep by turns": tiling.takes_turns,
+        "drawn tiles": tiling.draws,
+    }
+    yield from (form for form, present in forms.items() if present)
 
 
 def _stencil_paths(tiling: Stencil) -> Iterator[str]:

@@ -235,6 +235,15 @@ __device__ inline float divide_by(float a, double reciprocal) {
   return float(bit_cast<double>(bit_cast<uint64>(widen_here(a) * reciprocal) & ~7ULL));
 }
 
+//: divide_or_doubt
+// The same with no branch. It clears `is_exact` where that one would divide again.
+__device__ inline float divide_or_doubt(float a, float b, float reciprocal, float least, bool& is_exact) {
+  const float guess = a * reciprocal, quotient = fmaf(fmaf(-guess, b, a), reciprocal, guess);
+  const bool is_normal = fabsf(quotient) >= least;
+  is_exact &= is_normal | ((a == 0) & (least < INFINITY));
+  return is_normal ? quotient : guess;
+}
+
 //: other_reciprocal
 // The float on the other side of the exact 1 / b from the nearest one.
 __device__ inline float other_reciprocal(float b, float nearest) {

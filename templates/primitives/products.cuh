@@ -56,7 +56,7 @@ __device__ inline void multiply_in_lanes(Sum (&sums)[DOWN][SUMS], A& a, B& b, in
   }
 }
 
-//: multiply_in_warp
+//: load_fragment
 // 16 rows or columns of a tile, 32 bytes deep.
 template <typename Tile>
 __device__ inline void load_fragment(uint32 (&words)[4], Tile& tile, int side, int depth) {
@@ -64,6 +64,7 @@ __device__ inline void load_fragment(uint32 (&words)[4], Tile& tile, int side, i
   load_matrices<!Tile::DEPTH_MAJOR>(words, Tile::DEPTH_MAJOR ? tile.at(side + lane % 16, depth + lane / 16 * chunk)
                                                              : tile.at(side + (lane & 8), depth + lane / 16 * 8 + lane % 8));
 }
+//: multiply_in_warp
 template <typename Sum, int DOWN, int SUMS, typename A, typename B>
 __device__ inline void multiply_in_warp(Sum (&sums)[DOWN][SUMS], A& a, B& b, int row, int column) {
   #pragma unroll
@@ -141,25 +142,29 @@ struct Fragment {
   }
 };
 
+//: is_trusted_sum
+// A sum that is not finite may have overflowed by its parts' scale, or an infinity may have met a part or a mask
+// that is zero. A tiny one may have terms that plain arithmetic would round otherwise.
+template <typename Sum>
+__device__ inline bool is_trusted_sum(Sum sum) { return (sum == 0) | ((fabs(sum) >= 0x1p-90f) & (fabs(sum) < INFINITY)); }
+
 //: redo_untrusted
 // Takes the parts' scale out of the sums in a lane's columns FIRST to END, and has `exactly(r, u)` give those
-// that cannot be trusted. One that is not finite may have overflowed by that scale, or an infinity may have met
-// a part or a mask that is zero. A tiny one may have terms that plain arithmetic would round otherwise.
+// that cannot be trusted.
 template <typename Own, int FIRST, int END, typename Sum, int DOWN, int SUMS, typename Exactly>
 __device__ inline void redo_untrusted(Sum (&sums)[DOWN][SUMS], float scale, Exactly exactly) {
   constexpr int COLUMNS = END - FIRST, COUNT = DOWN * Own::ROWS * COLUMNS;
   const auto at = [&](int i) -> Sum& { return Own::at(sums, i / COLUMNS, FIRST + i % COLUMNS); };
-  const auto is_trusted = [](Sum sum) { return (sum == 0) | ((fabs(sum) >= 0x1p-90f) & (fabs(sum) < INFINITY)); };
   bool trusted = true;
   #pragma unroll
-  for (int i = 0; i < COUNT; ++i) trusted &= is_trusted(at(i) *= scale);
+  for (int i = 0; i < COUNT; ++i) trusted &= is_trusted_sum(at(i) *= scale);
   #pragma unroll 1
   for (int wanted = trusted ? COUNT : 0; wanted < COUNT; ++wanted) {
     // Registers cannot be indexed, so each is tried.
     Sum sum = 0;
     #pragma unroll
     for (int i = 0; i < COUNT; ++i) sum = i == wanted ? at(i) : sum;
-    if (is_trusted(sum)) continue;
+    if (is_trusted_sum(sum)) continue;
     sum = exactly(wanted / COLUMNS, wanted % COLUMNS);
     #pragma unroll
     for (int i = 0; i < COUNT; ++i) at(i) = i == wanted ? sum : at(i);

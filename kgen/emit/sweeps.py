@@ -1,0 +1,141 @@
+"""What the templates of a sweep are told about its tiles, its products and its stores."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kgen.emit.library import identifiers
+from kgen.emit.maps import Pointwise, pointwise
+from kgen.emit.masks import span_of
+from kgen.emit.parts import Part, bare, lane_of
+from kgen.emit.printer import Scope
+from kgen.emit.products import Side, Staged, Terms, declaration, describe_staged, subscripts_of
+from kgen.emit.spelling import Code, c_type
+from kgen.emit.states import StateType, state_type
+from kgen.emit.weighing import Weigher, hoist
+from kgen.ir.nodes import Node
+from kgen.lower.nest import Store
+from kgen.lower.parts import SCALE_EXPONENT
+from kgen.schedule.sweeps import Link, StagedFactor, SweepTiles
+from kgen.tile.methods import Method
+from kgen.tile.sweeps import FIRST, HELD, SECOND
+
+
+@dataclass(frozen=True)
+class Multiplied:
+    """One product's registers, and its tiles in shared memory."""
+
+    sums: str
+    type: str
+    method: Method | None
+    tiles: tuple[str, ...]
+    part_pairs: list[list[str]]
+    # For a second product: where a step's own sums go, its weights, and those packed for tensor cores.
+    step: str = ""
+    weights: str = ""
+    words: str = ""
+    # If its sums are rescaled: the factors that do it, and their row's peak.
+    repair: str = ""
+    peak: str = ""
+
+
+@dataclass(frozen=True)
+class Finishing:
+    """What a row's stores have in common, the stores made once for it, and those of its outputs."""
+
+    setup: str
+    of_rows: str
+    work: Pointwise | None
+
+
+def describe_sweep(scope: Scope, tiling: SweepTiles) -> dict[str, Any]:
+    symbols, walks = scope.symbols, (tiling.rows, tiling.columns, tiling.outputs)
+    sides = [
+        Side(noun, length, bare(scope, walk), symbols.number(walk.count))
+        for noun, length, walk in zip(("row", "column", "output"), tiling.tile, walks, strict=True)
+    ]
+    staged: dict[str, list[Staged]] = {HELD: [], FIRST: [], SECOND: []}
+    for factor in tiling.staged:
+        staged[factor.group].append(_staged(scope, factor, sides))
+    states = state_type(scope, tiling.statistics) if tiling.statistics else None
+
+    hoist(scope, tiling.limits.nodes, [loop for walk in walks for loop in walk.loops])
+    tile_setup, limits = scope.text(), span_of(scope, tiling.limits, tiling.columns)
+    if limits:
+        scope.variables |= identifiers(limits.setup)
+    weigher = Weigher(scope, tiling, states)
+    firsts = [_multiplied(link, weigher.products[link]) for link in tiling.firsts]
+    seconds = [_second(scope, weigher, link) for link in tiling.seconds]
+    return {
+        "members": [declaration(member) for member in tiling.shared],
+        "sides": sides,
+        "batch": bare(scope, tiling.batch),
+        "staged": staged,
+        "states": states,
+        "tile_setup": tile_setup,
+        "limits": limits,
+        "firsts": firsts,
+        "seconds": seconds,
+        "part_exponent": SCALE_EXPONENT,
+        "quick": tiling.quick and weigher.described(tiling.quick, is_quick=True),
+        "plain": tiling.plain and weigher.described(tiling.plain, is_quick=False),
+        "finishing": _finishing(scope.block(), tiling, states, seconds),
+        "wgmma_forms": list(_wgmma_forms(tiling)) if tiling.engine == "warpgroups" else [],
+    }
+
+
+def _staged(scope: Scope, factor: StagedFactor, sides: list[Side]) -> Staged:
+    walk, side = bare(scope, factor.terms), sides[[HELD, FIRST, SECOND].index(factor.group)]
+    terms = (
+        Terms(factor.depth, walk, "first_column", "end_column")
+        if factor.group == SECOND
+        else Terms(factor.depth, walk, "", scope.symbols.number(factor.terms.count))
+    )
+    return describe_staged(scope, factor.operand, side, terms, factor.operand.tile, all_at_once=False)
+
+
+def _multiplied(link: Link, sums: str) -> Multiplied:
+    pairs = subscripts_of(link.method) if link.method else []
+    return Multiplied(sums, c_type(link.total.value.dtype), link.method, link.tiles, pairs)
+
+
+def _second(scope: Scope, weigher: Weigher, link: Link) -> Multiplied:
+    names, sums = scope.symbols.names, weigher.products[link]
+    repair, peak = weigher.rescaling(link)
+    return replace(
+        _multiplied(link, sums),
+        step=names.of((link, "step"), "step_sums") if link.method and link.method.adds_outside else sums,
+        weights=weigher.weights[link],
+        words=names.of((link, "words"), "words"),
+        repair=repair,
+        peak=peak,
+    )
+
+
+def _finishing(
+    row: Scope, tiling: SweepTiles, states: StateType | None, seconds: list[Multiplied]
+) -> Finishing:
+    outputs, stores = tiling.outputs.loops, row.symbols.kernel.stores
+    if states:
+        row.states.update({fold: states.places(fold, f"{states.state}[r]") for fold in tiling.statistics})
+    along: list[Node] = [s for s in stores if isinstance(s, Store) and not s.loops.isdisjoint(outputs)]
+    hoist(row, along, outputs)
+    setup, once = row.text(), row.block()
+    once.stores([store for store in stores if store not in along])
+    for link, own in zip(tiling.seconds, seconds, strict=True):
+        row.known[link.total.value] = Code(f"Own::at({own.sums}, r, u{' + v' * (tiling.pairs.vector > 1)})")
+    part = Part(row, tiling.pairs, lane_of(tiling.pairs), tiling.pairs.patches, False, "pair")
+    return Finishing(setup, once.text(), pointwise(row, part, along) if along else None)
+
+
+def _wgmma_forms(tiling: SweepTiles) -> Iterator[dict[str, Any]]:
+    operands = {factor.operand.tile: factor.operand for factor in tiling.staged}
+    for link in (*tiling.firsts, *tiling.seconds):
+        *lhs, rhs = (operands[tile] for tile in link.tiles)
+        columns = tiling.tile[1 if lhs else 2]
+        yield {
+            "lhs": lhs[0] if lhs else None,
+            "rhs": rhs,
+            "columns": columns,
+            "total": link.total.value.dtype,
+        }

@@ -1,0 +1,219 @@
+"""What the templates are told about the maths between a sweep's products."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from kgen.dtypes import BOOL
+from kgen.emit.masks import Found, found_value
+from kgen.emit.printer import Scope, State, invariants
+from kgen.emit.spelling import CHOICE, SUM, Code, c_type
+from kgen.emit.states import StateType
+from kgen.ir.bounds import all_of
+from kgen.ir.nodes import TRUE, Cast, Node, Slot, apply, constant, walk
+from kgen.lower.nest import Fold
+from kgen.lower.weighing import IS_EXACT, Decay, Intake, Peak, Weighing, gap
+from kgen.schedule.sweeps import Link, SweepTiles
+
+_KEPT = Slot(BOOL, "arg", "is kept")
+
+
+@dataclass(frozen=True)
+class Decaying:
+    name: str
+    # Each row's factor for what it has summed so far, and the statistics that take it.
+    repair: str
+    statistics: list[str]
+    # The quick form's rate. The plain form has one row's factor, and an expression for it.
+    rate: str
+    share: str
+    since: str
+
+
+@dataclass(frozen=True)
+class Peaking:
+    type: str
+    # A row's running peak, what that was before this step, and what exponentials are taken against.
+    place: str
+    old: str
+    base: str
+    scores: str
+    is_fused: bool
+    decays: list[Decaying]
+
+
+@dataclass(frozen=True)
+class Weighed:
+    """Statements, in the order that they run: for the tile, for a row, and in two passes over its columns."""
+
+    setup: str
+    row_setup: str
+    test: Found | None
+    scoring: str
+    peaks: list[Peaking]
+    before: str
+    weighing: str
+    after: str
+    # Whether a quick division may doubt its quotient.
+    doubts: bool
+    # In the plain form, for each second product: a weight, whether it counts, and the other factor.
+    terms: list[tuple[str, str, Found]]
+
+
+def hoist(scope: Scope, roots: Sequence[Node], loops: Collection[str]) -> None:
+    """Works out what stays the same along these loops, and needs nothing that the kernel has yet to find."""
+
+    def is_ready(root: Node) -> bool:
+        below = walk([root], scope.is_known)
+        return not any(isinstance(node, Fold | Slot) and not scope.is_known(node) for node in below)
+
+    scope.values([node for node in invariants(roots, loops) if is_ready(node)], keep=True)
+
+
+class Weigher:
+    def __init__(self, scope: Scope, tiling: SweepTiles, states: StateType | None) -> None:
+        self.scope, self.tiling, self.names = scope, tiling, scope.symbols.names
+        self.places: dict[Fold, State] = (
+            {fold: states.places(fold, f"{states.state}[r]") for fold in tiling.statistics} if states else {}
+        )
+        self.products = {link: self.names.of(link, "products") for link in tiling.firsts}
+        self.products |= {link: self.names.of(link, "sums") for link in tiling.seconds}
+        self.weights = {link: self.names.of((link, "weights"), "weights") for link in tiling.seconds}
+
+    def rescaling(self, link: Link) -> tuple[str, str]:
+        """The repairs of a second product's sums and their row's peak, if it has them."""
+        weighing = self.tiling.quick or self.tiling.plain
+        assert weighing
+        own = weighing.weights[self.tiling.seconds.index(link)].decay
+        for peak in weighing.peaks:
+            if any(decay.node is own for decay in peak.decays):
+                return self._name(own, "repair"), self._place(peak.fold)
+        return "", ""
+
+    def _name(self, node: Node | None, label: str) -> str:
+        return self.names.of((node, label), label)
+
+    def _place(self, fold: Fold) -> str:
+        (place,) = self.places[fold].values()
+        return place
+
+    def described(self, weighing: Weighing, is_quick: bool) -> Weighed:
+        tiling, tile = self.tiling, self.scope.block()
+        roots = [*weighing.nodes, *tiling.limits.unsolved]
+        hoist(tile, roots, (*tiling.rows.loops, *tiling.columns.loops))
+        decays = [decay for peak in weighing.peaks for decay in peak.decays]
+        tile.labels = {decay.rate: "rate" for decay in decays}
+        rates = (
+            tile.values([decay.rate for decay in decays], keep=True) if is_quick else [Code("")] * len(decays)
+        )
+        setup, row = tile.text(), tile.block()
+        self.scope.variables |= tile.variables
+        # The row's limits are declared beside these.
+        row.variables |= self.scope.variables
+        hoist(row, roots, tiling.columns.loops)
+        row_setup = row.text()
+
+        row.known.update({_KEPT: Code("kept[u]" if is_quick else "kept"), IS_EXACT: Code("is_exact")})
+        for link in tiling.firsts if is_quick else ():
+            row.known[link.total.value] = Code(f"Own::at({self.products[link]}, r, u)")
+        first = row.block() if is_quick else row
+        (test,) = first.values([all_of(tiling.limits.unsolved)])
+        found = Found(first.text(), test.text) if tiling.limits.unsolved else None
+        peaks = [
+            self._peak(first, weighing, peak, dict(zip(decays, rates, strict=True)), is_quick)
+            for peak in weighing.peaks
+        ]
+        scoring = first.text()
+
+        for own in (own for own in weighing.statistics if own.decay):
+            factor = f"{self._name(own.decay, 'repair')}[r]" if is_quick else self._name(own.decay, "share")
+            row.lines.append(f"{self._place(own.fold)} *= {factor};")
+        fresh = [row.start(own.fold.reducer) for own in weighing.statistics]
+        before, second = row.text(), row.block() if is_quick else row
+        self._weigh(second, weighing, peaks, is_quick)
+        for own, state in zip(weighing.statistics, fresh, strict=True):
+            _take_in(second, own, state)
+        terms = [
+            self._term(second, link, own, is_quick)
+            for link, own in zip(tiling.seconds, weighing.weights, strict=True)
+        ]
+        statements = second.text()
+        for own, state in zip(weighing.statistics, fresh, strict=True):
+            row.merge(
+                own.fold.reducer, self.places[own.fold], {name: Code(text) for name, text in state.items()}
+            )
+        doubts = IS_EXACT in walk(weighing.nodes)
+        return Weighed(
+            setup,
+            row_setup,
+            found,
+            scoring,
+            peaks,
+            before,
+            statements,
+            row.text(),
+            doubts,
+            [*filter(None, terms)],
+        )
+
+    def _peak(
+        self, column: Scope, weighing: Weighing, peak: Peak, rates: dict[Decay, Code], is_quick: bool
+    ) -> Peaking:
+        dtype = peak.score.dtype
+        scores, old, base = (self._name(peak.fold, label) for label in ("row_scores", "old_peak", "base"))
+        (score,) = column.values([peak.score])
+        value = f"{column.known[_KEPT]} ? {score.inside(CHOICE + 1)} : -INFINITY"
+        column.lines.append(
+            f"{scores}[u] = {value};" if is_quick else f"const {c_type(dtype)} {scores}[] = {{{value}}};"
+        )
+        decays = [
+            Decaying(
+                name=self._name(decay.node, "decay"),
+                repair=self._name(decay.node, "repair"),
+                statistics=[self._place(own.fold) for own in weighing.statistics if own.decay is decay.node],
+                rate=rates[decay].text,
+                share=self._name(decay.node, "share"),
+                since="" if is_quick else _of_gap(column, decay, f"{old} - {base}").text,
+            )
+            for decay in peak.decays
+        ]
+        return Peaking(c_type(dtype), self._place(peak.fold), old, base, scores, peak.is_fused, decays)
+
+    def _weigh(self, column: Scope, weighing: Weighing, peaks: list[Peaking], is_quick: bool) -> None:
+        for peak, own in zip(weighing.peaks, peaks, strict=True):
+            for decay, decaying in zip(peak.decays, own.decays, strict=True):
+                code = (
+                    Code(f"{decaying.name}.of({own.scores}[u])")
+                    if is_quick
+                    else _of_gap(column, decay, f"{own.scores}[0] - {own.base}")
+                )
+                column.known[decay.node] = column.define("weight", decay.node.dtype, code)
+
+    def _term(self, column: Scope, link: Link, own: Intake, is_quick: bool) -> tuple[str, str, Found] | None:
+        (weight,), counts = own.terms, all_of([_KEPT, own.where or TRUE])
+        if is_quick:
+            mask = own.where or TRUE if own.vanishes else counts
+            (code,) = column.values([apply("where", weight.dtype, mask, weight, constant(0, weight.dtype))])
+            column.lines.append(f"Own::at({self.weights[link]}, r, u) = {code};")
+            return None
+        codes = column.values([weight, counts], keep=True)
+        # It is read at other columns than the weight is, so nothing that is known of this one may serve.
+        elsewhere = replace(self.scope.block(), variables=set(column.variables))
+        return codes[0].text, codes[1].text, found_value(elsewhere, link.total.factors[1])
+
+
+def _of_gap(scope: Scope, decay: Decay, difference: str) -> Code:
+    inner = replace(scope, known=scope.known.new_child({gap(decay.node.dtype): Code(difference, SUM)}))
+    return inner.values([decay.of_gap])[0]
+
+
+def _take_in(column: Scope, own: Intake, state: State) -> None:
+    reducer = own.fold.reducer
+    typed = zip(own.terms, reducer.args, strict=True)
+    args = tuple(
+        term if term.dtype is slot.dtype else Cast(slot.dtype, term, slot.dtype) for term, slot in typed
+    )
+    where = own.where if own.vanishes else all_of([_KEPT, own.where or TRUE])
+    is_simple = len(reducer.sweeps) == 1 and not reducer.ordered
+    column.take_in(
+        replace(own.fold, args=args, where=where), reducer, reducer.sweeps[0] if is_simple else None, state
+    )

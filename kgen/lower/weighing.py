@@ -1,0 +1,142 @@
+"""What a sweep works out for each pair of a row and a column, between its two kinds of product.
+
+Everything here holds only where the common tests do, and the kernel masks the rest.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kgen.dtypes import BOOL, FLOAT32, DType
+from kgen.ir.exponentials import Exponential
+from kgen.ir.nodes import TRUE, Cast, Const, Node, Slot, apply, constant, is_call, is_zero, rewrite, walk
+from kgen.lower.nest import Field, Fold, Read
+from kgen.lower.online import assuming
+from kgen.lower.sweeps import Chained
+
+# A variable of the kernel, which a quick division clears if its quotient may be wrong.
+IS_EXACT = Slot(BOOL, "arg", "is exact")
+
+
+def gap(dtype: DType) -> Node:
+    """Stands for a score less its row's running maximum."""
+    return Slot(dtype, "arg", "gap")
+
+
+@dataclass(frozen=True)
+class Decay:
+    """An exponential against a running maximum."""
+
+    # The nest's own, which the kernel's weight stands for.
+    node: Node
+    # The same as a function of `gap`, and that function's rate in base 2.
+    of_gap: Node
+    rate: Node
+
+
+@dataclass(frozen=True)
+class Peak:
+    fold: Fold
+    score: Node
+    decays: tuple[Decay, ...]
+    # Its scores can be scaled and shifted in one instruction. That overflows beside a huge negative bias.
+    is_fused: bool
+
+
+@dataclass(frozen=True)
+class Intake:
+    """What one fold takes in. A second product has just its weight."""
+
+    fold: Fold
+    terms: tuple[Node, ...]
+    where: Node | None
+    # The exponential that its sum is rescaled with.
+    decay: Node | None
+
+    @property
+    def vanishes(self) -> bool:
+        """Whether it is 0 by itself where a score is -inf."""
+        term = self.terms[0]
+        return len(self.terms) == 1 and self.decay in (term, term.value if isinstance(term, Cast) else term)
+
+
+@dataclass(frozen=True)
+class Weighing:
+    peaks: tuple[Peak, ...]
+    statistics: tuple[Intake, ...]
+    weights: tuple[Intake, ...]
+
+    @property
+    def nodes(self) -> list[Node]:
+        intakes = (*self.statistics, *self.weights)
+        return [
+            *(peak.score for peak in self.peaks),
+            *(x for own in intakes for x in (*own.terms, own.where) if x),
+        ]
+
+    @property
+    def constants(self) -> list[Node]:
+        return [node for peak in self.peaks for decay in peak.decays for node in (decay.of_gap, decay.rate)]
+
+
+def weighing_of(chained: Chained, packed: tuple[DType | None, ...] | None = None) -> Weighing:
+    """With `packed`, the quick form. It has the dtype that packing rounds each product's weights to."""
+    weights = {own.weight.node: own.weight for own in chained.rescaled}
+    peaks = dict.fromkeys(own.peak for own in chained.rescaled)
+
+    def shown(root: Node) -> Node:
+        node = assuming(chained.tests, [root], weights)[root]
+        return node if packed is None else _with_quick_divisions(chained, node, weights)
+
+    def intake(fold: Fold, *terms: Node) -> Intake:
+        own, where = chained.rescaling(fold), shown(fold.where or TRUE)
+        return Intake(fold, terms, None if where is TRUE else where, own.weight.node if own else None)
+
+    def peak(fold: Fold) -> Peak:
+        own = dict.fromkeys(each.weight for each in chained.rescaled if each.peak is fold)
+        score = shown(fold.args[0])
+        decays = tuple(Decay(weight.node, weight.of(gap(score.dtype)), weight.rate) for weight in own)
+        return Peak(fold, score, decays, packed is not None and not any(_biases(score)))
+
+    seconds = zip(chained.seconds, packed or [None] * len(chained.seconds), strict=True)
+    return Weighing(
+        tuple(map(peak, peaks)),
+        tuple(intake(fold, *map(shown, fold.args)) for fold in chained.statistics if fold not in peaks),
+        tuple(intake(own.folds[0], _unrounded(shown(own.pairs[0][0].value), to)) for own, to in seconds),
+    )
+
+
+def _biases(score: Node) -> Iterator[Node]:
+    """What may put a huge number in a score's place, as a mask that is added does."""
+    below = walk([score], lambda node: isinstance(node, Field))
+    return (n for n in below if isinstance(n, Read) or is_call(n, "where", "add", "subtract", "fma"))
+
+
+def _unrounded(weight: Node, to: DType | None) -> Node:
+    if isinstance(weight, Cast) and weight.to is to and weight.value.dtype is FLOAT32:
+        return weight.value
+    if is_call(weight, "where") and is_zero(weight.children[2]):
+        keep, value, zero = weight.children
+        return apply("where", weight.dtype, keep, _unrounded(value, to), zero)
+    return weight
+
+
+def _with_quick_divisions(chained: Chained, root: Node, whole: dict[Node, Exponential]) -> Node:
+    """A divisor that a row's pairs share is inverted once, and no pair takes a branch."""
+
+    def change(_: Node, node: Node) -> Node:
+        if not (is_call(node, "divide") and node.dtype is FLOAT32):
+            return node
+        dividend, divisor = node.children
+        is_power = isinstance(divisor, Const) and abs(math.frexp(divisor.value)[0]) == 0.5
+        if (
+            is_power
+            or dividend.axes.isdisjoint(chained.columns)
+            or not divisor.axes.isdisjoint(chained.columns)
+        ):
+            return node
+        reciprocal = apply("divide", FLOAT32, constant(1, FLOAT32), divisor)
+        least = apply("least_corrected", FLOAT32, divisor, reciprocal)
+        return apply("divide_or_doubt", FLOAT32, dividend, divisor, reciprocal, least, IS_EXACT)
+
+    return rewrite([root], change, lambda node: node in whole or isinstance(node, Read | Field))[root]

@@ -1,0 +1,303 @@
+"""Tries some results as a sweep: one kernel in which a product feeds a product, a tile of columns at a time.
+
+    s = dot(q, k, over=d)                                   the first product, for rows i and columns j
+    y = dot(bfloat16(exp(s - max(s, over=j))), v, over=j)   the second, for rows i and outputs e
+
+Between the two there may be any pointwise maths, and a maximum that the sums can be repaired for. Any other
+reduction that the terms wait for is stored first.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeGuard
+
+from kgen.dtypes import FLOAT32, FLOAT64, DType
+from kgen.ir.exponentials import is_positive_constant, repairable
+from kgen.ir.nodes import Apply, At, Cast, Node, Reduce, RowOp, is_call, is_zero, walk
+from kgen.ir.program import Program
+from kgen.passes.costs import Costs
+from kgen.passes.forms import Axes, Form, Result
+from kgen.passes.placement import Placement
+
+# The smallest tiles have this many lines of the first products' factors, beside this many other bytes.
+_LEAST_LINES, _OTHER_BYTES = 96, 32 * 1024
+# Outputs beyond this many take the first products again. Beyond this depth, tiles are small.
+_WIDEST, _ROOMY_DEPTH = 256, 256
+# A sweep's products take this many times as long as plain ones: usually, in small tiles, and without a GPU's
+# fast tensor cores.
+_SLOWER, _SLOWER_IF_DEEP, _SLOWER_IF_WIDE = 1.15, 1.6, 50
+# A stored score is written and read again, and so is a weight that waits for a reduction of its row.
+_PASSES, _PASSES_WITH_STATISTICS = 1, 3
+_SMOOTH = (
+    "add",
+    "subtract",
+    "multiply",
+    "divide",
+    "fma",
+    "negative",
+    "where",
+    "minimum",
+    "maximum",
+    "exp",
+    "exp2",
+)
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The axes of a second product."""
+
+    rows: Axes
+    columns: Axes
+    outputs: Axes
+    # Those of the rows and of the batch.
+    kept: Axes
+
+
+def sweep_for(
+    costs: Costs, stored: Mapping[Node, DType], results: Sequence[Result], least: float
+) -> "Sweeping | None":
+    own = {result.value for result in results if result.name is None}
+    below = _pointwise_below([result.value for result in results], lambda n: n in stored and n not in own)
+    for roles in filter(None, (roles_of(costs, stored, node) for node in below)):
+        shapes = {costs.shapes.spanning(result.axes) for result in results}
+        if shapes - {roles.kept} == {roles.kept | roles.outputs}:
+            sweep = Sweeping(costs, stored, results, least, roles)
+            if sweep.is_possible and sweep.firsts and sweep.seconds and not sweep.hindrance:
+                return sweep
+    return None
+
+
+def roles_of(costs: Costs, stored: Mapping[Node, DType], node: Node) -> Roles | None:
+    """If it is a product, one of whose factors is made from a product pointwise."""
+    if not (_is_product(node) and costs.target.tuned and not costs.target.is_cpu and costs.size(node.axes)):
+        return None
+    spanning, least = costs.shapes.spanning, costs.target.product_depth
+    columns = spanning(node.over)
+    for weight, value in (node.args, node.args[::-1]):
+        outputs = spanning(node.axes - weight.axes - (node.where or weight).axes)
+        found = (_sides(n, columns) for n in _pointwise_below([weight], stored.__contains__))
+        rows = [spanning(node.axes - value.axes - sides[1].axes) for sides in found if sides]
+        if rows and min(costs.size(outputs), costs.size(columns)) >= least:
+            return Roles(max(rows, key=costs.size), columns, outputs, spanning(node.axes) - outputs)
+    return None
+
+
+def _is_product(node: Node) -> TypeGuard[Reduce]:
+    return isinstance(node, Reduce) and node.how == "dot" and node.dtype in (FLOAT32, FLOAT64)
+
+
+def _sides(node: Node, columns: Axes) -> tuple[Node, Node] | None:
+    """Of a first product: the factor that stays the same along the columns, and the one that does not."""
+    if not _is_product(node) or node.where or not columns.isdisjoint(node.over):
+        return None
+    held, moving = sorted(node.args, key=lambda factor: bool(factor.axes & columns))
+    return (held, moving) if moving.axes & columns and not held.axes & columns else None
+
+
+def _pointwise_below(roots: Sequence[Node], is_leaf: Callable[[Node], bool]) -> list[Node]:
+    below = walk(roots, lambda node: is_leaf(node) or not isinstance(node, Apply | Cast))
+    return [node for node in below if not is_leaf(node)]
+
+
+class Sweeping(Placement):
+    def __init__(
+        self,
+        costs: Costs,
+        stored: Mapping[Node, DType],
+        results: Sequence[Result],
+        least: float,
+        roles: Roles,
+    ) -> None:
+        self.roles = roles
+        # Each product's factors: the one along the rows, and then the other.
+        self.firsts: dict[Reduce, tuple[Node, Node]] = {}
+        self.seconds: dict[Reduce, tuple[Node, Node]] = {}
+        self.statistics: list[Reduce] = []
+        # The reductions of the row that some term waits for, and that no sum can be repaired for.
+        self.awaited: list[Node] = []
+        super().__init__(costs, stored, results, Form(roles.kept | roles.outputs, roles.columns), least)
+
+    def _is_leaf(self, node: Node) -> bool:
+        return node in self.wanted or super()._is_leaf(node)
+
+    def _place(self) -> None:
+        while more := dict.fromkeys(self._misplaced()):
+            self.wanted |= {
+                n: None if isinstance(n, RowOp) else self.costs.widths.holders(n)[0] for n in more
+            }
+        self.reads = {
+            node for node in walk(self.values, self._is_leaf) if self._is_leaf(node) and not node.uniform
+        }
+        self.rows = [*self.firsts, *self.seconds, *self.statistics]
+        self._work = self._fused_cycles if self.seconds else 0
+
+    def _misplaced(self) -> Iterator[Node]:
+        """Sorts the reductions into their parts, and gives the values that have none."""
+        roles, spanning = self.roles, self.spanning
+        self.firsts, self.seconds, self.statistics = {}, {}, []
+        folds = self._rows_in(self.values)
+        for node in folds:
+            is_along = isinstance(node, Reduce) and spanning(node.over) == roles.columns
+            if (
+                isinstance(node, Reduce)
+                and is_along
+                and spanning(node.axes) <= roles.kept
+                and not node.gives_index
+            ):
+                self.statistics.append(node)
+                folds += [peak for peak in self._peak_of(node) if peak not in folds]
+            elif _is_product(node) and is_along and (sides := self._as_second(node)):
+                self.seconds[node] = sides
+                folds += [peak for peak in self._peak_of(node) if peak not in folds]
+            else:
+                yield node
+        terms = [child for node in self.statistics for child in node.children]
+        terms += [x for node, sides in self.seconds.items() for x in (sides[0], node.where) if x]
+        for fold in (*self.statistics, *self.seconds):
+            late = (n for n in self._rows_in(fold.children) if spanning(n.over) == roles.columns)
+            self.awaited += (awaited := [node for node in late if node not in self._peak_of(fold)])
+            yield from awaited
+        for node in self._rows_in(terms):
+            sides = _sides(node, roles.columns)
+            if _is_product(node) and sides and self._is_first(node, sides[1]):
+                self.firsts[node] = sides
+            elif node not in self.statistics:
+                yield node
+        factors = [
+            *(x for sides in self.firsts.values() for x in sides),
+            *(s[1] for s in self.seconds.values()),
+        ]
+        moved = [
+            node for node in _pointwise_below([*self.values, *terms], self._is_leaf) if isinstance(node, At)
+        ]
+        inside = walk([*factors, *moved], lambda node: self._is_leaf(node) or isinstance(node, RowOp))
+        yield from (node for node in inside if isinstance(node, RowOp) and not self._is_leaf(node))
+        yield from filter(self._is_worth_copying, self._streamed)
+
+    def _rows_in(self, roots: Sequence[Node]) -> list[RowOp]:
+        return [node for node in _pointwise_below(roots, self._is_leaf) if isinstance(node, RowOp)]
+
+    def _peak_of(self, total: Reduce) -> list[RowOp]:
+        """The maximum that a sum can be repaired for, if there is one."""
+        late = [n for n in self._rows_in(total.children) if self.spanning(n.over) == self.roles.columns]
+        if total.how not in ("sum", "dot") or (total.where and {*late} & {*self._rows_in([total.where])}):
+            return []
+        weight = repairable(total.args, late, lambda node: is_positive_constant(node, self.costs.scalars))
+        peak = weight and weight.reference
+        if not (weight and isinstance(peak, Reduce)):
+            return []
+        return [peak] * ((peak.how, peak.args, peak.where) == ("max", (weight.score,), None))
+
+    def _as_second(self, node: Reduce) -> tuple[Node, Node] | None:
+        roles = self.roles
+        weight, value = sorted(node.args, key=lambda factor: bool(factor.axes & roles.outputs))
+        fits = self.spanning(node.axes) == self.form.parallel and value.axes.isdisjoint(roles.rows)
+        return (
+            (weight, value)
+            if fits and roles.outputs.isdisjoint(weight.axes | (node.where or weight).axes)
+            else None
+        )
+
+    def _is_first(self, node: Reduce, moving: Node) -> bool:
+        roles = self.roles
+        is_inside = self.spanning(node.axes) <= roles.kept | roles.columns
+        return is_inside and moving.axes.isdisjoint(roles.rows) and self.costs.size(node.over) > 1
+
+    @property
+    def _streamed(self) -> list[Node]:
+        """The factors that each tile of rows loads again."""
+        return [sides[1] for sides in (*self.firsts.values(), *self.seconds.values())]
+
+    def _is_copy(self, factor: Node) -> bool:
+        while not self._is_leaf(factor):
+            if isinstance(factor, At) and (not isinstance(factor.outside, Node) or is_zero(factor.outside)):
+                factor = factor.value
+            elif is_call(factor, "where") and is_zero(factor.children[2]):
+                factor = factor.children[1]
+            else:
+                return False
+        return True
+
+    def _is_narrow(self, factor: Node) -> bool:
+        return self.costs.widths.holders(factor)[0].size == 2
+
+    def _is_worth_copying(self, factor: Node) -> bool:
+        """Stored first, it is worked out once, and the copy engine can take it."""
+        is_reused = self.costs.size(self.roles.rows) > 2 * self.costs.target.sweep_rows
+        return (
+            is_reused
+            and not self.costs.target.is_cpu
+            and self._is_narrow(factor)
+            and not self._is_copy(factor)
+        )
+
+    @cached_property
+    def _pairs(self) -> int:
+        return self.costs.size(self.roles.kept | self.roles.columns)
+
+    @cached_property
+    def _depth(self) -> int:
+        return sum(self.costs.size(node.over) for node in self.firsts)
+
+    def _multiplying(self, products: Mapping[Reduce, tuple[Node, Node]]) -> float:
+        costs = self.costs
+        return sum(
+            costs.multiplying(
+                costs.size(node.axes | {*node.over}), sum(not self._is_narrow(x) for x in sides)
+            )
+            for node, sides in products.items()
+        )
+
+    @cached_property
+    def _fused_cycles(self) -> float:
+        target, repeats = self.costs.target, -(-self.costs.size(self.roles.outputs) // _WIDEST)
+        is_narrow = all(map(self._is_narrow, self._streamed))
+        is_double = any(node.dtype is FLOAT64 for node in (*self.firsts, *self.seconds))
+        has_cores = (
+            {*target.engines} != {"lanes"} and not is_double and (is_narrow or target.fast_tensor_cores)
+        )
+        slower = _SLOWER_IF_DEEP if self._depth > _ROOMY_DEPTH else _SLOWER
+        work = self._multiplying(self.firsts) * repeats + self._multiplying(self.seconds)
+        return work * (slower if has_cores or target.is_cpu else _SLOWER_IF_WIDE)
+
+    @cached_property
+    def hindrance(self) -> str | None:
+        """Why it is better to store the first product."""
+        costs, target = self.costs, self.costs.target
+        is_narrow = all(self._is_narrow(x) for sides in self.firsts.values() for x in sides)
+        most = (target.block_shared_bytes - _OTHER_BYTES) // (_LEAST_LINES * (2 if is_narrow else 6))
+        if self._depth > (most := max(most, _ROOMY_DEPTH)):
+            return f"its {self._depth:,} terms are more than the {most:,} that a tile can hold whole"
+        size = self._pairs * sum(node.dtype.size for node in self.firsts)
+        if size > target.stored_scores_bytes:
+            return None
+        if self._pairs * self._depth < target.small_points:
+            return "the call is so small that simpler kernels are as quick"
+        is_copied = all(self._is_narrow(x) and self._is_copy(x) for x in self._streamed) and not target.is_cpu
+        if costs.size(self.roles.rows) < target.product_side and not is_copied:
+            return "it has too few rows to fill a tile, and is small beside its factors"
+        passes = _PASSES_WITH_STATISTICS if self.statistics else _PASSES
+        # Small tiles are slow to start too, which is about what a launch saves.
+        launch = target.launch_cycles * (self._depth <= _ROOMY_DEPTH)
+        apart = self._multiplying(self.firsts | self.seconds) + passes * (costs.moving(size) + launch)
+        return None if self._fused_cycles <= apart else "one kernel for both is estimated to take longer"
+
+
+def is_repeatable(program: Program, product: Node) -> bool:
+    """Whether two kernels may each work a first product out, though they may round it differently.
+
+    That would show where it meets a reduction of itself in a comparison, or at the edge of a domain.
+    """
+    uses, pointwise, reduced = {product}, {product}, set[Node]()
+    for node in (node for node in program.nodes if uses.intersection(node.children)):
+        uses.add(node)
+        if isinstance(node, RowOp) or reduced.intersection(node.children):
+            reduced.add(node)
+        if not isinstance(node, RowOp) and pointwise.intersection(node.children):
+            pointwise.add(node)
+            is_smooth = is_call(node, *_SMOOTH) or (isinstance(node, Cast) and node.to.is_float)
+            if node in reduced and not is_smooth:
+                return False
+    return True

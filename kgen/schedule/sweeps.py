@@ -1,0 +1,292 @@
+"""Composes a sweep's kernel: staging, the first products, weighing, the second products, and the stores."""
+
+from dataclasses import dataclass, replace
+
+from kgen.dtypes import UINT32, DType
+from kgen.formulas import gcd
+from kgen.ir.nodes import walk
+from kgen.lower.limits import Limits, flat_limits_of
+from kgen.lower.nest import Buffer, Field, Fold, Nest, Read, Store
+from kgen.lower.products import Product
+from kgen.lower.splits import PART
+from kgen.lower.sweeps import Chained, find_chained, split_columns, with_bare_quotients, with_nan_rows
+from kgen.lower.weighing import IS_EXACT, Weighing, weighing_of
+from kgen.schedule.contract import ENGINES, LOADINGS
+from kgen.target import Engine
+from kgen.tile.factors import operand_of
+from kgen.tile.job import Job, Step, ceil_div
+from kgen.tile.kernel import COUNTERS, Moves, Needs, Tiling
+from kgen.tile.masks import growth
+from kgen.tile.methods import Method, Total
+from kgen.tile.operands import PIECE, Operand, TensorMap, arrivals
+from kgen.tile.packing import Packing
+from kgen.tile.shared import Member, Named, total_bytes
+from kgen.tile.sweeps import Feed, SweepOption, best_sweep
+from kgen.tile.walks import Int, Walk
+
+# Blocks that share rows make this many waves, unless they nearly fill one.
+_WAVES, _NEARLY_FULL = 4, 0.85
+# Enough matrices for their shallowest tiles to even out the blocks' times, and few enough for the cache.
+_BAND = 8
+
+
+@dataclass(frozen=True)
+class StagedFactor:
+    operand: Operand
+    # HELD, FIRST or SECOND.
+    group: str
+    # Its tile's rows, columns or outputs, and its depth with the walk that numbers that.
+    side: int
+    depth: int
+    terms: Walk
+
+
+@dataclass(frozen=True)
+class Link:
+    """One product of a sweep."""
+
+    total: Total
+    # With tensor cores: how they take it, and the tiles of its staged factors.
+    method: Method | None
+    tiles: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class SweepTiles(Tiling):
+    """A block holds some rows, and takes their columns a step at a time through both kinds of product."""
+
+    engine: Engine
+    # Rows, columns and outputs.
+    tile: tuple[int, int, int]
+    warps: int
+    loaders: int
+    # What a thread that multiplies keeps, and one that loads, if they differ.
+    registers: tuple[int, int] | None
+    stages: int
+    shared: tuple[Member, ...]
+    staged: tuple[StagedFactor, ...]
+    firsts: tuple[Link, ...]
+    seconds: tuple[Link, ...]
+    statistics: tuple[Fold, ...]
+    # On tensor cores, and in each lane's own arithmetic. With both, the second is for sums in doubt.
+    quick: Weighing | None
+    plain: Weighing | None
+    # The columns that count for each row, and whether that differs from row to row.
+    limits: Limits
+    by_rows: bool
+    batch: Walk
+    rows: Walk
+    columns: Walk
+    outputs: Walk
+    # A lane's neighbouring outputs, as they are stored.
+    pairs: Walk
+    # Along the rows and along the outputs, and the blocks that share each tile's columns.
+    tiles: tuple[Int, Int]
+    parts: Int | None
+    # The deepest tiles go first, in bands of this many matrices.
+    band: int | None
+    # With warpgroups, this many blocks stay resident. They may draw their tiles from a counter.
+    blocks: Int | None
+    draws: bool
+    takes_turns: bool
+
+    @property
+    def down(self) -> int:
+        """A warp's pieces of 16 rows."""
+        return self.tile[0] // self.warps // PIECE[0]
+
+    def group(self, name: str) -> list[StagedFactor]:
+        return [own for own in self.staged if own.group == name]
+
+    def arrivals(self, name: str) -> int:
+        return arrivals([own.operand for own in self.group(name)], self.loaders)
+
+    def mapped_bytes(self, name: str) -> int:
+        """What the copy engine puts in a stage."""
+        return sum(
+            own.side * own.depth * own.operand.stored.size for own in self.group(name) if own.operand.box
+        )
+
+    def tile_sides(self) -> list[tuple[tuple[str, ...], int]]:
+        matrices = [((loop,), 1) for loop in self.batch.loops if loop != PART]
+        return [(self.rows.loops, self.tile[0]), (self.outputs.loops, self.tile[2]), *matrices]
+
+    def moves(self) -> Moves | None:
+        return (
+            Moves(True, True, {COUNTERS: (1, 1)} if self.draws else {}, skips=True) if self.limits else None
+        )
+
+    def needs(self) -> Needs:
+        weighings = [own for own in (self.quick, self.plain) if own]
+        operands = [own.operand for own in self.staged]
+        return Needs(
+            shared_bytes=total_bytes(self.shared),
+            starts_early=self.engine == "warpgroups",
+            mapped=tuple(operand for operand in operands if operand.box),
+            factors=(
+                *(node for own in weighings for node in (*own.nodes, *own.constants)),
+                *(operand.value for operand in operands),
+                *(link.total.factors[1] for link in self.seconds),
+                *self.limits.nodes,
+                *self.limits.unsolved,
+            ),
+        )
+
+
+def plan_sweep(job: Job, tag: str) -> tuple[Step, list[Nest]]:
+    """Its launch, and the nests that merge the parts of its rows if it leaves any."""
+    job = job.with_nest(with_bare_quotients(with_nan_rows(job.nest, job.scalars)))
+    chained = find_chained(job.nest, job.scalars)
+    option = best_sweep(job, chained)
+    limits = flat_limits_of(chained.tests, chained.columns, job.nest, job.ranges)
+    parts = _parts(option, limits)
+    nest, *rest = split_columns(chained, parts, tag) if parts > 1 else [job.nest]
+    return _launch(job.with_nest(nest), option, limits, parts), rest
+
+
+def _parts(option: SweepOption, limits: Limits) -> int:
+    """How many blocks share each row, so that few rows still fill the GPU."""
+    multiplying, (down, across) = option.multiplying, option.tile_counts
+    target, chained, (batch, rows, columns, outputs) = (
+        multiplying.job.target,
+        multiplying.chained,
+        multiplying.lengths,
+    )
+    tiles, slots = batch * down * across, target.multiprocessors * option.resident
+    is_uneven = any(isinstance(node, Read) for node in walk(limits.nodes))
+    wanted = slots // tiles
+    if not option.by_warpgroups and (is_uneven or wanted * tiles < _NEARLY_FULL * slots):
+        wanted = ceil_div(_WAVES * slots, tiles) if rows <= option.rows else wanted
+    each = sum(second.totals[0].dtype.size for second in chained.seconds) * outputs
+    each += sum(slot.dtype.size for fold in chained.statistics for slot in fold.reducer.fields)
+    most = min(
+        columns // (max(option.columns, PIECE[1]) * target.sweep_steps),
+        target.partial_state_bytes // (batch * rows * each),
+    )
+    return max(min(wanted, most), 1)
+
+
+def _launch(job: Job, option: SweepOption, limits: Limits, parts: int) -> Step:
+    multiplying, (down, across) = option.multiplying, option.tile_counts
+    chained, target = multiplying.chained, job.target
+    batch, rows, columns, outputs = multiplying.lengths
+    tiles = parts * batch * down * across
+    job = replace(
+        job, counts=(tiles, rows + option.rows, columns + 2 * option.columns, outputs + option.width)
+    )
+    walks = {
+        loops: job.walk(loops, label)
+        for loops, label in (
+            (chained.rows, "rows"),
+            (chained.columns, "columns"),
+            (chained.outputs, "outputs"),
+        )
+    }
+    staged = [_staged(job, option, feed, walks) for feed in option.feeds]
+    firsts, seconds = (
+        tuple(_link(option, own) for own in each) for each in (chained.firsts, chained.seconds)
+    )
+    quick = weighing_of(chained, tuple(map(_packed_as, seconds))) if staged else None
+    by_rows = any(node.axes & {*chained.rows} for node in limits.nodes)
+    draws = (
+        option.by_warpgroups and any(node.axes for node in limits.nodes) and tiles > target.multiprocessors
+    )
+    blocks = min(tiles, target.multiprocessors, target.max_blocks) if option.by_warpgroups else tiles
+    tiling = SweepTiles(
+        engine=multiplying.engine,
+        tile=(option.rows, option.columns, option.width),
+        warps=option.warps,
+        loaders=option.loaders,
+        registers=option.register_shares,
+        stages=option.stages,
+        shared=tuple(sorted(option.members(option.stages), key=lambda member: -gcd(member.bytes_each, 1024))),
+        staged=tuple(own for own, _ in staged),
+        firsts=firsts,
+        seconds=seconds,
+        statistics=chained.statistics,
+        quick=quick,
+        plain=weighing_of(chained) if not quick or _may_doubt(chained, quick, multiplying.methods) else None,
+        limits=limits,
+        by_rows=by_rows,
+        batch=job.walk((PART,) * (parts > 1) + chained.batch, "batches"),
+        rows=walks[chained.rows],
+        columns=walks[chained.columns],
+        outputs=walks[chained.outputs],
+        pairs=_pairs(job, chained),
+        tiles=(job.arg("row_tiles", down), job.number("output_tiles", across)),
+        parts=job.arg("parts", parts) if parts > 1 else None,
+        band=_BAND if by_rows and growth(limits.stop) > growth(limits.start) else None,
+        blocks=job.arg("blocks", blocks) if option.by_warpgroups else None,
+        draws=draws,
+        takes_turns=target.takes_turns and bool(option.register_shares),
+    )
+    launches = job.launches(
+        tiling,
+        blocks=blocks,
+        threads=option.threads,
+        reason=_reason(tiling, chained, parts),
+        resident=int(option.by_warpgroups),
+        workspace=(Buffer(COUNTERS, UINT32),) * draws,
+    )
+    maps = tuple(found for _, found in staged if found)
+    return [replace(launch, maps=maps) for launch in launches], {COUNTERS: UINT32.size} if draws else {}
+
+
+def _may_doubt(chained: Chained, quick: Weighing, methods: tuple[Method, ...]) -> bool:
+    """Whether a sum from tensor cores can be wrong, by an infinity beside a mask or by a shortcut's range."""
+    is_masked = bool(chained.tests) or any(own.where for own in quick.weights)
+    has_parts = any(method.products > 1 for method in methods)
+    return is_masked or has_parts or bool(quick.peaks) or IS_EXACT in walk(quick.nodes)
+
+
+def _packed_as(second: Link) -> DType | None:
+    return second.method.stored[0] if second.method and second.method.parts[0] == 1 else None
+
+
+def _link(option: SweepOption, product: Product) -> Link:
+    multiplying, (a, b) = option.multiplying, product.pairs[0]
+    feeds = (multiplying.feeds.get((product, side)) for side in range(2))
+    total = Total(product.totals[0], (a.value, b.value), product.folds[0].where)
+    return Link(total, dict(multiplying.products).get(product), tuple(feed.name for feed in feeds if feed))
+
+
+def _staged(
+    job: Job, option: SweepOption, feed: Feed, walks: dict[tuple[str, ...], Walk]
+) -> tuple[StagedFactor, TensorMap | None]:
+    source, (side, depth) = replace(feed.source, job=job), option.shape_of(feed)
+    terms = depth.value if isinstance(depth, Named) else depth
+    operand = operand_of(source, feed.name, (side.value, terms), option.loaders, walks[source.factor.free])
+    loops = source.product.depth
+    staged = StagedFactor(
+        operand, feed.group, side.value, terms, walks.get(loops) or job.walk(loops, "terms")
+    )
+    return staged, replace(source.tensor_map, box=operand.box) if source.tensor_map and operand.box else None
+
+
+def _pairs(job: Job, chained: Chained) -> Walk:
+    """Tensor cores give a lane two neighbouring outputs, which one instruction can store."""
+    if not chained.outputs:
+        return job.walk((), "")
+    stores = [s for s in job.nest.stores if isinstance(s, Store) and s.at.axes & {*chained.outputs}]
+    below = walk(stores, lambda node: isinstance(node, Field))
+    accesses = tuple(
+        node for node in below if isinstance(node, Read | Store) and chained.outputs[-1] in node.axes
+    )
+    vector = gcd(job.nest.extents[chained.outputs[-1]], 2)
+    return Packing(job, job.nest.parallel, chained.outputs[-1], (), accesses, vector).lane_walk(1)
+
+
+def _reason(tiling: SweepTiles, chained: Chained, parts: int) -> str:
+    rows, columns, outputs = tiling.tile
+    ways = " and ".join(dict.fromkeys(LOADINGS[own.operand.loading] for own in tiling.staged))
+    is_split = any(link.method and link.method.products > 1 for link in (*tiling.firsts, *tiling.seconds))
+    return (
+        f"One product feeds the next, so its results stay in registers. {ENGINES[tiling.engine]} takes "
+        f"{rows} rows through {columns} columns at a step, into {outputs} outputs"
+        + (f", loaded through {ways}." if ways else ", straight from memory.")
+        + " Wide factors are split into bfloat16 parts." * is_split
+        + " The sums are rescaled as their row's maximum grows." * bool(chained.rescaled)
+        + " Steps that the mask leaves out are skipped." * bool(tiling.limits)
+        + " Part of the mask is tested in every step." * bool(tiling.limits.unsolved)
+        + f" {parts} blocks share each row." * (parts > 1)
+    )

@@ -1,0 +1,268 @@
+"""The tilings of a sweep, with their threads, registers and shared memory."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from kgen.dtypes import FLOAT32
+from kgen.lower.products import Product
+from kgen.lower.sweeps import Chained
+from kgen.target import REGISTERS, Engine
+from kgen.tile.engines import RESERVED_BYTES, WARPGROUP_ROWS, asked_side
+from kgen.tile.factors import Source
+from kgen.tile.job import Job, ceil_div
+from kgen.tile.methods import Method, methods
+from kgen.tile.operands import PIECE
+from kgen.tile.shared import Member, Named, barriers, numbered, swizzled_tiles, total_bytes
+from kgen.tile.walks import WARP, WARPGROUP
+
+# The factors that a tile holds throughout, and those that pass through it for each kind of product.
+HELD, FIRST, SECOND = "lhs", "rhs", "next_rhs"
+# The terms of one matrix instruction, and the most outputs that a lane has registers for.
+_INSTRUCTION_DEPTH, _WIDEST = 16, 256
+_MOST_BOX_LINES = 256
+# The registers that sums and weights may take, of about 240.
+_MOST_SUM_REGISTERS = 176
+# The rows of a tile and the warps that share them.
+_WARPGROUP_ROWS = (128, 8), (64, 4)
+_WARP_ROWS = (128, 4), (128, 8), (64, 4), (32, 2), (16, 1)
+_LANE_ROWS = 64, 4
+# The fixed work of a step, and of a tile, as so many more columns. Loading a column costs so many more rows.
+_STEP_COLUMNS, _TILE_COLUMNS, _LOADING_ROWS = 24, 128, 16
+# With one stage nothing is loaded ahead. With too few warps, time grows as this power of the shortfall.
+_UNBUFFERED, _THIN = 1.3, 0.6
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One factor, and its tile in shared memory."""
+
+    source: Source
+    # HELD, FIRST or SECOND, and then a name of its own.
+    group: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Multiplying:
+    """How one engine takes all of a sweep's products."""
+
+    job: Job
+    chained: Chained
+    engine: Engine
+    # For the first products, and then the second. Lanes have none.
+    methods: tuple[Method, ...]
+
+    @property
+    def products(self) -> list[tuple[Product, Method]]:
+        return [*zip((*self.chained.firsts, *self.chained.seconds), self.methods, strict=False)]
+
+    @cached_property
+    def lengths(self) -> tuple[int, ...]:
+        """The batch, the rows, the columns and the outputs."""
+        chained = self.chained
+        return tuple(
+            map(self.job.nest.points, (chained.batch, chained.rows, chained.columns, chained.outputs))
+        )
+
+    @cached_property
+    def feeds(self) -> dict[tuple[Product, int], Feed]:
+        """For each side of each product that is staged. Products with a common factor share its tile."""
+        found: dict[object, Feed] = {}
+        feeds = {}
+        for product, method in self.products:
+            groups = {0: HELD, 1: FIRST} if product in self.chained.firsts else {1: SECOND}
+            for side, group in groups.items():
+                source = self._source(product, method, side)
+                name = numbered(group, sum(feed.group == group for feed in found.values()))
+                key = group, source.factor, source.stored, source.parts
+                feeds[product, side] = found.setdefault(key, Feed(source, group, name))
+        return feeds
+
+    def _source(self, product: Product, method: Method, side: int) -> Source:
+        factor = product.pairs[0][side]
+        is_gathered = factor.lead and factor.lead.gather and not factor.is_picked
+        lines = self.job.nest.points(product.depth) if product in self.chained.firsts else 0
+        is_too_deep = factor.contiguous in factor.free and lines > _MOST_BOX_LINES
+        maps = self.engine == "warpgroups" and bool(factor.free) and not (is_gathered or is_too_deep)
+        source = Source(self.job, product, factor, side, method.stored[side], method.parts[side], None, maps)
+        return replace(source, maps=False) if source.windows else source
+
+    def depth_of(self, product: Product) -> int:
+        """A first product's, which a tile holds whole."""
+        return int(ceil_div(self.job.nest.points(product.depth), _INSTRUCTION_DEPTH)) * _INSTRUCTION_DEPTH
+
+
+@dataclass(frozen=True)
+class SweepOption:
+    multiplying: Multiplying
+    rows: int
+    columns: int
+    # The outputs of a tile.
+    width: int
+    warps: int
+
+    @property
+    def by_warpgroups(self) -> bool:
+        return self.multiplying.engine == "warpgroups"
+
+    @property
+    def feeds(self) -> list[Feed]:
+        return list({feed.name: feed for feed in self.multiplying.feeds.values()}.values())
+
+    def shape_of(self, feed: Feed) -> tuple[Named, Named | int]:
+        """The side of its tile, and the depth."""
+        columns = Named("COLUMNS", self.columns)
+        if feed.group == SECOND:
+            return Named("OUTPUTS", self.width), columns
+        return Named("ROWS", self.rows) if feed.group == HELD else columns, self.multiplying.depth_of(
+            feed.source.product
+        )
+
+    def members(self, stages: int) -> list[Member]:
+        count, members = Named("STAGES", stages), []
+        for feed in self.feeds:
+            source = feed.source
+            counts = (1 if feed.group == HELD else count, *[source.parts] * (source.parts > 1))
+            members.append(
+                swizzled_tiles(feed.name, source.stored, *self.shape_of(feed), source.depth_major, *counts)
+            )
+        for group in dict.fromkeys(feed.group for feed in self.feeds if self.by_warpgroups):
+            members += [
+                barriers(f"{group}_{word}", 1 if group == HELD else count) for word in ("filled", "emptied")
+            ]
+        if self.by_warpgroups:
+            members += [barriers("turns", 2), Member("tickets", "Tickets", (), (), 24)]
+        return members
+
+    @cached_property
+    def stages(self) -> int:
+        """As many as fit. Without wgmma, they leave room for other blocks if they can."""
+        target = self.multiplying.job.target
+        if not self.feeds:
+            return 1
+        most = min(target.ring_stages, 4 if self.by_warpgroups else 3)
+        room = target.block_shared_bytes // (1 if self.by_warpgroups else max(4 // self.warps, 2))
+        fitting = [n for n in range(1, most + 1) if total_bytes(self.members(n)) <= target.block_shared_bytes]
+        roomy = [n for n in fitting if total_bytes(self.members(n)) + RESERVED_BYTES <= room or n <= 2]
+        return max(roomy, default=0)
+
+    @property
+    def loaders(self) -> int:
+        return WARPGROUP if self.by_warpgroups else self.warps * WARP
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP + self.loaders * self.by_warpgroups
+
+    @property
+    def resident(self) -> int:
+        """The blocks that one multiprocessor runs at once."""
+        room = self.multiplying.job.target.block_shared_bytes + RESERVED_BYTES
+        by_memory = room // (total_bytes(self.members(self.stages)) + RESERVED_BYTES)
+        return 1 if self.by_warpgroups else max(min(by_memory, REGISTERS // (256 * self.threads)), 1)
+
+    @property
+    def register_shares(self) -> tuple[int, int] | None:
+        """What a thread that multiplies keeps, and one that loads, where equal shares would not do."""
+        if not self.by_warpgroups or self.warps * WARP == WARPGROUP:
+            return None
+        return (232, 40) if all(feed.source.loading == "tensor_map" for feed in self.feeds) else (216, 72)
+
+    @property
+    def sum_registers(self) -> int:
+        """With wgmma, one step's weights are multiplied while the next one's scores are."""
+        chained, count = self.multiplying.chained, 0
+        for product, method in self.multiplying.products:
+            if product in chained.firsts:
+                count += self.columns // 2
+            else:
+                count += self.width // 2 * (1 + method.adds_outside)
+                count += self.columns // 4 * (method.parts[0] - (not self.by_warpgroups))
+        return count * self.rows // (self.warps * PIECE[0])
+
+    @property
+    def is_legal(self) -> bool:
+        spare = 16 * (self.register_shares == (216, 72))
+        return self.sum_registers <= _MOST_SUM_REGISTERS - spare and self.stages >= 2 - self.by_warpgroups
+
+    @property
+    def tile_counts(self) -> tuple[int, int]:
+        """Along the rows, and along the outputs."""
+        lengths = self.multiplying.lengths
+        return ceil_div(lengths[1], self.rows), ceil_div(lengths[3], self.width)
+
+    @property
+    def cost(self) -> float:
+        """In proportion to its time, for one matrix."""
+        multiplying, (down, across) = self.multiplying, self.tile_counts
+        depth = sum(
+            method.products
+            * (multiplying.depth_of(product) if product in multiplying.chained.firsts else self.width)
+            for product, method in multiplying.products
+        )
+        columns = (
+            ceil_div(multiplying.lengths[2], self.columns) * (self.columns + _STEP_COLUMNS) + _TILE_COLUMNS
+        )
+        # Without wgmma, each warp loads every column from shared memory for itself.
+        rows = self.rows + _LOADING_ROWS + (0 if self.by_warpgroups else self.warps * PIECE[0] // 2)
+        # A multiprocessor needs two warps for each tensor core, or one if they only wait for memory.
+        thinness = max((8 if multiplying.lengths[1] > PIECE[0] else 4) / (self.warps * self.resident), 1)
+        slower = (_UNBUFFERED if self.stages == 1 else 1) * thinness**_THIN
+        return down * across * rows * columns * depth * slower
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """The tiles that are nearest to the schedule's come first."""
+        job, chained = self.multiplying.job, self.multiplying.chained
+        sides = (chained.rows, self.rows), (chained.columns, self.columns), (chained.outputs, self.width)
+        asked = ((asked_side(job, loops), own) for loops, own in sides)
+        return sum(abs(math.log2(side / own)) for side, own in asked if side), self.cost
+
+
+def best_sweep(job: Job, chained: Chained) -> SweepOption:
+    """Lanes take what tensor cores cannot, straight from memory."""
+    target, rows = job.target, job.nest.points(chained.rows)
+    engines: list[Engine] = ["warpgroups", "warps"]
+    for engine in engines[:: 1 if rows > target.sweep_warp_rows else -1]:
+        multiplying = _multiplying(job, chained, engine)
+        if multiplying and (legal := [option for option in _options(multiplying) if option.is_legal]):
+            return min(legal, key=lambda option: option.rank)
+    lanes = Multiplying(job, chained, "lanes", ())
+    size = sum(second.totals[0].dtype.size for second in chained.seconds)
+    width = next(_widths(lanes.lengths[3], max(2 * _WIDEST // max(size, FLOAT32.size), PIECE[1])))
+    tall, warps = _LANE_ROWS if rows > PIECE[0] else (PIECE[0], 1)
+    return SweepOption(lanes, tall, 4, width, warps)
+
+
+def _multiplying(job: Job, chained: Chained, engine: Engine) -> Multiplying | None:
+    # Even slow tensor cores take a float32's parts sooner than lanes that stage nothing.
+    eager = replace(job, target=replace(job.target, fast_tensor_cores=True))
+    found = [
+        next(
+            (method for method in methods(eager, product) if method.engine == engine and method.swizzled),
+            None,
+        )
+        for product in (*chained.firsts, *chained.seconds)
+    ]
+    is_single = all(own.weight.node.dtype is FLOAT32 for own in chained.rescaled)
+    if not (all(found) and is_single and chained.firsts and chained.seconds):
+        return None
+    return Multiplying(job, chained, engine, tuple(filter(None, found)))
+
+
+def _options(multiplying: Multiplying) -> Iterator[SweepOption]:
+    target = multiplying.job.target
+    for rows, warps in _WARPGROUP_ROWS if multiplying.engine == "warpgroups" else _WARP_ROWS:
+        for columns in (128, 64, 32):
+            if rows <= max(target.sweep_rows, WARPGROUP_ROWS) and columns <= target.sweep_columns:
+                for width in _widths(multiplying.lengths[3], _WIDEST):
+                    yield SweepOption(multiplying, rows, columns, width, warps)
+
+
+def _widths(outputs: int, widest: int) -> Iterator[int]:
+    """Even shares of the outputs, in whole pieces, the widest first."""
+    pieces, most = int(ceil_div(outputs, PIECE[1])), widest // PIECE[1]
+    limits = (limit for limit in (most, most // 2, most // 4, 1) if limit)
+    return iter(dict.fromkeys(ceil_div(pieces, ceil_div(pieces, limit)) * PIECE[1] for limit in limits))

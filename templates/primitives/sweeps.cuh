@@ -1,0 +1,129 @@
+// What lies between a product and the next one, which takes its results from registers.
+
+//: Decay
+// Exponentials against a row's running peak, in base 2. Until the row has a peak, they are taken against 0.
+// If FUSED, one instruction scales a score and shifts it, and all of them are off by the factor `excess`.
+template <bool FUSED>
+struct Decay {
+  float base, rate;
+
+  __device__ Decay(float peak, float rate) : base(peak == -INFINITY ? 0 : peak), rate(rate) {}
+  __device__ float shift() const { return unfused_product(base, rate); }
+  __device__ float of(float score) const { return quick_exp2(FUSED ? fmaf(score, rate, -shift()) : (score - base) * rate); }
+
+  // What brings a sum up to date that was taken against an earlier peak.
+  __device__ float since(float peak) const { return FUSED ? quick_exp2(unfused_product(peak, rate) - shift()) : of(peak); }
+  __device__ float without_excess() const { return quick_exp2(-fmaf(base, rate, -shift())); }
+  // With a larger shift, the excess could take a weight out of range.
+  __device__ bool is_near() const { return !(fabsf(shift()) > 0x1p22f); }
+};
+
+//: row_maximum
+// The largest of a running peak, a lane's scores, and those of the three lanes that share its row.
+template <typename T, int N>
+__device__ inline T row_maximum(T peak, const T (&scores)[N]) {
+  T other = scores[0];
+  #pragma unroll
+  for (int u = 1; u < N; ++u) (u % 2 ? peak : other) = maximum(u % 2 ? peak : other, scores[u]);
+  return combine_in_warp(maximum(peak, other), [](T a, T b) { return maximum(a, b); }, 4);
+}
+
+//: clear_sums
+template <typename Sum, int DOWN, int SUMS>
+__device__ inline void clear_sums(Sum (&sums)[DOWN][SUMS]) {
+  #pragma unroll
+  for (int i = 0; i < DOWN * SUMS; ++i) sums[i / SUMS][i % SUMS] = 0;
+}
+
+//: scale_row
+template <typename Sum, int DOWN, int SUMS, typename Factor>
+__device__ inline void scale_row(Sum (&sums)[DOWN][SUMS], int r, Factor factor) {
+  #pragma unroll
+  for (int u = 0; u < SUMS / 2; ++u) Fragment<2>::at(sums, r, u) *= factor;
+}
+
+//: is_finite_row
+template <int DOWN, int SUMS>
+__device__ inline bool is_finite_row(float (&sums)[DOWN][SUMS], int r) {
+  bool is_finite = true;
+  #pragma unroll
+  for (int u = 0; u < SUMS / 2; ++u) is_finite &= fabsf(Fragment<2>::at(sums, r, u)) < INFINITY;
+  return is_finite;
+}
+
+//: unscale_parts
+// Takes the parts' scale out of their sums, and says whether all of those can be trusted.
+template <int DOWN, int SUMS>
+__device__ inline bool unscale_parts(float (&sums)[DOWN][SUMS], float scale) {
+  bool trusted = true;
+  #pragma unroll
+  for (int i = 0; i < DOWN * SUMS; ++i) trusted &= is_trusted_sum(sums[i / SUMS][i % SUMS] *= scale);
+  return trusted;
+}
+
+//: pack_weights
+// A lane's sums lie just as the next product wants its first factor: two to a word, and four words for 16 terms.
+template <typename T, int DOWN, int STEPS>
+__device__ inline void pack_weights(uint32 (&words)[DOWN][STEPS][4], const float (&weights)[DOWN][STEPS * 8]) {
+  #pragma unroll
+  for (int i = 0; i < DOWN * STEPS * 4; ++i) {
+    const float* const pair = &weights[i / (STEPS * 4)][i % (STEPS * 4) * 2];
+    words[i / (STEPS * 4)][i / 4 % STEPS][i % 4] = T::pair(pair[0], pair[1]);
+  }
+}
+
+//: pack_weight_parts
+// The same as bfloat16 parts that add up to the weights exactly, largest first. The scale keeps each normal.
+template <int PARTS, int DOWN, int STEPS>
+__device__ inline void pack_weight_parts(uint32 (&words)[PARTS][DOWN][STEPS][4], float (&weights)[DOWN][STEPS * 8], float scale) {
+  constexpr int SUMS = STEPS * 8;
+  #pragma unroll
+  for (int i = 0; i < DOWN * SUMS; ++i) weights[i / SUMS][i % SUMS] *= scale;
+  #pragma unroll
+  for (auto& part : words) {
+    pack_weights<bfloat16>(part, weights);
+    #pragma unroll
+    for (int i = 0; i < DOWN * SUMS; ++i) {
+      const uint32 pair = part[i / SUMS][i % SUMS / 8][i % 8 / 2];
+      weights[i / SUMS][i % SUMS] -= __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
+    }
+  }
+}
+
+//: multiply_words_in_warp
+template <int DOWN, int SUMS, int STEPS, typename B>
+__device__ inline void multiply_words_in_warp(float (&sums)[DOWN][SUMS], const uint32 (&words)[DOWN][STEPS][4], B& b) {
+  #pragma unroll
+  for (int step = 0; step < STEPS; ++step) {
+    #pragma unroll
+    for (int across = 0; across < SUMS / 8; ++across) {
+      uint32 columns[4];
+      load_fragment(columns, b, across * 16, step * 16);
+      #pragma unroll
+      for (int i = 0; i < DOWN * 2; ++i) {
+        mma<typename B::Element, typename B::Element>(&sums[i / 2][across * 8 + i % 2 * 4], words[i / 2][step], columns[i % 2], columns[i % 2 + 2]);
+      }
+    }
+  }
+}
+
+//: multiply_words_in_warpgroup
+// Starts the products, and does not wait. Without `add`, they replace the sums.
+template <int SUMS, int STEPS, typename B>
+__device__ inline void multiply_words_in_warpgroup(float (&sums)[1][SUMS], const uint32 (&words)[1][STEPS][4], B& b, bool add = true) {
+  #pragma unroll
+  for (int step = 0; step < STEPS; ++step) {
+    wgmma_from_registers<typename B::Element, B::DEPTH_MAJOR>(sums[0], words[0][step], descriptor(b, 0, step * 16), add || step > 0);
+  }
+}
+
+//: multiply_words_without_wgmma
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+template <int SUMS, int STEPS, typename B>
+__device__ inline void multiply_words_without_wgmma(float (&sums)[1][SUMS], const uint32 (&words)[1][STEPS][4], B& b, bool add = true) {
+  #pragma unroll
+  for (float& sum : sums[0]) sum = add ? sum : 0;
+  multiply_words_in_warp(sums, words, b);
+}
+#define multiply_words_in_warpgroup multiply_words_without_wgmma
+#endif

@@ -25,6 +25,7 @@ from tests.ragged_specs import ragged_specs
 from tests.random_masks import masked_product_specs
 from tests.random_scatters import scatter_specs
 from tests.random_specs import product_specs, specs
+from tests.random_sweeps import sweep_specs
 from tests.spellings import contraction_specs, respelt
 
 ANY_SPEC = (
@@ -34,6 +35,7 @@ ANY_SPEC = (
     | product_specs()
     | contraction_specs()
     | masked_product_specs()
+    | sweep_specs()
 )
 SEEDS = st.integers(0, 1000)
 # On the second, storing is free and the smallest matrices are tiled.

@@ -1,6 +1,7 @@
 """The checker allows a sum of exponentials its freedoms, and no more."""
 
 import math
+from random import Random
 
 import numpy as np
 import pytest
@@ -8,8 +9,12 @@ import pytest
 import kgen
 from kgen.dtypes import DTYPES, convert
 from kgen.verify.check import judge_of
+from kgen.verify.choices import Choices
+from kgen.verify.drawing import Drawer
+from kgen.verify.sweeps import with_hard_rows
 from kgen.verify.values import KINDS, draw_values
 from tests.helpers import formula
+from tests.named_calls import call
 from tests.online_model import FAULTS, Online
 
 FLOATS = ["float32", "float64", "float16", "bfloat16"]
@@ -244,3 +249,31 @@ def test_the_normaliser_of_an_input_may_be_rescaled_but_not_folded(centre, order
     rescaled, folded = (Online(1, 1, folds=folds)(x, True, x.T).total[:, 0] for folds in (False, True))
     assert not judge.fault_in([rescaled])
     assert bool(judge.fault_in([folded])) == bool(centre)
+
+
+def test_a_check_draws_rows_that_try_a_running_maximum():
+    base = call(
+        "attention",
+        query="float32[1, 3, 4]",
+        key="float32[1, 200, 4]",
+        value="float32[1, 200, 2]",
+        mask="bool[200]",
+    )
+    grows = has_gap = hides_nan = 0
+    for seed in range(60):
+        trial = base.trial.filled(lambda _: "positive", seed)
+        _, key, value, mask = with_hard_rows(trial, trial.call(base.op.spec)).inputs.values()
+        assert np.isfinite(key[0, mask]).all() and np.isfinite(value[0, mask]).all()
+        grows += np.median(key[0, 150:]) > 2 * np.median(key[0, :50])
+        has_gap += not mask.reshape(-1, 20).any(1).all()
+        hides_nan += np.isnan(value).any()
+    assert min(grows, has_gap, hides_nan) > 2
+
+
+def test_a_check_draws_several_tiles_and_odd_widths():
+    drawer = Drawer(kgen.ops.attention.spec, Choices(Random(0).randrange))
+    assert (drawer.swept.rows, drawer.swept.columns, drawer.swept.widths) == (("g", "i"), ("j",), ("d", "e"))
+    drawn = [drawer.trial().call(drawer.spec).shapes.sizes for _ in range(150)]
+    assert any(sizes["i"] > 64 and sizes["j"] > 64 for sizes in drawn)
+    assert any(sizes["i"] == 1 < sizes["g"] and sizes["j"] > 256 for sizes in drawn)
+    assert {5, 16, 64} <= {sizes["d"] for sizes in drawn} & {sizes["e"] for sizes in drawn}

@@ -37,6 +37,7 @@ from kgen.verify.offsets import with_offsets
 from kgen.verify.report import Report, describe_failure, write_script
 from kgen.verify.sequences import MOST_POINTS, draw_sequence, first_fault
 from kgen.verify.shrink import shrink
+from kgen.verify.sweeps import with_hard_rows
 from kgen.verify.trial import Trial
 from kgen.verify.values import KINDS, RANDOM_KINDS
 from kgen.verify.views import View
@@ -261,7 +262,8 @@ class Checker:
             if number > first and (number - first) % _CALLS_FOR_EACH_SHAPE == 0:
                 trial = self._neighbour(base, random)
             filled = trial.filled(kinds.__getitem__, random.getrandbits(31), extreme=self.reference is None)
-            yield with_offsets(filled, trial.call(self.spec)), set(kinds.values())
+            call = trial.call(self.spec)
+            yield with_hard_rows(with_offsets(filled, call), call), set(kinds.values())
 
     def _neighbour(self, base: Trial, random: Random) -> Trial:
         """The call with another length along one dimension, if that needs no other kernel."""

@@ -19,16 +19,20 @@ from kgen.lang.shapes import WrongLength
 from kgen.lang.spec import Combine, Parameter, Schedule, Spec
 from kgen.target import Engine
 from kgen.verify.choices import Choices
+from kgen.verify.sweeps import SweptAxes
 from kgen.verify.trial import Trial
 from kgen.verify.views import View
 
 _ATTEMPTS = 40
 _MOST_PRODUCT_POINTS = 2**14
+_MOST_SWEPT_POINTS = 3 * 2**16
 _SHORT = (1, 2, 3, 4, 5, 7, 8, 9, 3, 2, 12, 16, 17)
 # Around the edges of a product's packs and tiles. Most are aligned, as its fastest paths need.
 _PRODUCT_SIDES = (8, 16, 16, 24, 32, 48, 72, 80, 136, 144, 272, 2, 5, 12, 18, 33, 67, 129)
 # Several of a toy's tiles.
 _IMAGE_SIDES = (37, 48, 64, 67, 80, 96)
+# Offsets and windows that span some tiles of a sweep.
+_REACHES = (16, 21, 40, 64, 100, -20)
 _TENSOR_TYPES = (FLOAT16, BFLOAT16, INT8)
 
 # Each keeps every code path, at a hundredth of the size that selects it on a real GPU.
@@ -165,6 +169,10 @@ class Drawer:
         return has_matrix_product(typical_program(self.spec).nodes)
 
     @cached_property
+    def swept(self) -> SweptAxes | None:
+        return SweptAxes.of(typical_program(self.spec))
+
+    @cached_property
     def shifted(self) -> set[str]:
         """The axes that are read at an index which other axes, and no data, make up."""
         ats = (node for node in typical_program(self.spec).nodes if isinstance(node, At))
@@ -191,10 +199,9 @@ class Drawer:
                 if attempt == _ATTEMPTS - 1:
                     raise
                 continue
-            if (
-                math.prod(max(size, 1) for size in call.shapes.sizes.values()) <= 16 * most
-                or attempt == _ATTEMPTS - 1
-            ):
+            sizes = call.shapes.sizes
+            points = self.swept.points(sizes) if self.swept else math.prod(max(n, 1) for n in sizes.values())
+            if points <= 16 * most or attempt == _ATTEMPTS - 1:
                 break
         views = {
             name: draw_view(self.choose, values.ndim, is_input=False)
@@ -261,7 +268,9 @@ class Drawer:
             if isinstance(default, bool):
                 return self.choose.chance(0.5)
             if isinstance(default, int):
-                return self.choose.pick([default, default + 1, 1, 2, 3, 0, -1, 5])
+                return self.choose.pick(
+                    [default, default + 1, 1, 2, 3, 0, -1, 5, *(_REACHES if self.swept else ())]
+                )
             return self.choose.pick([default, default * 3, 0.5, 1.0, 2.0, 0.1, 0.0, -1.5])
 
         if param.choices:
@@ -360,6 +369,8 @@ class Drawer:
 
     def _product_lengths(self, dims: list[Dim], most: int) -> dict[Dim, int]:
         """Each array's last axis gets a side of a tile, or more, while there is room."""
+        if self.swept:
+            return self.swept.lengths(self.choose, dims, min(16 * most, _MOST_SWEPT_POINTS), self.ideal)
         lengths = {dim: self.choose.pick([1, 2, 2, 3]) for dim in dims}
         last = {tensor.axes[-1] for tensor in self.spec.inputs.values() if tensor.axes}
         named = self.choose.sample(dims, len(dims))

@@ -92,11 +92,17 @@ class Evaluator:
 
     def outputs(self) -> list[Array]:
         """Not yet rounded to their dtypes."""
-        with np.errstate(all="ignore"):
-            for node in self.arguments.nodes:
-                self.values[node] = self.typed(self._evaluate(node), node.dtype)
         outputs = self.arguments.program.outputs
-        return [self.grid.to_output(name, self.values[out.value], out.axes) for name, out in outputs.items()]
+        values = self.of([output.value for output in outputs.values()])
+        return [
+            self.grid.to_output(name, x, outputs[name].axes) for name, x in zip(outputs, values, strict=True)
+        ]
+
+    def of(self, roots: Sequence[Node]) -> list[Array]:
+        with np.errstate(all="ignore"):
+            for node in walk(roots, lambda node: node.uniform):
+                self.values[node] = self.typed(self._evaluate(node), node.dtype)
+        return [self.values[root] for root in roots]
 
     def typed(self, value: Array, dtype: DType) -> Array:
         return np.asarray(value, np.float64 if dtype.is_float and not self.native else dtype.numpy)

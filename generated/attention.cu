@@ -442,6 +442,22 @@ __device__ inline Stretch<Index> stretch_of(Span<Index> span, Index part = 0, In
   return {first + before * DEPTH, min(share, steps - before)};
 }
 
+// Zeroes the elements that are not kept, among 16 bytes of shared memory.
+template <typename T, int N>
+__device__ inline void erase(T* shared, const bool (&kept)[N]) {
+  bool any = false, all = true;
+  uint32 words[4] = {};
+  #pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const bool own = kept[i / sizeof(T)];
+    any |= own, all &= own, words[i / 4] |= own ? 0xffu << i % 4 * 8 : 0;
+  }
+  if (all) return;
+  uint4& pack = *reinterpret_cast<uint4*>(shared);
+  const uint4 old = any ? pack : uint4{};
+  pack = {old.x & words[0], old.y & words[1], old.z & words[2], old.w & words[3]};
+}
+
 // One thread draws a number for its block, and each warp takes it. The grid's last draw clears the counter.
 struct Tickets {
   Barrier posted, taken;
@@ -463,6 +479,30 @@ struct Tickets {
     return own;
   }
 };
+
+// A tile's steps in order. In a full one, every column counts for every row.
+template <int COLUMNS, typename Count>
+struct Steps {
+  Count column, end, full_first, full_end;
+
+  __device__ bool exists() const { return column < end; }
+  __device__ bool is_full() const { return (full_first <= column) & (column + COLUMNS <= full_end); }
+  __device__ void advance() { column += COLUMNS; }
+};
+
+// A warp zeroes a tile's terms from `first` on.
+template <int SIDE, typename Tile>
+__device__ inline void erase_terms(Tile& tile, uint32 first) {
+  constexpr uint32 LENGTH = Tile::DEPTH_MAJOR ? Tile::DEPTH : SIDE;
+  #pragma unroll 1
+  for (uint32 item = (Tile::DEPTH_MAJOR ? 0 : first * SIDE) + threadIdx.x % 32 * 8; item < SIDE * Tile::DEPTH; item += 32 * 8) {
+    const uint32 along = item % LENGTH, line = item / LENGTH;
+    bool kept[8];
+    #pragma unroll
+    for (int v = 0; v < 8; ++v) kept[v] = Tile::DEPTH_MAJOR && along + v < first;
+    erase(Tile::DEPTH_MAJOR ? tile.at(line, along) : tile.at(along, line), kept);
+  }
+}
 
 // Exponentials against a row's running peak, in base 2. Until the row has a peak, they are taken against 0.
 // If FUSED, one instruction scales a score and shifts it, and all of them are off by the factor `excess`.
@@ -612,6 +652,7 @@ attention_kernel(
     Barrier next_rhs_filled[STAGES];
     Barrier next_rhs_emptied[STAGES];
     Barrier turns[2];
+    Barrier tail;
     Tickets tickets;
   };
   static_assert(sizeof(Shared) <= 230400);
@@ -631,6 +672,7 @@ attention_kernel(
           start_barrier(shared.next_rhs_emptied[slot], WARPS);
     }
     start_barrier(shared.turns[0], 4), start_barrier(shared.turns[1], 4);
+    start_barrier(shared.tail, 1);
     shared.tickets.start(WARPS + 1);
     fence_for_async();
   }
@@ -643,6 +685,7 @@ attention_kernel(
   if (warp >= WARPS) {
     // These warps load.
     give_up_registers<40>();
+    uint32 tail_lap = 0;
     if (warp == WARPS) {
       // Tiles take different times, so each goes to the first block that is ready for another.
       uint32 ticket_lap = 0;
@@ -662,10 +705,11 @@ attention_kernel(
           const int i = row;
           return Span<int>(0, i + 1);
         });
-        const auto stretch = stretch_of<COLUMNS, 8>(span);
-        const int steps = stretch.steps;
-        const uint32 end_column = min(stretch.first + steps * COLUMNS, span.end);
-        if (steps == 0) continue;
+        const auto stretch = stretch_of<COLUMNS, 16>(span);
+        const uint32 end_column = min(stretch.first + stretch.steps * COLUMNS, span.end);
+        Steps<COLUMNS, uint32> step =
+            {uint32(stretch.first), end_column, uint32(span.full_first), uint32(span.full_end)};
+        if (!step.exists()) continue;
         if (threadIdx.x == WARPS * 32) {
           await_phase(shared.lhs_emptied[held.slot], held.lap ^ 1);
           arrive_expecting(shared.lhs_filled[held.slot], 32768);
@@ -682,8 +726,8 @@ attention_kernel(
         __syncwarp();
         held.advance();
         #pragma unroll 1
-        for (uint32 first_column = stretch.first; first_column < end_column;
-            first_column += COLUMNS, ring.advance()) {
+        for (; step.exists(); step.advance(), ring.advance()) {
+          const uint32 first_column = step.column;
           if (threadIdx.x == WARPS * 32) {
             await_phase(shared.rhs_emptied[ring.slot], ring.lap ^ 1);
             arrive_expecting(shared.rhs_filled[ring.slot], 32768);
@@ -698,6 +742,29 @@ attention_kernel(
             }
           }
           __syncwarp();
+          if (first_column + COLUMNS > end_column && end_column < j_size) {
+            // Erase what lies past the last column, so that a NaN there does not send the rows the slow way.
+            if (warp == WARPS) {
+              if (lane == 0) {
+                await_phase(shared.next_rhs_emptied[ring.slot], ring.lap ^ 1);
+                arrive_expecting(shared.tail, 32768);
+                #pragma unroll
+                for (int u = 0; u < 2; ++u) {
+                  const uint32 side = u * 64;
+                  copy_box<1>(shared.next_rhs[ring.slot].at(side, 0), value_map, shared.tail,
+                      first_output + side, first_column, batch_kv);
+                }
+              }
+              __syncwarp();
+              await_phase(shared.tail, tail_lap);
+              tail_lap ^= 1;
+              erase_terms<OUTPUTS>(shared.next_rhs[ring.slot], end_column - first_column);
+              fence_for_async();
+              __syncwarp();
+              if (lane == 0) arrive(shared.next_rhs_filled[ring.slot]);
+            }
+            continue;
+          }
           if (threadIdx.x == WARPS * 32) {
             await_phase(shared.next_rhs_emptied[ring.slot], ring.lap ^ 1);
             arrive_expecting(shared.next_rhs_filled[ring.slot], 32768);
@@ -722,8 +789,7 @@ attention_kernel(
     // Tiles take different times, so each goes to the first block that is ready for another.
     uint32 ticket_lap = 0;
     for (uint32 tile = block; tile < tiles;
-        tile = blocks + shared.tickets.next(ticket_lap, block_counters, tiles,
-        threadIdx.x == WARPS * 32)) {
+        tile = blocks + shared.tickets.next(ticket_lap, block_counters, tiles, false)) {
       // The last rows have the most columns, so they go first, in bands of matrices that the cache can hold.
       const TilePlace corner = place_in_band<8, uint32>(tiles - 1 - tile, matrices, matrix_tiles);
       const uint32 matrix = corner.row;
@@ -737,9 +803,10 @@ attention_kernel(
         const int i = row;
         return Span<int>(0, i + 1);
       });
-      const auto stretch = stretch_of<COLUMNS, 8>(span);
-      const int steps = stretch.steps;
-      const uint32 end_column = min(stretch.first + steps * COLUMNS, span.end);
+      const auto stretch = stretch_of<COLUMNS, 16>(span);
+      const uint32 end_column = min(stretch.first + stretch.steps * COLUMNS, span.end);
+      Steps<COLUMNS, uint32> step =
+          {uint32(stretch.first), end_column, uint32(span.full_first), uint32(span.full_end)};
       float sums[DOWN][OUTPUTS / 2] = {};
       State state[2 * DOWN];
       #pragma unroll
@@ -763,6 +830,8 @@ attention_kernel(
           const int i = row;
           const auto own = Span<int>(0, i + 1);
           const int until = min(own.end, int(end_column)) - int(lead);
+          bool found = false;
+          float total = 0.0f;
           bool kept[COLUMNS / 4];
           float row_scores[COLUMNS / 4];
           #pragma unroll
@@ -770,18 +839,16 @@ attention_kernel(
             const int offset = u / 2 * 8 + u % 2;
             kept[u] = is_full || (offset < until);
             row_scores[u] = kept[u] ? Own::at(products, r, u) : -INFINITY;
+            found = kept[u] ? found | true : found;
           }
           const float old_peak = state[r].most;
           state[r].most = row_maximum(old_peak, row_scores);
           const Decay<true> decay(state[r].most, rate);
           repair[r] = decay.since(old_peak);
           state[r].total *= repair[r];
-          bool found = false;
-          float total = 0.0f;
           #pragma unroll
           for (int u = 0; u < COLUMNS / 4; ++u) {
             const float weight = decay.of(row_scores[u]);
-            found = kept[u] ? found | true : found;
             total += weight;
             Own::at(weights, r, u) = weight;
           }
@@ -789,7 +856,7 @@ attention_kernel(
           state[r].total += total;
         }
       };
-      if (steps > 0) {
+      if (step.exists()) {
         await_phase(shared.lhs_filled[held.slot], held.lap);
         await_phase(shared.rhs_filled[ring.slot], ring.lap);
         settle(products);
@@ -799,7 +866,7 @@ attention_kernel(
         await_products<0>();
         settle(products);
         if (lane == 0) arrive(shared.rhs_emptied[ring.slot]);
-        weigh(stretch.first, false);
+        weigh(step.column, false);
         pack_weights<bfloat16>(words, weights);
         settle(sums);
         settle_words(words);
@@ -808,8 +875,7 @@ attention_kernel(
 
         // Each step is weighed while the tensor cores take the weights of the step before.
         #pragma unroll 1
-        for (uint32 first_column = stretch.first + COLUMNS; first_column < end_column;
-            first_column += COLUMNS) {
+        for (step.advance(); step.exists(); step.advance()) {
           await_phase(shared.rhs_filled[ring.slot], ring.lap);
 
           // The warpgroups take turns, so that one weighs while the other's products run.
@@ -827,10 +893,10 @@ attention_kernel(
           await_products<1>();
           settle(products);
           if (lane == 0) arrive(shared.rhs_emptied[ring.slot]);
-          if (span.is_full(first_column, first_column + COLUMNS)) {
-            weigh(first_column, true);
+          if (step.is_full()) {
+            weigh(step.column, true);
           } else {
-            weigh(first_column, false);
+            weigh(step.column, false);
           }
           settle(weights);
           await_products<0>();
@@ -857,6 +923,9 @@ attention_kernel(
         settle(sums);
         settle_words(words);
         if (lane == 0) arrive(shared.next_rhs_emptied[before.slot]);
+
+        // Without this, the compiler takes all the loops here for divergent.
+        __syncwarp();
       }
       #pragma unroll
       for (int r = 0; r < 2 * DOWN; ++r) {
@@ -886,6 +955,8 @@ attention_kernel(
             const int i = row;
             const auto own = Span<int>(0, i + 1);
             const int until = min(own.end, int(end_column)) - int(lead);
+            bool found = false;
+            float total = 0.0f;
             const uint32 column = min(lead, end_column - 1);
             const int j = column;
             const bool kept = (until > 0);
@@ -895,6 +966,7 @@ attention_kernel(
                   to_float(key[batch_kv * key_batch_kv_stride + j * key_j_stride + d]), dot);
             }
             const float row_scores[] = {kept ? dot : -INFINITY};
+            found = kept ? found | true : found;
             const float old_peak = state[r].most;
             state[r].most = row_maximum(old_peak, row_scores);
             const float base = state[r].most == -INFINITY ? 0 : state[r].most;
@@ -902,10 +974,7 @@ attention_kernel(
                 expf((old_peak - base) / size_d_term);
             scale_row(sums, r, share);
             state[r].total *= share;
-            bool found = false;
-            float total = 0.0f;
             const float weight = expf((row_scores[0] - base) / size_d_term);
-            found = kept ? found | true : found;
             total += weight;
             const float weight_bfloat16 = to_float(to_bfloat16(weight));
             state[r].found = state[r].found | found;

@@ -222,6 +222,10 @@ class Target:
     sweep_warp_rows: int = 32
     # Where blocks share a row, each takes at least this many steps.
     sweep_steps: int = 4
+    # A mask that gives no bounds is first tried on each step, if the call has this many pairs of a row and a
+    # column, and this many for each of the mask's own.
+    marked_pairs: int = 2**24
+    marked_reuse: int = 4
     # Its warpgroups take turns at the tensor cores, so that one weighs while the other multiplies.
     takes_turns: bool = True
 

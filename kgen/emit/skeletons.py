@@ -53,8 +53,9 @@ _PRODUCT = """
 _SWEEP = """
     column corner depth end_column factor first_column first_output first_row from group_row held is_exact
     is_full is_trusted kept later lead matrices matrix matrix_tiles offset output present ring side steps
-    stretch sum_row teammate term ticket_lap tiles turn until values wanted warp warp_row weigh
+    stretch sum_row tail_lap teammate term ticket_lap tiles turn until values wanted warp warp_row weigh
 """
+_MARKS = "column first_column first_row is_every is_some kept side"
 _WINDOW_PRODUCT = """
     across channel column column_chunk column_part down first_column first_group first_layer first_line group
     group_part in_chunk layer line own_column own_group pack place present row_part run_chunk start strip sum
@@ -87,6 +88,7 @@ _SKELETONS = {
         "window_product.cu.j2", "window_products:describe_window_product", _WINDOW_PRODUCT, has_teams=False
     ),
     "SweepTiles": Skeleton("sweep.cu.j2", "sweeps:describe_sweep", _SWEEP),
+    "Marks": Skeleton("marks.cu.j2", "sweeps:describe_marks", _MARKS),
     "PairTiles": Skeleton("pairs.cu.j2", "pairs:describe_pairs", _PAIRS),
     "LastWins": Skeleton("last_wins.cu.j2", "puts:describe_last_wins", _LAST_WINS),
     "Claim": Skeleton("claim.cu.j2", "puts:describe_claim", _CLAIM),

@@ -1,12 +1,12 @@
 """What the templates of a sweep are told about its tiles, its products and its stores."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from kgen.emit.library import identifiers
 from kgen.emit.maps import Pointwise, pointwise
-from kgen.emit.masks import span_of
+from kgen.emit.masks import found_value, span_of
 from kgen.emit.parts import Part, bare, lane_of
 from kgen.emit.printer import Scope
 from kgen.emit.products import Side, Staged, Terms, declaration, describe_staged, subscripts_of
@@ -14,11 +14,13 @@ from kgen.emit.spelling import Code, c_type
 from kgen.emit.states import StateType, state_type
 from kgen.emit.weighing import Weigher, hoist
 from kgen.ir.nodes import Node
-from kgen.lower.nest import Store
+from kgen.lower.nest import Read, Store
 from kgen.lower.parts import SCALE_EXPONENT
+from kgen.schedule.marks import ROW_TILE, STEP, Marks
 from kgen.schedule.sweeps import Link, StagedFactor, SweepTiles
 from kgen.tile.methods import Method
-from kgen.tile.sweeps import FIRST, HELD, SECOND
+from kgen.tile.sweeps import BETWEEN, FIRST, HELD, SECOND
+from kgen.tile.walks import Walk
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,9 @@ class Finishing:
 
 
 def describe_sweep(scope: Scope, tiling: SweepTiles) -> dict[str, Any]:
-    symbols, walks = scope.symbols, (tiling.rows, tiling.columns, tiling.outputs)
-    sides = [
-        Side(noun, length, bare(scope, walk), symbols.number(walk.count))
-        for noun, length, walk in zip(("row", "column", "output"), tiling.tile, walks, strict=True)
-    ]
-    staged: dict[str, list[Staged]] = {HELD: [], FIRST: [], SECOND: []}
+    walks = tiling.rows, tiling.columns, tiling.outputs
+    sides = _sides(scope, tiling.tile, walks)
+    staged: dict[str, list[Staged]] = {HELD: [], FIRST: [], BETWEEN: [], SECOND: []}
     for factor in tiling.staged:
         staged[factor.group].append(_staged(scope, factor, sides))
     states = state_type(scope, tiling.statistics) if tiling.statistics else None
@@ -74,6 +73,7 @@ def describe_sweep(scope: Scope, tiling: SweepTiles) -> dict[str, Any]:
         "states": states,
         "tile_setup": tile_setup,
         "limits": limits,
+        "marks": tiling.marks and _first_mark(scope, tiling.marks),
         "firsts": firsts,
         "seconds": seconds,
         "part_exponent": SCALE_EXPONENT,
@@ -84,11 +84,42 @@ def describe_sweep(scope: Scope, tiling: SweepTiles) -> dict[str, Any]:
     }
 
 
+def describe_marks(scope: Scope, tiling: Marks) -> dict[str, Any]:
+    (store,), row = scope.symbols.kernel.stores, scope.block()
+    assert isinstance(store, Store)
+    hoist(row, [tiling.test], tiling.columns.loops)
+    return {
+        "sides": _sides(scope, tiling.tile, (tiling.rows, tiling.columns)),
+        "tiles": bare(scope, tiling.tiles),
+        "corner": [
+            scope.symbols.loop(loop) if loop in tiling.tiles.loops else 0 for loop in (ROW_TILE, STEP)
+        ],
+        "row_setup": row.text(),
+        "test": found_value(row, tiling.test),
+        "mark": f"{scope.symbols.buffer(store.buffer)}[{scope.address(store.at)}]",
+    }
+
+
+def _sides(scope: Scope, lengths: Sequence[int], walks: Sequence[Walk]) -> list[Side]:
+    return [
+        Side(noun, length, bare(scope, walk), scope.symbols.number(walk.count))
+        for noun, length, walk in zip(("row", "column", "output"), lengths, walks, strict=False)
+    ]
+
+
+def _first_mark(scope: Scope, marks: Node) -> dict[str, str]:
+    assert isinstance(marks, Read)
+    return {
+        "row_tile": scope.symbols.loop(ROW_TILE) if ROW_TILE in marks.axes else "",
+        "first": f"{scope.symbols.buffer(marks.buffer)}[{scope.address(marks.at)}]",
+    }
+
+
 def _staged(scope: Scope, factor: StagedFactor, sides: list[Side]) -> Staged:
-    walk, side = bare(scope, factor.terms), sides[[HELD, FIRST, SECOND].index(factor.group)]
+    walk, side = bare(scope, factor.terms), sides[{HELD: 0, FIRST: 1, BETWEEN: 0, SECOND: 2}[factor.group]]
     terms = (
         Terms(factor.depth, walk, "first_column", "end_column")
-        if factor.group == SECOND
+        if factor.group in (BETWEEN, SECOND)
         else Terms(factor.depth, walk, "", scope.symbols.number(factor.terms.count))
     )
     return describe_staged(scope, factor.operand, side, terms, factor.operand.tile, all_at_once=False)

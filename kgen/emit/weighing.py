@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from kgen.dtypes import BOOL
 from kgen.emit.masks import Found, found_value
 from kgen.emit.printer import Scope, State, invariants
-from kgen.emit.spelling import CHOICE, SUM, Code, c_type
+from kgen.emit.spelling import CHOICE, SUM, Code, c_type, spell_element
 from kgen.emit.states import StateType
 from kgen.ir.bounds import all_of
 from kgen.ir.nodes import TRUE, Cast, Node, Slot, apply, constant, walk
 from kgen.lower.nest import Fold
 from kgen.lower.weighing import IS_EXACT, Decay, Intake, Peak, Weighing, gap
 from kgen.schedule.sweeps import Link, SweepTiles
+from kgen.tile.sweeps import BETWEEN
 
 _KEPT = Slot(BOOL, "arg", "is kept")
 
@@ -115,6 +116,12 @@ class Weigher:
         row.known.update({_KEPT: Code("kept[u]" if is_quick else "kept"), IS_EXACT: Code("is_exact")})
         for link in tiling.firsts if is_quick else ():
             row.known[link.total.value] = Code(f"Own::at({self.products[link]}, r, u)")
+        for staged in (factor.operand for factor in tiling.group(BETWEEN) if is_quick):
+            element = f"own_element(shared.{staged.tile}[slot], warp_row + Own::row(r), u)"
+            row.known[staged.value] = spell_element(element, staged.stored, staged.value.dtype)
+        # What needs no weight is taken in at once, so that the mask need not be kept for it.
+        fresh = {own: row.start(own.fold.reducer) for own in weighing.statistics}
+        row_setup += "\n" + row.text()
         first = row.block() if is_quick else row
         (test,) = first.values([all_of(tiling.limits.unsolved)])
         found = Found(first.text(), test.text) if tiling.limits.unsolved else None
@@ -122,22 +129,23 @@ class Weigher:
             self._peak(first, weighing, peak, dict(zip(decays, rates, strict=True)), is_quick)
             for peak in weighing.peaks
         ]
+        for own in (own for own in weighing.statistics if not own.decay):
+            _take_in(first, own, fresh[own])
         scoring = first.text()
 
         for own in (own for own in weighing.statistics if own.decay):
             factor = f"{self._name(own.decay, 'repair')}[r]" if is_quick else self._name(own.decay, "share")
             row.lines.append(f"{self._place(own.fold)} *= {factor};")
-        fresh = [row.start(own.fold.reducer) for own in weighing.statistics]
         before, second = row.text(), row.block() if is_quick else row
         self._weigh(second, weighing, peaks, is_quick)
-        for own, state in zip(weighing.statistics, fresh, strict=True):
-            _take_in(second, own, state)
+        for own in (own for own in weighing.statistics if own.decay):
+            _take_in(second, own, fresh[own])
         terms = [
             self._term(second, link, own, is_quick)
             for link, own in zip(tiling.seconds, weighing.weights, strict=True)
         ]
         statements = second.text()
-        for own, state in zip(weighing.statistics, fresh, strict=True):
+        for own, state in fresh.items():
             row.merge(
                 own.fold.reducer, self.places[own.fold], {name: Code(text) for name, text in state.items()}
             )
@@ -160,7 +168,7 @@ class Weigher:
     ) -> Peaking:
         dtype = peak.score.dtype
         scores, old, base = (self._name(peak.fold, label) for label in ("row_scores", "old_peak", "base"))
-        (score,) = column.values([peak.score])
+        (score,) = column.values([peak.score], keep=True)
         value = f"{column.known[_KEPT]} ? {score.inside(CHOICE + 1)} : -INFINITY"
         column.lines.append(
             f"{scores}[u] = {value};" if is_quick else f"const {c_type(dtype)} {scores}[] = {{{value}}};"

@@ -142,7 +142,7 @@ class _Solver:
         ends = []
         for side in sides:
             # Where its other tests fail, a side selects nothing.
-            on = all_of(t for t in side.rest if not self.moves(t) and t.axes.isdisjoint(self.beside))
+            on = all_of(filter(self._is_fixed, side.rest))
             lower = _chained("maximum", side.lower) if side.lower else constant(0)
             upper = _chained("minimum", side.upper) if side.upper else self._beyond
             ends.append(
@@ -154,9 +154,17 @@ class _Solver:
         lowers, uppers = zip(*ends, strict=True)
         has_lower = constant(0) not in lowers and any(side.lower for side in sides)
         has_upper = self._beyond not in uppers and any(side.upper for side in sides)
+        # Runs that all reach one end of the axis make one run together.
+        has_one_end = not all(any(getattr(side, end) for side in sides) for end in ("lower", "upper"))
+        is_exact = has_one_end and all(map(self._is_fixed, (test for side in sides for test in side.rest)))
         return Bounds(
-            (_chained("minimum", lowers),) * has_lower, (_chained("maximum", uppers),) * has_upper, itself
+            (_chained("minimum", lowers),) * has_lower,
+            (_chained("maximum", uppers),) * has_upper,
+            () if is_exact else itself,
         )
+
+    def _is_fixed(self, test: Node) -> bool:
+        return not self.moves(test) and test.axes.isdisjoint(self.beside)
 
     @property
     def _beyond(self) -> Node:

@@ -4,13 +4,13 @@ Everything here holds only where the common tests do, and the kernel masks the r
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kgen.dtypes import BOOL, FLOAT32, DType
 from kgen.ir.exponentials import Exponential
 from kgen.ir.nodes import TRUE, Cast, Const, Node, Slot, apply, constant, is_call, is_zero, rewrite, walk
-from kgen.lower.nest import Field, Fold, Read
+from kgen.lower.nest import Field, Fold, Read, where_of
 from kgen.lower.online import assuming
 from kgen.lower.sweeps import Chained
 
@@ -104,6 +104,22 @@ def weighing_of(chained: Chained, packed: tuple[DType | None, ...] | None = None
         tuple(intake(fold, *map(shown, fold.args)) for fold in chained.statistics if fold not in peaks),
         tuple(intake(own.folds[0], _unrounded(shown(own.pairs[0][0].value), to)) for own, to in seconds),
     )
+
+
+def matrices_in(chained: Chained, roots: Sequence[Node]) -> tuple[Read, ...]:
+    """The arrays with an element of their own for each pair, and contiguous along the columns."""
+    columns, found = chained.columns[-1], []
+    weights = {own.weight.node for own in chained.rescaled}
+    below = walk(roots, lambda node: node in weights or isinstance(node, Field))
+    for read in (node for node in below if isinstance(node, Read)):
+        at, is_plain = (
+            where_of(read),
+            not (read.gather or read.guard) and read.buffer.dtype.size <= FLOAT32.size,
+        )
+        apart = max((abs(at.stride(loop)) for loop in chained.rows), default=0)
+        if is_plain and at.stride(columns) == 1 and apart >= chained.nest.extents[columns]:
+            found.append(read)
+    return tuple(found)
 
 
 def _biases(score: Node) -> Iterator[Node]:

@@ -23,7 +23,7 @@ _PRODUCT_TILE, _REGISTER_TILE = 256, 16
 # element and this share of the device's rate.
 _LOADING, _LOADING_SHARE = 4, 0.5
 # The longest row whose results a tile can keep until the row is reduced.
-_TILE_ROW = 256
+TILE_ROW = 256
 # Across the rows, these take in their elements one at a time, at this many more instructions each.
 _RESCALED, _RESCALING = ("var", "std", "logsumexp"), 80
 
@@ -243,7 +243,7 @@ class Placement:
         if not is_plain_product(node):
             return 0
         is_wide = all(self.costs.widths.holders(arg)[0].size > 2 for arg in node.args)
-        return _TILE_ROW // (1 + is_wide) // (1 + len(self.tiled))
+        return TILE_ROW // (1 + is_wide) // (1 + len(self.tiled))
 
     @cached_property
     def _writes_after_reducing(self) -> bool:

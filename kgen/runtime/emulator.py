@@ -146,7 +146,7 @@ def _refusal(described: TensorMap, address: int) -> str | None:
     most_lines = 1024 if described.corners else 256
     rules = {
         "its array must start at a multiple of 16 bytes": address % 16 == 0,
-        "its elements must have 1 or 2 bytes": size in (1, 2),
+        "its elements must have 1, 2 or 4 bytes": size in (1, 2, 4),
         "it must have four dimensions": bool(described.corners) or len(described.lengths) == 4,
         "its lengths must be from 1 to 2**32": all(0 < n <= 2**32 for n in described.lengths),
         "its strides must be multiples of 16 below 2**40": all(s in range(0, 2**40, 16) for s in strides),

@@ -11,7 +11,7 @@ from kgen.tile.operands import TensorMap
 _SOME_ADDRESS = 256
 _BYTES = 128
 # The driver's enumerations. Types and swizzles go by their bytes.
-_UNSIGNED_TYPES = {1: 0, 2: 1}
+_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2}
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _NOT_INTERLEAVED, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 

@@ -8,9 +8,11 @@ from kgen.lang.spec import Schedule
 from kgen.lower.crossing import is_separable, split_cross_folds, split_row_stores, transposed
 from kgen.lower.nest import Nest, Store, SweptNest, where_of
 from kgen.lower.online import with_online_sums
+from kgen.lower.products import find_product
 from kgen.lower.puts import Contest
 from kgen.lower.splits import without_row
 from kgen.lower.stages import split_first_stage
+from kgen.passes.placement import TILE_ROW
 from kgen.schedule.crossings import plan_crossing
 from kgen.schedule.long_sorts import plan_order
 from kgen.schedule.loops import plan_loops
@@ -76,7 +78,7 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
     if spans and (beats_tiles(job, spans[0]) or not skips_tiles(job, tag)):
         yield from _steps_within_bounds(job, tag)
         return
-    job = with_fewer_bit_counts(with_masked_products(job, tag))
+    job = with_fewer_bit_counts(with_masked_products(_online_in_tiles(job), tag))
     nest = job.nest
     stored = _scratch_stored(nest, job.misalignment)
 
@@ -119,12 +121,21 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
         yield from _steps_along(job, tag)
 
 
+def _online_in_tiles(job: Job) -> Job:
+    """A tile of a product cannot keep a long row for a second stage."""
+    nest = job.nest
+    if len(nest.stages) < 2 or nest.row_stores or job.target.is_cpu or nest.points(nest.row) <= TILE_ROW:
+        return job
+    return job.with_nest(with_online_sums(nest, job.scalars)) if find_product(nest) else job
+
+
 def _steps_of_sweep(job: Job, tag: str) -> Iterator[Step]:
     # Imported here, since most programs have no sweep.
     from kgen.schedule.sweeps import plan_sweep
 
-    (launches, scratch), rest = plan_sweep(job, tag)
-    yield launches, {**scratch, **_scratch_stored(launches[0].job.nest, job.misalignment)}
+    steps, rest = plan_sweep(job, tag)
+    for launches, scratch in steps:
+        yield launches, {**scratch, **_scratch_stored(launches[0].job.nest, job.misalignment)}
     yield from _steps_of_parts(job, rest, tag)
 
 

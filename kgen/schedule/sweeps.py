@@ -4,14 +4,15 @@ from dataclasses import dataclass, replace
 
 from kgen.dtypes import UINT32, DType
 from kgen.formulas import gcd
-from kgen.ir.nodes import walk
+from kgen.ir.nodes import Node, walk
 from kgen.lower.limits import Limits, flat_limits_of
 from kgen.lower.nest import Buffer, Field, Fold, Nest, Read, Store
 from kgen.lower.products import Product
 from kgen.lower.splits import PART
 from kgen.lower.sweeps import Chained, find_chained, split_columns, with_bare_quotients, with_nan_rows
-from kgen.lower.weighing import IS_EXACT, Weighing, weighing_of
+from kgen.lower.weighing import IS_EXACT, Weighing, matrices_in, weighing_of
 from kgen.schedule.contract import ENGINES, LOADINGS
+from kgen.schedule.marks import ROW_TILE, is_worth_marking, plan_marks
 from kgen.target import Engine
 from kgen.tile.factors import operand_of
 from kgen.tile.job import Job, Step, ceil_div
@@ -21,8 +22,8 @@ from kgen.tile.methods import Method, Total
 from kgen.tile.operands import PIECE, Operand, TensorMap, arrivals
 from kgen.tile.packing import Packing
 from kgen.tile.shared import Member, Named, total_bytes
-from kgen.tile.sweeps import Feed, SweepOption, best_sweep
-from kgen.tile.walks import Int, Walk
+from kgen.tile.sweeps import SECOND, Feed, SweepOption, best_sweep
+from kgen.tile.walks import WARP, Int, Walk
 
 # Blocks that share rows make this many waves, unless they nearly fill one.
 _WAVES, _NEARLY_FULL = 4, 0.85
@@ -33,7 +34,7 @@ _BAND = 8
 @dataclass(frozen=True)
 class StagedFactor:
     operand: Operand
-    # HELD, FIRST or SECOND.
+    # HELD, FIRST, BETWEEN or SECOND.
     group: str
     # Its tile's rows, columns or outputs, and its depth with the walk that numbers that.
     side: int
@@ -74,6 +75,8 @@ class SweepTiles(Tiling):
     # The columns that count for each row, and whether that differs from row to row.
     limits: Limits
     by_rows: bool
+    # The first of a tile's marks, if an earlier kernel has marked each step as empty, partial or full.
+    marks: Node | None
     batch: Walk
     rows: Walk
     columns: Walk
@@ -89,6 +92,8 @@ class SweepTiles(Tiling):
     blocks: Int | None
     draws: bool
     takes_turns: bool
+    # The copy engine brings the second factors, and the loading warp erases what lies past the last column.
+    clears_tail: bool
 
     @property
     def down(self) -> int:
@@ -112,9 +117,10 @@ class SweepTiles(Tiling):
         return [(self.rows.loops, self.tile[0]), (self.outputs.loops, self.tile[2]), *matrices]
 
     def moves(self) -> Moves | None:
-        return (
-            Moves(True, True, {COUNTERS: (1, 1)} if self.draws else {}, skips=True) if self.limits else None
-        )
+        workspace = {COUNTERS: (1.0, 1.0)} if self.draws else {}
+        if isinstance(self.marks, Read):
+            workspace[self.marks.buffer.name] = 1, 0
+        return Moves(True, True, workspace, skips=True) if self.limits or self.marks else None
 
     def needs(self) -> Needs:
         weighings = [own for own in (self.quick, self.plain) if own]
@@ -129,19 +135,26 @@ class SweepTiles(Tiling):
                 *(link.total.factors[1] for link in self.seconds),
                 *self.limits.nodes,
                 *self.limits.unsolved,
+                *filter(None, [self.marks]),
             ),
         )
 
 
-def plan_sweep(job: Job, tag: str) -> tuple[Step, list[Nest]]:
-    """Its launch, and the nests that merge the parts of its rows if it leaves any."""
+def plan_sweep(job: Job, tag: str) -> tuple[list[Step], list[Nest]]:
+    """Its launches, and the nests that merge the parts of its rows if it leaves any."""
     job = job.with_nest(with_bare_quotients(with_nan_rows(job.nest, job.scalars)))
     chained = find_chained(job.nest, job.scalars)
-    option = best_sweep(job, chained)
     limits = flat_limits_of(chained.tests, chained.columns, job.nest, job.ranges)
+    is_marked = is_worth_marking(job, chained, limits)
+    tested = () if is_marked else limits.unsolved
+    option = best_sweep(job, chained, matrices_in(chained, [*weighing_of(chained).nodes, *tested]))
     parts = _parts(option, limits)
     nest, *rest = split_columns(chained, parts, tag) if parts > 1 else [job.nest]
-    return _launch(job.with_nest(nest), option, limits, parts), rest
+    if not (is_marked and option.feeds):
+        return [_launch(job.with_nest(nest), option, limits, parts, None)], rest
+    marking, marks = plan_marks(job, chained, (option.rows, option.columns), tag)
+    nest = replace(nest, extents={**marking[0][0].job.nest.extents, **nest.extents})
+    return [marking, _launch(job.with_nest(nest), option, limits, parts, marks)], rest
 
 
 def _parts(option: SweepOption, limits: Limits) -> int:
@@ -166,13 +179,13 @@ def _parts(option: SweepOption, limits: Limits) -> int:
     return max(min(wanted, most), 1)
 
 
-def _launch(job: Job, option: SweepOption, limits: Limits, parts: int) -> Step:
+def _launch(job: Job, option: SweepOption, limits: Limits, parts: int, marks: Read | None) -> Step:
     multiplying, (down, across) = option.multiplying, option.tile_counts
     chained, target = multiplying.chained, job.target
     batch, rows, columns, outputs = multiplying.lengths
     tiles = parts * batch * down * across
     job = replace(
-        job, counts=(tiles, rows + option.rows, columns + 2 * option.columns, outputs + option.width)
+        job, counts=(tiles, rows + option.rows, columns + 2 * WARP * option.columns, outputs + option.width)
     )
     walks = {
         loops: job.walk(loops, label)
@@ -188,9 +201,13 @@ def _launch(job: Job, option: SweepOption, limits: Limits, parts: int) -> Step:
     )
     quick = weighing_of(chained, tuple(map(_packed_as, seconds))) if staged else None
     by_rows = any(node.axes & {*chained.rows} for node in limits.nodes)
-    draws = (
-        option.by_warpgroups and any(node.axes for node in limits.nodes) and tiles > target.multiprocessors
+    # A mask that cannot be solved is more often like a lower triangle than like an upper one.
+    is_deepening = (
+        growth(limits.stop) > growth(limits.start) if by_rows else bool(marks and ROW_TILE in marks.axes)
     )
+    late = [own.operand for own, _ in staged if own.group == SECOND]
+    is_uneven = bool(marks) or any(node.axes for node in limits.nodes)
+    draws = option.by_warpgroups and is_uneven and tiles > target.multiprocessors
     blocks = min(tiles, target.multiprocessors, target.max_blocks) if option.by_warpgroups else tiles
     tiling = SweepTiles(
         engine=multiplying.engine,
@@ -208,6 +225,7 @@ def _launch(job: Job, option: SweepOption, limits: Limits, parts: int) -> Step:
         plain=weighing_of(chained) if not quick or _may_doubt(chained, quick, multiplying.methods) else None,
         limits=limits,
         by_rows=by_rows,
+        marks=marks,
         batch=job.walk((PART,) * (parts > 1) + chained.batch, "batches"),
         rows=walks[chained.rows],
         columns=walks[chained.columns],
@@ -215,10 +233,11 @@ def _launch(job: Job, option: SweepOption, limits: Limits, parts: int) -> Step:
         pairs=_pairs(job, chained),
         tiles=(job.arg("row_tiles", down), job.number("output_tiles", across)),
         parts=job.arg("parts", parts) if parts > 1 else None,
-        band=_BAND if by_rows and growth(limits.stop) > growth(limits.start) else None,
+        band=_BAND if is_deepening else None,
         blocks=job.arg("blocks", blocks) if option.by_warpgroups else None,
         draws=draws,
         takes_turns=target.takes_turns and bool(option.register_shares),
+        clears_tail=bool(limits.stop and late) and all(operand.box for operand in late),
     )
     launches = job.launches(
         tiling,
@@ -260,7 +279,7 @@ def _staged(
     staged = StagedFactor(
         operand, feed.group, side.value, terms, walks.get(loops) or job.walk(loops, "terms")
     )
-    return staged, replace(source.tensor_map, box=operand.box) if source.tensor_map and operand.box else None
+    return staged, replace(source.tensor_map, box=operand.box) if operand.box and source.tensor_map else None
 
 
 def _pairs(job: Job, chained: Chained) -> Walk:
@@ -286,7 +305,7 @@ def _reason(tiling: SweepTiles, chained: Chained, parts: int) -> str:
         + (f", loaded through {ways}." if ways else ", straight from memory.")
         + " Wide factors are split into bfloat16 parts." * is_split
         + " The sums are rescaled as their row's maximum grows." * bool(chained.rescaled)
-        + " Steps that the mask leaves out are skipped." * bool(tiling.limits)
-        + " Part of the mask is tested in every step." * bool(tiling.limits.unsolved)
+        + " Steps that the mask leaves out are skipped." * bool(tiling.limits or tiling.marks)
+        + " Part of the mask is tested in every step." * bool(tiling.limits.unsolved and not tiling.marks)
         + f" {parts} blocks share each row." * (parts > 1)
     )

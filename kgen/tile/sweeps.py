@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from kgen.dtypes import FLOAT32
-from kgen.lower.products import Product
+from kgen.dtypes import FLOAT32, DType
+from kgen.lower.nest import Read
+from kgen.lower.products import Factor, Product, factor_of
 from kgen.lower.sweeps import Chained
 from kgen.target import REGISTERS, Engine
 from kgen.tile.engines import RESERVED_BYTES, WARPGROUP_ROWS, asked_side
@@ -17,8 +18,9 @@ from kgen.tile.operands import PIECE
 from kgen.tile.shared import Member, Named, barriers, numbered, swizzled_tiles, total_bytes
 from kgen.tile.walks import WARP, WARPGROUP
 
-# The factors that a tile holds throughout, and those that pass through it for each kind of product.
-HELD, FIRST, SECOND = "lhs", "rhs", "next_rhs"
+# The factors that a tile holds throughout, and what passes through it: for the first products, for the maths
+# between, and for the second products.
+HELD, FIRST, BETWEEN, SECOND = "lhs", "rhs", "between", "next_rhs"
 # The terms of one matrix instruction, and the most outputs that a lane has registers for.
 _INSTRUCTION_DEPTH, _WIDEST = 16, 256
 _MOST_BOX_LINES = 256
@@ -39,7 +41,7 @@ class Feed:
     """One factor, and its tile in shared memory."""
 
     source: Source
-    # HELD, FIRST or SECOND, and then a name of its own.
+    # Which of those four it is, and then a name of its own.
     group: str
     name: str
 
@@ -53,6 +55,8 @@ class Multiplying:
     engine: Engine
     # For the first products, and then the second. Lanes have none.
     methods: tuple[Method, ...]
+    # The arrays with an element for each row and column that are staged too.
+    matrices: tuple[Read, ...] = ()
 
     @property
     def products(self) -> list[tuple[Product, Method]]:
@@ -74,19 +78,31 @@ class Multiplying:
         for product, method in self.products:
             groups = {0: HELD, 1: FIRST} if product in self.chained.firsts else {1: SECOND}
             for side, group in groups.items():
-                source = self._source(product, method, side)
+                source = self._source(
+                    product, product.pairs[0][side], method.stored[side], method.parts[side]
+                )
                 name = numbered(group, sum(feed.group == group for feed in found.values()))
                 key = group, source.factor, source.stored, source.parts
                 feeds[product, side] = found.setdefault(key, Feed(source, group, name))
         return feeds
 
-    def _source(self, product: Product, method: Method, side: int) -> Source:
-        factor = product.pairs[0][side]
+    @cached_property
+    def between(self) -> list[Feed]:
+        chained, feeds = self.chained, list[Feed]()
+        for read in self.matrices:
+            factor = factor_of(self.job.nest, read, chained.rows, chained.columns)
+            source = self._source(chained.seconds[0], factor, read.buffer.dtype, 1)
+            feeds.append(Feed(source, BETWEEN, numbered(BETWEEN, len(feeds))))
+        return feeds
+
+    def _source(self, product: Product, factor: Factor, stored: DType, parts: int) -> Source:
         is_gathered = factor.lead and factor.lead.gather and not factor.is_picked
         lines = self.job.nest.points(product.depth) if product in self.chained.firsts else 0
         is_too_deep = factor.contiguous in factor.free and lines > _MOST_BOX_LINES
         maps = self.engine == "warpgroups" and bool(factor.free) and not (is_gathered or is_too_deep)
-        source = Source(self.job, product, factor, side, method.stored[side], method.parts[side], None, maps)
+        source = Source(
+            self.job, product, factor, int(factor.free != self.chained.rows), stored, parts, None, maps
+        )
         return replace(source, maps=False) if source.windows else source
 
     def depth_of(self, product: Product) -> int:
@@ -109,13 +125,16 @@ class SweepOption:
 
     @property
     def feeds(self) -> list[Feed]:
-        return list({feed.name: feed for feed in self.multiplying.feeds.values()}.values())
+        return (
+            list({feed.name: feed for feed in self.multiplying.feeds.values()}.values())
+            + self.multiplying.between
+        )
 
     def shape_of(self, feed: Feed) -> tuple[Named, Named | int]:
         """The side of its tile, and the depth."""
         columns = Named("COLUMNS", self.columns)
-        if feed.group == SECOND:
-            return Named("OUTPUTS", self.width), columns
+        if feed.group in (BETWEEN, SECOND):
+            return Named("OUTPUTS", self.width) if feed.group == SECOND else Named("ROWS", self.rows), columns
         return Named("ROWS", self.rows) if feed.group == HELD else columns, self.multiplying.depth_of(
             feed.source.product
         )
@@ -133,7 +152,7 @@ class SweepOption:
                 barriers(f"{group}_{word}", 1 if group == HELD else count) for word in ("filled", "emptied")
             ]
         if self.by_warpgroups:
-            members += [barriers("turns", 2), Member("tickets", "Tickets", (), (), 24)]
+            members += [barriers("turns", 2), barriers("tail"), Member("tickets", "Tickets", (), (), 24)]
         return members
 
     @cached_property
@@ -208,9 +227,10 @@ class SweepOption:
         # Without wgmma, each warp loads every column from shared memory for itself.
         rows = self.rows + _LOADING_ROWS + (0 if self.by_warpgroups else self.warps * PIECE[0] // 2)
         # A multiprocessor needs two warps for each tensor core, or one if they only wait for memory.
-        thinness = max((8 if multiplying.lengths[1] > PIECE[0] else 4) / (self.warps * self.resident), 1)
-        slower = (_UNBUFFERED if self.stages == 1 else 1) * thinness**_THIN
-        return down * across * rows * columns * depth * slower
+        is_streaming = multiplying.lengths[1] <= PIECE[0]
+        shortfall = max((4 if is_streaming else 8) / (self.warps * self.resident), 1)
+        slower = (_UNBUFFERED if self.stages == 1 else 1) * shortfall ** (1 if is_streaming else _THIN)
+        return down * across * rows * columns * depth * float(slower)
 
     @property
     def rank(self) -> tuple[float, float]:
@@ -221,14 +241,17 @@ class SweepOption:
         return sum(abs(math.log2(side / own)) for side, own in asked if side), self.cost
 
 
-def best_sweep(job: Job, chained: Chained) -> SweepOption:
+def best_sweep(job: Job, chained: Chained, matrices: tuple[Read, ...]) -> SweepOption:
     """Lanes take what tensor cores cannot, straight from memory."""
     target, rows = job.target, job.nest.points(chained.rows)
     engines: list[Engine] = ["warpgroups", "warps"]
     for engine in engines[:: 1 if rows > target.sweep_warp_rows else -1]:
         multiplying = _multiplying(job, chained, engine)
-        if multiplying and (legal := [option for option in _options(multiplying) if option.is_legal]):
-            return min(legal, key=lambda option: option.rank)
+        for staged in dict.fromkeys([matrices, ()]) if multiplying else ():
+            if multiplying and (
+                legal := [own for own in _options(replace(multiplying, matrices=staged)) if own.is_legal]
+            ):
+                return min(legal, key=lambda option: option.rank)
     lanes = Multiplying(job, chained, "lanes", ())
     size = sum(second.totals[0].dtype.size for second in chained.seconds)
     width = next(_widths(lanes.lengths[3], max(2 * _WIDEST // max(size, FLOAT32.size), PIECE[1])))

@@ -27,6 +27,7 @@ from kgen.tile.job import Launch
 from kgen.tile.kernel import Kernel
 from kgen.tile.packing import WORD
 from kgen.tile.results import FoldRows, HoldResults, StoreResults
+from kgen.tile.sweeps import BETWEEN
 from kgen.tile.walks import WARP, Patch, Walk, parts_of
 from kgen.verify.trial import Trial
 from kgen.verify.views import View
@@ -53,6 +54,7 @@ PATHS = (
     "drawn tiles", "windows in a volume", "shifted residues", "woven results",
     "sweep in lanes", "sweep in warps", "sweep in warpgroups", "running maxima", "sweep in parts",
     "sweep within bounds", "sweep under a mask", "weights in parts", "sweep by turns",
+    "marks", "staged biases", "cleared tails",
     "stored pairs", "reduced pairs", "ranked pairs", "deep pairs", "shallow pairs", "pairs in parts",
     "private cells", "copied cells", "sliced cells", "hot cells", "runs of entries",
     "settle", "cells in parts",
@@ -246,6 +248,8 @@ def _sweep_paths(tiling: SweepTiles) -> Iterator[str]:
         "sweep under a mask": tiling.limits.unsolved,
         "weights in parts": any(link.method and link.method.parts[0] > 1 for link in tiling.seconds),
         "sweep by turns": tiling.takes_turns,
+        "staged biases": tiling.group(BETWEEN),
+        "cleared tails": tiling.clears_tail,
         "drawn tiles": tiling.draws,
     }
     yield from (form for form, present in forms.items() if present)

@@ -78,6 +78,8 @@ TOY = {
     "stored_scores_bytes": 0,
     "sweep_columns": 32,
     "sweep_steps": 1,
+    "marked_pairs": 0,
+    "marked_reuse": 2,
     "pair_side": 3,
     "pair_loss": 1e6,
     "staged_terms": 8,

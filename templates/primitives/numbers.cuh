@@ -236,12 +236,11 @@ __device__ inline float divide_by(float a, double reciprocal) {
 }
 
 //: divide_or_doubt
-// The same with no branch. It clears `is_exact` where that one would divide again.
+// The same with no branch. It clears `is_exact` where the quotient may be wrong, if only in the sign of a zero.
 __device__ inline float divide_or_doubt(float a, float b, float reciprocal, float least, bool& is_exact) {
-  const float guess = a * reciprocal, quotient = fmaf(fmaf(-guess, b, a), reciprocal, guess);
-  const bool is_normal = fabsf(quotient) >= least;
-  is_exact &= is_normal | ((a == 0) & (least < INFINITY));
-  return is_normal ? quotient : guess;
+  const float guess = a * reciprocal, quotient = fmaf(-fmaf(guess, b, -a), reciprocal, guess);
+  is_exact &= (fabsf(quotient) >= least) | (a == (b > 0 && least < INFINITY ? 0 : NAN));
+  return quotient;
 }
 
 //: other_reciprocal

@@ -1,5 +1,65 @@
 // What lies between a product and the next one, which takes its results from registers.
 
+//: Steps
+// A tile's steps in order. In a full one, every column counts for every row.
+template <int COLUMNS, typename Count>
+struct Steps {
+  Count column, end, full_first, full_end;
+
+  __device__ bool exists() const { return column < end; }
+  __device__ bool is_full() const { return (full_first <= column) & (column + COLUMNS <= full_end); }
+  __device__ void advance() { column += COLUMNS; }
+};
+
+//: Mark EMPTY_STEP PARTIAL_STEP FULL_STEP
+enum Mark : uint8 { EMPTY_STEP, PARTIAL_STEP, FULL_STEP };
+
+//: MarkedSteps
+// The same without the steps that are marked empty. A whole warp goes through them together.
+template <int COLUMNS, typename Count>
+struct MarkedSteps {
+  const uint8* marks;
+  // The marks of the 32 steps before `later` are in these two words.
+  Count column, end, later;
+  uint32 pending = 0, full = 0;
+
+  __device__ MarkedSteps(const uint8* marks, Count first, Count end) : marks(marks), end(end), later(first) { advance(); }
+  __device__ bool exists() const { return pending; }
+  __device__ bool is_full() const { return full & pending & -pending; }
+  __device__ void advance() {
+    for (pending &= pending - 1; !pending && later < end; later += 32 * COLUMNS) {
+      const Count own = later + threadIdx.x % 32 * COLUMNS;
+      const uint8 mark = own < end ? marks[own / COLUMNS] : EMPTY_STEP;
+      pending = __ballot_sync(0xffffffff, mark != EMPTY_STEP), full = __ballot_sync(0xffffffff, mark == FULL_STEP);
+    }
+    column = later - (33 - __ffs(pending)) * COLUMNS;
+  }
+};
+
+//: own_element
+// What a staged tile has for a lane's column `u` of a row. Neighbours come in one load.
+template <typename Tile>
+__device__ inline typename Tile::Element own_element(Tile& tile, uint32 row, int u) {
+  struct alignas(2 * sizeof(typename Tile::Element)) Two { typename Tile::Element elements[2]; };
+  const Two two = *reinterpret_cast<Two*>(tile.at(row, Fragment<2>::column(u - u % 2)));
+  return two.elements[u % 2];
+}
+
+//: erase_terms
+// A warp zeroes a tile's terms from `first` on.
+template <int SIDE, typename Tile>
+__device__ inline void erase_terms(Tile& tile, uint32 first) {
+  constexpr uint32 LENGTH = Tile::DEPTH_MAJOR ? Tile::DEPTH : SIDE;
+  #pragma unroll 1
+  for (uint32 item = (Tile::DEPTH_MAJOR ? 0 : first * SIDE) + threadIdx.x % 32 * 8; item < SIDE * Tile::DEPTH; item += 32 * 8) {
+    const uint32 along = item % LENGTH, line = item / LENGTH;
+    bool kept[8];
+    #pragma unroll
+    for (int v = 0; v < 8; ++v) kept[v] = Tile::DEPTH_MAJOR && along + v < first;
+    erase(Tile::DEPTH_MAJOR ? tile.at(line, along) : tile.at(along, line), kept);
+  }
+}
+
 //: Decay
 // Exponentials against a row's running peak, in base 2. Until the row has a peak, they are taken against 0.
 // If FUSED, one instruction scales a score and shifts it, and all of them are off by the factor `excess`.

@@ -233,6 +233,11 @@ def test_only_what_a_mask_covers_may_be_left_out(scores, more, x, v, keep, allow
     assert answers(f"sum(softmax({scores}, over=j) * v, over=j{more})", x, v, keep) == allowed
 
 
+def test_a_masked_row_may_divide_zero_by_zero():
+    weights = "(keep * exp(x - max(x, over=j)))"
+    assert answers(f"sum({weights} / sum({weights}, over=j) * v, over=j)", [1], [2], [0]) == ["0", "nan"]
+
+
 def test_a_row_of_nothing_but_a_sink_may_be_zero():
     expression = "sum(exp(x - maximum(max(x, over=j), 1)) * v, over=j)"
     assert answers(expression, [-np.inf] * 2, [2, np.nan], [1, 1]) == ["0", "nan"]

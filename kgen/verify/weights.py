@@ -326,7 +326,7 @@ class _Part:
             self.values |= {slots[-1]: interval(value.low, value.high), masks[-1]: weights.counts}
             spoils.append(weights.may_spoil)
             unsure.append(value.maybe_nan)
-            irregular.append(value.maybe_nan | scores.maybe_nan | ~_is_finite(weights.shift))
+            irregular += [scores.maybe_nan, value.maybe_nan, ~_is_finite(value), ~_is_finite(weights.shift)]
             vanishes.append(value.low == 0)
         self.term = Term(
             self.over, (*slots, *product.factors), tuple(divisors), tuple(masks), product.negative

@@ -70,6 +70,7 @@ def describe_sweep(scope: Scope, tiling: SweepTiles) -> dict[str, Any]:
         "sides": sides,
         "batch": bare(scope, tiling.batch),
         "staged": staged,
+        "together": {factor.operand.tile: factor.together for factor in tiling.staged},
         "states": states,
         "tile_setup": tile_setup,
         "limits": limits,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from kgen.call import Call
 from kgen.emit.render import render, template_of
 from kgen.errors import Error
+from kgen.explain.sweeps import why_not_swept
 from kgen.explain.temporaries import why_stored
 from kgen.explain.traffic import NOTHING, Meter, Moved, Traffic
 from kgen.explain.windows import why_not_staged
@@ -84,7 +85,7 @@ def explain(call: Call, target: Target) -> str:
         if (not i or kernels[i - 1].launches[0].job is not job) and (is_small or not job.is_small):
             notes += hindrances(job, kernel)
         if not i and not is_small:
-            notes += why_not_staged(call, target)
+            notes += [*why_not_staged(call, target), *why_not_swept(call, target)]
         facts = [
             *_of_launches(traffic.launches, used.get(entries[kernel])),
             *_of_traffic(traffic),

@@ -9,10 +9,10 @@ each exponential against 0 while its maximum is -inf, so `with_nan_rows` comes f
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kgen.dtypes import BOOL
+from kgen.dtypes import BOOL, DType
 from kgen.ir.exponentials import is_minus_infinity, selected
 from kgen.ir.nodes import Node, apply, cast, constant, is_call, is_zero, walk
 from kgen.ir.products import axes_of
@@ -21,6 +21,7 @@ from kgen.lower.bounds import selection
 from kgen.lower.loops import simplify_loops
 from kgen.lower.nest import Buffer, Field, Fold, Nest, Position, Read, Store
 from kgen.lower.online import Rescaled, assuming, masks_of_sum, rescaled_sums_in
+from kgen.lower.parts import store_parts
 from kgen.lower.products import Factor, Product, factor_of, outermost_first
 from kgen.lower.reductions import builtin, finished
 from kgen.lower.splits import PART, dense_position, stored_states
@@ -182,6 +183,22 @@ def _in_counting_order(nest: Nest, tests: Sequence[Node], factors: Sequence[Node
         return tuple(sorted(nest.row, key=lambda loop: -abs(counting.stride(loop))))
     gathered = axes_of(read.gather for read in reads if read.gather)
     return tuple(sorted(nest.row, key=lambda loop: loop not in gathered))
+
+
+def with_copied_factors(chained: Chained, dtypes: Mapping[Product, DType], tag: str) -> list[Nest]:
+    """Nests that store these products' streamed factors with aligned lines, and then one that reads those."""
+    nest, copies, reads = chained.nest, list[Nest](), dict[Node, Node]()
+    for product, dtype in dtypes.items():
+        held, streamed = product.pairs[0]
+        value = next((arg for arg in product.folds[0].args if arg is not held.value), held.value)
+        line = product.depth if product in chained.firsts else chained.outputs
+        if value not in reads and value.axes.isdisjoint(chained.rows) and streamed.lead:
+            plain = Nest(nest.extents, (), (), (), nest.labels, hints=nest.hints)
+            name = f"{streamed.lead.buffer.name.split()[0]}_copy {tag}.{len(copies)}"
+            copy, stored = store_parts(plain, value, chained.batch + chained.columns, line, dtype, 1, name)
+            copies.append(copy)
+            reads[value] = stored.parts[0]
+    return [*copies, nest.rewritten(reads.get, reads.__contains__)]
 
 
 def split_columns(chained: Chained, parts: int, tag: str) -> list[Nest]:

@@ -116,7 +116,7 @@ class Sweeping(Placement):
         self.seconds: dict[Reduce, tuple[Node, Node]] = {}
         self.statistics: list[Reduce] = []
         # The reductions of the row that some term waits for, and that no sum can be repaired for.
-        self.awaited: list[Node] = []
+        self.awaited: list[RowOp] = []
         super().__init__(costs, stored, results, Form(roles.kept | roles.outputs, roles.columns), least)
 
     def _is_leaf(self, node: Node) -> bool:
@@ -124,9 +124,7 @@ class Sweeping(Placement):
 
     def _place(self) -> None:
         while more := dict.fromkeys(self._misplaced()):
-            self.wanted |= {
-                n: None if isinstance(n, RowOp) else self.costs.widths.holders(n)[0] for n in more
-            }
+            self.wanted |= more
         self.reads = {
             node for node in walk(self.values, self._is_leaf) if self._is_leaf(node) and not node.uniform
         }
@@ -174,7 +172,6 @@ class Sweeping(Placement):
         ]
         inside = walk([*factors, *moved], lambda node: self._is_leaf(node) or isinstance(node, RowOp))
         yield from (node for node in inside if isinstance(node, RowOp) and not self._is_leaf(node))
-        yield from filter(self._is_worth_copying, self._streamed)
 
     def _rows_in(self, roots: Sequence[Node]) -> list[RowOp]:
         return [node for node in _pointwise_below(roots, self._is_leaf) if isinstance(node, RowOp)]
@@ -222,16 +219,6 @@ class Sweeping(Placement):
 
     def _is_narrow(self, factor: Node) -> bool:
         return self.costs.widths.holders(factor)[0].size == 2
-
-    def _is_worth_copying(self, factor: Node) -> bool:
-        """Stored first, it is worked out once, and the copy engine can take it."""
-        is_reused = self.costs.size(self.roles.rows) > 2 * self.costs.target.sweep_rows
-        return (
-            is_reused
-            and not self.costs.target.is_cpu
-            and self._is_narrow(factor)
-            and not self._is_copy(factor)
-        )
 
     @cached_property
     def _pairs(self) -> int:

@@ -1,6 +1,6 @@
 """What kept a kernel off a faster path, in words for its author."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from kgen.dtypes import BFLOAT16, FLOAT16
 from kgen.formulas import gcd
@@ -14,13 +14,16 @@ from kgen.schedule.maps import Map
 from kgen.schedule.pairs import PairTiles
 from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan
+from kgen.schedule.sweeps import SweepTiles
 from kgen.schedule.tallies import Tally
 from kgen.schedule.transposes import Tile
-from kgen.target import PACK_BYTES
+from kgen.target import PACK_BYTES, Engine
 from kgen.tile.job import Job
 from kgen.tile.kernel import Kernel
-from kgen.tile.methods import methods
+from kgen.tile.methods import Method, Total, methods
+from kgen.tile.operands import Operand
 from kgen.tile.packing import WORD
+from kgen.tile.sweeps import HELD
 from kgen.tile.walks import Patch, parts_of
 
 
@@ -31,6 +34,8 @@ def hindrances(job: Job, kernel: Kernel) -> Iterator[str]:
         return
     if isinstance(tiling, Contract):
         yield from _of_product(job, tiling)
+    elif isinstance(tiling, SweepTiles):
+        yield from _of_sweep(job, tiling)
     elif find_product(job.nest):
         yield "The product misses tensor cores: it is too small or shallow for tiles, so it is a reduction."
     if isinstance(tiling, Map | Tile | Tally | TeamReduce | TeamScan | ColumnScan):
@@ -44,10 +49,9 @@ def hindrances(job: Job, kernel: Kernel) -> Iterator[str]:
     if isinstance(tiling, LongSort):
         yield "A row does not fit in one block, so it may be sorted in several passes through memory."
     serial, tiled = dict(kernel.serial), tiling.deep if isinstance(tiling, PairTiles) else ()
-    if isinstance(tiling, Contract):
-        tiled = tuple(
-            node for total in tiling.totals for node in total.value.children if isinstance(node, Fold)
-        )
+    if isinstance(tiling, Contract | SweepTiles):
+        totals = tiling.totals if isinstance(tiling, Contract) else [link.total for link in tiling.firsts]
+        tiled = tuple(node for total in totals for node in total.value.children if isinstance(node, Fold))
     for fold in (fold for fold in job.folds if job.generalised[fold] not in tiled):
         if job.nest.is_inner(fold) and not all(isinstance(serial.get(loop), int) for loop in fold.loops):
             over = ", ".join(map(label_of, fold.loops))
@@ -59,7 +63,7 @@ def hindrances(job: Job, kernel: Kernel) -> Iterator[str]:
 def _of_product(job: Job, tiling: Contract) -> Iterator[str]:
     method = tiling.method
     if method.products > 1:
-        yield _of_parts(tiling)
+        yield _of_parts(method, tiling.totals[0])
     elif tiling.engine == "lanes":
         yield f"The product misses tensor cores. {_why_lanes(job, tiling)}"
     for store in job.nest.accesses:
@@ -70,7 +74,25 @@ def _of_product(job: Job, tiling: Contract) -> Iterator[str]:
         if is_matrix and store.buffer.name not in job.misalignment and not tiling.part_depth:
             yield "The product is stored and read again, because what uses it could not run on its tiles."
     whole = [o for o in tiling.operands if method.swizzled and method.parts[o.side] == 1]
-    for operand in whole:
+    yield from _of_loading(job, whole, tiling.engine)
+
+
+def _of_sweep(job: Job, tiling: SweepTiles) -> Iterator[str]:
+    if tiling.engine == "lanes":
+        yield "The products miss tensor cores, which take them from sm_80 on, in float32 or 16 bits."
+    for link in (*tiling.firsts, *tiling.seconds):
+        if link.method and link.method.products > 1:
+            yield _of_parts(link.method, link.total)
+    streamed = (factor.operand for factor in tiling.staged if factor.group != HELD)
+    yield from _of_loading(job, [operand for operand in streamed if not operand.is_split], tiling.engine)
+    if tiling.limits.unsolved and not tiling.marks:
+        yield "Part of the mask is no bound on the columns, so it skips nothing and is tested for each pair."
+    if (repeats := job.value(tiling.tiles[1])) > 1:
+        yield f"A row has too many outputs for registers, so its first products are taken {repeats} times."
+
+
+def _of_loading(job: Job, operands: Iterable[Operand], engine: Engine) -> Iterator[str]:
+    for operand in operands:
         read = next(
             (
                 access
@@ -83,14 +105,13 @@ def _of_product(job: Job, tiling: Contract) -> Iterator[str]:
             yield "A factor is computed or converted, so it passes through registers on its way to a tile."
         elif operand.depth_major != operand.along_depth:
             yield f"`{read.buffer.name}` is turned in registers, since it is not contiguous along the depth."
-        elif tiling.engine == "warpgroups" and not operand.box:
+        elif engine == "warpgroups" and not operand.box:
             cause = _layout_cause(job, read) or "it is neither a plain matrix nor windows that it can gather"
             yield f"The copy engine cannot load `{read.buffer.name}`, because {cause}."
 
 
-def _of_parts(tiling: Contract) -> str:
+def _of_parts(method: Method, total: Total) -> str:
     """What the parts cost, and the cast that would do without them."""
-    method, total = tiling.method, tiling.totals[0]
     wide = [factor for factor, parts in zip(total.factors, method.parts, strict=True) if parts > 1]
     names = " and ".join(map(_factor_name, wide))
     narrow = {read.buffer.dtype for read in walk(total.factors) if isinstance(read, Read)}
@@ -106,6 +127,8 @@ def _of_parts(tiling: Contract) -> str:
 def _factor_name(factor: Node) -> str:
     if isinstance(factor, Read):
         return f"`{factor.buffer.name}`"
+    if any(isinstance(node, Fold) for node in walk([factor])):
+        return "the factor made from the first product"
     reads = dict.fromkeys(f"`{node.buffer.name}`" for node in walk([factor]) if isinstance(node, Read))
     return f"the factor made from {', '.join(reads) or 'indices'}"
 

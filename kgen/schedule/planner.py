@@ -18,7 +18,13 @@ from kgen.schedule.long_sorts import plan_order
 from kgen.schedule.loops import plan_loops
 from kgen.schedule.maps import plan_map, plan_plain
 from kgen.schedule.pairs import best_register_tile, plan_pairs, split_unfused_pairs, with_fewer_bit_counts
-from kgen.schedule.products import plan_products, skips_tiles, split_unfused_product, with_masked_products
+from kgen.schedule.products import (
+    Work,
+    plan_products,
+    skips_tiles,
+    split_unfused_product,
+    with_masked_products,
+)
 from kgen.schedule.puts import plan_contest
 from kgen.schedule.ragged import beats_tiles, plan_ragged, ragged_span
 from kgen.schedule.reductions import plan_rows
@@ -108,13 +114,7 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
     elif not job.target.tuned:
         yield plan_plain(job, "The plain skeleton runs any nest."), stored
     elif work := plan_products(job, tag):
-        for number, item in enumerate(work):
-            if isinstance(item, Nest):
-                yield from _steps(job.with_nest(item), f"{tag}p{number}")
-            else:
-                yield with_stored(
-                    (item[0], {**item[1], **_scratch_stored(item[0][0].job.nest, job.misalignment)})
-                )
+        yield from _steps_of_work(job, work, tag, stored)
     elif not nest.row or row_is_short(job):
         yield plan_map(job), stored
     else:
@@ -133,10 +133,15 @@ def _steps_of_sweep(job: Job, tag: str) -> Iterator[Step]:
     # Imported here, since most programs have no sweep.
     from kgen.schedule.sweeps import plan_sweep
 
-    steps, rest = plan_sweep(job, tag)
-    for launches, scratch in steps:
-        yield launches, {**scratch, **_scratch_stored(launches[0].job.nest, job.misalignment)}
-    yield from _steps_of_parts(job, rest, tag)
+    return _steps_of_work(job, plan_sweep(job, tag), tag, {})
+
+
+def _steps_of_work(job: Job, work: Work, tag: str, stored: Mapping[str, int]) -> Iterator[Step]:
+    for number, item in enumerate(work):
+        if isinstance(item, Nest):
+            yield from _steps(job.with_nest(item), f"{tag}p{number}")
+        else:
+            yield item[0], {**item[1], **_scratch_stored(item[0][0].job.nest, job.misalignment), **stored}
 
 
 def _steps_along(job: Job, tag: str) -> Iterable[Step]:

@@ -1,5 +1,6 @@
 """Composes a sweep's kernel: staging, the first products, weighing, the second products, and the stores."""
 
+import math
 from dataclasses import dataclass, replace
 
 from kgen.dtypes import UINT32, DType
@@ -9,13 +10,21 @@ from kgen.lower.limits import Limits, flat_limits_of
 from kgen.lower.nest import Buffer, Field, Fold, Nest, Read, Store
 from kgen.lower.products import Product
 from kgen.lower.splits import PART
-from kgen.lower.sweeps import Chained, find_chained, split_columns, with_bare_quotients, with_nan_rows
+from kgen.lower.sweeps import (
+    Chained,
+    find_chained,
+    split_columns,
+    with_bare_quotients,
+    with_copied_factors,
+    with_nan_rows,
+)
 from kgen.lower.weighing import IS_EXACT, Weighing, matrices_in, weighing_of
 from kgen.schedule.contract import ENGINES, LOADINGS
 from kgen.schedule.marks import ROW_TILE, is_worth_marking, plan_marks
+from kgen.schedule.products import Work
 from kgen.target import Engine
 from kgen.tile.factors import operand_of
-from kgen.tile.job import Job, Step, ceil_div
+from kgen.tile.job import Job, Step, ceil_div, power_below
 from kgen.tile.kernel import COUNTERS, Moves, Needs, Tiling
 from kgen.tile.masks import growth
 from kgen.tile.methods import Method, Total
@@ -29,6 +38,10 @@ from kgen.tile.walks import WARP, Int, Walk
 _WAVES, _NEARLY_FULL = 4, 0.85
 # Enough matrices for their shallowest tiles to even out the blocks' times, and few enough for the cache.
 _BAND = 8
+# A factor is stored first if this many tiles would each work it out or realign it.
+_COPIED_REUSE = 3
+# A loading thread has this many packs in flight, in at most this many registers.
+_MOST_PACKS, _LOAD_REGISTERS = 8, 40
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,8 @@ class StagedFactor:
     side: int
     depth: int
     terms: Walk
+    # The packs that a thread loads at once.
+    together: int
 
 
 @dataclass(frozen=True)
@@ -140,21 +155,38 @@ class SweepTiles(Tiling):
         )
 
 
-def plan_sweep(job: Job, tag: str) -> tuple[list[Step], list[Nest]]:
-    """Its launches, and the nests that merge the parts of its rows if it leaves any."""
+def plan_sweep(job: Job, tag: str) -> Work:
     job = job.with_nest(with_bare_quotients(with_nan_rows(job.nest, job.scalars)))
-    chained = find_chained(job.nest, job.scalars)
-    limits = flat_limits_of(chained.tests, chained.columns, job.nest, job.ranges)
-    is_marked = is_worth_marking(job, chained, limits)
-    tested = () if is_marked else limits.unsolved
-    option = best_sweep(job, chained, matrices_in(chained, [*weighing_of(chained).nodes, *tested]))
-    parts = _parts(option, limits)
-    nest, *rest = split_columns(chained, parts, tag) if parts > 1 else [job.nest]
-    if not (is_marked and option.feeds):
-        return [_launch(job.with_nest(nest), option, limits, parts, None)], rest
+    copies, (option, limits) = list[Nest](), _tiled(job)
+    if slow := _slowly_loaded(option):
+        *stored, reading = with_copied_factors(option.multiplying.chained, slow, tag)
+        other = _tiled(job.with_nest(reading))
+        if len(_slowly_loaded(other[0])) < len(slow):
+            copies, (option, limits) = stored, other
+    job, chained, parts = option.multiplying.job, option.multiplying.chained, _parts(option, limits)
+    nest, *merging = split_columns(chained, parts, tag) if parts > 1 else [job.nest]
+    if not (option.feeds and is_worth_marking(job, chained, limits)):
+        return [*copies, _launch(job.with_nest(nest), option, limits, parts, None), *merging]
     marking, marks = plan_marks(job, chained, (option.rows, option.columns), tag)
     nest = replace(nest, extents={**marking[0][0].job.nest.extents, **nest.extents})
-    return [marking, _launch(job.with_nest(nest), option, limits, parts, marks)], rest
+    return [*copies, marking, _launch(job.with_nest(nest), option, limits, parts, marks), *merging]
+
+
+def _tiled(job: Job) -> tuple[SweepOption, Limits]:
+    chained = find_chained(job.nest, job.scalars)
+    limits = flat_limits_of(chained.tests, chained.columns, job.nest, job.ranges)
+    tested = () if is_worth_marking(job, chained, limits) else limits.unsolved
+    return best_sweep(job, chained, matrices_in(chained, [*weighing_of(chained).nodes, *tested])), limits
+
+
+def _slowly_loaded(option: SweepOption) -> dict[Product, DType]:
+    """The products whose 16-bit factor would pass through registers again for each of many tiles."""
+    feeds = option.multiplying.feeds.items() if option.tile_counts[0] >= _COPIED_REUSE else ()
+    return {
+        product: feed.source.stored
+        for (product, side), feed in feeds
+        if side and feed.source.parts == 1 and feed.source.loading == "registers"
+    }
 
 
 def _parts(option: SweepOption, limits: Limits) -> int:
@@ -276,8 +308,10 @@ def _staged(
     terms = depth.value if isinstance(depth, Named) else depth
     operand = operand_of(source, feed.name, (side.value, terms), option.loaders, walks[source.factor.free])
     loops = source.product.depth
+    each = max(math.ceil(source.registers_each * operand.packs.vector), 1)
+    together = min(power_below(_LOAD_REGISTERS // each), _MOST_PACKS)
     staged = StagedFactor(
-        operand, feed.group, side.value, terms, walks.get(loops) or job.walk(loops, "terms")
+        operand, feed.group, side.value, terms, walks.get(loops) or job.walk(loops, "terms"), together
     )
     return staged, replace(source.tensor_map, box=operand.box) if operand.box and source.tensor_map else None
 

@@ -203,7 +203,7 @@ class SweepOption:
 
     @property
     def is_legal(self) -> bool:
-        spare = 16 * (self.register_shares == (216, 72))
+        spare = 8 * (self.register_shares == (216, 72))
         return self.sum_registers <= _MOST_SUM_REGISTERS - spare and self.stages >= 2 - self.by_warpgroups
 
     @property

@@ -23,6 +23,7 @@ from kgen.planning import plan_call
 from kgen.runtime.executable import Executable
 from kgen.schedule.contract import Contract
 from kgen.schedule.reductions import TeamReduce
+from kgen.schedule.sweeps import SweepTiles
 from kgen.schedule.transposes import SkewedTile, Tile
 from kgen.target import Target
 from kgen.tools.bench import Bench
@@ -57,6 +58,12 @@ def candidates(call: Call, target: Target) -> Iterator[Keys]:
             sides = [*product([128, 64, 256, 32, 16], repeat=2)]
             tiles = [*sides, *((*side, depth) for depth in (32, 16) for side in sides)]
             choices = {"tile": [_by_axis(loops, tile) for tile in tiles], "threads": [32, 64, 128, 256]}
+            break
+        if isinstance(tiling, SweepTiles):
+            walks = [walk for walk in (tiling.rows, tiling.columns, tiling.outputs) if walk.loops]
+            shapes = product([128, 64, 32, 16], [128, 64, 32], [256, 128, 64])
+            loops = [walk.loops[-1] for walk in walks]
+            choices = {"tile": [_by_axis(loops, shape[not tiling.rows.loops :]) for shape in shapes]}
             break
         if isinstance(tiling, Tile | SkewedTile):
             choices["tile"] = [

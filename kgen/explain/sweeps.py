@@ -1,0 +1,44 @@
+"""Why a product that feeds a product did not share one kernel with it, or needed another beside that."""
+
+from collections.abc import Iterator
+
+from kgen.call import Call
+from kgen.ir.nodes import Node, Reduce, RowOp, walk
+from kgen.passes.costs import Costs
+from kgen.passes.forms import Result
+from kgen.passes.placement import is_plain_product
+from kgen.passes.sequence import optimised
+from kgen.passes.sweeps import Sweeping, roles_of
+from kgen.planning import Request
+from kgen.target import Target
+
+
+def why_not_swept(call: Call, target: Target) -> Iterator[str]:
+    frame = Request.of(call, target).frame
+    for node in () if 0 in call.shapes.sizes.values() else optimised(frame.program, frame.costs).nodes:
+        if isinstance(node, Reduce) and is_plain_product(node):
+            yield from _of_product(frame.costs, node)
+
+
+def _of_product(costs: Costs, node: Reduce) -> Iterator[str]:
+    over = f"`{', '.join(node.over)}`"
+    if not (roles := roles_of(costs, {}, node)):
+        if any(_is_product_along(below, node) for below in walk(node.args, lambda n: isinstance(n, RowOp))):
+            yield (
+                f"The product over {over} does not share a kernel with the one that feeds it. That takes "
+                f"floats, at least {costs.target.product_depth} terms and outputs, and no mask on the first."
+            )
+        return
+    sweep = Sweeping(costs, {}, [Result(None, node.dtype, tuple(node.axes), node)], 0, roles)
+    if sweep.firsts and sweep.seconds and sweep.hindrance:
+        yield f"The product that feeds the one over {over} is stored, because {sweep.hindrance}."
+    elif names := " and ".join(dict.fromkeys(f"`{row.name}`" for row in sweep.awaited)):
+        yield (
+            f"The terms of the product over {over} wait for the {names} of their whole row, which an "
+            "earlier kernel finds. A running sum can be repaired only if each term has one factor like "
+            "`exp(s - max)`, alone in its cast."
+        )
+
+
+def _is_product_along(below: Node, outer: Reduce) -> bool:
+    return isinstance(below, Reduce) and is_plain_product(below) and not below.axes.isdisjoint(outer.over)

@@ -14,6 +14,7 @@ from tests.branches import watching
 from tests.helpers import ROOT, STOCK, default_draws, formula, only_in_long_runs
 from tests.named_calls import NamedCall, call
 from tests.sliding_specs import SLIDING
+from tests.sweep_specs import SWEEPS
 from tests.window_specs import WINDOWS
 
 OWN = {
@@ -61,6 +62,7 @@ OWN = {
     "window": formula("sum(x.at(i=i + r - 1, outside=0) * x.at(j=j + 1, outside=1), over=r)", "float32[i, j]", x="float32[i, j]", sizes={"r": 3}),
     **WINDOWS,
     **SLIDING,
+    **SWEEPS,
 }  # fmt: skip
 OPS = {name: getattr(kgen.ops, name) for name in STOCK} | OWN
 
@@ -177,6 +179,17 @@ CALLS = [
     call(OWN["narrow_groups"], x="float16[2, 5, 32, 12]", k="float16[3, 8, 3, 3, 4]", bias="float16[24]", target=SLIDES | {"multiprocessors": 1}),
     call(OWN["strided_signal"], x="float32[600, 4]", k="float32[5, 4, 8]", target=SLIDES | {"multiprocessors": 1}),
     call(OWN["upsampled"], x="float16[2, 8, 37]", k="float16[8, 5, 5]", target=SLIDES),
+    call(OWN["biased"], q="float32[1, 70, 16]", k="float32[1, 80, 16]", v="float32[1, 80, 16]", mask="bool[70, 80]", bias="float32[1, 70, 80]", target={"engines": ("warpgroups",)}),
+    call(OWN["banded"], q="float16[1, 40, 80]", k="float16[1, 48, 80]", v="float16[1, 48, 16]", target={"engines": ("warpgroups",)}),
+    call(OWN["rectified"], q="float16[1, 1, 16]", k="float16[1, 80, 16]", v="float16[1, 80, 16]"),
+    call(OWN["holed"], q="float16[1, 70, 16]", k="float16[1, 40, 16]", v="float16[1, 40, 272]", mask="bool[40]", target={"engines": ("warpgroups",)}),
+    call(OWN["unrounded"], q="float64[1, 20, 16]", k="float64[1, 40, 16]", v="float64[1, 40, 80]"),
+    call(OWN["rectified"], q="float32[1, 70, 16]", k="float32[1, 80, 16]", v="float32[1, 80, 16]", target={"engines": ("warpgroups",)}),
+    call(OWN["banded"], q="float16[1, 1, 16]", k="float16[1, 80, 16]", v="float16[1, 80, 16]", target={"engines": ("warpgroups",)}),
+    call(OWN["biased"], q="float16[3, 70, 16]", k="float16[3, 80, 16]", v="float16[3, 80, 16]", mask="bool[70, 80]", bias="float16[3, 70, 80]", target={"engines": ("warpgroups",)}),
+    call(OWN["biased"], q="float16[1, 70, 16]", k="float16[1, 40, 16]", v="float16[1, 40, 272]", mask="bool[70, 40]", bias="float16[1, 70, 40]", target={"engines": ("warpgroups",)}),
+    call(OWN["own_masks"], q="float16[1, 70, 16]", k="float16[1, 40, 16]", v="float16[1, 40, 272]", mask="bool[1, 70, 40]", target={"engines": ("warpgroups",)}),
+    call(OWN["two_rows"], q="float32[1, 70, 16]", k="float32[1, 80, 16]", v="float32[1, 80, 16]", k2="float32[1, 80, 16]", target={"engines": ("warpgroups",)}),
     call(OWN["blur"], x="float32[9, 24]", taps="float32[5]", target={"staging_cost": 1000, "patch_registers": 256}),
     call(OWN["blur"], x="uint8[12, 37]", taps="float32[7]", target={"staging_cost": 0, "narrow_window": 2}),
     call(OWN["blur"], x="float16[5, 3]", taps="float32[7]", views={"x": View(order=(1, 0))}, target={"index_limit": 0, "window_reuse": 1}),

@@ -51,7 +51,7 @@ _PRODUCT = """
     of_group strip
 """
 _SWEEP = """
-    column corner depth end_column factor first_column first_output first_row from group_row held is_exact
+    ahead column corner depth end_column factor first_column first_output first_row group_row held is_exact
     is_full is_trusted kept later lead matrices matrix matrix_tiles offset output present ring side steps
     stretch sum_row tail_lap teammate term ticket_lap tiles turn until values wanted warp warp_row weigh
 """

@@ -47,7 +47,7 @@ class Finishing:
 
     setup: str
     of_rows: str
-    work: Pointwise | None
+    work: Pointwise
 
 
 def describe_sweep(scope: Scope, tiling: SweepTiles) -> dict[str, Any]:
@@ -157,7 +157,7 @@ def _finishing(
     for link, own in zip(tiling.seconds, seconds, strict=True):
         row.known[link.total.value] = Code(f"Own::at({own.sums}, r, u{' + v' * (tiling.pairs.vector > 1)})")
     part = Part(row, tiling.pairs, lane_of(tiling.pairs), tiling.pairs.patches, False, "pair")
-    return Finishing(setup, once.text(), pointwise(row, part, along) if along else None)
+    return Finishing(setup, once.text(), pointwise(row, part, along))
 
 
 def _wgmma_forms(tiling: SweepTiles) -> Iterator[dict[str, Any]]:

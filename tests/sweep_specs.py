@@ -1,0 +1,36 @@
+"""Specs in which a product feeds a product, that between them ask for every part of a sweep's kernels."""
+
+import kgen
+
+_FACTORS = {"q": "T[h, i, d]", "k": "T[h, j, d]", "v": "T[h, j, e]"}
+
+
+def swept(name, y, inputs=(), outputs=(), **steps):
+    """`s` is the first product."""
+    return kgen.define(
+        name,
+        types={"T": "floats"},
+        inputs=_FACTORS | dict(inputs),
+        outputs={"y": "T[h, i, e]", **dict(outputs)},
+        compute={"s": "sum(q * k, over=d)", **steps, "y": y},
+    )
+
+
+_MASKED = "sum(T(softmax(z, over=j, where=keep)) * v, over=j, where=keep)"
+SWEEPS = {
+    op.name: op
+    for op in (
+        swept("rectified", "sum(T(relu(s)) * v, over=j)"),
+        swept("unrounded", "sum(exp(s - t) * v, over=j)", {}, {"t": "T[h, i]"}, t="logsumexp(s, over=j)"),
+        swept("banded", _MASKED, z="tanh(s / sqrt(size(d))) * 9", keep="(j <= i) & (i - j < 70)"),
+        swept("shortened", _MASKED, {"length": "int16[h]"}, z="s", keep="j < length % size(j)"),
+        swept("biased", _MASKED, {"mask": "bool[i, j]", "bias": "T[h, i, j]"}, z="s + bias", keep="mask"),
+        swept("holed", _MASKED, {"mask": "bool[j]"}, z="s", keep="mask"),
+        swept("own_masks", _MASKED, {"mask": "bool[h, i, j]"}, z="s", keep="mask & (j >= i)"),
+        swept(
+            "two_rows",
+            "sum(T(softmax(s, over=j)) * v, over=j) - sum(T(sigmoid(sum(q * k2, over=d))) * v, over=j)",
+            {"k2": "T[h, j, d]"},
+        ),
+    )
+}  # fmt: skip

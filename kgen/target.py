@@ -269,6 +269,13 @@ class Target:
     lanes_crossing: int = 16
     # The tiles of a thread's stages stay in its own cache if they take no more than this.
     cached_tile_bytes: int = 2**18
+    # The most rows, columns and outputs of a sweep's tile, and the most bytes of a thread's stack for it.
+    cached_sweep_rows: int = 192
+    cached_sweep_columns: int = 128
+    cached_sweep_outputs: int = 1024
+    cached_sweep_bytes: int = 2**20
+    # The most bytes of a row's terms in its first products.
+    cached_sweep_depth: int = 2**13
     # Floats that need only a fill, and very short lines, are read in place below this many taps.
     masked_taps: int = 9
     # A scatter asks ahead for cells that take more than this. Below it, that costs more than it saves.

@@ -28,6 +28,11 @@ SWEEPS = {
         swept("holed", _MASKED, {"mask": "bool[j]"}, z="s", keep="mask"),
         swept("own_masks", _MASKED, {"mask": "bool[h, i, j]"}, z="s", keep="mask & (j >= i)"),
         swept(
+            "split_keys",
+            "sum(softmax(s + bias, over=(p, j)) * v, over=(p, j))",
+            {"k": "T[h, p, j, d]", "v": "T[h, j, p, e]", "bias": "T[p, j]"},
+        ),
+        swept(
             "two_rows",
             "sum(T(softmax(s, over=j)) * v, over=j) - sum(T(sigmoid(sum(q * k2, over=d))) * v, over=j)",
             {"k2": "T[h, j, d]"},

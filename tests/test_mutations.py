@@ -37,6 +37,8 @@ WRAPPED = pipeline("float32", "h, w", y="sum(x.at(w=w + s - 2, outside='wrap'), 
 OPENING = call(OWN["opening"], x="uint8[20, 64]", target={"staging_cost": 0})
 HARRIS, DESPECKLE = call(OWN["harris"], x="float32[10, 22]"), call(OWN["despeckle"], x="uint8[7, 21, 3]")
 CPU_HARRIS = call(OWN["harris"], x="float32[10, 22]", target={"cached_tile_bytes": 2**16}, cpu=True)
+CPU_BAND = call(OWN["banded"], q="float32[1, 110, 20]", k="float32[1, 130, 20]", v="float32[1, 130, 16]", cpu=True)  # fmt: skip
+CPU_PARTS = call(OWN["unrounded"], q="float32[1, 3, 16]", k="float32[1, 300, 16]", v="float32[1, 300, 16]", cpu=True)  # fmt: skip
 
 # A pattern in the source, what replaces it, and the call.
 BUGS = {
@@ -165,6 +167,13 @@ BUGS = {
     "a bool taken for its byte": Bug(r"\] != 0", "] % 2 != 0", call("sum", x="bool[3, 70]", axis=1)),
     "a pair that is left on the stack": Bug(r"row_top > 0", "row_top > 1", call("sum", x="float32[1000]", cpu=True)),
     "a scan that forgets earlier pairs": Bug(r"= before_total\[top - 1\]", "= before_total[0]", call("cumsum", x="float32[100]", cpu=True)),
+    "sums in the cache that are not rescaled": Bug(r"(shares\[r - band\]) = share;", r"\1 = 1;", CPU_BAND),
+    "a total in the cache that is not rescaled": Bug(r"\*= share;", "*= 1;", CPU_BAND),
+    "a step skipped for its first band's sake": Bug(r"Range\(0, height\), first", "Range(0, min(height, BAND)), first", CPU_BAND),
+    "a band's partial step taken for full": Bug(r"of_band.all.has\(vectors\)", "of_band.any.has(vectors)", CPU_BAND),
+    "a masked infinity that is multiplied": Bug(r"wanted,\s+skips\)", "wanted, false)", CPU_BAND),
+    "a row's parts merged as they are on the CPU": Bug(r"== (\S+ \?\s+1.0f :\s+expf)", r"<= \1", CPU_PARTS),
+    "a row's first part left out on the CPU": Bug(r"block_part = (0|start);", r"block_part = max(\1, 1);", CPU_PARTS),
     "a tile in the cache that is not turned": Bug(r"= x_tile\[v\]\[u\]", "= x_tile[u][v]", call("transpose", x="int32[24, 40]", cpu=True)),
     "a carry that is dropped": Bug(r"\+ \(uint32\(sum\) >> 31\)", r"", call(OWN["binned_mean"], x="float32[2, 701]", index="int16[2, 701]")),
     "cells that are flushed too soon": Bug(r"__syncthreads\(\);(\s+\w+\.flush)", r"\1", call(OWN["binned_mean"], x="float32[2, 701]", index="int16[2, 701]")),

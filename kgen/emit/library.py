@@ -34,6 +34,7 @@ _FILES = (
     "pairs",
     "tallies",
     "host_lines",
+    "host_products",
     "host_sorts",
     "host_tallies",
 )

@@ -56,6 +56,11 @@ _SWEEP = """
     stretch sum_row tail_lap teammate term ticket_lap tiles turn until values wanted warp warp_row weigh
 """
 _MARKS = "column first_column first_row is_every is_some kept side"
+_SWEEP_LOOPS = """
+    band band_height corner first_column first_output first_row half height is_full kept lead length line
+    matrix matrix_tiles of_band of_tile origin place spans stop stretch threaded vector_exp vectors wanted
+    weigh width
+"""
 _WINDOW_PRODUCT = """
     across channel column column_chunk column_part down first_column first_group first_layer first_line group
     group_part in_chunk layer line own_column own_group pack place present row_part run_chunk start strip sum
@@ -89,6 +94,7 @@ _SKELETONS = {
     ),
     "SweepTiles": Skeleton("sweep.cu.j2", "sweeps:describe_sweep", _SWEEP),
     "Marks": Skeleton("marks.cu.j2", "sweeps:describe_marks", _MARKS),
+    "SweepLoops": Skeleton("sweep.cpp.j2", "sweep_loops:describe_sweep_loops", _SWEEP_LOOPS),
     "PairTiles": Skeleton("pairs.cu.j2", "pairs:describe_pairs", _PAIRS),
     "LastWins": Skeleton("last_wins.cu.j2", "puts:describe_last_wins", _LAST_WINS),
     "Claim": Skeleton("claim.cu.j2", "puts:describe_claim", _CLAIM),

@@ -15,7 +15,7 @@ from kgen.lower.weighing import IS_EXACT, Decay, Intake, Peak, Weighing, gap
 from kgen.schedule.sweeps import Link, SweepTiles
 from kgen.tile.sweeps import BETWEEN
 
-_KEPT = Slot(BOOL, "arg", "is kept")
+KEPT = Slot(BOOL, "arg", "is kept")
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Weigher:
         hoist(row, roots, tiling.columns.loops)
         row_setup = row.text()
 
-        row.known.update({_KEPT: Code("kept[u]" if is_quick else "kept"), IS_EXACT: Code("is_exact")})
+        row.known.update({KEPT: Code("kept[u]" if is_quick else "kept"), IS_EXACT: Code("is_exact")})
         for link in tiling.firsts if is_quick else ():
             row.known[link.total.value] = Code(f"Own::at({self.products[link]}, r, u)")
         for staged in (factor.operand for factor in tiling.group(BETWEEN) if is_quick):
@@ -130,7 +130,7 @@ class Weigher:
             for peak in weighing.peaks
         ]
         for own in (own for own in weighing.statistics if not own.decay):
-            _take_in(first, own, fresh[own])
+            take_in(first, own, fresh[own])
         scoring = first.text()
 
         for own in (own for own in weighing.statistics if own.decay):
@@ -139,7 +139,7 @@ class Weigher:
         before, second = row.text(), row.block() if is_quick else row
         self._weigh(second, weighing, peaks, is_quick)
         for own in (own for own in weighing.statistics if own.decay):
-            _take_in(second, own, fresh[own])
+            take_in(second, own, fresh[own])
         terms = [
             self._term(second, link, own, is_quick)
             for link, own in zip(tiling.seconds, weighing.weights, strict=True)
@@ -169,7 +169,7 @@ class Weigher:
         dtype = peak.score.dtype
         scores, old, base = (self._name(peak.fold, label) for label in ("row_scores", "old_peak", "base"))
         (score,) = column.values([peak.score], keep=True)
-        value = f"{column.known[_KEPT]} ? {score.inside(CHOICE + 1)} : -INFINITY"
+        value = f"{column.known[KEPT]} ? {score.inside(CHOICE + 1)} : -INFINITY"
         column.lines.append(
             f"{scores}[u] = {value};" if is_quick else f"const {c_type(dtype)} {scores}[] = {{{value}}};"
         )
@@ -180,7 +180,7 @@ class Weigher:
                 statistics=[self._place(own.fold) for own in weighing.statistics if own.decay is decay.node],
                 rate=rates[decay].text,
                 share=self._name(decay.node, "share"),
-                since="" if is_quick else _of_gap(column, decay, f"{old} - {base}").text,
+                since="" if is_quick else of_gap(column, decay, f"{old} - {base}").text,
             )
             for decay in peak.decays
         ]
@@ -192,12 +192,12 @@ class Weigher:
                 code = (
                     Code(f"{decaying.name}.of({own.scores}[u])")
                     if is_quick
-                    else _of_gap(column, decay, f"{own.scores}[0] - {own.base}")
+                    else of_gap(column, decay, f"{own.scores}[0] - {own.base}")
                 )
                 column.known[decay.node] = column.define("weight", decay.node.dtype, code)
 
     def _term(self, column: Scope, link: Link, own: Intake, is_quick: bool) -> tuple[str, str, Found] | None:
-        (weight,), counts = own.terms, all_of([_KEPT, own.where or TRUE])
+        (weight,), counts = own.terms, all_of([KEPT, own.where or TRUE])
         if is_quick:
             mask = own.where or TRUE if own.vanishes else counts
             (code,) = column.values([apply("where", weight.dtype, mask, weight, constant(0, weight.dtype))])
@@ -209,18 +209,18 @@ class Weigher:
         return codes[0].text, codes[1].text, found_value(elsewhere, link.total.factors[1])
 
 
-def _of_gap(scope: Scope, decay: Decay, difference: str) -> Code:
+def of_gap(scope: Scope, decay: Decay, difference: str) -> Code:
     inner = replace(scope, known=scope.known.new_child({gap(decay.node.dtype): Code(difference, SUM)}))
     return inner.values([decay.of_gap])[0]
 
 
-def _take_in(column: Scope, own: Intake, state: State) -> None:
+def take_in(column: Scope, own: Intake, state: State) -> None:
     reducer = own.fold.reducer
     typed = zip(own.terms, reducer.args, strict=True)
     args = tuple(
         term if term.dtype is slot.dtype else Cast(slot.dtype, term, slot.dtype) for term, slot in typed
     )
-    where = own.where if own.vanishes else all_of([_KEPT, own.where or TRUE])
+    where = own.where if own.vanishes else all_of([KEPT, own.where or TRUE])
     is_simple = len(reducer.sweeps) == 1 and not reducer.ordered
     column.take_in(
         replace(own.fold, args=args, where=where), reducer, reducer.sweeps[0] if is_simple else None, state

@@ -68,4 +68,4 @@ def selects_any(costs: Costs, mask: Node, over: tuple[str, ...]) -> Node:
         if bounds and not bounds.rest:
             start, stop = bounds.clamped(Size(INT64, axes[0]), ranges)
             return TRUE if ranges(start)[1] < ranges(stop)[0] else apply("less", BOOL, start, stop)
-    return Reduce(BOOL, "any", (mask,), axes)
+    return Reduce(BOOL, "any", (mask,), axes) if axes else mask

@@ -4,11 +4,12 @@
     y = dot(bfloat16(exp(s - max(s, over=j))), v, over=j)   the second, for rows i and outputs e
 
 Between the two there may be any pointwise maths, and a maximum that the sums can be repaired for. Any other
-reduction that the terms wait for is stored first.
+reduction that the terms wait for is stored first. The CPU has no other tiled product, so there that
+reduction is a sweep too, with no second product.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeGuard
 
@@ -29,6 +30,7 @@ _WIDEST, _ROOMY_DEPTH = 256, 256
 _SLOWER, _SLOWER_IF_DEEP, _SLOWER_IF_WIDE = 1.15, 1.6, 50
 # A stored score is written and read again, and so is a weight that waits for a reduction of its row.
 _PASSES, _PASSES_WITH_STATISTICS = 1, 3
+_IS_SMALL = "the call is so small that simpler kernels are as quick"
 _SMOOTH = (
     "add",
     "subtract",
@@ -56,30 +58,40 @@ class Roles:
 
 
 def sweep_for(
-    costs: Costs, stored: Mapping[Node, DType], results: Sequence[Result], least: float
+    costs: Costs,
+    stored: Mapping[Node, DType],
+    results: Sequence[Result],
+    least: float,
+    served: Sequence[Roles] = (),
 ) -> "Sweeping | None":
+    """The results may also be just statistics of the rows of a sweep in `served`."""
     own = {result.value for result in results if result.name is None}
     below = _pointwise_below([result.value for result in results], lambda n: n in stored and n not in own)
-    for roles in filter(None, (roles_of(costs, stored, node) for node in below)):
+    found = [roles_of(costs, stored, node) for node in below]
+    found += [replace(roles, outputs=frozenset()) for roles in served]
+    for roles in filter(None, found):
         shapes = {costs.shapes.spanning(result.axes) for result in results}
-        if shapes - {roles.kept} == {roles.kept | roles.outputs}:
+        if (shapes - {roles.kept} or shapes) == {roles.kept | roles.outputs}:
             sweep = Sweeping(costs, stored, results, least, roles)
-            if sweep.is_possible and sweep.firsts and sweep.seconds and not sweep.hindrance:
+            has_parts = sweep.firsts and (sweep.seconds or not roles.outputs)
+            if sweep.is_possible and has_parts and not sweep.hindrance:
                 return sweep
     return None
 
 
 def roles_of(costs: Costs, stored: Mapping[Node, DType], node: Node) -> Roles | None:
     """If it is a product, one of whose factors is made from a product pointwise."""
-    if not (_is_product(node) and costs.target.tuned and not costs.target.is_cpu and costs.size(node.axes)):
+    if not (_is_product(node) and costs.target.tuned and costs.size(node.axes)):
         return None
     spanning, least = costs.shapes.spanning, costs.target.product_depth
     columns = spanning(node.over)
     for weight, value in (node.args, node.args[::-1]):
-        outputs = spanning(node.axes - weight.axes - (node.where or weight).axes)
+        own = node.axes - weight.axes - (node.where or weight).axes
+        outputs = spanning(own)
         found = (_sides(n, columns) for n in _pointwise_below([weight], stored.__contains__))
         rows = [spanning(node.axes - value.axes - sides[1].axes) for sides in found if sides]
-        if rows and min(costs.size(outputs), costs.size(columns)) >= least:
+        is_wide = bool(own) if costs.target.is_cpu else costs.size(outputs) >= least
+        if rows and is_wide and costs.size(columns) >= least:
             return Roles(max(rows, key=costs.size), columns, outputs, spanning(node.axes) - outputs)
     return None
 
@@ -129,7 +141,7 @@ class Sweeping(Placement):
             node for node in walk(self.values, self._is_leaf) if self._is_leaf(node) and not node.uniform
         }
         self.rows = [*self.firsts, *self.seconds, *self.statistics]
-        self._work = self._fused_cycles if self.seconds else 0
+        self._work = self._fused_cycles if self.firsts else 0
 
     def _misplaced(self) -> Iterator[Node]:
         """Sorts the reductions into their parts, and gives the values that have none."""
@@ -253,6 +265,8 @@ class Sweeping(Placement):
     def hindrance(self) -> str | None:
         """Why it is better to store the first product."""
         costs, target = self.costs, self.costs.target
+        if target.is_cpu:
+            return self._hindrance_in_the_cache()
         is_narrow = all(self._is_narrow(x) for sides in self.firsts.values() for x in sides)
         most = (target.block_shared_bytes - _OTHER_BYTES) // (_LEAST_LINES * (2 if is_narrow else 6))
         if self._depth > (most := max(most, _ROOMY_DEPTH)):
@@ -261,8 +275,8 @@ class Sweeping(Placement):
         if size > target.stored_scores_bytes:
             return None
         if self._pairs * self._depth < target.small_points:
-            return "the call is so small that simpler kernels are as quick"
-        is_copied = all(self._is_narrow(x) and self._is_copy(x) for x in self._streamed) and not target.is_cpu
+            return _IS_SMALL
+        is_copied = all(self._is_narrow(x) and self._is_copy(x) for x in self._streamed)
         if costs.size(self.roles.rows) < target.product_side and not is_copied:
             return "it has too few rows to fill a tile, and is small beside its factors"
         passes = _PASSES_WITH_STATISTICS if self.statistics else _PASSES
@@ -270,6 +284,14 @@ class Sweeping(Placement):
         launch = target.launch_cycles * (self._depth <= _ROOMY_DEPTH)
         apart = self._multiplying(self.firsts | self.seconds) + passes * (costs.moving(size) + launch)
         return None if self._fused_cycles <= apart else "one kernel for both is estimated to take longer"
+
+    def _hindrance_in_the_cache(self) -> str | None:
+        costs, target = self.costs, self.costs.target
+        most = target.cached_sweep_depth // max(node.dtype.size for node in self.firsts)
+        if self._depth > most:
+            return f"its {self._depth:,} terms are more than the {most:,} that a tile can hold whole"
+        points = self._pairs * (self._depth + costs.size(self.roles.outputs))
+        return _IS_SMALL if points < target.small_points else None
 
 
 def is_repeatable(program: Program, product: Node) -> bool:

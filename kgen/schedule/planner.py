@@ -131,9 +131,10 @@ def _online_in_tiles(job: Job) -> Job:
 
 def _steps_of_sweep(job: Job, tag: str) -> Iterator[Step]:
     # Imported here, since most programs have no sweep.
+    from kgen.schedule.sweep_loops import plan_sweep_loops
     from kgen.schedule.sweeps import plan_sweep
 
-    return _steps_of_work(job, plan_sweep(job, tag), tag, {})
+    return _steps_of_work(job, (plan_sweep_loops if job.target.is_cpu else plan_sweep)(job, tag), tag, {})
 
 
 def _steps_of_work(job: Job, work: Work, tag: str, stored: Mapping[str, int]) -> Iterator[Step]:

@@ -18,6 +18,7 @@ from kgen.schedule.reductions import TeamReduce
 from kgen.schedule.scans import ColumnScan, TeamScan
 from kgen.schedule.stencil_loops import StencilLoops
 from kgen.schedule.stencils import Stencil
+from kgen.schedule.sweep_loops import SweepLoops
 from kgen.schedule.sweeps import SweepTiles
 from kgen.schedule.tallies import Tally, TallyLoops
 from kgen.schedule.transposes import SkewedTile, Tile
@@ -55,6 +56,8 @@ PATHS = (
     "sweep in lanes", "sweep in warps", "sweep in warpgroups", "running maxima", "sweep in parts",
     "sweep within bounds", "sweep under a mask", "weights in parts", "sweep by turns",
     "marks", "staged biases", "cleared tails",
+    "sweep in the cache", "sweep of statistics", "maxima in the cache", "cached sweep in parts",
+    "cached sweep within bounds", "cached sweep under a mask", "turned factors",
     "stored pairs", "reduced pairs", "ranked pairs", "deep pairs", "shallow pairs", "pairs in parts",
     "private cells", "copied cells", "sliced cells", "hot cells", "runs of entries",
     "settle", "cells in parts",
@@ -159,6 +162,8 @@ def paths(kernel: Kernel) -> Iterator[str]:
         yield from _sliding_paths(tiling)
     elif isinstance(tiling, SweepTiles):
         yield from _sweep_paths(tiling)
+    elif isinstance(tiling, SweepLoops):
+        yield from _sweep_loop_paths(tiling)
     elif isinstance(tiling, PairTiles):
         yield f"{'ranked' if tiling.order else 'reduced' if tiling.sweeps else 'stored'} pairs"
         yield f"{'deep' if tiling.depth else 'shallow'} pairs"
@@ -251,6 +256,19 @@ def _sweep_paths(tiling: SweepTiles) -> Iterator[str]:
         "staged biases": tiling.group(BETWEEN),
         "cleared tails": tiling.clears_tail,
         "drawn tiles": tiling.draws,
+    }
+    yield from (form for form, present in forms.items() if present)
+
+
+def _sweep_loop_paths(tiling: SweepLoops) -> Iterator[str]:
+    forms = {
+        "sweep in the cache": True,
+        "sweep of statistics": not tiling.seconds,
+        "maxima in the cache": tiling.weighing.peaks,
+        "cached sweep in parts": tiling.parts,
+        "cached sweep within bounds": tiling.limits,
+        "cached sweep under a mask": tiling.limits.unsolved,
+        "turned factors": any(factor.is_turned for factor in tiling.factors),
     }
     yield from (form for form, present in forms.items() if present)
 

@@ -1,0 +1,296 @@
+"""What the template of a sweep on the CPU is told. Vector lanes run along a row's columns or outputs."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kgen.dtypes import BOOL, FLOAT32
+from kgen.emit.masks import Found, found_value, span_of
+from kgen.emit.parts import Part, bare
+from kgen.emit.printer import Scope, State
+from kgen.emit.spelling import CHOICE, SUM, Code, c_type
+from kgen.emit.weighing import KEPT, hoist, of_gap, take_in
+from kgen.ir.bounds import all_of
+from kgen.ir.nodes import TRUE, Node, walk
+from kgen.lower.nest import Fold, Read, Store
+from kgen.lower.weighing import Decay, Intake, Peak
+from kgen.schedule.sweep_loops import LANES, CachedFactor, CachedProduct, SweepLoops
+from kgen.tile.walks import Walk
+
+
+@dataclass(frozen=True)
+class Side:
+    """The points of some loops that a tile has."""
+
+    part: Part
+    first: str
+    length: str
+
+
+@dataclass(frozen=True)
+class Filling:
+    tile: str
+    type: str
+    room: tuple[int, int]
+    # As they are read. Lines that are read down the tile wait in `turning`.
+    lines: Side
+    elements: Side
+    turning: str
+    line_setup: str
+    element: Found
+
+
+@dataclass(frozen=True)
+class Multiplied:
+    sums: str
+    type: str
+    # The tiles of its factors.
+    lhs: str
+    rhs: str
+    # For a first product, its terms. For a second, each row's factor for what it has summed so far.
+    depth: str = ""
+    shares: str = ""
+    # Whether a step must leave out the weights that do not count, and whether a full one can have any.
+    skips: str = ""
+    is_masked: bool = False
+
+
+@dataclass(frozen=True)
+class Weighed:
+    """For one row and one step, in the order that they run. A loop's body has place `u`, in lane `v`."""
+
+    setup: str
+    reading: str
+    kept: str
+    scoring: str
+    peaking: str
+    starting: str
+    weighing: str
+    merging: str
+
+
+def describe_sweep_loops(scope: Scope, tiling: SweepLoops) -> dict[str, Any]:
+    return _Describer(scope, tiling).describe()
+
+
+class _Describer:
+    def __init__(self, scope: Scope, tiling: SweepLoops) -> None:
+        self.scope, self.tiling, self.names = scope, tiling, scope.symbols.names
+        self.weighing = tiling.weighing
+        # A thread's arrays, beside the tiles of its products.
+        self.arrays: list[str] = []
+        self.tiles = {
+            factor: self.names.of(factor, f"{self._noun(factor)}_tile") for factor in tiling.factors
+        }
+        self.places = {
+            fold: self._states(fold, "row", f"[ROWS]{'[LANES]' * self._has_lanes(fold)}")
+            for fold in tiling.statistics
+        }
+
+    def _noun(self, factor: CachedFactor) -> str:
+        buffers = (node.buffer.name for node in walk([factor.value]) if isinstance(node, Read))
+        return self.scope.label(factor.value) or next(buffers, "factor")
+
+    def _has_lanes(self, fold: Fold) -> bool:
+        return all(fold is not peak.fold for peak in self.weighing.peaks)
+
+    def _states(self, fold: Fold, level: str, dimensions: str) -> State:
+        names = {
+            s.name: self.names.of((fold, s.name, level), f"{level}_{s.name}") for s in fold.reducer.fields
+        }
+        self.arrays += [f"{c_type(s.dtype)} {names[s.name]}{dimensions}" for s in fold.reducer.fields]
+        return names
+
+    def _state(self, fold: Fold, row: str, lane: str) -> State:
+        return _at(self.places[fold], f"[{row}]" + f"[{lane}]" * self._has_lanes(fold))
+
+    def _line(self, key: object, label: str, kind: str) -> str:
+        name = self.names.of((key, label), label)
+        self.arrays.append(f"{kind} {name}[COLUMNS]")
+        return name
+
+    def _side(self, walk: Walk) -> Side:
+        tiling, part = self.tiling, bare(self.scope, walk)
+        sides = (
+            (tiling.columns, "first_column", "length"),
+            (tiling.rows, "first_row", "height"),
+            (tiling.outputs, "first_output", "width"),
+        )
+        own = (Side(part, first, length) for other, first, length in sides if other == walk)
+        return next(own, Side(part, "0", str(self.scope.symbols.number(walk.count))))
+
+    def describe(self) -> dict[str, Any]:
+        scope, tiling = self.scope, self.tiling
+        inside = [loop for own in (tiling.rows, tiling.columns, tiling.outputs) for loop in own.loops]
+        hoist(scope, [*tiling.limits.nodes, *self.weighing.nodes, *tiling.limits.unsolved], inside)
+        decays = (decay for peak in self.weighing.peaks for decay in peak.decays)
+        rates = [decay.rate for decay in decays if decay.node.dtype is FLOAT32]
+        scope.labels = dict.fromkeys(rates, "rate")
+        scope.values(rates, keep=True)
+        tile_setup, limits = scope.text(), span_of(scope, tiling.limits, tiling.columns)
+        fillings = {factor: self._filling(factor) for factor in tiling.factors}
+        firsts = {own: self._first(own) for own in tiling.firsts}
+        seconds = {
+            own: self._second(own, weight)
+            for own, weight in zip(tiling.seconds, self.weighing.weights, strict=True)
+        }
+        held = {own.held for own in tiling.firsts}
+        return {
+            "lanes": LANES,
+            "batch": bare(scope, tiling.batch),
+            "rows": bare(scope, tiling.rows),
+            "columns": bare(scope, tiling.columns),
+            "outputs": bare(scope, tiling.outputs),
+            "tile_setup": tile_setup,
+            "limits": limits,
+            "held": [own for factor, own in fillings.items() if factor in held],
+            "streamed": [own for factor, own in fillings.items() if factor not in held],
+            "firsts": list(firsts.values()),
+            "seconds": list(seconds.values()),
+            "emptying": [self._emptying(has_lanes) for has_lanes in (False, True)],
+            "weighed": self._weighed(firsts, list(seconds.values())),
+            **self._finishing(seconds),
+            "arrays": self.arrays,
+        }
+
+    def _filling(self, factor: CachedFactor) -> Filling:
+        lines, elements = (factor.down, factor.across)[:: -1 if factor.is_turned else 1]
+        line, tile = self.scope.block(), self.tiles[factor]
+        hoist(line, [factor.value], elements.loops)
+        turning = self.names.of((factor, "lines"), tile.replace("tile", "lines")) if factor.is_turned else ""
+        sides = self._side(lines), self._side(elements)
+        element = found_value(line, factor.value)
+        return Filling(tile, c_type(factor.dtype), factor.room, *sides, turning, line.text(), element)
+
+    def _first(self, own: CachedProduct) -> Multiplied:
+        assert own.held
+        tiles, depth = (self.tiles[own.held], self.tiles[own.streamed]), self._side(own.held.across).length
+        return Multiplied(self.names.of(own, "products"), c_type(own.total.dtype), *tiles, depth=depth)
+
+    def _second(self, own: CachedProduct, weight: Intake) -> Multiplied:
+        nouns = "sums", "weights", "shares", "skips"
+        sums, weights, shares, skips = (self.names.of((own, noun), noun) for noun in nouns)
+        is_masked = bool(weight.where or self.tiling.limits.unsolved)
+        tile = self.tiles[own.streamed]
+        return Multiplied(sums, c_type(own.total.dtype), weights, tile, "", shares, skips, is_masked)
+
+    def _emptying(self, has_lanes: bool) -> str:
+        inner = self.scope.block()
+        for fold in (fold for fold in self.tiling.statistics if self._has_lanes(fold) == has_lanes):
+            _empty(inner, fold, self._state(fold, "r", "v"))
+        return inner.text()
+
+    def _weighed(self, firsts: dict[CachedProduct, Multiplied], seconds: list[Multiplied]) -> Weighed:
+        tiling, weighing, row = self.tiling, self.weighing, self.scope.block()
+        test = all_of(tiling.limits.unsolved)
+        hoist(row, [*weighing.nodes, test], tiling.columns.loops)
+        setup = row.text()
+
+        # Reads may be strided or gathered, and must stop at the row's end. All the rest takes whole vectors.
+        reading, decays = row.block(), [decay.node for peak in weighing.peaks for decay in peak.decays]
+        given = _given(
+            [*weighing.nodes, test], {*decays, *(own.total for own in firsts)}, tiling.columns.loops
+        )
+        for node, code in zip(given, reading.values(given), strict=True):
+            label = self.scope.label(node) or ("mask" if node.dtype is BOOL else "given")
+            line = self._line(node, f"{label}_line", "int" if node.dtype is BOOL else c_type(node.dtype))
+            reading.lines.append(f"{line}[u] = {code};")
+            row.known[node] = Code(f"({line}[u] != 0)" if node.dtype is BOOL else f"{line}[u]")
+        row.known.update({own.total: Code(f"{named.sums}[r - band][u]") for own, named in firsts.items()})
+        row.known[KEPT] = Code("kept")
+        (tested,) = row.values([test], keep=False)
+        kept = "is_full || own.has(u)" if test is TRUE else f"(is_full || own.has(u)) & {tested}"
+
+        scoring = row.block()
+        scores = [self._score(scoring, peak) for peak in weighing.peaks]
+        shares, weights = dict[Node | None, Code](), dict[Decay, str]()
+        for peak, line in zip(weighing.peaks, scores, strict=True):
+            (place,) = self._state(peak.fold, "r", "").values()
+            old = row.define("old_peak", peak.score.dtype, Code(place))
+            row.lines.append(f"{place} = line_maximum({old}, {line}, vectors);")
+            base = row.define("base", peak.score.dtype, Code(f"{place} == -INFINITY ? 0 : {place}"))
+            for decay in peak.decays:
+                since = _decayed(row, decay, f"{old} - {base}").inside(CHOICE + 1)
+                shares[decay.node] = row.define(
+                    "share", decay.node.dtype, Code(f"{old} == {place} ? 1 : {since}")
+                )
+                weights[decay] = f"{line}[u] - {base}"
+        for named, own in zip(seconds, weighing.weights, strict=True):
+            row.lines.append(f"{named.shares}[r - band] = {shares.get(own.decay, 1)};")
+        fresh = [_at(self._fresh(row, own.fold), "[v]") for own in weighing.statistics]
+        peaking = row.text()
+
+        starting, column, merging = row.block(), row.block(), row.block()
+        for decay, difference in weights.items():
+            column.known[decay.node] = column.define(
+                "weight", decay.node.dtype, _decayed(column, decay, difference)
+            )
+        for own, state in zip(weighing.statistics, fresh, strict=True):
+            _empty(starting, own.fold, state)
+            take_in(column, own, state)
+            whole = self._state(own.fold, "r", "v")
+            merging.lines += [f"{place} *= {shares[own.decay]};" for place in whole.values() if own.decay]
+            merging.merge(own.fold.reducer, whole, {name: Code(place) for name, place in state.items()})
+        for named, own in zip(seconds, weighing.weights, strict=True):
+            weight, counts = column.values([own.terms[0], all_of([KEPT, own.where or TRUE])])
+            # Adding 0 keeps -0 for the weights that do not count.
+            value = weight.inside(CHOICE + 1) if own.vanishes else f"{weight.inside(SUM)} + 0"
+            column.lines.append(f"{named.lhs}[r - band][u] = {counts.inside(CHOICE + 1)} ? {value} : -0.0f;")
+        texts = (scoring.text(), peaking, starting.text(), column.text(), merging.text())
+        return Weighed(setup, reading.text(), kept, *texts)
+
+    def _score(self, column: Scope, peak: Peak) -> str:
+        line = self._line(peak.fold, "row_scores", c_type(peak.score.dtype))
+        (score,) = column.values([peak.score])
+        column.lines.append(f"{line}[u] = kept ? {score.inside(CHOICE + 1)} : -INFINITY;")
+        return line
+
+    def _fresh(self, row: Scope, fold: Fold) -> State:
+        """A step's own states, which keep long sums accurate."""
+        names = {slot.name: row.variable(f"step_{slot.name}") for slot in fold.reducer.fields}
+        row.lines += [f"{c_type(slot.dtype)} {names[slot.name]}[LANES];" for slot in fold.reducer.fields]
+        return names
+
+    def _finishing(self, seconds: dict[CachedProduct, Multiplied]) -> dict[str, str]:
+        row, outputs, stores = self.scope.block(), self.tiling.outputs.loops, self.scope.symbols.kernel.stores
+        halving = row.block()
+        for fold in filter(self._has_lanes, self.tiling.statistics):
+            other = {name: Code(place) for name, place in self._state(fold, "r", "v + half").items()}
+            halving.merge(fold.reducer, self._state(fold, "r", "v"), other)
+        row.states.update({fold: self._state(fold, "r", "0") for fold in self.tiling.statistics})
+        along: list[Node] = [s for s in stores if isinstance(s, Store) and not s.loops.isdisjoint(outputs)]
+        hoist(row, along, outputs)
+        setup, once, each = row.text(), row.block(), row.block()
+        once.stores([store for store in stores if store not in along])
+        each.known.update({own.total: Code(f"{named.sums}[r][u]") for own, named in seconds.items()})
+        each.stores(along)
+        return {
+            "halving": halving.text(),
+            "row_setup": setup,
+            "of_rows": once.text(),
+            "of_outputs": each.text(),
+        }
+
+
+def _at(arrays: State, subscripts: str) -> State:
+    return {name: array + subscripts for name, array in arrays.items()}
+
+
+def _empty(scope: Scope, fold: Fold, state: State) -> None:
+    codes = scope.rule(fold.reducer, fold.reducer.empty, {})
+    scope.lines += [f"{place} = {code};" for place, code in zip(state.values(), codes, strict=True)]
+
+
+def _decayed(scope: Scope, decay: Decay, difference: str) -> Code:
+    if decay.node.dtype is not FLOAT32:
+        return of_gap(scope, decay, difference)
+    return Code(f"decayed(({difference}) * {scope.values([decay.rate])[0]})")
+
+
+def _given(roots: Sequence[Node], late: Collection[Node], columns: Collection[str]) -> list[Node]:
+    """The largest values that vary along the columns, and need none of `late`."""
+    waiting = set(late)
+    for node in walk(roots, late.__contains__):
+        waiting.update([node] * (not waiting.isdisjoint(node.children)))
+    below = walk(roots, lambda node: node in late or node not in waiting)
+    return [node for node in below if node not in waiting and not node.axes.isdisjoint(columns)]

@@ -234,6 +234,7 @@ _TABLE = [
     _operator("least_corrected", 2, Rule.REAL, _least_corrected, "least_corrected"),
     _operator("divide_corrected", 4, Rule.REAL, lambda a, b, *_: a / b, "divide_corrected"),
     _operator("divide_or_doubt", 5, Rule.REAL, lambda a, b, *_: a / b, "divide_or_doubt"),
+    _operator("divide_rounded", 4, Rule.REAL, lambda a, b, *_: a / b, "divide_rounded"),
     _operator("other_reciprocal", 2, Rule.REAL, _other_reciprocal, "other_reciprocal"),
     _operator("stored_quotient", 4, Rule.REAL, lambda a, b, *_: a / b, "Quotient"),
     _operator("divide_small", 3, Rule.REAL, lambda a, b, _: a / b, "divide_small"),

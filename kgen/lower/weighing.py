@@ -152,7 +152,20 @@ def _with_quick_divisions(chained: Chained, root: Node, whole: dict[Node, Expone
         ):
             return node
         reciprocal = apply("divide", FLOAT32, constant(1, FLOAT32), divisor)
+        if _is_rounded(dividend):
+            is_normal = apply("less_equal", BOOL, apply("abs", FLOAT32, divisor), constant(2.0**126, FLOAT32))
+            reciprocal = apply("where", FLOAT32, is_normal, reciprocal, constant(math.nan, FLOAT32))
+            return apply("divide_rounded", FLOAT32, dividend, divisor, reciprocal, IS_EXACT)
         least = apply("least_corrected", FLOAT32, divisor, reciprocal)
         return apply("divide_or_doubt", FLOAT32, dividend, divisor, reciprocal, least, IS_EXACT)
 
     return rewrite([root], change, lambda node: node in whole or isinstance(node, Read | Field))[root]
+
+
+def _is_rounded(node: Node) -> bool:
+    """Whether its last bit is left open, as that of a sum of products or an exponential is."""
+    if is_call(node, "multiply", "divide", "divide_rounded"):
+        return any(map(_is_rounded, node.children[: 1 + is_call(node, "multiply")]))
+    if isinstance(node, Field):
+        return len(node.fold.args) == 2 and node.fold.is_builtin("sum")
+    return is_call(node, "exp", "exp2")

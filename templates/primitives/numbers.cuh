@@ -243,6 +243,15 @@ __device__ inline float divide_or_doubt(float a, float b, float reciprocal, floa
   return quotient;
 }
 
+//: divide_rounded
+// The same for a dividend that is rounded already, as a sum of products is. A remainder that underflows moves it
+// by less than that rounding may, so only NaN is in doubt. `reciprocal` is NaN if it would be subnormal.
+__device__ inline float divide_rounded(float a, float b, float reciprocal, bool& is_exact) {
+  const float guess = a * reciprocal, quotient = fmaf(-fmaf(guess, b, -a), reciprocal, guess);
+  is_exact &= quotient == quotient;
+  return quotient;
+}
+
 //: other_reciprocal
 // The float on the other side of the exact 1 / b from the nearest one.
 __device__ inline float other_reciprocal(float b, float nearest) {

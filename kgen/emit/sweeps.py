@@ -1,6 +1,6 @@
 """What the templates of a sweep are told about its tiles, its products and its stores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,13 +8,13 @@ from kgen.emit.library import identifiers
 from kgen.emit.maps import Pointwise, pointwise
 from kgen.emit.masks import found_value, span_of
 from kgen.emit.parts import Part, bare, lane_of
-from kgen.emit.printer import Scope
+from kgen.emit.printer import Scope, State
 from kgen.emit.products import Side, Staged, Terms, declaration, describe_staged, subscripts_of
 from kgen.emit.spelling import Code, c_type
 from kgen.emit.states import StateType, state_type
-from kgen.emit.weighing import Weigher, hoist
+from kgen.emit.weighing import Weighed, Weigher, hoist
 from kgen.ir.nodes import Node
-from kgen.lower.nest import Read, Store
+from kgen.lower.nest import Fold, Read, Store
 from kgen.lower.parts import SCALE_EXPONENT
 from kgen.schedule.marks import ROW_TILE, STEP, Marks
 from kgen.schedule.sweeps import Link, StagedFactor, SweepTiles
@@ -42,6 +42,18 @@ class Multiplied:
 
 
 @dataclass(frozen=True)
+class Taken:
+    """One round."""
+
+    # The name of its weighing, and what it keeps for each row.
+    weigh: str
+    states: StateType | None
+    seconds: list[Multiplied]
+    quick: Weighed | None
+    plain: Weighed | None
+
+
+@dataclass(frozen=True)
 class Finishing:
     """What a row's stores have in common, the stores made once for it, and those of its outputs."""
 
@@ -56,31 +68,46 @@ def describe_sweep(scope: Scope, tiling: SweepTiles) -> dict[str, Any]:
     staged: dict[str, list[Staged]] = {HELD: [], FIRST: [], BETWEEN: [], SECOND: []}
     for factor in tiling.staged:
         staged[factor.group].append(_staged(scope, factor, sides))
-    states = state_type(scope, tiling.statistics) if tiling.statistics else None
+    suffixes = [str(n + 1) * (len(tiling.rounds) > 1) for n in range(len(tiling.rounds))]
+    states = [
+        state_type(scope, own.statistics, suffix) if own.statistics else None
+        for own, suffix in zip(tiling.rounds, suffixes, strict=True)
+    ]
 
     hoist(scope, tiling.limits.nodes, [loop for walk in walks for loop in walk.loops])
     tile_setup, limits = scope.text(), span_of(scope, tiling.limits, tiling.columns)
     if limits:
         scope.variables |= identifiers(limits.setup)
-    weigher = Weigher(scope, tiling, states)
-    firsts = [_multiplied(link, weigher.products[link]) for link in tiling.firsts]
-    seconds = [_second(scope, weigher, link) for link in tiling.seconds]
+    places, rounds = dict[Fold, State](), list[Taken]()
+    for own, kept, suffix in zip(tiling.rounds, states, suffixes, strict=True):
+        places |= {fold: kept.places(fold, f"{kept.state}[r]") for fold in own.statistics if kept}
+        weigher = Weigher(scope, tiling, own, places)
+        firsts = [_multiplied(link, weigher.products[link]) for link in tiling.firsts]
+        rounds.append(
+            Taken(
+                scope.symbols.names.of(("weigh", suffix), f"weigh{suffix}"),
+                kept,
+                [_second(scope, weigher, link) for link in own.seconds],
+                weigher.described(own.quick, is_quick=True) if own.quick else None,
+                weigher.described(own.plain, is_quick=False) if own.plain else None,
+            )
+        )
+    seconds = [second for own in rounds for second in own.seconds]
     return {
         "members": [declaration(member) for member in tiling.shared],
         "sides": sides,
         "batch": bare(scope, tiling.batch),
         "staged": staged,
         "together": {factor.operand.tile: factor.together for factor in tiling.staged},
-        "states": states,
+        "rounds": rounds,
+        "states": [*filter(None, states)],
         "tile_setup": tile_setup,
         "limits": limits,
         "marks": tiling.marks and _first_mark(scope, tiling.marks),
         "firsts": firsts,
         "seconds": seconds,
         "part_exponent": SCALE_EXPONENT,
-        "quick": tiling.quick and weigher.described(tiling.quick, is_quick=True),
-        "plain": tiling.plain and weigher.described(tiling.plain, is_quick=False),
-        "finishing": _finishing(scope.block(), tiling, states, seconds),
+        "finishing": _finishing(scope.block(), tiling, places, seconds),
         "wgmma_forms": list(_wgmma_forms(tiling)) if tiling.engine == "warpgroups" else [],
     }
 
@@ -145,11 +172,10 @@ def _second(scope: Scope, weigher: Weigher, link: Link) -> Multiplied:
 
 
 def _finishing(
-    row: Scope, tiling: SweepTiles, states: StateType | None, seconds: list[Multiplied]
+    row: Scope, tiling: SweepTiles, places: Mapping[Fold, State], seconds: list[Multiplied]
 ) -> Finishing:
     outputs, stores = tiling.outputs.loops, row.symbols.kernel.stores
-    if states:
-        row.states.update({fold: states.places(fold, f"{states.state}[r]") for fold in tiling.statistics})
+    row.states.update(places.items())
     along: list[Node] = [s for s in stores if isinstance(s, Store) and not s.loops.isdisjoint(outputs)]
     hoist(row, along, outputs)
     setup, once = row.text(), row.block()

@@ -1,18 +1,17 @@
 """What the templates are told about the maths between a sweep's products."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kgen.dtypes import BOOL
 from kgen.emit.masks import Found, found_value
 from kgen.emit.printer import Scope, State, invariants
 from kgen.emit.spelling import CHOICE, SUM, Code, c_type, spell_element
-from kgen.emit.states import StateType
 from kgen.ir.bounds import all_of
 from kgen.ir.nodes import TRUE, Cast, Node, Slot, apply, constant, walk
 from kgen.lower.nest import Fold
 from kgen.lower.weighing import IS_EXACT, Decay, Intake, Peak, Weighing, gap
-from kgen.schedule.sweeps import Link, SweepTiles
+from kgen.schedule.sweeps import Link, Round, SweepTiles
 from kgen.tile.sweeps import BETWEEN
 
 KEPT = Slot(BOOL, "arg", "is kept")
@@ -71,20 +70,20 @@ def hoist(scope: Scope, roots: Sequence[Node], loops: Collection[str]) -> None:
 
 
 class Weigher:
-    def __init__(self, scope: Scope, tiling: SweepTiles, states: StateType | None) -> None:
-        self.scope, self.tiling, self.names = scope, tiling, scope.symbols.names
-        self.places: dict[Fold, State] = (
-            {fold: states.places(fold, f"{states.state}[r]") for fold in tiling.statistics} if states else {}
-        )
+    """For one round."""
+
+    def __init__(self, scope: Scope, tiling: SweepTiles, own: Round, places: Mapping[Fold, State]) -> None:
+        """`places` has a row's states, of this round and of those before it."""
+        self.scope, self.tiling, self.round, self.places = scope, tiling, own, places
+        self.names = scope.symbols.names
         self.products = {link: self.names.of(link, "products") for link in tiling.firsts}
-        self.products |= {link: self.names.of(link, "sums") for link in tiling.seconds}
-        self.weights = {link: self.names.of((link, "weights"), "weights") for link in tiling.seconds}
+        self.products |= {link: self.names.of(link, "sums") for link in own.seconds}
+        self.weights = {link: self.names.of((link, "weights"), "weights") for link in own.seconds}
 
     def rescaling(self, link: Link) -> tuple[str, str]:
         """The repairs of a second product's sums and their row's peak, if it has them."""
-        weighing = self.tiling.quick or self.tiling.plain
-        assert weighing
-        own = weighing.weights[self.tiling.seconds.index(link)].decay
+        weighing = self.round.weighings[0]
+        own = weighing.weights[self.round.seconds.index(link)].decay
         for peak in weighing.peaks:
             if any(decay.node is own for decay in peak.decays):
                 return self._name(own, "repair"), self._place(peak.fold)
@@ -110,6 +109,9 @@ class Weigher:
         self.scope.variables |= tile.variables
         # The row's limits are declared beside these.
         row.variables |= self.scope.variables
+        row.states.update(
+            {fold: own for fold, own in self.places.items() if fold not in self.round.statistics}
+        )
         hoist(row, roots, tiling.columns.loops)
         row_setup = row.text()
 
@@ -142,7 +144,7 @@ class Weigher:
             take_in(second, own, fresh[own])
         terms = [
             self._term(second, link, own, is_quick)
-            for link, own in zip(tiling.seconds, weighing.weights, strict=True)
+            for link, own in zip(self.round.seconds, weighing.weights, strict=True)
         ]
         statements = second.text()
         for own, state in fresh.items():

@@ -1,4 +1,4 @@
-"""Why a product that feeds a product did not share one kernel with it, or needed another beside that."""
+"""Why a product that feeds a product did not share one kernel with it, or takes several rounds there."""
 
 from collections.abc import Iterator
 
@@ -34,8 +34,8 @@ def _of_product(costs: Costs, node: Reduce) -> Iterator[str]:
         yield f"The product that feeds the one over {over} is stored, because {sweep.hindrance}."
     elif names := " and ".join(dict.fromkeys(f"`{row.name}`" for row in sweep.awaited)):
         yield (
-            f"The terms of the product over {over} wait for the {names} of their whole row, which an "
-            "earlier kernel finds. A running sum can be repaired only if each term has one factor like "
+            f"The terms of the product over {over} wait for the {names} of their whole row, so the product "
+            "that feeds it is worked out again. One round is enough if each term has one factor like "
             "`exp(s - max)`, alone in its cast."
         )
 

@@ -7,6 +7,7 @@ by one factor, `exp(earlier - m)`. So the sum need not wait for `m`. Programs an
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from kgen.dtypes import BOOL
 from kgen.ir.bounds import all_of
@@ -120,15 +121,32 @@ def exponential(node: Node, is_positive: IsPositive) -> Exponential | None:
     return Exponential(node, score, reference, scales)
 
 
-def masks_of(term: Node) -> list[Node]:
+def masks_of(term: Node, of_others: Callable[[Node], list[Node]] = lambda _: []) -> list[Node]:
     """Tests outside which a mask makes one of a term's factors zero."""
     if found := selected(term, is_zero):
-        return found[0] + masks_of(found[1])
+        return found[0] + masks_of(found[1], of_others)
     if is_indicator(term):
         return conjuncts(term.children[0])
     if is_call(term, "multiply", "negative", "divide") or _is_rounding(term):
-        return [test for x in term.children[: 1 + is_call(term, "multiply")] for test in masks_of(x)]
-    return []
+        factors = term.children[: 1 + is_call(term, "multiply")]
+        return [test for factor in factors for test in masks_of(factor, of_others)]
+    return of_others(term)
+
+
+def masks_through_exponentials(term: Node, is_positive: IsPositive) -> list[Node]:
+    """The same, where a factor may be an exponential of -inf, or a sum of terms under one mask."""
+
+    @cache
+    def of_others(node: Node) -> list[Node]:
+        if weight := exponential(node, is_positive):
+            hidden = selected(weight.score, is_minus_infinity)
+            return hidden[0] if hidden else []
+        if not is_call(node, "add", "subtract", "fma", "abs"):
+            return []
+        *others, last = (masks_of(child, of_others) for child in node.children)
+        return [test for test in last if not others or any(test in own for own in others)]
+
+    return masks_of(term, of_others)
 
 
 def repairable(terms: Sequence[Node], late: Iterable[Node], is_positive: IsPositive) -> Exponential | None:

@@ -6,7 +6,7 @@ r = rescaled(x, g, over=j);  r.total / r.total2
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -14,6 +14,7 @@ from kgen.dtypes import BOOL
 from kgen.ir.bounds import all_of
 from kgen.ir.exponentials import (
     Exponential,
+    IsPositive,
     is_minus_infinity,
     is_positive_constant,
     masks_of,
@@ -53,19 +54,20 @@ class Rescaled:
         return apply("where", total.dtype, is_spoilt, constant(math.nan, total.dtype), total)
 
 
-def masks_of_sum(fold: Fold) -> list[Node]:
+def masks_of_sum(fold: Fold, masks: Callable[[Node], list[Node]] = masks_of) -> list[Node]:
     """The tests outside which a term is left out, or has a factor that a mask makes zero."""
-    return [*(conjuncts(fold.where) if fold.where else ()), *(t for arg in fold.args for t in masks_of(arg))]
+    return [*(conjuncts(fold.where) if fold.where else ()), *(t for arg in fold.args for t in masks(arg))]
+
+
+def positive_by(scalars: Scalars) -> IsPositive:
+    return lambda node: is_positive_constant(node.source.node if isinstance(node, Scalar) else node, scalars)
 
 
 def rescaled_sums_in(nest: Nest, scalars: Scalars) -> list[Rescaled]:
-    def is_positive(node: Node) -> bool:
-        return is_positive_constant(node.source.node if isinstance(node, Scalar) else node, scalars)
-
     late = [node for node in nest.nodes if isinstance(node, Field) and nest.is_outer(node.fold)]
     found = []
     for fold in (fold for stage in nest.stages[1:] for fold in stage if fold.is_builtin("sum")):
-        weight = repairable(fold.args, late, is_positive)
+        weight = repairable(fold.args, late, positive_by(scalars))
         if not weight or (fold.where and nest.levels[fold.where]):
             continue
         (peak,) = weight.reference.children

@@ -5,22 +5,24 @@
         y[i, e] = dot(exp(s - max(s, over=j)), v[j, e], over=j)
 
 The first products are the inner ones, and the second ones have outputs `e`. A kernel of such a nest takes
-each exponential against 0 while its maximum is -inf, so `with_nan_rows` comes first.
+each exponential against 0 while its maximum is -inf, so `with_nan_rows` comes first. A fold that waits for
+another in any other way is taken in a later round, which works the first products out again.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from kgen.dtypes import BOOL, DType
-from kgen.ir.exponentials import is_minus_infinity, selected
+from kgen.ir.exponentials import IsPositive, is_minus_infinity, masks_through_exponentials, selected
 from kgen.ir.nodes import Node, apply, cast, constant, is_call, is_zero, walk
 from kgen.ir.products import axes_of
 from kgen.ir.scalars import Scalars
 from kgen.lower.bounds import selection
 from kgen.lower.loops import simplify_loops
 from kgen.lower.nest import Buffer, Field, Fold, Nest, Position, Read, Store
-from kgen.lower.online import Rescaled, assuming, masks_of_sum, rescaled_sums_in
+from kgen.lower.online import Rescaled, assuming, masks_of_sum, positive_by, rescaled_sums_in
 from kgen.lower.parts import store_parts
 from kgen.lower.products import Factor, Product, factor_of, outermost_first
 from kgen.lower.reductions import builtin, finished
@@ -47,6 +49,28 @@ class Chained:
     def rescaling(self, fold: Fold) -> Rescaled | None:
         return next((own for own in self.rescaled if own.fold is fold), None)
 
+    @cached_property
+    def rounds(self) -> tuple["Chained", ...]:
+        """Each time through the columns, with the folds that it takes. One has all the second products."""
+        nest, numbers = self.nest, dict[Node, int]()
+        for fold in (fold for stage in nest.stages for fold in stage):
+            own = self.rescaling(fold)
+            awaited = (node for node in walk(fold.children, _is_fold) if node in numbers)
+            numbers[fold] = max((numbers[f] + (not own or f is not own.peak) for f in awaited), default=0)
+        multiplying = max((numbers[second.folds[0]] for second in self.seconds), default=0)
+        numbers |= {second.folds[0]: multiplying for second in self.seconds}
+        return tuple(
+            replace(
+                self,
+                seconds=self.seconds * (number == multiplying),
+                statistics=tuple(fold for fold in self.statistics if numbers[fold] == number),
+                rescaled=tuple(
+                    own for own in self.rescaled if numbers[own.fold] == numbers[own.peak] == number
+                ),
+            )
+            for number in range(max(numbers.values()) + 1)
+        )
+
 
 def with_nan_rows(nest: Nest, scalars: Scalars) -> Nest:
     """The formula's sums are NaN in a row whose scores are all -inf."""
@@ -54,7 +78,7 @@ def with_nan_rows(nest: Nest, scalars: Scalars) -> Nest:
     for own in rescaled_sums_in(nest, scalars):
         peak = own.weight.reference
         new[finished(own.fold)] = own.or_nan(finished(own.fold), apply("equal", BOOL, peak, _lowest(peak)))
-    spoilt = nest.rewritten(lambda old, node: new.get(old, node), lambda node: isinstance(node, Field))
+    spoilt = nest.rewritten(new.get, new.__contains__)
     names = {value: nest.labels[total] for total, value in new.items() if total in nest.labels}
     kept = {node: name for node, name in nest.labels.items() if node not in new}
     return replace(spoilt, labels=kept | {**spoilt.labels} | names, hints={**nest.hints, **spoilt.hints})
@@ -94,7 +118,7 @@ def find_chained(nest: Nest, scalars: Scalars) -> Chained:
     outputs = {*nest.parallel} - axes_of(terms)
     sides = {fold: pair for fold, pair in sides.items() if pair[1].axes & outputs}
 
-    tests = _common_tests(folds, rescaled)
+    tests = _common_tests(folds, positive_by(scalars))
     values = assuming(tests, [value for _, value in sides.values()])
     inner = (node for node in walk(terms, _is_fold) if isinstance(node, Fold) and nest.is_inner(node))
     pairs = {fold: pair for fold in inner if (pair := _held_and_streamed(fold, nest.row))}
@@ -161,12 +185,10 @@ def _held_and_streamed(fold: Fold, columns: Sequence[str]) -> tuple[Node, Node] 
     return (held, moving) if held.axes.isdisjoint(columns) and not moving.axes.isdisjoint(columns) else None
 
 
-def _common_tests(folds: Sequence[Fold], rescaled: Sequence[Rescaled]) -> tuple[Node, ...]:
-    hiding = {own.fold: own.hiding for own in rescaled}
-
+def _common_tests(folds: Sequence[Fold], is_positive: IsPositive) -> tuple[Node, ...]:
     def tests_of(fold: Fold) -> list[Node]:
         if fold.is_builtin("sum"):
-            return [*masks_of_sum(fold), *hiding.get(fold, ())]
+            return masks_of_sum(fold, lambda term: masks_through_exponentials(term, is_positive))
         hidden = selected(fold.args[0], is_minus_infinity) if fold.is_builtin("max") else None
         return selection(fold) + (hidden[0] if hidden else [])
 

@@ -166,6 +166,6 @@ def _is_rounded(node: Node) -> bool:
     """Whether its last bit is left open, as that of a sum of products or an exponential is."""
     if is_call(node, "multiply", "divide", "divide_rounded"):
         return any(map(_is_rounded, node.children[: 1 + is_call(node, "multiply")]))
-    if isinstance(node, Field):
+    if isinstance(node, Field) and isinstance(node.fold, Fold):
         return len(node.fold.args) == 2 and node.fold.is_builtin("sum")
     return is_call(node, "exp", "exp2")

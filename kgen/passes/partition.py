@@ -22,7 +22,7 @@ from kgen.passes.costs import Costs
 from kgen.passes.forms import Result, forms_for
 from kgen.passes.placement import Placement, is_plain_product
 from kgen.passes.stencils import stencil_for, stencils_below
-from kgen.passes.sweeps import Roles, Sweeping, is_repeatable, roles_of, sweep_for
+from kgen.passes.sweeps import Roles, Sweeping, roles_of, sweep_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,8 +170,6 @@ class _Cutter:
         if self.costs.target.is_cpu:
             # Its sweeps all add a product's terms in the same order.
             homes.subtract([row for row in firsts if homes[row] == firsts.count(row)])
-        else:
-            homes.subtract(row for row in firsts if homes[row] > 1 and is_repeatable(self.program, row))
         repeated = [node for node in self.program.nodes if isinstance(node, RowOp) and homes[node] > 1]
         return wanted or {
             node: self.costs.widths.holders(node)[0] for node in map(self._with_epilogue, repeated[-1:])

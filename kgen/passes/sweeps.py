@@ -4,8 +4,7 @@
     y = dot(bfloat16(exp(s - max(s, over=j))), v, over=j)   the second, for rows i and outputs e
 
 Between the two there may be any pointwise maths, and a maximum that the sums can be repaired for. Any other
-reduction that the terms wait for is stored first. The CPU has no other tiled product, so there that
-reduction is a sweep too, with no second product.
+reduction that the terms wait for takes a round of its own through the columns, in the same kernel.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +15,6 @@ from typing import TypeGuard
 from kgen.dtypes import FLOAT32, FLOAT64, DType
 from kgen.ir.exponentials import is_positive_constant, repairable
 from kgen.ir.nodes import Apply, At, Cast, Node, Reduce, RowOp, is_call, is_zero, walk
-from kgen.ir.program import Program
 from kgen.passes.costs import Costs
 from kgen.passes.forms import Axes, Form, Result
 from kgen.passes.placement import Placement
@@ -31,19 +29,6 @@ _SLOWER, _SLOWER_IF_DEEP, _SLOWER_IF_WIDE = 1.15, 1.6, 50
 # A stored score is written and read again, and so is a weight that waits for a reduction of its row.
 _PASSES, _PASSES_WITH_STATISTICS = 1, 3
 _IS_SMALL = "the call is so small that simpler kernels are as quick"
-_SMOOTH = (
-    "add",
-    "subtract",
-    "multiply",
-    "divide",
-    "fma",
-    "negative",
-    "where",
-    "minimum",
-    "maximum",
-    "exp",
-    "exp2",
-)
 
 
 @dataclass(frozen=True)
@@ -146,7 +131,7 @@ class Sweeping(Placement):
     def _misplaced(self) -> Iterator[Node]:
         """Sorts the reductions into their parts, and gives the values that have none."""
         roles, spanning = self.roles, self.spanning
-        self.firsts, self.seconds, self.statistics = {}, {}, []
+        self.firsts, self.seconds, self.statistics, self.awaited = {}, {}, [], []
         folds = self._rows_in(self.values)
         for node in folds:
             is_along = isinstance(node, Reduce) and spanning(node.over) == roles.columns
@@ -157,18 +142,17 @@ class Sweeping(Placement):
                 and not node.gives_index
             ):
                 self.statistics.append(node)
-                folds += [peak for peak in self._peak_of(node) if peak not in folds]
             elif _is_product(node) and is_along and (sides := self._as_second(node)):
                 self.seconds[node] = sides
-                folds += [peak for peak in self._peak_of(node) if peak not in folds]
             else:
                 yield node
+                continue
+            late = self._late_in(node)
+            self.awaited += [row for row in late if row not in self._peak_of(node)]
+            folds += [row for row in late if row not in folds]
         terms = [child for node in self.statistics for child in node.children]
         terms += [x for node, sides in self.seconds.items() for x in (sides[0], node.where) if x]
-        for fold in (*self.statistics, *self.seconds):
-            late = (n for n in self._rows_in(fold.children) if spanning(n.over) == roles.columns)
-            self.awaited += (awaited := [node for node in late if node not in self._peak_of(fold)])
-            yield from awaited
+        yield from self.awaited if self.costs.target.is_cpu else ()
         for node in self._rows_in(terms):
             sides = _sides(node, roles.columns)
             if _is_product(node) and sides and self._is_first(node, sides[1]):
@@ -188,9 +172,12 @@ class Sweeping(Placement):
     def _rows_in(self, roots: Sequence[Node]) -> list[RowOp]:
         return [node for node in _pointwise_below(roots, self._is_leaf) if isinstance(node, RowOp)]
 
+    def _late_in(self, fold: Node) -> list[RowOp]:
+        return [n for n in self._rows_in(fold.children) if self.spanning(n.over) == self.roles.columns]
+
     def _peak_of(self, total: Reduce) -> list[RowOp]:
         """The maximum that a sum can be repaired for, if there is one."""
-        late = [n for n in self._rows_in(total.children) if self.spanning(n.over) == self.roles.columns]
+        late = self._late_in(total)
         if total.how not in ("sum", "dot") or (total.where and {*late} & {*self._rows_in([total.where])}):
             return []
         weight = repairable(total.args, late, lambda node: is_positive_constant(node, self.costs.scalars))
@@ -258,7 +245,11 @@ class Sweeping(Placement):
             {*target.engines} != {"lanes"} and not is_double and (is_narrow or target.fast_tensor_cores)
         )
         slower = _SLOWER_IF_DEEP if self._depth > _ROOMY_DEPTH else _SLOWER
+        repeats *= 1 + bool(self.awaited)
         work = self._multiplying(self.firsts) * repeats + self._multiplying(self.seconds)
+        if self.awaited:
+            # Blocks cannot share a row then, so few rows leave much of the device idle.
+            work *= max(target.multiprocessors * target.sweep_rows / self.costs.size(self.roles.kept), 1)
         return work * (slower if has_cores or target.is_cpu else _SLOWER_IF_WIDE)
 
     @cached_property
@@ -277,7 +268,7 @@ class Sweeping(Placement):
         if self._pairs * self._depth < target.small_points:
             return _IS_SMALL
         is_copied = all(self._is_narrow(x) and self._is_copy(x) for x in self._streamed)
-        if costs.size(self.roles.rows) < target.product_side and not is_copied:
+        if costs.size(self.roles.rows) < target.product_side and (self.awaited or not is_copied):
             return "it has too few rows to fill a tile, and is small beside its factors"
         passes = _PASSES_WITH_STATISTICS if self.statistics else _PASSES
         # Small tiles are slow to start too, which is about what a launch saves.
@@ -292,21 +283,3 @@ class Sweeping(Placement):
             return f"its {self._depth:,} terms are more than the {most:,} that a tile can hold whole"
         points = self._pairs * (self._depth + costs.size(self.roles.outputs))
         return _IS_SMALL if points < target.small_points else None
-
-
-def is_repeatable(program: Program, product: Node) -> bool:
-    """Whether two kernels may each work a first product out, though they may round it differently.
-
-    That would show where it meets a reduction of itself in a comparison, or at the edge of a domain.
-    """
-    uses, pointwise, reduced = {product}, {product}, set[Node]()
-    for node in (node for node in program.nodes if uses.intersection(node.children)):
-        uses.add(node)
-        if isinstance(node, RowOp) or reduced.intersection(node.children):
-            reduced.add(node)
-        if not isinstance(node, RowOp) and pointwise.intersection(node.children):
-            pointwise.add(node)
-            is_smooth = is_call(node, *_SMOOTH) or (isinstance(node, Cast) and node.to.is_float)
-            if node in reduced and not is_smooth:
-                return False
-    return True

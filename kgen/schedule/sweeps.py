@@ -31,7 +31,7 @@ from kgen.tile.methods import Method, Total
 from kgen.tile.operands import PIECE, Operand, TensorMap, arrivals
 from kgen.tile.packing import Packing
 from kgen.tile.shared import Member, Named, total_bytes
-from kgen.tile.sweeps import SECOND, Feed, SweepOption, best_sweep
+from kgen.tile.sweeps import SECOND, Feed, Multiplying, SweepOption, best_sweep
 from kgen.tile.walks import WARP, Int, Walk
 
 # Blocks that share rows make this many waves, unless they nearly fill one.
@@ -68,6 +68,21 @@ class Link:
 
 
 @dataclass(frozen=True)
+class Round:
+    """One time through a tile's columns."""
+
+    statistics: tuple[Fold, ...]
+    seconds: tuple[Link, ...]
+    # On tensor cores, and in each lane's own arithmetic. With both, the second is for sums in doubt.
+    quick: Weighing | None
+    plain: Weighing | None
+
+    @property
+    def weighings(self) -> list[Weighing]:
+        return [own for own in (self.quick, self.plain) if own]
+
+
+@dataclass(frozen=True)
 class SweepTiles(Tiling):
     """A block holds some rows, and takes their columns a step at a time through both kinds of product."""
 
@@ -82,11 +97,7 @@ class SweepTiles(Tiling):
     shared: tuple[Member, ...]
     staged: tuple[StagedFactor, ...]
     firsts: tuple[Link, ...]
-    seconds: tuple[Link, ...]
-    statistics: tuple[Fold, ...]
-    # On tensor cores, and in each lane's own arithmetic. With both, the second is for sums in doubt.
-    quick: Weighing | None
-    plain: Weighing | None
+    rounds: tuple[Round, ...]
     # The columns that count for each row, and whether that differs from row to row.
     limits: Limits
     by_rows: bool
@@ -109,6 +120,14 @@ class SweepTiles(Tiling):
     takes_turns: bool
     # The copy engine brings the second factors, and the loading warp erases what lies past the last column.
     clears_tail: bool
+
+    @property
+    def seconds(self) -> list[Link]:
+        return [link for own in self.rounds for link in own.seconds]
+
+    @property
+    def weighings(self) -> list[Weighing]:
+        return [weighing for own in self.rounds for weighing in own.weighings]
 
     @property
     def down(self) -> int:
@@ -138,14 +157,13 @@ class SweepTiles(Tiling):
         return Moves(True, True, workspace, skips=True) if self.limits or self.marks else None
 
     def needs(self) -> Needs:
-        weighings = [own for own in (self.quick, self.plain) if own]
         operands = [own.operand for own in self.staged]
         return Needs(
             shared_bytes=total_bytes(self.shared),
             starts_early=self.engine == "warpgroups",
             mapped=tuple(operand for operand in operands if operand.box),
             factors=(
-                *(node for own in weighings for node in (*own.nodes, *own.constants)),
+                *(node for own in self.weighings for node in (*own.nodes, *own.constants)),
                 *(operand.value for operand in operands),
                 *(link.total.factors[1] for link in self.seconds),
                 *self.limits.nodes,
@@ -176,7 +194,8 @@ def _tiled(job: Job) -> tuple[SweepOption, Limits]:
     chained = find_chained(job.nest, job.scalars)
     limits = flat_limits_of(chained.tests, chained.columns, job.nest, job.ranges)
     tested = () if is_worth_marking(job, chained, limits) else limits.unsolved
-    return best_sweep(job, chained, matrices_in(chained, [*weighing_of(chained).nodes, *tested])), limits
+    weighed = (node for own in chained.rounds for node in weighing_of(own).nodes)
+    return best_sweep(job, chained, matrices_in(chained, [*weighed, *tested])), limits
 
 
 def _slowly_loaded(option: SweepOption) -> dict[Product, DType]:
@@ -208,7 +227,7 @@ def _parts(option: SweepOption, limits: Limits) -> int:
         columns // (max(option.columns, PIECE[1]) * target.sweep_steps),
         target.partial_state_bytes // (batch * rows * each),
     )
-    return max(min(wanted, most), 1)
+    return max(min(wanted, most), 1) if len(chained.rounds) == 1 else 1
 
 
 def _launch(job: Job, option: SweepOption, limits: Limits, parts: int, marks: Read | None) -> Step:
@@ -228,10 +247,6 @@ def _launch(job: Job, option: SweepOption, limits: Limits, parts: int, marks: Re
         )
     }
     staged = [_staged(job, option, feed, walks) for feed in option.feeds]
-    firsts, seconds = (
-        tuple(_link(option, own) for own in each) for each in (chained.firsts, chained.seconds)
-    )
-    quick = weighing_of(chained, tuple(map(_packed_as, seconds))) if staged else None
     by_rows = any(node.axes & {*chained.rows} for node in limits.nodes)
     # A mask that cannot be solved is more often like a lower triangle than like an upper one.
     is_deepening = (
@@ -250,11 +265,8 @@ def _launch(job: Job, option: SweepOption, limits: Limits, parts: int, marks: Re
         stages=option.stages,
         shared=tuple(sorted(option.members(option.stages), key=lambda member: -gcd(member.bytes_each, 1024))),
         staged=tuple(own for own, _ in staged),
-        firsts=firsts,
-        seconds=seconds,
-        statistics=chained.statistics,
-        quick=quick,
-        plain=weighing_of(chained) if not quick or _may_doubt(chained, quick, multiplying.methods) else None,
+        firsts=tuple(_link(option, own) for own in chained.firsts),
+        rounds=_rounds(option),
         limits=limits,
         by_rows=by_rows,
         marks=marks,
@@ -275,7 +287,7 @@ def _launch(job: Job, option: SweepOption, limits: Limits, parts: int, marks: Re
         tiling,
         blocks=blocks,
         threads=option.threads,
-        reason=_reason(tiling, chained, parts),
+        reason=_reason(tiling, parts),
         resident=int(option.by_warpgroups),
         workspace=(Buffer(COUNTERS, UINT32),) * draws,
     )
@@ -283,10 +295,25 @@ def _launch(job: Job, option: SweepOption, limits: Limits, parts: int, marks: Re
     return [replace(launch, maps=maps) for launch in launches], {COUNTERS: UINT32.size} if draws else {}
 
 
-def _may_doubt(chained: Chained, quick: Weighing, methods: tuple[Method, ...]) -> bool:
+def _rounds(option: SweepOption) -> tuple[Round, ...]:
+    rounds = option.multiplying.chained.rounds
+    seconds = [tuple(_link(option, product) for product in own.seconds) for own in rounds]
+    quick = [
+        weighing_of(own, tuple(map(_packed_as, links))) if option.feeds else None
+        for own, links in zip(rounds, seconds, strict=True)
+    ]
+    # Every round is taken again or none is, since each must see the very scores that the others did.
+    has_plain = any(not own or _may_doubt(option.multiplying, own) for own in quick)
+    return tuple(
+        Round(own.statistics, links, weighing, weighing_of(own) if has_plain else None)
+        for own, links, weighing in zip(rounds, seconds, quick, strict=True)
+    )
+
+
+def _may_doubt(multiplying: Multiplying, quick: Weighing) -> bool:
     """Whether a sum from tensor cores can be wrong, by an infinity beside a mask or by a shortcut's range."""
-    is_masked = bool(chained.tests) or any(own.where for own in quick.weights)
-    has_parts = any(method.products > 1 for method in methods)
+    is_masked = bool(multiplying.chained.tests) or any(own.where for own in quick.weights)
+    has_parts = any(method.products > 1 for method in multiplying.methods)
     return is_masked or has_parts or bool(quick.peaks) or IS_EXACT in walk(quick.nodes)
 
 
@@ -329,8 +356,8 @@ def _pairs(job: Job, chained: Chained) -> Walk:
     return Packing(job, job.nest.parallel, chained.outputs[-1], (), accesses, vector).lane_walk(1)
 
 
-def _reason(tiling: SweepTiles, chained: Chained, parts: int) -> str:
-    rows, columns, outputs = tiling.tile
+def _reason(tiling: SweepTiles, parts: int) -> str:
+    (rows, columns, outputs), count = tiling.tile, len(tiling.rounds)
     ways = " and ".join(dict.fromkeys(LOADINGS[own.operand.loading] for own in tiling.staged))
     is_split = any(link.method and link.method.products > 1 for link in (*tiling.firsts, *tiling.seconds))
     return (
@@ -338,7 +365,8 @@ def _reason(tiling: SweepTiles, chained: Chained, parts: int) -> str:
         f"{rows} rows through {columns} columns at a step, into {outputs} outputs"
         + (f", loaded through {ways}." if ways else ", straight from memory.")
         + " Wide factors are split into bfloat16 parts." * is_split
-        + " The sums are rescaled as their row's maximum grows." * bool(chained.rescaled)
+        + " The sums are rescaled as their row's maximum grows." * any(own.peaks for own in tiling.weighings)
+        + f" It takes {count} rounds, since some terms wait for their whole row." * (count > 1)
         + " Steps that the mask leaves out are skipped." * bool(tiling.limits or tiling.marks)
         + " Part of the mask is tested in every step." * bool(tiling.limits.unsolved and not tiling.marks)
         + f" {parts} blocks share each row." * (parts > 1)

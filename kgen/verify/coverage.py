@@ -55,7 +55,7 @@ PATHS = (
     "drawn tiles", "windows in a volume", "shifted residues", "woven results",
     "sweep in lanes", "sweep in warps", "sweep in warpgroups", "running maxima", "sweep in parts",
     "sweep within bounds", "sweep under a mask", "weights in parts", "sweep by turns",
-    "marks", "staged biases", "cleared tails",
+    "marks", "staged biases", "cleared tails", "sweep in rounds",
     "sweep in the cache", "sweep of statistics", "maxima in the cache", "cached sweep in parts",
     "cached sweep within bounds", "cached sweep under a mask", "turned factors",
     "stored pairs", "reduced pairs", "ranked pairs", "deep pairs", "shallow pairs", "pairs in parts",
@@ -247,7 +247,8 @@ def _sweep_paths(tiling: SweepTiles) -> Iterator[str]:
     yield f"sweep in {tiling.engine}"
     yield from (f"tiles by {factor.operand.loading}" for factor in tiling.staged)
     forms = {
-        "running maxima": any(own.peaks for own in (tiling.quick, tiling.plain) if own),
+        "running maxima": any(own.peaks for own in tiling.weighings),
+        "sweep in rounds": tiling.rounds[1:],
         "sweep in parts": tiling.parts,
         "sweep within bounds": tiling.limits,
         "sweep under a mask": tiling.limits.unsolved,

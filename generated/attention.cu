@@ -680,7 +680,7 @@ attention_kernel(
 
   // The rows' own factors are held for a whole tile, and the others pass through a ring.
   Ring<1> held;
-  Ring<STAGES> ring;
+  Ring<STAGES> ring, next_ring;
   await_earlier_kernels();
   if (warp >= WARPS) {
     // These warps load.
@@ -707,9 +707,9 @@ attention_kernel(
         });
         const auto stretch = stretch_of<COLUMNS, 16>(span);
         const uint32 end_column = min(stretch.first + stretch.steps * COLUMNS, span.end);
-        Steps<COLUMNS, uint32> step =
+        const Steps<COLUMNS, uint32> first_step =
             {uint32(stretch.first), end_column, uint32(span.full_first), uint32(span.full_end)};
-        if (!step.exists()) continue;
+        if (!first_step.exists()) continue;
         if (threadIdx.x == WARPS * 32) {
           await_phase(shared.lhs_emptied[held.slot], held.lap ^ 1);
           arrive_expecting(shared.lhs_filled[held.slot], 32768);
@@ -726,7 +726,8 @@ attention_kernel(
         __syncwarp();
         held.advance();
         #pragma unroll 1
-        for (; step.exists(); step.advance(), ring.advance()) {
+        for (auto step = first_step; step.exists(); step.advance(), ring.advance(),
+            next_ring.advance()) {
           const uint32 first_column = step.column;
           if (threadIdx.x == WARPS * 32) {
             await_phase(shared.rhs_emptied[ring.slot], ring.lap ^ 1);
@@ -746,33 +747,34 @@ attention_kernel(
             // Erase what lies past the last column, so that a NaN there does not send the rows the slow way.
             if (warp == WARPS) {
               if (lane == 0) {
-                await_phase(shared.next_rhs_emptied[ring.slot], ring.lap ^ 1);
+                await_phase(shared.next_rhs_emptied[next_ring.slot], next_ring.lap ^ 1);
                 arrive_expecting(shared.tail, 32768);
                 #pragma unroll
                 for (int u = 0; u < 2; ++u) {
                   const uint32 side = u * 64;
-                  copy_box<1>(shared.next_rhs[ring.slot].at(side, 0), value_map, shared.tail,
+                  copy_box<1>(shared.next_rhs[next_ring.slot].at(side, 0), value_map, shared.tail,
                       first_output + side, first_column, batch_kv);
                 }
               }
               __syncwarp();
               await_phase(shared.tail, tail_lap);
               tail_lap ^= 1;
-              erase_terms<OUTPUTS>(shared.next_rhs[ring.slot], end_column - first_column);
+              erase_terms<OUTPUTS>(shared.next_rhs[next_ring.slot], end_column - first_column);
               fence_for_async();
               __syncwarp();
-              if (lane == 0) arrive(shared.next_rhs_filled[ring.slot]);
+              if (lane == 0) arrive(shared.next_rhs_filled[next_ring.slot]);
             }
             continue;
           }
           if (threadIdx.x == WARPS * 32) {
-            await_phase(shared.next_rhs_emptied[ring.slot], ring.lap ^ 1);
-            arrive_expecting(shared.next_rhs_filled[ring.slot], 32768);
+            await_phase(shared.next_rhs_emptied[next_ring.slot], next_ring.lap ^ 1);
+            arrive_expecting(shared.next_rhs_filled[next_ring.slot], 32768);
             #pragma unroll
             for (int u = 0; u < 2; ++u) {
               const uint32 side = u * 64;
-              copy_box<1>(shared.next_rhs[ring.slot].at(side, 0), value_map,
-                  shared.next_rhs_filled[ring.slot], first_output + side, first_column, batch_kv);
+              copy_box<1>(shared.next_rhs[next_ring.slot].at(side, 0), value_map,
+                  shared.next_rhs_filled[next_ring.slot], first_output + side, first_column,
+                  batch_kv);
             }
           }
           __syncwarp();
@@ -805,7 +807,7 @@ attention_kernel(
       });
       const auto stretch = stretch_of<COLUMNS, 16>(span);
       const uint32 end_column = min(stretch.first + stretch.steps * COLUMNS, span.end);
-      Steps<COLUMNS, uint32> step =
+      const Steps<COLUMNS, uint32> first_step =
           {uint32(stretch.first), end_column, uint32(span.full_first), uint32(span.full_end)};
       float sums[DOWN][OUTPUTS / 2] = {};
       State state[2 * DOWN];
@@ -816,8 +818,8 @@ attention_kernel(
       float products[DOWN][COLUMNS / 2] = {};
       float weights[DOWN][COLUMNS / 2];
       uint32 words[DOWN][COLUMNS / 16][4];
-      float repair[2 * DOWN];
       bool is_trusted = true;
+      float repair[2 * DOWN];
       const float rate = 1.442695f / size_d_term;
 
       // From a step's first products to its weights. In a full step every column counts for every row.
@@ -856,8 +858,9 @@ attention_kernel(
           state[r].total += total;
         }
       };
-      if (step.exists()) {
+      if (first_step.exists()) {
         await_phase(shared.lhs_filled[held.slot], held.lap);
+        auto step = first_step;
         await_phase(shared.rhs_filled[ring.slot], ring.lap);
         settle(products);
         begin_products();
@@ -870,12 +873,11 @@ attention_kernel(
         pack_weights<bfloat16>(words, weights);
         settle(sums);
         settle_words(words);
-        Ring<STAGES> before = ring;
         ring.advance();
 
         // Each step is weighed while the tensor cores take the weights of the step before.
         #pragma unroll 1
-        for (step.advance(); step.exists(); step.advance()) {
+        for (step.advance(); step.exists(); step.advance(), ring.advance()) {
           await_phase(shared.rhs_filled[ring.slot], ring.lap);
 
           // The warpgroups take turns, so that one weighs while the other's products run.
@@ -885,9 +887,9 @@ attention_kernel(
           begin_products();
           multiply_in_warpgroup(products, shared.lhs[0], shared.rhs[ring.slot], group_row, false);
           commit_products();
-          await_phase(shared.next_rhs_filled[before.slot], before.lap);
+          await_phase(shared.next_rhs_filled[next_ring.slot], next_ring.lap);
           begin_products();
-          multiply_words_in_warpgroup(sums, words, shared.next_rhs[before.slot]);
+          multiply_words_in_warpgroup(sums, words, shared.next_rhs[next_ring.slot]);
           commit_products();
           if (lane == 0) arrive(shared.turns[warp / 4 ^ 1]);
           await_products<1>();
@@ -902,7 +904,8 @@ attention_kernel(
           await_products<0>();
           settle(sums);
           settle_words(words);
-          if (lane == 0) arrive(shared.next_rhs_emptied[before.slot]);
+          if (lane == 0) arrive(shared.next_rhs_emptied[next_ring.slot]);
+          next_ring.advance();
           #pragma unroll
           for (int r = 0; r < 2 * DOWN; ++r) {
             scale_row(sums, r, repair[r]);
@@ -910,30 +913,35 @@ attention_kernel(
           pack_weights<bfloat16>(words, weights);
           settle(sums);
           settle_words(words);
-          before = ring;
-          ring.advance();
         }
         if (lane == 0) arrive(shared.lhs_emptied[held.slot]);
-        held.advance();
-        await_phase(shared.next_rhs_filled[before.slot], before.lap);
+        await_phase(shared.next_rhs_filled[next_ring.slot], next_ring.lap);
         begin_products();
-        multiply_words_in_warpgroup(sums, words, shared.next_rhs[before.slot]);
+        multiply_words_in_warpgroup(sums, words, shared.next_rhs[next_ring.slot]);
         commit_products();
         await_products<0>();
         settle(sums);
         settle_words(words);
-        if (lane == 0) arrive(shared.next_rhs_emptied[before.slot]);
+        if (lane == 0) arrive(shared.next_rhs_emptied[next_ring.slot]);
+        next_ring.advance();
 
         // Without this, the compiler takes all the loops here for divergent.
         __syncwarp();
-      }
-      #pragma unroll
-      for (int r = 0; r < 2 * DOWN; ++r) {
-        const Decay<true> decay(state[r].most, rate);
-        is_trusted &= decay.is_near();
-        state[r].total *= decay.without_excess();
-        scale_row(sums, r, decay.without_excess());
-        is_trusted &= is_finite_row(sums, r) | isnan(state[r].most);
+        #pragma unroll
+        for (int r = 0; r < 2 * DOWN; ++r) {
+          const Decay<true> decay(state[r].most, rate);
+          is_trusted &= decay.is_near();
+          state[r].total *= decay.without_excess();
+          scale_row(sums, r, decay.without_excess());
+          is_trusted &= is_finite_row(sums, r) | isnan(state[r].most);
+        }
+
+        // The lanes that share a row merge their states.
+        #pragma unroll
+        for (int r = 0; r < 2 * DOWN; ++r) {
+          state[r] = share_in_warp(combine_in_warp(state[r], combine, Own::SHARERS), Own::SHARERS);
+        }
+        held.advance();
       }
 
       // A sum that is not finite may have met a mask's zero, and a huge or tiny one may have left a shortcut's range.
@@ -997,12 +1005,12 @@ attention_kernel(
             }
           }
         }
-      }
 
-      // The lanes that share a row merge their states.
-      #pragma unroll
-      for (int r = 0; r < 2 * DOWN; ++r) {
-        state[r] = share_in_warp(combine_in_warp(state[r], combine, Own::SHARERS), Own::SHARERS);
+        // The lanes that share a row merge their states.
+        #pragma unroll
+        for (int r = 0; r < 2 * DOWN; ++r) {
+          state[r] = share_in_warp(combine_in_warp(state[r], combine, Own::SHARERS), Own::SHARERS);
+        }
       }
 
       // Finish.

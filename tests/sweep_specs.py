@@ -27,6 +27,15 @@ SWEEPS = {
         swept("biased", _MASKED, {"mask": "bool[i, j]", "bias": "T[h, i, j]"}, z="s + bias", keep="mask"),
         swept("holed", _MASKED, {"mask": "bool[j]"}, z="s", keep="mask"),
         swept("own_masks", _MASKED, {"mask": "bool[h, i, j]"}, z="s", keep="mask & (j >= i)"),
+        swept("squared", "sum(T(square(softmax(s, over=j, where=j <= i))) * v, over=j, where=j <= i)"),
+        swept("hardest", "sum(T(s == max(s, over=j)) * v, over=j)"),
+        swept(
+            "confident",
+            "sum(T(p) * v, over=j)",
+            outputs={"t": "T[h, i]"},
+            p="softmax(s, over=j)",
+            t="sum(p * p, over=j)",
+        ),
         swept(
             "split_keys",
             "sum(softmax(s + bias, over=(p, j)) * v, over=(p, j))",

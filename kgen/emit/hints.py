@@ -13,7 +13,8 @@ _RELATIONS = {
     "equal": "matches", "not_equal": "differs",
 }  # fmt: skip
 # The first say more than the name of what they go into would, and the others less.
-_NOUNS = {"subtract": "difference", "other_reciprocal": "reciprocal", "wide_reciprocal": "reciprocal"}
+_RECIPROCALS = "normal_reciprocal", "other_reciprocal", "wide_reciprocal"
+_NOUNS = {"subtract": "difference", **dict.fromkeys(_RECIPROCALS, "reciprocal")}
 _PLAIN_NOUNS = {"add": "sum", "fma": "sum", "multiply": "product", "minimum": "lesser", "maximum": "greater"}
 
 

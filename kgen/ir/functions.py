@@ -103,6 +103,10 @@ def _least_corrected(b: Array, reciprocal: Array) -> Array:
     return np.where(np.abs(b) <= 2.0**126, np.abs(reciprocal) * 2.0**-100 + 2.0**-125, np.nan)
 
 
+def _normal_reciprocal(b: Array) -> Array:
+    return np.where(np.abs(b) <= 2.0**126, 1 / b, np.nan)
+
+
 def _other_reciprocal(b: Array, nearest: Array) -> Array:
     error = 1 - b.astype(np.float64) * nearest
     return np.asarray(nearest.view(np.int32) + (error > 0) - (error < 0).astype(np.int32)).view(np.float32)
@@ -234,6 +238,7 @@ _TABLE = [
     _operator("least_corrected", 2, Rule.REAL, _least_corrected, "least_corrected"),
     _operator("divide_corrected", 4, Rule.REAL, lambda a, b, *_: a / b, "divide_corrected"),
     _operator("divide_or_doubt", 5, Rule.REAL, lambda a, b, *_: a / b, "divide_or_doubt"),
+    _operator("normal_reciprocal", 1, Rule.REAL, _normal_reciprocal, "normal_reciprocal"),
     _operator("divide_rounded", 4, Rule.REAL, lambda a, b, *_: a / b, "divide_rounded"),
     _operator("other_reciprocal", 2, Rule.REAL, _other_reciprocal, "other_reciprocal"),
     _operator("stored_quotient", 4, Rule.REAL, lambda a, b, *_: a / b, "Quotient"),

@@ -151,11 +151,10 @@ def _with_quick_divisions(chained: Chained, root: Node, whole: dict[Node, Expone
             or not divisor.axes.isdisjoint(chained.columns)
         ):
             return node
-        reciprocal = apply("divide", FLOAT32, constant(1, FLOAT32), divisor)
         if _is_rounded(dividend):
-            is_normal = apply("less_equal", BOOL, apply("abs", FLOAT32, divisor), constant(2.0**126, FLOAT32))
-            reciprocal = apply("where", FLOAT32, is_normal, reciprocal, constant(math.nan, FLOAT32))
+            reciprocal = apply("normal_reciprocal", FLOAT32, divisor)
             return apply("divide_rounded", FLOAT32, dividend, divisor, reciprocal, IS_EXACT)
+        reciprocal = apply("divide", FLOAT32, constant(1, FLOAT32), divisor)
         least = apply("least_corrected", FLOAT32, divisor, reciprocal)
         return apply("divide_or_doubt", FLOAT32, dividend, divisor, reciprocal, least, IS_EXACT)
 

@@ -243,9 +243,13 @@ __device__ inline float divide_or_doubt(float a, float b, float reciprocal, floa
   return quotient;
 }
 
+//: normal_reciprocal
+// NaN in place of a subnormal one.
+__device__ inline float normal_reciprocal(float b) { return fabsf(b) <= 0x1p126f ? 1 / b : NAN; }
+
 //: divide_rounded
-// The same for a dividend that is rounded already, as a sum of products is. A remainder that underflows moves it
-// by less than that rounding may, so only NaN is in doubt. `reciprocal` is NaN if it would be subnormal.
+// a / b, where a is rounded already, as a sum of products is. A remainder that underflows moves it by less than
+// that rounding may, so `is_exact` is cleared only for NaN.
 __device__ inline float divide_rounded(float a, float b, float reciprocal, bool& is_exact) {
   const float guess = a * reciprocal, quotient = fmaf(-fmaf(guess, b, -a), reciprocal, guess);
   is_exact &= quotient == quotient;

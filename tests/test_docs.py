@@ -70,6 +70,16 @@ def test_the_architecture_shows_what_the_stages_print(tmp_path):
     assert [line for line in shown if line not in printed] == []
 
 
+def test_the_page_on_attention_shows_what_explain_prints(tmp_path):
+    (_, text), _ = blocks("toml", ["attention"])
+    weights = ["T(weight)", "T(weight * weight)", "T(cumsum(weight, over=j))"]
+    for weight, (_, shown) in zip(weights, blocks("text", ["attention"]), strict=True):
+        (spec := tmp_path / "own.toml").write_text(text.replace("T(weight)", weight))
+        printed = CliRunner().invoke(app, ["explain", str(spec), "--arch", "sm_90"]).output
+        assert f"`{weight}`" in PAGES["attention"]
+        assert [line for line in shown.splitlines() if line not in printed] == []
+
+
 def test_the_tutorial_can_be_followed(device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (_, spec), (_, mistake), (_, plan) = *blocks("toml", ["tutorial"]), *blocks("text", ["tutorial"])

@@ -1,9 +1,9 @@
 """Why a product that feeds a product did not share one kernel with it, or takes several rounds there."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from kgen.call import Call
-from kgen.ir.nodes import Node, Reduce, RowOp, walk
+from kgen.ir.nodes import Node, Reduce, RowOp, Scan, walk
 from kgen.passes.costs import Costs
 from kgen.passes.forms import Result
 from kgen.passes.placement import is_plain_product
@@ -22,8 +22,13 @@ def why_not_swept(call: Call, target: Target) -> Iterator[str]:
 
 def _of_product(costs: Costs, node: Reduce) -> Iterator[str]:
     over = f"`{', '.join(node.over)}`"
+    stored = f"The product that feeds the one over {over} is stored, because"
+    rows = [row for row in walk(node.args, lambda n: isinstance(n, RowOp)) if isinstance(row, RowOp)]
+    if names := _names(row for row in rows if _needs_whole_rows(row, node)):
+        yield f"{stored} the {names} between them cannot take a row in tiles."
+        return
     if not (roles := roles_of(costs, {}, node)):
-        if any(_is_product_along(below, node) for below in walk(node.args, lambda n: isinstance(n, RowOp))):
+        if any(_is_product_along(row, node) for row in rows):
             yield (
                 f"The product over {over} does not share a kernel with the one that feeds it. That takes "
                 f"floats, at least {costs.target.product_depth} terms and outputs, and no mask on the first."
@@ -31,8 +36,8 @@ def _of_product(costs: Costs, node: Reduce) -> Iterator[str]:
         return
     sweep = Sweeping(costs, {}, [Result(None, node.dtype, tuple(node.axes), node)], 0, roles)
     if sweep.firsts and sweep.seconds and sweep.hindrance:
-        yield f"The product that feeds the one over {over} is stored, because {sweep.hindrance}."
-    elif names := " and ".join(dict.fromkeys(f"`{row.name}`" for row in sweep.awaited)):
+        yield f"{stored} {sweep.hindrance}."
+    elif names := _names(sweep.awaited):
         yield (
             f"The terms of the product over {over} wait for the {names} of their whole row, so the product "
             "that feeds it is worked out again. One round is enough if each term has one factor like "
@@ -42,3 +47,14 @@ def _of_product(costs: Costs, node: Reduce) -> Iterator[str]:
 
 def _is_product_along(below: Node, outer: Reduce) -> bool:
     return isinstance(below, Reduce) and is_plain_product(below) and not below.axes.isdisjoint(outer.over)
+
+
+def _needs_whole_rows(row: RowOp, outer: Reduce) -> bool:
+    """Whether it scans, orders or indexes the rows of a product that feeds `outer`."""
+    is_statistic = isinstance(row, Reduce) and not row.gives_index
+    is_along = not is_statistic and not {*row.over}.isdisjoint(outer.over)
+    return is_along and any(_is_product_along(below, outer) for below in walk(row.children))
+
+
+def _names(rows: Iterable[RowOp]) -> str:
+    return " and ".join(dict.fromkeys("scan" if isinstance(row, Scan) else f"`{row.name}`" for row in rows))

@@ -26,6 +26,8 @@ _WIDEST, _ROOMY_DEPTH = 256, 256
 # A sweep's products take this many times as long as plain ones: usually, in small tiles, and without a GPU's
 # fast tensor cores.
 _SLOWER, _SLOWER_IF_DEEP, _SLOWER_IF_WIDE = 1.15, 1.6, 50
+# A sweep without tensor cores is a last resort, so this many times as much is stored instead.
+_MORE_IN_LANES = 16
 # A stored score is written and read again, and so is a weight that waits for a reduction of its row.
 _PASSES, _PASSES_WITH_STATISTICS = 1, 3
 _IS_SMALL = "the call is so small that simpler kernels are as quick"
@@ -236,14 +238,16 @@ class Sweeping(Placement):
             for node, sides in products.items()
         )
 
+    @property
+    def _is_in_lanes(self) -> bool:
+        is_double = any(node.dtype is FLOAT64 for node in (*self.firsts, *self.seconds))
+        return is_double or {*self.costs.target.engines} == {"lanes"}
+
     @cached_property
     def _fused_cycles(self) -> float:
         target, repeats = self.costs.target, -(-self.costs.size(self.roles.outputs) // _WIDEST)
         is_narrow = all(map(self._is_narrow, self._streamed))
-        is_double = any(node.dtype is FLOAT64 for node in (*self.firsts, *self.seconds))
-        has_cores = (
-            {*target.engines} != {"lanes"} and not is_double and (is_narrow or target.fast_tensor_cores)
-        )
+        has_cores = not self._is_in_lanes and (is_narrow or target.fast_tensor_cores)
         slower = _SLOWER_IF_DEEP if self._depth > _ROOMY_DEPTH else _SLOWER
         repeats *= 1 + bool(self.awaited)
         work = self._multiplying(self.firsts) * repeats + self._multiplying(self.seconds)
@@ -263,7 +267,7 @@ class Sweeping(Placement):
         if self._depth > (most := max(most, _ROOMY_DEPTH)):
             return f"its {self._depth:,} terms are more than the {most:,} that a tile can hold whole"
         size = self._pairs * sum(node.dtype.size for node in self.firsts)
-        if size > target.stored_scores_bytes:
+        if size > target.stored_scores_bytes * (_MORE_IN_LANES if self._is_in_lanes else 1):
             return None
         if self._pairs * self._depth < target.small_points:
             return _IS_SMALL

@@ -15,6 +15,17 @@ _SCALED = [
     "{} * gain",
     "{} / 3 * 2",
 ]
+_PRODUCTS = ["sum(q * k, over=d)"] * 12 + [
+    "sum(T(q * 0.25) * k, over=d)",
+    "sum(q * 0.25 * k, over=d)",
+    "sum(q * k + q2 * k2, over=d)",
+    "(sum(q * k, over=d) + sum(q3 * k3, over=r))",
+    "sum(T(q + q.at(d=d + 1, outside='wrap')) * T(k * 0.5), over=d)",
+    "sum(T(sum(q3 * projection, over=r)) * k, over=d)",
+    "sum(q * T(k8), over=d) / 64",
+    "sum(q8 * k8, over=d) / 4096",
+    "-sum(square(q - k), over=d)",
+]
 _CHANGED = [
     "{} + bias",
     "{} + of_column",
@@ -95,17 +106,57 @@ _OTHERS = [
     "silu(s) * second",
     "softmax(x, over=j) - 0.4 * softmax(where(keep, second, -inf), over=j)",
     "softmax(x, over=j) * sigmoid(of_column)",
+    "softmax(x, over=j) * (second - of_row)",
+    "square(softmax(x, over=j))",
+    "softmax(x, over=i)",
+    "exp(x - of_row)",
+    "exp(s - max(x, over=j, empty=0))",
     "softmax(x, over=j) * ((i * 7 + j) % 5 != 0) / 0.8",
 ]
-_AFTER = ["{}", "{}", "{}", "{} + residual", "{} * of_row", "tanh({})"]
-_BESIDE = ["logsumexp(x, over=j)", "logsumexp(s, over=j, where=keep)", _MAXIMUM, "sum(keep * s, over=j)"]
+# These come with their axes.
+_VALUES = [("v", "e")] * 14 + [
+    ("T(v * 2)", "e"),
+    ("relu(v)", "e"),
+    ("v * of_column", "e"),
+    ("T(v8)", "e"),
+    ("v8", "e"),
+    ("wide_v", "e"),
+    ("k", "d"),
+    ("of_column", ""),
+    ("j", ""),
+    ("s", ""),
+]
+_AFTER = [("{}", "bgie")] * 9 + [
+    ("{} + residual", "bgie"),
+    ("{} * of_row", "bgie"),
+    ("tanh({})", "bgie"),
+    ("where(i < length, {}, 0)", "bgie"),
+    ("sum(T({}) * out_weight, over=e)", "bgif"),
+    ("sum({} * out_weight, over=e)", "bgif"),
+    ("sum(square({}), over=e)", "bgi"),
+    ("max({}, over=i, empty=0)", "bge"),
+]
+_BESIDE = [
+    *[("logsumexp(x, over=j)", "bgi"), ("logsumexp(s, over=j, where=keep)", "bgi")] * 2,
+    (_MAXIMUM, "bgi"),
+    ("max(s, over=j, where=keep, empty=0)", "bgi"),
+    ("min(s, over=j, empty=0)", "bgi"),
+    ("sum(keep * s, over=j)", "bgi"),
+    ("sum(w * of_column, over=j)", "bgi"),
+    ("sum(w * v2, over=j)", "bgie"),
+    ("sum(T(softmax(second, over=j)) * v, over=j)", "bgie"),
+    ("sum(w * residual, over=i)", "bgje"),
+    ("w", "bgij"),
+]
 _INPUTS = {
     "q": ("T", "bgid"), "k": ("T", "bjd"), "v": ("T", "bje"), "q2": ("T", "bgid"), "k2": ("T", "bjd"),
     "residual": ("T", "ie"), "logits": ("T", "bgij"), "bias": ("F", "gij"), "of_row": ("F", "i"),
     "of_column": ("F", "j"), "slope": ("F", "g"), "sink": ("F", "bg"), "table": ("F", "n"),
     "length": ("I", "b"), "start": ("I", "i"), "cut": ("I", "n"), "row_segment": ("I", "i"),
     "column_segment": ("I", "j"), "allowed": ("bool", "bij"), "present": ("bool", "bj"),
-    "pages": ("I", "bc"), "key_pool": ("T", "atd"), "value_pool": ("T", "ate"),
+    "q3": ("T", "bgir"), "k3": ("T", "jr"), "projection": ("T", "dr"), "out_weight": ("T", "ef"),
+    "q8": ("int8", "bgid"), "k8": ("int8", "bjd"), "v8": ("int8", "bje"), "v2": ("T", "bje"),
+    "wide_v": ("F", "bje"), "pages": ("I", "bc"), "key_pool": ("T", "atd"), "value_pool": ("T", "ate"),
 }  # fmt: skip
 _PAGED = "{}_pool.at(a=pages.at(c=j // 8) % 8, t=j % size(t), outside=0)"
 
@@ -122,29 +173,25 @@ def sweep_spec(choose):
     tests = choose.sample(_TESTS, choose.pick([0, 1, 1, 1, 2, 2]))
     lines["keep"] = " & ".join(f"({test})" for test in tests) or "True"
     lines["x"] = choose.pick(_HIDDEN) if tests else "s"
-    more, weights, divisor = (
-        choose.pick(_SOFTMAXES) if choose.chance(0.75) else ({}, choose.pick(_OTHERS), "")
+    is_softmax = choose.chance(0.75)
+    more, weights, divisor = choose.pick(_SOFTMAXES) if is_softmax else ({}, choose.pick(_OTHERS), "")
+    lines |= more | {"w": choose.pick(["T({})"] * 12 + ["{}"] * 7 + ["bfloat16({})"]).format(weights)}
+    value, axes = choose.pick(_VALUES)
+    where = choose.pick([""] * 5 + [", where=keep"] * 4 + [f", where={choose.pick(_TESTS)}"])
+    total = (
+        f"{choose.pick(['sum'] * 9 + ['mean'])}({' * '.join(choose.sample(['w', value], 2))}, over=j{where})"
     )
-    weights = f"T({weights})" if choose.chance(0.65) else f"({weights})"
-    has_columns = choose.chance(0.9)
-    factors = [
-        weights,
-        choose.pick(["v"] * 6 + ["T(v * 2)", "relu(v)"] if has_columns else ["of_column", "j", "s"]),
-    ]
-    where = ", where=keep" * choose.chance(0.4)
-    total = f"{choose.pick(['sum'] * 9 + ['mean'])}({' * '.join(choose.sample(factors, 2))}, over=j{where})"
-    total = f"{total} / {divisor}" if divisor else total
-    lines |= more | {"y": choose.pick(_AFTER if has_columns else ["{}"]).format(total)}
-    outputs = {"y": (choose.pick(["T", "T", "F"]), "bgi" + "e" * has_columns)}
-    if choose.chance(0.25):
-        lines["z"], outputs["z"] = choose.pick(_BESIDE), ("F", "bgi")
+    after, axes = choose.pick(_AFTER) if axes == "e" else ("{}", f"bgi{axes}")
+    lines["y"] = after.format(f"({total} / {divisor})" if divisor else total)
+    outputs = {"y": (choose.pick(["T", "T", "F"]), axes)}
+    if choose.chance(0.3):
+        lines["z"], axes = choose.pick(_BESIDE)
+        outputs["z"] = "F", axes
     return _declared(choose, lines, outputs)
 
 
 def _scores(choose, is_paged):
-    q = choose.pick(["q"] * 6 + ["T(q * 0.25)", "q * 0.25"])
-    firsts = [f"sum({q} * k, over=d)"] * 12 + ["sum(q * k + q2 * k2, over=d)", "-sum(square(q - k), over=d)"]
-    score = choose.pick(_SCALED).format(choose.pick(firsts))
+    score = choose.pick(_SCALED).format(choose.pick(_PRODUCTS))
     score = "logits" if not is_paged and choose.chance(0.08) else score
     for change in choose.sample(_CHANGED, choose.pick([0, 0, 0, 1, 1, 2])):
         score = change.format(f"({score})")
@@ -165,7 +212,8 @@ def _declared(choose, lines, outputs):
         text = ", ".join(choose.sample(axes, len(axes)) if shuffles and choose.chance(0.5) else axes)
         return f"{dtype}[{text.replace('b, g', '(b, g)') if merges and 'k' in used - {*lines} else text}]"
 
-    inputs = {name: declaration(*_INPUTS[name]) for name in _INPUTS if name in used - {*lines}}
+    given = {name: form for name, form in _INPUTS.items() if name in used - {*lines}}
+    inputs = {name: declaration(*form) for name, form in given.items()}
     types = {
         "T": choose.pick([["bfloat16", "float16"], ["bfloat16", "float16"], "floats"]),
         "F": {"of": "T", "float16": "float32", "bfloat16": "float32"},

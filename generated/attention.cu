@@ -10,7 +10,7 @@
 //
 //   dot = sum(query * key, over=d)
 //   scaled = dot * scale if scale != 0 else dot / sqrt(size(d))
-//   score = (softcap * tanh(scaled / softcap) if softcap != 0 else scaled) + bias
+//   score = (softcap * tanh(scaled / softcap) if softcap != 0 else scaled) + S(bias)
 //   keep = mask & (j <= i + offset if causal else True) & (i + offset - j < window if window != 0
 //       else True)
 //   y = sum(T(softmax(score, over=j, where=keep)) * value, over=j, where=keep)

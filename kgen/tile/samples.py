@@ -10,10 +10,12 @@ from kgen.tile.packing import WORD, Packing
 def loop_sharing_samples(packing: Packing) -> str | None:
     """A short loop, such as the planes of an image, whose points all sample at the same coordinates."""
     job, gathers = packing.job, _samples(packing).values()
-    room = min(job.target.unrolled_points // job.nest.points(packing.unrolled), job.target.repeated_points)
+    if not gathers or job.is_small or not (unrolled := job.nest.points(packing.unrolled)):
+        return None
+    room = min(job.target.unrolled_points // unrolled, job.target.repeated_points)
     short = (loop for loop in packing.walked[:-1] if job.nest.extents[loop] <= room)
     shared = (loop for loop in short if not any(loop in gather.axes for gather in gathers))
-    return next(shared, None) if gathers and not job.is_small else None
+    return next(shared, None)
 
 
 def most_sampled_points(base: Packing) -> int:

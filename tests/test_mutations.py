@@ -5,10 +5,13 @@ Each bug names a call that shows it. To find one, run `python -m tests.find_call
 
 import re
 from dataclasses import dataclass
+from itertools import product
+from typing import get_args
 
 import pytest
 
 import kgen
+from kgen.target import Engine
 from kgen.verify.check import EXAMPLES, Checker
 from kgen.verify.drawing import SLIDES
 from kgen.verify.views import View
@@ -25,12 +28,27 @@ class Bug:
     pattern: str
     replacement: str
     call: NamedCall
+    # With this, it is planted only where that engine sweeps the call's dtype.
+    engine: str | None = None
 
     def planted(self, source):
         return re.sub(self.pattern, self.replacement, source)
 
     def is_caught(self, rounds=range(9)):
         return bool(re.search(self.pattern, self.call.source()) and self.call.problem(self.planted, rounds))
+
+    def is_planted_in(self, trial, features):
+        return not self.engine or (
+            ("paths", f"sweep in {self.engine}") in features
+            and trial.inputs["query"].dtype == self.call.trial.inputs["query"].dtype
+        )
+
+
+def attention(dtype="float16", engine="warps", **more):
+    """Two blocks share five steps of a window."""
+    arrays = {"query": f"{dtype}[1, 40, 16]", "key": f"{dtype}[1, 200, 16]", "value": f"{dtype}[1, 200, 16]"}
+    target = {"engines": (engine,), "multiprocessors": 8, "sweep_steps": 3, "marked_reuse": 1}
+    return call("attention", **arrays, causal=True, offset=150, window=110, target=target, **more)
 
 
 WRAPPED = pipeline("float32", "h, w", y="sum(x.at(w=w + s - 2, outside='wrap'), over=s)")
@@ -147,6 +165,18 @@ BUGS = {
     "a padded channel that is not zero": Bug(r"present \? (x_loaded\S+) : float16\{\}", r"\1", call(OWN["planes"], x="float16[2, 3, 9, 32]", k="float16[12, 3, 3, 3]", target=SLIDES)),
     "windows that forget their margin": Bug(r"at\(MARGIN \+ ", "at(", call(OWN["planes"], x="float16[2, 3, 9, 32]", k="float16[12, 3, 3, 3]", target=SLIDES)),
     "a fragment from the wrong neighbour": Bug(r"r \+ Line::DILATION", "r + 1", call(OWN["valid_volume"], x="float16[8, 3, 7, 20]", k="float16[8, 8, 2, 3, 3]", target=SLIDES)),
+    "a normaliser that is not rescaled": Bug(r"\*= repair\[r\]", "*= 1", attention()),
+    "a slight rescale that is left out": Bug(r"(repair\[r\]) = (decay[^;]*);", r"\1 = \2 > 0.9f ? 1 : \2;", attention("bfloat16")),
+    "an excess that stays in the sums": Bug(r"scale_row\(sums, r, decay.without_excess\(\)\);", "", attention("float32")),
+    "a sweep's sums in doubt that are kept": Bug(r"0xffffffff, !is_trusted\)", "0xffffffff, false)", attention(engine="warpgroups")),
+    "a step that only earlier rows keep": Bug(r"other.first = min\(", "other.first = max(", attention(engine="warpgroups")),
+    "a window's first step taken as full": Bug(r"other.full_first = max\(", "other.full_first = min(", attention()),
+    "a diagonal step taken as full": Bug(r"other.full_end = min\(", "other.full_end = max(", attention()),
+    "a step that no part takes": Bug(r"\(steps \+ parts - 1\) / parts", "steps / parts", attention()),
+    "a step that two parts take": Bug(r"min\(share, steps - before\)", "min(share + 1, steps - before)", attention()),
+    "a partial step marked as empty": Bug(r"FULL_STEP : PARTIAL_STEP", "FULL_STEP : EMPTY_STEP", attention(mask="bool[40, 200]")),
+    "a partial step marked as full": Bug(r"FULL_STEP : PARTIAL_STEP", "FULL_STEP : FULL_STEP", attention(mask="bool[40, 200]")),
+    "a step marked by its first rows": Bug(r"side < ROWS &&", "side < 8 &&", attention(mask="bool[40, 200]")),
     "an edge that repeats its neighbour": Bug(r"min\(i, size - 1\)", "min(i, size - 2)", HARRIS),
     "a reflection that repeats its edge": Bug(r"i < 0 \? -i :", "i < 0 ? ~i :", call(OWN["blur"], x="float32[9, 24]", taps="float32[5]")),
     "a halo that wraps to the last element": Bug(r"while \(i < 0\) i \+= size;", "if (i < 0) i = size - 1;", call(WRAPPED, x="float32[9, 24]")),
@@ -185,6 +215,17 @@ BUGS = {
     "a part that is left out on the CPU": Bug(r"part = 1; part < parts", r"part = 2; part < parts", call(OWN["binned_mean"], x="float32[1, 900]", index="int16[1, 900]", cpu=True)),
 }  # fmt: skip
 
+SWEEPS = [("float64", "lanes"), *product(("float16", "bfloat16", "float32"), get_args(Engine))]
+for dtype, engine in SWEEPS:
+    BUGS |= {
+        f"{name}, for {dtype} in {engine}": Bug(pattern, replacement, attention(dtype, engine), engine)
+        for name, pattern, replacement in [
+            ("sums that are not rescaled", r"scale_row\(sums, r, %s\);" % ("share" if engine == "lanes" else r"repair\[r\]"), ""),
+            ("a step that only later rows keep", r"other.end = max\(", "other.end = min("),
+            ("parts that are merged unscaled", r"== peak\s+\?\s+1\.", "<= peak ? 1."),
+        ]
+    }  # fmt: skip
+
 
 @pytest.mark.parametrize("name", BUGS)
 def test_the_checker_catches(name):
@@ -198,6 +239,8 @@ def test_the_checker_catches(name):
 def test_a_default_check_draws_a_call_that_shows(name):
     bug = BUGS[name]
     checker = Checker(bug.call.op.spec, bug.call.device(bug.planted), shrinks=False)
-    checker.choose = lambda *_: default_draws(bug.call.op, checker.device.name)
+    drawn = default_draws(bug.call.op, checker.device.name)
+    own = [pair for pair in drawn if bug.is_planted_in(*pair)]
+    checker.choose = lambda *_: own
     with pytest.raises(kgen.Mismatch, match="To see it again"):
-        checker.run(EXAMPLES, seed=0)
+        checker.run(EXAMPLES * len(own) // len(drawn), seed=0)

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass, field, replace
 from itertools import accumulate
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import hypothesis
 import numpy as np
@@ -31,6 +31,7 @@ from kgen.verify.choices import Choices
 from kgen.verify.coverage import Features, features, most_varied
 from kgen.verify.devices import Device, Runnable, find_device
 from kgen.verify.drawing import Drawer
+from kgen.verify.duties import Duties, covering, duties
 from kgen.verify.judge import Judge
 from kgen.verify.laws import broken_law
 from kgen.verify.offsets import with_offsets
@@ -116,6 +117,13 @@ def replay(op: Runnable, trial: Trial | Sequence[Trial], device: str | None = No
         raise Mismatch(describe_failure(op.spec, trial, problem, checker.device.name, trial.seed, None))
 
 
+class Drawn(NamedTuple):
+    trial: Trial
+    features: Features
+    kernels: int
+    duties: Duties
+
+
 @dataclass
 class _Tally:
     elements: int = 0
@@ -185,16 +193,18 @@ class Checker:
         """One call for each kernel to build. A long check spends more of its calls on each."""
         count = math.ceil(min(examples, math.sqrt(examples * EXAMPLES)) / _CALLS_FOR_EACH_KERNEL)
         drawn = self.draw(count * _DRAWS_FOR_EACH_KERNEL, seed)
-        ranked = [drawn[i] for i in most_varied([found for _, found, _ in drawn], count)]
+        first = covering([own.duties for own in drawn], count // 2)
+        varied = most_varied([own.features for own in drawn], count, first)
+        ranked = [drawn[i] for i in varied]
         # A call that takes many kernels counts for more.
-        spent = accumulate(((1 + kernels) / 2 for *_, kernels in ranked), initial=0)
+        spent = accumulate(((1 + own.kernels) / 2 for own in ranked), initial=0)
         return [
-            (trial, found) for (trial, found, _), before in zip(ranked, spent, strict=False) if before < count
+            (own.trial, own.features) for own, before in zip(ranked, spent, strict=False) if before < count
         ]
 
-    def draw(self, count: int, seed: int) -> list[tuple[Trial, Features, int]]:
+    def draw(self, count: int, seed: int) -> list[Drawn]:
         on_gpu = self.device.name == "gpu"
-        drawn: list[tuple[Trial, Features, int]] = []
+        drawn: list[Drawn] = []
         refusals: list[Error] = []
 
         @st.composite
@@ -234,7 +244,9 @@ class Checker:
             threads = sum(launch.blocks * launch.threads for launch in plan.launches)
             is_quick = len(plan.launches) <= _MOST_LAUNCHES if on_gpu else threads <= _MOST_EMULATED_THREADS
             if is_quick or not drawn:
-                drawn.append((trial, features(trial, call, plan), len(plan.kernels)))
+                drawn.append(
+                    Drawn(trial, features(trial, call, plan), len(plan.kernels), duties(trial, call, plan))
+                )
         if not drawn:
             raise NoValidCall(f"none of the calls that were drawn is valid. The last gave: {refusals[-1]}")
         return drawn

@@ -338,8 +338,8 @@ def _has_interior(launch: Launch) -> bool:
     return all(extents[loop] > 2 * length for loop, length in tiling.tile if loop in halos)
 
 
-def most_varied(candidates: Sequence[Features], count: int) -> list[int]:
-    """Picks greedily: first what has not been seen, then what has not been seen together."""
+def most_varied(candidates: Sequence[Features], count: int, given: Sequence[int] = ()) -> list[int]:
+    """After those that are given, picks greedily: first what has not been seen, then what has not been seen together."""
     seen: Counter[object] = Counter()
     items = [
         {
@@ -348,7 +348,8 @@ def most_varied(candidates: Sequence[Features], count: int) -> list[int]:
         }
         for found in candidates
     ]
-    left, chosen = set(range(len(candidates))), list[int]()
+    left, chosen = set(range(len(candidates))) - {*given}, [*given]
+    seen.update(item for i in given for item in items[i])
     while left and len(chosen) < count:
         # Dividing by the size keeps simple calls in the running.
         best = max(

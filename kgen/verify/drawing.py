@@ -32,7 +32,7 @@ _PRODUCT_SIDES = (8, 16, 16, 24, 32, 48, 72, 80, 136, 144, 272, 2, 5, 12, 18, 33
 # Several of a toy's tiles.
 _IMAGE_SIDES = (37, 48, 64, 67, 80, 96)
 # Offsets and windows that span some tiles of a sweep.
-_REACHES = (16, 21, 40, 64, 100, -20)
+_REACHES, _DEEP_REACHES = (16, 21, 40, 64, 100, -20), (70, 100, 128, 165)
 _TENSOR_TYPES = (FLOAT16, BFLOAT16, INT8)
 
 # Each keeps every code path, at a hundredth of the size that selects it on a real GPU.
@@ -164,6 +164,8 @@ class Drawer:
     far: bool = False
     # Narrow dtypes, dense arrays and round lengths, all of which a product's fastest kernels need at once.
     ideal: bool = False
+    # A sweep of many steps, whose masks leave several.
+    deep: bool = False
 
     def passes(self, name: str) -> bool:
         return self.allowed is None or name in self.allowed
@@ -186,6 +188,8 @@ class Drawer:
 
     def trial(self) -> Trial:
         """A call, and what to plan it for. A toy target needs smaller arrays than a real one."""
+        if self.swept and self.choose.chance(0.45):
+            return self._deep_sweep()
         toy = self.toy()
         most = min(self.most_points, _MOST_PRODUCT_POINTS) if self.has_product else self.most_points
         ideal = toy.get("engines", ("lanes",)) != ("lanes",) and self.choose.chance(0.25)
@@ -193,6 +197,16 @@ class Drawer:
         trial = drawer.call(out=True)
         scheduled = self.choose.chance(0.7 if self.has_product else 0.4)
         return replace(trial, toy=toy, schedule=drawer.schedule() if scheduled else None)
+
+    def _deep_sweep(self) -> Trial:
+        toy = TOY | {
+            "engines": (self.choose.pick([*get_args(Engine), "warps", "warpgroups"]),),
+            "multiprocessors": self.choose.pick([1, 2, 6]),
+            "sweep_steps": self.choose.pick([1, 3, 3]),
+            "marked_reuse": self.choose.pick([1, 99, 99]),
+        }
+        trial = replace(self, deep=True).call(out=False)
+        return replace(trial, toy=toy, views={n: replace(v, broadcast=()) for n, v in trial.views.items()})
 
     def call(self, out: bool) -> Trial:
         """A valid call, on zeros. Raises the last error if none is found."""
@@ -271,11 +285,15 @@ class Drawer:
     def param(self, param: Parameter) -> Any:
         def number(default: Any) -> Any:
             if isinstance(default, bool):
-                return self.choose.chance(0.5)
+                return self.choose.chance(0.85 if self.deep else 0.5)
+            if isinstance(default, int) and self.deep:
+                return self.choose.pick(_DEEP_REACHES)
             if isinstance(default, int):
                 return self.choose.pick(
                     [default, default + 1, 1, 2, 3, 0, -1, 5, *(_REACHES if self.swept else ())]
                 )
+            if self.deep and self.choose.chance(0.5):
+                return default
             return self.choose.pick([default, default * 3, 0.5, 1.0, 2.0, 0.1, 0.0, -1.5])
 
         if param.choices:
@@ -295,10 +313,10 @@ class Drawer:
         keywords |= {
             name: self.param(p)
             for name, p in spec.params.items()
-            if self.passes(name) and not plain and self.choose.chance(0.7)
+            if self.passes(name) and not plain and self.choose.chance(0.9 if self.deep else 0.7)
         }
         dims = self._dims(keywords)
-        tiled = self.ideal or (self.has_product and self.choose.chance(0.8))
+        tiled = self.ideal or self.deep or (self.has_product and self.choose.chance(0.8))
         draw = self._product_lengths if tiled else self._lengths
         if len(self.shifted) > 1 and not tiled and most >= 2**12 and self.choose.chance(0.25):
             draw = self._image_lengths
@@ -375,7 +393,9 @@ class Drawer:
     def _product_lengths(self, dims: list[Dim], most: int) -> dict[Dim, int]:
         """Each array's last axis gets a side of a tile, or more, while there is room."""
         if self.swept:
-            return self.swept.lengths(self.choose, dims, min(16 * most, _MOST_SWEPT_POINTS), self.ideal)
+            return self.swept.lengths(
+                self.choose, dims, min(16 * most, _MOST_SWEPT_POINTS), self.ideal, self.deep
+            )
         lengths = {dim: self.choose.pick([1, 2, 2, 3]) for dim in dims}
         last = {tensor.axes[-1] for tensor in self.spec.inputs.values() if tensor.axes}
         named = self.choose.sample(dims, len(dims))

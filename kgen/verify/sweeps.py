@@ -19,6 +19,7 @@ from kgen.verify.trial import Trial
 # Most make several tiles and a part of one. A few rows are what decoding has.
 _ROWS, _FEW_ROWS = (16, 24, 33, 40, 64, 70, 70, 96, 136, 150), (1, 1, 1, 2, 4, 9)
 _COLUMNS = (7, 16, 33, 48, 64, 70, 96, 129, 150, 200, 272, 530)
+_DEEP_COLUMNS = (193, 200, 224, 272)
 _ALIGNED_WIDTHS = (16, 16, 32, 64)
 _WIDTHS = (*_ALIGNED_WIDTHS, 8, 8, 24, 40, 80, 128, 2, 5, 12, 19, 33)
 
@@ -54,11 +55,14 @@ class SweptAxes:
     def points(self, sizes: Mapping[str, int]) -> int:
         return max(math.prod(max(sizes.get(axis, 1), 1) for axis in axes) for axes in self.products)
 
-    def lengths(self, choose: Choices, dims: Sequence[Dim], most: int, aligned: bool) -> dict[Dim, int]:
+    def lengths(
+        self, choose: Choices, dims: Sequence[Dim], most: int, aligned: bool, deep: bool
+    ) -> dict[Dim, int]:
         """Each is drawn while there is room, and the batches mostly take what is left."""
-        has_few_rows = choose.chance(0.35)
+        has_few_rows = choose.chance(0.1 if deep else 0.35)
         options: dict[Dim, Sequence[int]] = {}
-        for axes, own in ((self.rows, _FEW_ROWS if has_few_rows else _ROWS), (self.columns, _COLUMNS)):
+        columns = _DEEP_COLUMNS if deep else _COLUMNS
+        for axes, own in ((self.rows, _FEW_ROWS if has_few_rows else _ROWS), (self.columns, columns)):
             options |= {(axis, 0): own for axis in axes[-1:]}
         sides, widths = [*options], [(axis, 0) for axis in self.widths]
         options |= dict.fromkeys(widths, _ALIGNED_WIDTHS if aligned else _WIDTHS)
@@ -70,7 +74,7 @@ class SweptAxes:
 
         early = [dim for dim in dims if dim not in options and choose.chance(0.5 if has_few_rows else 0.15)]
         early += choose.sample(widths, choose.pick([0, 0, 1, 2]))
-        for dim in dict.fromkeys([*early, *sides, *widths, *dims]):
+        for dim in dict.fromkeys([*(sides[::-1] if deep else ()), *early, *sides, *widths, *dims]):
             if dim in lengths:
                 fitting = [n for n in options.get(dim, (1, 2, 2, 3, 4)) if fits(dim, n)]
                 lengths[dim] = choose.pick(fitting or [2])

@@ -108,6 +108,13 @@ _OTHERS = [
     "softmax(x, over=j) * sigmoid(of_column)",
     "softmax(x, over=j) * (second - of_row)",
     "square(softmax(x, over=j))",
+    "softmax(x, over=j) * softmax(where(keep, second, -inf), over=j)",
+    "abs(softmax(s, over=j, where=keep) - softmax(second, over=j, where=keep))",
+    "where(softmax(x, over=j) > 0.01, softmax(x, over=j), 0)",
+    "keep & (x == max(x, over=j, empty=0))",
+    "(s - mean(s, over=j)) / sqrt(var(s, over=j) + 1)",
+    "softmax(s - mean(s, over=j, where=keep), over=j, where=keep)",
+    "where(keep, s, 0) / (1 + max(abs(s), over=j, where=keep, empty=0))",
     "softmax(x, over=i)",
     "exp(x - of_row)",
     "exp(s - max(x, over=j, empty=0))",
@@ -173,7 +180,7 @@ def sweep_spec(choose):
     tests = choose.sample(_TESTS, choose.pick([0, 1, 1, 1, 2, 2]))
     lines["keep"] = " & ".join(f"({test})" for test in tests) or "True"
     lines["x"] = choose.pick(_HIDDEN) if tests else "s"
-    is_softmax = choose.chance(0.75)
+    is_softmax = choose.chance(0.65)
     more, weights, divisor = choose.pick(_SOFTMAXES) if is_softmax else ({}, choose.pick(_OTHERS), "")
     lines |= more | {"w": choose.pick(["T({})"] * 12 + ["{}"] * 7 + ["bfloat16({})"]).format(weights)}
     value, axes = choose.pick(_VALUES)

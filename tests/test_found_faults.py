@@ -171,3 +171,15 @@ def test_the_cpu_does_not_unroll_a_long_sum_of_medians():
     # Unrolled, its exchanges would take most of a minute to compile.
     assert not re.search(r"unroll 64\s+for \(int w = 0; w < 37", source)
     assert judge_of(op, x, start).fault_in([op(x, start)]) is None
+
+
+def test_a_map_whose_row_is_empty():
+    op = formula(
+        "sum(exp(sum(q * k + q2 * k2, over=d)) * v, over=j)",
+        "float32[i, e]",
+        **dict.fromkeys(("q", "q2"), "float32[i, d]"),
+        **dict.fromkeys(("k", "k2"), "float32[j, d]"),
+        v="float32[j, e]",
+    )
+    rows, columns = "float32[20, 0]", "float32[30, 0]"
+    assert not named_call(op, q=rows, q2=rows, k=columns, k2=columns, v="float32[30, 16]").problem()

@@ -168,7 +168,7 @@ BUGS = {
     "a normaliser that is not rescaled": Bug(r"\*= repair\[r\]", "*= 1", attention()),
     "a slight rescale that is left out": Bug(r"(repair\[r\]) = (decay[^;]*);", r"\1 = \2 > 0.9f ? 1 : \2;", attention("bfloat16")),
     "an excess that stays in the sums": Bug(r"scale_row\(sums, r, decay.without_excess\(\)\);", "", attention("float32")),
-    "a sweep's sums in doubt that are kept": Bug(r"0xffffffff, !is_trusted\)", "0xffffffff, false)", attention(engine="warpgroups")),
+    "a sweep's sums in doubt that are kept": Bug(r"0xffffffff, !is_trusted\)", "0xffffffff, false)", attention("float32")),
     "a step that only earlier rows keep": Bug(r"other.first = min\(", "other.first = max(", attention(engine="warpgroups")),
     "a window's first step taken as full": Bug(r"other.full_first = max\(", "other.full_first = min(", attention()),
     "a diagonal step taken as full": Bug(r"other.full_end = min\(", "other.full_end = max(", attention()),

@@ -233,6 +233,24 @@ def test_only_what_a_mask_covers_may_be_left_out(scores, more, x, v, keep, allow
     assert answers(f"sum(softmax({scores}, over=j) * v, over=j{more})", x, v, keep) == allowed
 
 
+@pytest.mark.parametrize(
+    ("weights", "is_masked"),
+    [
+        ("square({p})", True),
+        ("abs(3 * {p} - 2 * {q})", True),
+        ("{p} * 2 - where(keep, x, 0)", True),
+        ("{p} * 2 - x", False),
+        ("exp({p}) * {p} / exp(1)", True),
+        ("cos({p} - 1)", False),
+    ],
+)
+def test_what_is_made_of_masked_weights_may_be_left_out(weights, is_masked):
+    p, q = (f"softmax(where(keep, {scores}, -inf), over=j)" for scores in ("x", "-x"))
+    expression = f"sum(bfloat16({weights.format(p=p, q=q)}) * v, over=j)"
+    assert answers(expression, [1, 1], [2, np.nan], [1, 0]) == ["2"] * is_masked + ["nan"]
+    assert answers(expression, [1, 1], [2, np.nan], [1, 1]) == ["nan"]
+
+
 def test_a_masked_row_may_divide_zero_by_zero():
     weights = "(keep * exp(x - max(x, over=j)))"
     assert answers(f"sum({weights} / sum({weights}, over=j) * v, over=j)", [1], [2], [0]) == ["0", "nan"]

@@ -28,7 +28,7 @@ from kgen.verify import intervals, row_bounds
 from kgen.verify.bins import Bins
 from kgen.verify.intervals import Interval, anything, either, point, select
 from kgen.verify.orders import contenders, order_bounds, rank_ranges
-from kgen.verify.products import is_as_written, masks_in, regrouped_total, subnormal_slack
+from kgen.verify.products import is_as_written, regrouped_total, subnormal_slack
 from kgen.verify.puts import putting
 from kgen.verify.reducers import fold_bounds
 from kgen.verify.reference import Arguments
@@ -148,11 +148,13 @@ class _Bounder:
 
         args = [rows(self.values[arg]) for arg in node.args]
         mask = rows(self.values[node.where] if node.where else point(self.grid.scalar(np.array(True))))
-        if node.how in ("sum", "mean") and args[0].is_float:
-            for condition, hides in masks_in(node.args[0]):
-                may_hide = self.values[condition].high if hides else ~self.values[condition].low
-                zero = intervals.union(args[0], point(np.array(0.0)))
-                args[0] = select(self.grid.rows_of(node, may_hide), zero, args[0])
+        if (
+            node.how in ("sum", "mean")
+            and args[0].is_float
+            and (kept := self.exponentials.kept(node.args[0]))
+        ):
+            zero = intervals.union(args[0], point(np.array(0.0)))
+            args[0] = select(self.grid.rows_of(node, self._known(kept).low), args[0], zero)
         return args, mask
 
     def _scatter(self, node: Scatter) -> Interval:

@@ -339,7 +339,7 @@ def _has_interior(launch: Launch) -> bool:
 
 
 def most_varied(candidates: Sequence[Features], count: int, given: Sequence[int] = ()) -> list[int]:
-    """After those that are given, picks greedily: first what has not been seen, then what has not been seen together."""
+    """After the given ones, picks what has not been seen, then what has not been seen together."""
     seen: Counter[object] = Counter()
     items = [
         {

@@ -8,7 +8,7 @@ compiler's own analysis, whose mistakes it must not repeat.
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 from kgen.dtypes import BOOL, DType
 from kgen.ir.nodes import (
@@ -112,6 +112,7 @@ class Exponentials:
     def __init__(self, nodes: Sequence[Node], scalars: Scalars) -> None:
         self.nodes, self.scalars = nodes, scalars
         self._scores: dict[Node, Scores] = {}
+        self._kept: dict[Node, Node | None] = {}
         self._products: dict[tuple[Node, tuple[str, ...]], Product] = {}
 
     @cached_property
@@ -160,6 +161,30 @@ class Exponentials:
                     return node, term.product
         return None
 
+    def kept(self, factor: Node) -> Node | None:
+        """Where this fails, masks make the factor zero. Its term may then be left out, even if it is NaN."""
+        if factor not in self._kept:
+            self._kept[factor] = None if factor.uniform else self._find_kept(self._settled(factor))
+        return self._kept[factor]
+
+    def _find_kept(self, node: Node) -> Node | None:
+        tests: Sequence[Node | None] = ()
+        if is_indicator(node):
+            tests = node.children
+        elif is_call(node, "where") and any(map(is_zero, node.children[1:])):
+            keep, place = _kept(node, is_zero(node.children[2]))
+            tests = keep, self.kept(node.children[place])
+        elif is_call(node, "multiply", "negative", "divide", "abs") or isinstance(node, Cast):
+            tests = [*map(self.kept, node.children[: 1 + is_call(node, "multiply")])]
+        elif is_call(node, "exp", "exp2"):
+            exponent, _, tests = self._peeled(node.children[0])
+            tests += self.scores(sides[0]).masks if (sides := _difference(exponent)) else ()
+        elif is_call(node, "add", "subtract"):
+            left, right = map(self.kept, node.children)
+            tests = [apply("logical_or", BOOL, left, right)] if left and right else ()
+        found = [*filter(None, tests)]
+        return reduce(lambda a, b: apply("logical_and", BOOL, a, b), found) if found else None
+
     def _reductions(self, *names: str) -> Iterator[Reduce]:
         for node in self.nodes:
             if isinstance(node, Reduce) and node.how in names and node.args[0].dtype.is_float:
@@ -179,7 +204,8 @@ class Exponentials:
         if (node, over) not in self._products:
             found = None if node.uniform else self._opened(self._settled(node), over)
             fits = found and len((*found.weights, *found.factors, *found.divisors)) <= _MOST_FACTORS
-            self._products[node, over] = found if found and fits else Product(factors=(node,))
+            whole = Product(factors=(node,), masks=tuple(filter(None, [self.kept(node)])))
+            self._products[node, over] = found if found and fits else whole
         return self._products[node, over]
 
     def _opened(self, node: Node, over: tuple[str, ...]) -> Product | None:

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from kgen.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType
-from kgen.ir.nodes import Cast, Input, Node, Reduce, is_call, is_zero, walk
+from kgen.ir.nodes import Cast, Input, Node, Reduce, walk
 from kgen.ir.products import Term, is_indicator
 from kgen.verify import intervals
 from kgen.verify.grid import Grid
@@ -22,25 +22,6 @@ def is_as_written(node: Reduce, terms: Sequence[Term]) -> bool:
     """Whether it is one product of two factors, with nothing to move or to sum first."""
     factors = node.args[0].children
     return [*terms] == [Term(node.over, factors)] and all({*node.over} <= factor.axes for factor in factors)
-
-
-def masks_in(term: Node) -> list[tuple[Node, bool]]:
-    """The masks that can make a factor of a term zero, each with the truth at which it does.
-
-    There the term may be left out, even if it is NaN.
-    """
-    found, pending = [], [term]
-    for node in pending:
-        inner: Sequence[Node] = ()
-        if is_indicator(node):
-            found.append((node.children[0], False))
-        elif is_call(node, "where") and any(map(is_zero, node.children[1:])):
-            found.append((node.children[0], not is_zero(node.children[2])))
-            inner = node.children[1:]
-        elif is_call(node, "multiply", "negative", "divide") or isinstance(node, Cast):
-            inner = node.children[: 1 + is_call(node, "multiply")]
-        pending += [factor for factor in inner if factor not in pending and not factor.uniform]
-    return found
 
 
 def subnormal_slack(factors: Sequence[Node], sizes: Sequence[Array]) -> Array:

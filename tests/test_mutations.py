@@ -201,6 +201,8 @@ BUGS = {
     "a total in the cache that is not rescaled": Bug(r"\*= share;", "*= 1;", CPU_BAND),
     "a step skipped for its first band's sake": Bug(r"Range\(0, height\), first", "Range(0, min(height, BAND)), first", CPU_BAND),
     "a band's partial step taken for full": Bug(r"of_band.all.has\(vectors\)", "of_band.any.has(vectors)", CPU_BAND),
+    "a step skipped for its first row's mask": Bug(r"keeps_any\(0, height", "keeps_any(0, 1", call(OWN["own_masks"], q="float32[3, 60, 16]", k="float32[3, 65, 16]", v="float32[3, 65, 16]", mask="bool[3, 60, 65]", cpu=True)),
+    "a round that forgets half its lanes": Bug(r"half > 0", "half > 1", call(OWN["squared"], q="float32[1, 60, 16]", k="float32[1, 70, 16]", v="float32[1, 70, 16]", cpu=True)),
     "a masked infinity that is multiplied": Bug(r"wanted,\s+skips\)", "wanted, false)", CPU_BAND),
     "a row's parts merged as they are on the CPU": Bug(r"== (\S+ \?\s+1.0f :\s+expf)", r"<= \1", CPU_PARTS),
     "a row's first part left out on the CPU": Bug(r"block_part = (0|start);", r"block_part = max(\1, 1);", CPU_PARTS),

@@ -198,6 +198,10 @@ class Scope:
         rest = [(None, offset + plus)] if isinstance(offset, int) else [(None, offset), (None, plus)]
         return spell_sum([*terms, *rest])
 
+    def element(self, read: Read, gather: Code | None) -> str:
+        offset = self.address(read.at)
+        return f"{self.symbols.buffer(read.buffer)}[{spell_gathered(offset, gather) if gather else offset}]"
+
     def index(self, loop: str) -> Code:
         return self.indices.get(loop) or Code(self.symbols.loop(loop))
 
@@ -261,10 +265,7 @@ class Scope:
             case Cast():
                 return spell_cast(node, code_of(node.value))
             case Read():
-                offset = self.address(node.at)
-                if node.gather is not None:
-                    offset = spell_gathered(offset, code_of(node.gather))
-                element = f"{self.symbols.buffer(node.buffer)}[{offset}]"
+                element = self.element(node, code_of(node.gather) if node.gather else None)
                 code = spell_element(element, node.buffer.dtype, node.dtype)
                 if node.guard is None:
                     return code

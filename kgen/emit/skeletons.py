@@ -58,9 +58,9 @@ _SWEEP = """
 """
 _MARKS = "column first_column first_row is_every is_some kept side"
 _SWEEP_LOOPS = """
-    band band_height corner first_column first_output first_row half height is_full kept lead length line
-    matrix matrix_tiles of_band of_tile origin place spans stop stretch threaded vector_exp vectors wanted
-    weigh width
+    band band_height corner first_column first_output first_row half height is_full is_some keeps_any kept
+    lead length line matrix matrix_tiles of_band of_tile origin place spans stop stretch threaded vector_exp
+    vectors wanted weigh width
 """
 _WINDOW_PRODUCT = """
     across channel column column_chunk column_part down first_column first_group first_layer first_line group

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kgen.dtypes import BOOL, FLOAT32
+from kgen.dtypes import BOOL, FLOAT32, DType
 from kgen.emit.masks import Found, found_value, span_of
 from kgen.emit.parts import Part, bare
 from kgen.emit.printer import Scope, State
@@ -13,8 +13,8 @@ from kgen.emit.weighing import KEPT, hoist, of_gap, take_in
 from kgen.ir.bounds import all_of
 from kgen.ir.nodes import TRUE, Node, walk
 from kgen.lower.nest import Fold, Read, Store
-from kgen.lower.weighing import Decay, Intake, Peak
-from kgen.schedule.sweep_loops import LANES, CachedFactor, CachedProduct, SweepLoops
+from kgen.lower.weighing import Decay, Intake, Peak, Weighing
+from kgen.schedule.sweep_loops import LANES, CachedFactor, CachedProduct, CachedRound, SweepLoops
 from kgen.tile.walks import Walk
 
 
@@ -38,6 +38,8 @@ class Filling:
     turning: str
     line_setup: str
     element: Found
+    # The first element of each run that is prefetched for a line.
+    runs: list[Found]
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,16 @@ class Multiplied:
 
 
 @dataclass(frozen=True)
+class Survey:
+    """Of the mask's tests that give no bounds."""
+
+    # Whether the mask differs from row to row, and what a row's tests have in common.
+    by_rows: bool
+    setup: str
+    test: Found
+
+
+@dataclass(frozen=True)
 class Weighed:
     """For one row and one step, in the order that they run. A loop's body has place `u`, in lane `v`."""
 
@@ -69,6 +81,17 @@ class Weighed:
     merging: str
 
 
+@dataclass(frozen=True)
+class Taken:
+    """One round."""
+
+    streamed: list[Filling]
+    seconds: list[Multiplied]
+    weighed: Weighed
+    # Merges the upper half of a row's lanes into the lower.
+    halving: str
+
+
 def describe_sweep_loops(scope: Scope, tiling: SweepLoops) -> dict[str, Any]:
     return _Describer(scope, tiling).describe()
 
@@ -76,9 +99,8 @@ def describe_sweep_loops(scope: Scope, tiling: SweepLoops) -> dict[str, Any]:
 class _Describer:
     def __init__(self, scope: Scope, tiling: SweepLoops) -> None:
         self.scope, self.tiling, self.names = scope, tiling, scope.symbols.names
-        self.weighing = tiling.weighing
         # A thread's arrays, beside the tiles of its products.
-        self.arrays: list[str] = []
+        self.arrays: dict[str, None] = {}
         self.tiles = {
             factor: self.names.of(factor, f"{self._noun(factor)}_tile") for factor in tiling.factors
         }
@@ -86,19 +108,21 @@ class _Describer:
             fold: self._states(fold, "row", f"[ROWS]{'[LANES]' * self._has_lanes(fold)}")
             for fold in tiling.statistics
         }
+        # Where a row's states are, once their round is over.
+        self.finished: dict[Fold, State] = {}
 
     def _noun(self, factor: CachedFactor) -> str:
         buffers = (node.buffer.name for node in walk([factor.value]) if isinstance(node, Read))
         return self.scope.label(factor.value) or next(buffers, "factor")
 
     def _has_lanes(self, fold: Fold) -> bool:
-        return all(fold is not peak.fold for peak in self.weighing.peaks)
+        return all(fold is not peak.fold for peak in self.tiling.peaks)
 
     def _states(self, fold: Fold, level: str, dimensions: str) -> State:
         names = {
             s.name: self.names.of((fold, s.name, level), f"{level}_{s.name}") for s in fold.reducer.fields
         }
-        self.arrays += [f"{c_type(s.dtype)} {names[s.name]}{dimensions}" for s in fold.reducer.fields]
+        self.arrays |= {f"{_in_lanes(s.dtype)} {names[s.name]}{dimensions}": None for s in fold.reducer.fields}
         return names
 
     def _state(self, fold: Fold, row: str, lane: str) -> State:
@@ -106,7 +130,7 @@ class _Describer:
 
     def _line(self, key: object, label: str, kind: str) -> str:
         name = self.names.of((key, label), label)
-        self.arrays.append(f"{kind} {name}[COLUMNS]")
+        self.arrays[f"{kind} {name}[COLUMNS]"] = None
         return name
 
     def _side(self, walk: Walk) -> Side:
@@ -122,18 +146,23 @@ class _Describer:
     def describe(self) -> dict[str, Any]:
         scope, tiling = self.scope, self.tiling
         inside = [loop for own in (tiling.rows, tiling.columns, tiling.outputs) for loop in own.loops]
-        hoist(scope, [*tiling.limits.nodes, *self.weighing.nodes, *tiling.limits.unsolved], inside)
-        decays = (decay for peak in self.weighing.peaks for decay in peak.decays)
+        weighed = [node for own in tiling.rounds for node in own.weighing.nodes]
+        hoist(scope, [*tiling.limits.nodes, *weighed, *tiling.limits.unsolved], inside)
+        decays = (decay for peak in tiling.peaks for decay in peak.decays)
         rates = [decay.rate for decay in decays if decay.node.dtype is FLOAT32]
         scope.labels = dict.fromkeys(rates, "rate")
         scope.values(rates, keep=True)
         tile_setup, limits = scope.text(), span_of(scope, tiling.limits, tiling.columns)
         fillings = {factor: self._filling(factor) for factor in tiling.factors}
         firsts = {own: self._first(own) for own in tiling.firsts}
-        seconds = {
-            own: self._second(own, weight)
-            for own, weight in zip(tiling.seconds, self.weighing.weights, strict=True)
-        }
+        survey, rounds, seconds = self._survey(), [], dict[CachedProduct, Multiplied]()
+        for own in tiling.rounds:
+            named = list(map(self._second, own.seconds, own.weighing.weights))
+            streamed = dict.fromkeys(product.streamed for product in (*tiling.firsts, *own.seconds))
+            weighing = self._weighed(own.weighing, firsts, named)
+            rounds.append(Taken([fillings[x] for x in streamed], named, weighing, self._halving(own)))
+            seconds.update(zip(own.seconds, named, strict=True))
+            self.finished |= {fold: self._state(fold, "r", "0") for fold in own.statistics}
         held = {own.held for own in tiling.firsts}
         return {
             "lanes": LANES,
@@ -148,7 +177,8 @@ class _Describer:
             "firsts": list(firsts.values()),
             "seconds": list(seconds.values()),
             "emptying": [self._emptying(has_lanes) for has_lanes in (False, True)],
-            "weighed": self._weighed(firsts, list(seconds.values())),
+            "survey": survey,
+            "rounds": rounds,
             **self._finishing(seconds),
             "arrays": self.arrays,
         }
@@ -159,8 +189,21 @@ class _Describer:
         hoist(line, [factor.value], elements.loops)
         turning = self.names.of((factor, "lines"), tile.replace("tile", "lines")) if factor.is_turned else ""
         sides = self._side(lines), self._side(elements)
-        element = found_value(line, factor.value)
-        return Filling(tile, c_type(factor.dtype), factor.room, *sides, turning, line.text(), element)
+        element, runs = found_value(line, factor.value), list(map(self._run, factor.prefetched))
+        return Filling(tile, c_type(factor.dtype), factor.room, *sides, turning, line.text(), element, runs)
+
+    def _run(self, read: Read) -> Found:
+        inner = self.scope.block()
+        element = inner.element(read, inner.values([read.gather])[0] if read.gather else None)
+        return Found(inner.text(), element)
+
+    def _survey(self) -> Survey | None:
+        tiling, row = self.tiling, self.scope.block()
+        if not (tests := tiling.limits.unsolved):
+            return None
+        hoist(row, tests, tiling.columns.loops)
+        by_rows = any(node.axes & {*tiling.rows.loops} for node in (*tests, *tiling.limits.nodes))
+        return Survey(by_rows, row.text(), found_value(row, all_of(tests)))
 
     def _first(self, own: CachedProduct) -> Multiplied:
         assert own.held
@@ -180,20 +223,26 @@ class _Describer:
             _empty(inner, fold, self._state(fold, "r", "v"))
         return inner.text()
 
-    def _weighed(self, firsts: dict[CachedProduct, Multiplied], seconds: list[Multiplied]) -> Weighed:
-        tiling, weighing, row = self.tiling, self.weighing, self.scope.block()
+    def _row(self) -> Scope:
+        row = self.scope.block()
+        row.states.update(self.finished.items())
+        return row
+
+    def _weighed(
+        self, weighing: Weighing, firsts: dict[CachedProduct, Multiplied], seconds: list[Multiplied]
+    ) -> Weighed:
+        tiling, row = self.tiling, self._row()
         test = all_of(tiling.limits.unsolved)
         hoist(row, [*weighing.nodes, test], tiling.columns.loops)
         setup = row.text()
 
         # Reads may be strided or gathered, and must stop at the row's end. All the rest takes whole vectors.
         reading, decays = row.block(), [decay.node for peak in weighing.peaks for decay in peak.decays]
-        given = _given(
-            [*weighing.nodes, test], {*decays, *(own.total for own in firsts)}, tiling.columns.loops
-        )
+        late = {*decays, *(own.total for own in firsts)}
+        given = _given(row, [*weighing.nodes, test], late, tiling.columns.loops)
         for node, code in zip(given, reading.values(given), strict=True):
             label = self.scope.label(node) or ("mask" if node.dtype is BOOL else "given")
-            line = self._line(node, f"{label}_line", "int" if node.dtype is BOOL else c_type(node.dtype))
+            line = self._line(node, f"{label}_line", _in_lanes(node.dtype))
             reading.lines.append(f"{line}[u] = {code};")
             row.known[node] = Code(f"({line}[u] != 0)" if node.dtype is BOOL else f"{line}[u]")
         row.known.update({own.total: Code(f"{named.sums}[r - band][u]") for own, named in firsts.items()})
@@ -248,28 +297,30 @@ class _Describer:
     def _fresh(self, row: Scope, fold: Fold) -> State:
         """A step's own states, which keep long sums accurate."""
         names = {slot.name: row.variable(f"step_{slot.name}") for slot in fold.reducer.fields}
-        row.lines += [f"{c_type(slot.dtype)} {names[slot.name]}[LANES];" for slot in fold.reducer.fields]
+        row.lines += [f"{_in_lanes(slot.dtype)} {names[slot.name]}[LANES];" for slot in fold.reducer.fields]
         return names
 
-    def _finishing(self, seconds: dict[CachedProduct, Multiplied]) -> dict[str, str]:
-        row, outputs, stores = self.scope.block(), self.tiling.outputs.loops, self.scope.symbols.kernel.stores
-        halving = row.block()
-        for fold in filter(self._has_lanes, self.tiling.statistics):
+    def _halving(self, own: CachedRound) -> str:
+        lane = self.scope.block()
+        for fold in filter(self._has_lanes, own.statistics):
             other = {name: Code(place) for name, place in self._state(fold, "r", "v + half").items()}
-            halving.merge(fold.reducer, self._state(fold, "r", "v"), other)
-        row.states.update({fold: self._state(fold, "r", "0") for fold in self.tiling.statistics})
+            lane.merge(fold.reducer, self._state(fold, "r", "v"), other)
+        return lane.text()
+
+    def _finishing(self, seconds: dict[CachedProduct, Multiplied]) -> dict[str, str]:
+        row, outputs, stores = self._row(), self.tiling.outputs.loops, self.scope.symbols.kernel.stores
         along: list[Node] = [s for s in stores if isinstance(s, Store) and not s.loops.isdisjoint(outputs)]
         hoist(row, along, outputs)
         setup, once, each = row.text(), row.block(), row.block()
         once.stores([store for store in stores if store not in along])
         each.known.update({own.total: Code(f"{named.sums}[r][u]") for own, named in seconds.items()})
         each.stores(along)
-        return {
-            "halving": halving.text(),
-            "row_setup": setup,
-            "of_rows": once.text(),
-            "of_outputs": each.text(),
-        }
+        return {"row_setup": setup, "of_rows": once.text(), "of_outputs": each.text()}
+
+
+def _in_lanes(dtype: DType) -> str:
+    """Beside an array of bytes, a compiler would give a loop's floats vectors of a quarter the width."""
+    return "int" if dtype is BOOL else c_type(dtype)
 
 
 def _at(arrays: State, subscripts: str) -> State:
@@ -287,10 +338,10 @@ def _decayed(scope: Scope, decay: Decay, difference: str) -> Code:
     return Code(f"decayed(({difference}) * {scope.values([decay.rate])[0]})")
 
 
-def _given(roots: Sequence[Node], late: Collection[Node], columns: Collection[str]) -> list[Node]:
+def _given(row: Scope, roots: Sequence[Node], late: Collection[Node], columns: Collection[str]) -> list[Node]:
     """The largest values that vary along the columns, and need none of `late`."""
     waiting = set(late)
-    for node in walk(roots, late.__contains__):
-        waiting.update([node] * (not waiting.isdisjoint(node.children)))
+    for node in walk(roots, lambda node: node in late or row.is_known(node)):
+        waiting.update([node] * (not row.is_known(node) and not waiting.isdisjoint(node.children)))
     below = walk(roots, lambda node: node in late or node not in waiting)
     return [node for node in below if node not in waiting and not node.axes.isdisjoint(columns)]

@@ -22,7 +22,7 @@ from kgen.passes.costs import Costs
 from kgen.passes.forms import Result, forms_for
 from kgen.passes.placement import Placement, is_plain_product
 from kgen.passes.stencils import stencil_for, stencils_below
-from kgen.passes.sweeps import Roles, Sweeping, roles_of, sweep_for
+from kgen.passes.sweeps import Sweeping, roles_of, sweep_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,14 +106,8 @@ class _Cutter:
             return None
         both = self._best([*kernel.results, *alone.results])
         # Any other kernel would store the first products, which its estimate leaves out.
-        has_sweep = any(isinstance(own, Sweeping) and own.seconds for own in (kernel, alone))
+        has_sweep = any(isinstance(own, Sweeping) for own in (kernel, alone))
         return None if has_sweep and not isinstance(both, Sweeping) else both
-
-    @cached_property
-    def _served(self) -> list[Roles]:
-        """The sweeps whose statistics may be sweeps of their own."""
-        found = (roles_of(self.costs, {}, node) for node in self.program.nodes if self.costs.target.is_cpu)
-        return [*dict.fromkeys(filter(None, found))]
 
     def _best(self, results: Sequence[Result]) -> Placement | None:
         costs = self.costs
@@ -121,7 +115,7 @@ class _Cutter:
         # The CPU's stencils take wide products too, and would store the one that feeds theirs.
         if stencil and not (costs.target.is_cpu and stencil.wanted):
             return stencil
-        if found := sweep_for(costs, self.stored, results, self.least, self._served) or stencil:
+        if found := sweep_for(costs, self.stored, results, self.least) or stencil:
             return found
         forms = forms_for(costs, results, self._outermost(results))
         tried = (Placement(costs, self.stored, results, form, self.least) for form in forms)
@@ -166,10 +160,6 @@ class _Cutter:
                 wanted[node] = dtype or self.costs.widths.holders(node)[0]
         # Two copies of a reduction could round differently, and a value must be the same everywhere.
         homes = Counter(row for kernel in kernels for row in kernel.rows)
-        firsts = [row for kernel in kernels if isinstance(kernel, Sweeping) for row in kernel.firsts]
-        if self.costs.target.is_cpu:
-            # Its sweeps all add a product's terms in the same order.
-            homes.subtract([row for row in firsts if homes[row] == firsts.count(row)])
         repeated = [node for node in self.program.nodes if isinstance(node, RowOp) and homes[node] > 1]
         return wanted or {
             node: self.costs.widths.holders(node)[0] for node in map(self._with_epilogue, repeated[-1:])

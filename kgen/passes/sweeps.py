@@ -8,7 +8,7 @@ reduction that the terms wait for takes a round of its own through the columns, 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeGuard
 
@@ -45,21 +45,15 @@ class Roles:
 
 
 def sweep_for(
-    costs: Costs,
-    stored: Mapping[Node, DType],
-    results: Sequence[Result],
-    least: float,
-    served: Sequence[Roles] = (),
+    costs: Costs, stored: Mapping[Node, DType], results: Sequence[Result], least: float
 ) -> "Sweeping | None":
-    """The results may also be just statistics of the rows of a sweep in `served`."""
     own = {result.value for result in results if result.name is None}
     below = _pointwise_below([result.value for result in results], lambda n: n in stored and n not in own)
-    found = [roles_of(costs, stored, node) for node in below]
-    found += [replace(roles, outputs=frozenset()) for roles in served]
-    for roles in filter(None, found):
+    for roles in filter(None, (roles_of(costs, stored, node) for node in below)):
         shapes = {costs.shapes.spanning(result.axes) for result in results}
         if (shapes - {roles.kept} or shapes) == {roles.kept | roles.outputs}:
             sweep = Sweeping(costs, stored, results, least, roles)
+            # With one output, a second product is one more statistic of its row.
             has_parts = sweep.firsts and (sweep.seconds or not roles.outputs)
             if sweep.is_possible and has_parts and not sweep.hindrance:
                 return sweep
@@ -154,7 +148,6 @@ class Sweeping(Placement):
             folds += [row for row in late if row not in folds]
         terms = [child for node in self.statistics for child in node.children]
         terms += [x for node, sides in self.seconds.items() for x in (sides[0], node.where) if x]
-        yield from self.awaited if self.costs.target.is_cpu else ()
         for node in self._rows_in(terms):
             sides = _sides(node, roles.columns)
             if _is_product(node) and sides and self._is_first(node, sides[1]):
@@ -251,7 +244,7 @@ class Sweeping(Placement):
         slower = _SLOWER_IF_DEEP if self._depth > _ROOMY_DEPTH else _SLOWER
         repeats *= 1 + bool(self.awaited)
         work = self._multiplying(self.firsts) * repeats + self._multiplying(self.seconds)
-        if self.awaited:
+        if self.awaited and not target.is_cpu:
             # Blocks cannot share a row then, so few rows leave much of the device idle.
             work *= max(target.multiprocessors * target.sweep_rows / self.costs.size(self.roles.kept), 1)
         return work * (slower if has_cores or target.is_cpu else _SLOWER_IF_WIDE)

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kgen.dtypes import DType
-from kgen.ir.nodes import Node
+from kgen.ir.nodes import Node, walk
 from kgen.lower.limits import Limits, flat_limits_of
-from kgen.lower.nest import Fold
+from kgen.lower.nest import Fold, Read, where_of
 from kgen.lower.products import Factor, Product
 from kgen.lower.splits import PART
 from kgen.lower.sweeps import Chained, find_chained, split_columns, with_nan_rows
-from kgen.lower.weighing import Weighing, weighing_of
+from kgen.lower.weighing import Peak, Weighing, weighing_of
 from kgen.schedule.products import Work
 from kgen.tile.job import Job, Launch, ceil_div, power_above, power_below
 from kgen.tile.kernel import Moves, Needs, Tiling
@@ -39,6 +39,8 @@ class CachedFactor:
     room: tuple[int, int]
     # Memory runs down the tile, so it is read that way and then turned.
     is_turned: bool
+    # The reads whose lines are asked for ahead of their turn.
+    prefetched: tuple[Read, ...]
 
 
 @dataclass(frozen=True)
@@ -50,14 +52,21 @@ class CachedProduct:
 
 
 @dataclass(frozen=True)
+class CachedRound:
+    """One time through a tile's columns."""
+
+    statistics: tuple[Fold, ...]
+    seconds: tuple[CachedProduct, ...]
+    weighing: Weighing
+
+
+@dataclass(frozen=True)
 class SweepLoops(Tiling):
     # The most rows, columns and outputs, and the rows of a band.
     tile: tuple[int, int, int]
     band: int
     firsts: tuple[CachedProduct, ...]
-    seconds: tuple[CachedProduct, ...]
-    statistics: tuple[Fold, ...]
-    weighing: Weighing
+    rounds: tuple[CachedRound, ...]
     limits: Limits
     batch: Walk
     rows: Walk
@@ -69,6 +78,18 @@ class SweepLoops(Tiling):
     parts: Int | None
 
     @property
+    def seconds(self) -> list[CachedProduct]:
+        return [product for own in self.rounds for product in own.seconds]
+
+    @property
+    def statistics(self) -> list[Fold]:
+        return [fold for own in self.rounds for fold in own.statistics]
+
+    @property
+    def peaks(self) -> list[Peak]:
+        return [peak for own in self.rounds for peak in own.weighing.peaks]
+
+    @property
     def factors(self) -> list[CachedFactor]:
         products = (*self.firsts, *self.seconds)
         return list(dict.fromkeys(x for own in products for x in (own.held, own.streamed) if x))
@@ -77,9 +98,9 @@ class SweepLoops(Tiling):
         return Moves(True, True, {}, skips=True) if self.limits else None
 
     def needs(self) -> Needs:
-        weighing, limits = self.weighing, self.limits
+        weighed = (node for own in self.rounds for node in (*own.weighing.nodes, *own.weighing.constants))
         values = (factor.value for factor in self.factors)
-        return Needs(factors=(*weighing.nodes, *weighing.constants, *values, *limits.nodes, *limits.unsolved))
+        return Needs(factors=(*weighed, *values, *self.limits.nodes, *self.limits.unsolved))
 
 
 def plan_sweep_loops(job: Job, tag: str) -> Work:
@@ -143,10 +164,20 @@ class _Sizer:
     @cached_property
     def parts(self) -> int:
         """They depend on the lengths alone, so the bits do not depend on the threads."""
-        if not self.is_threaded:
+        if not self.is_threaded or self.chained.rounds[1:]:
             return 1
         wanted = _ENOUGH_TILES // (self.batch * self.down * self.across)
         return max(min(wanted, self.columns // (self.tile[1] * _LEAST_STEPS)), 1)
+
+
+def _runs_in(value: Node, loops: tuple[str, ...]) -> tuple[Read, ...]:
+    """The reads that take one run of memory along these loops."""
+    reads = (node for node in walk([value]) if isinstance(node, Read) and len(loops) == 1)
+    return tuple(
+        read
+        for read in reads
+        if where_of(read).stride(loops[0]) == 1 and not (read.gather and loops[0] in read.gather.axes)
+    )
 
 
 def _launches(job: Job, sizer: _Sizer) -> list[Launch]:
@@ -156,7 +187,12 @@ def _launches(job: Job, sizer: _Sizer) -> list[Launch]:
 
     def cached(own: Product, factor: Factor, down: Walk, across: Walk, *room: int) -> CachedFactor:
         is_turned = factor.contiguous in down.loops[-1:] and down is not rows
-        return CachedFactor(factor.value, own.totals[0].dtype, down, across, (room[0], room[1]), is_turned)
+        lines, elements = (across, down) if is_turned else (down, across)
+        # Few rows do too little with a step for the processor to find the next one in time.
+        is_awaited = lines is columns and sizer.rows <= _BAND
+        ahead = _runs_in(factor.value, elements.loops) if is_awaited else ()
+        dtype = own.totals[0].dtype
+        return CachedFactor(factor.value, dtype, down, across, (room[0], room[1]), is_turned, ahead)
 
     def first(own: Product) -> CachedProduct:
         (held, streamed), terms, room = (
@@ -178,9 +214,10 @@ def _launches(job: Job, sizer: _Sizer) -> list[Launch]:
         tile=sizer.tile,
         band=min(_BAND, most_rows),
         firsts=tuple(map(first, chained.firsts)),
-        seconds=tuple(map(second, chained.seconds)),
-        statistics=chained.statistics,
-        weighing=weighing_of(chained),
+        rounds=tuple(
+            CachedRound(own.statistics, tuple(map(second, own.seconds)), weighing_of(own))
+            for own in chained.rounds
+        ),
         limits=flat_limits_of(chained.tests, chained.columns, job.nest, job.ranges),
         batch=job.walk((PART,) * (parts > 1) + chained.batch, "batches"),
         rows=rows,
@@ -193,8 +230,9 @@ def _launches(job: Job, sizer: _Sizer) -> list[Launch]:
     reason = (
         f"A thread takes up to {most_rows} rows through {most_columns} columns at a step, "
         "so the first products stay in its cache."
-        + " The sums are rescaled as their row's maximum grows." * bool(chained.rescaled)
-        + " Steps that the mask leaves out are skipped." * bool(tiling.limits)
+        + " The sums are rescaled as their row's maximum grows." * bool(tiling.peaks)
+        + f" It takes {len(tiling.rounds)} rounds." * bool(tiling.rounds[1:])
+        + " Steps that the mask leaves out are skipped." * bool(tiling.limits or tiling.limits.unsolved)
         + " Part of the mask is tested in every step." * bool(tiling.limits.unsolved)
         + " Threads share each row in parts." * (parts > 1)
     )

@@ -32,6 +32,13 @@ inline Vector<T> interleave(Vector<T> a, Vector<T> b) {
 template <typename T, int HEIGHT, int WIDTH>
 using Lines = T[HEIGHT][(WIDTH * sizeof(T) / 64 | 1) * 64 / sizeof(T)];
 
+//: prefetch_run
+// A prefetch may name any address.
+template <typename T>
+inline void prefetch_run(const T* first, int length) {
+  for (int u = 0; u < length; u += 64 / sizeof(T)) __builtin_prefetch(first + u);
+}
+
 //: turn_lines
 // Makes the first `length` elements of some lines the columns of a tile, from `column` on.
 template <typename T, int PITCH, int HEIGHT, int WIDTH>

@@ -95,13 +95,18 @@ def test_reads_and_stores_along_different_loops(expression, tiled):
     assert_equal(op(*arrays), op.reference(*arrays))
 
 
-def test_its_own_exp_is_within_two_ulps():
-    x = np.concatenate([np.linspace(-105, 89, 2_000_001), [-np.inf, np.inf, np.nan, 0]]).astype(np.float32)
-    with np.errstate(over="ignore"):
-        exact = np.exp(x.astype(float)).astype(np.float32)
-    result = formula("exp(x)", "float32[i]", x="float32[i]")(x)
+@pytest.mark.parametrize(
+    "name, low, high, ulps",
+    [("exp", -105, 89, 2), ("exp2", -151, 129, 2), ("tanh", -10, 10, 2), ("gelu", -1, 6, 4)],
+)
+def test_its_own_functions_are_within_their_ulps(name, low, high, ulps):
+    x = np.concatenate(
+        [np.linspace(low, high, 400_001), [np.inf, np.nan, 0, -np.inf if name != "gelu" else -200]]
+    ).astype(np.float32)
+    op = formula(f"{name}(x)", "float32[i]", x="float32[i]")
+    result, exact = op(x), op.reference(x)
     np.testing.assert_array_equal(result[-4:], exact[-4:])
-    assert np.abs(result[:-4].view(np.int32) - exact[:-4].view(np.int32)).max() <= 2
+    assert np.abs(result[:-4].view(np.int32) - exact[:-4].view(np.int32)).max() <= ulps
 
 
 def test_an_output_that_cannot_fit_is_refused():

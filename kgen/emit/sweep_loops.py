@@ -122,7 +122,9 @@ class _Describer:
         names = {
             s.name: self.names.of((fold, s.name, level), f"{level}_{s.name}") for s in fold.reducer.fields
         }
-        self.arrays |= {f"{_in_lanes(s.dtype)} {names[s.name]}{dimensions}": None for s in fold.reducer.fields}
+        self.arrays |= {
+            f"{_in_lanes(s.dtype)} {names[s.name]}{dimensions}": None for s in fold.reducer.fields
+        }
         return names
 
     def _state(self, fold: Fold, row: str, lane: str) -> State:

@@ -36,12 +36,50 @@ inline float vector_exp(float x) { return exp_by_series<7, unsigned>(x, 104.0f, 
 inline double vector_exp(double x) {
   return exp_by_series<13, unsigned long long>(x, 746.0, 0.6931471803691238, 1.9082149292705877e-10);
 }
-inline float quick_exp2(float x) {
-  const int whole = __float2int_rz(rintf(min(max(x, -126.0f), 127.0f)));
-  return x < -126 ? 0 : vector_exp((x - whole) * 0.6931472f) * __int_as_float((whole + 127) << 23);
+
+// The constant term comes first.
+template <typename Float, int N>
+inline Float horner(Float x, const Float (&coefficients)[N]) {
+  Float series = coefficients[N - 1];
+#pragma GCC unroll 16
+  for (int i = N - 2; i >= 0; --i) series = fma(series, x, coefficients[i]);
+  return series;
 }
+
+// Between -0.5 and 0.5.
+inline float small_exp2(float x) {
+  return horner(x, {1.0f, 0.6931472f, 0.24022648f, 0.055503324f, 0.009618437f, 0.0013398874f, 0.00015353362f});
+}
+
+// libm's exp2, tanh and erfc cannot be vectorised either. For floats, these are off by about an ulp at most.
+inline float vector_exp2(float x) {
+  constexpr float ROUNDER = 0x1.8p23f;
+  const float clamped = x < -160 ? -160 : x > 160 ? 160 : x, shifted = clamped + ROUNDER, rest = clamped - (shifted - ROUNDER);
+  const unsigned power = __float_as_uint(shifted) - __float_as_uint(ROUNDER) + 254;
+  return small_exp2(rest) * __uint_as_float(power / 2 << 23) * __uint_as_float((power - power / 2) << 23);
+}
+inline double vector_exp2(double x) { return exp2(x); }
+inline float vector_tanh(float x) {
+  const float size = fabsf(x), square = x * x;
+  const float series = horner(square, {-0.33333316f, 0.13332695f, -0.05389272f, 0.021452019f, -0.0076572266f, 0.0017369167f});
+  const float far = 1 - 2 / (vector_exp(2 * size) + 1);
+  return __builtin_copysignf(size < 0.75f ? fmaf(series * square, size, size) : far, x);
+}
+inline float vector_erfc(float x) {
+  const double size = fabsf(x) > 11 ? 11 : fabsf(x), reciprocal = 1 / (size + 2);
+  const double smooth = horner(size * reciprocal, {1.999999952, -2.513507235, 0.9726577119, 0.4273490752, -0.2235718461,
+                                                   -0.09487382276, -0.2010091418, 0.2624918002, -0.04651746647, -0.01887776665});
+  const double tail = vector_exp(-size * size) * smooth * reciprocal;
+  return x < 0 ? 2 - tail : tail;
+}
+inline double vector_erfc(double x) { return erfc(x); }
+
 #define expf(x) vector_exp(x)
 #define exp(x) vector_exp(x)
+#define exp2f(x) ::vector_exp2(x)
+#define exp2(x) ::vector_exp2(x)
+#define erfc(x) ::vector_erfc(x)
+#define tanhf(x) ::vector_tanh(x)
 
 #define KGEN_EXPORT(kernel)                                                            \
   extern "C" void launch_##kernel(const unsigned long long* slots, int may_thread) {   \

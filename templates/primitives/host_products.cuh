@@ -207,6 +207,5 @@ inline T line_maximum(T peak, T* scores, Range part) {
 inline float decayed(float x) {
   constexpr float ROUNDER = 0x1.8p23f + 127;
   const float shifted = x + ROUNDER, rest = x - (shifted - ROUNDER);
-  const float series = polynomial(rest, 1.0f, 0.6931472f, 0.24022648f, 0.055503324f, 0.009618437f, 0.0013398874f, 0.00015353362f);
-  return x < -126 ? 0 : series * __uint_as_float(__float_as_uint(shifted) << 23);
+  return x < -126 ? 0 : small_exp2(rest) * __uint_as_float(__float_as_uint(shifted) << 23);
 }

@@ -151,6 +151,12 @@ def test_a_mask_that_holds_all_along_a_short_row():
     np.testing.assert_allclose(op(*arrays), op.reference(*arrays), 1e-4, 1e-4)
 
 
+def test_a_mask_along_the_outputs_bounds_no_columns(run):
+    op = swept("picked", "sum(relu(s) * v.at(e=pick, outside=0), over=j)", {"pick": "int32[e]"})
+    arrays = *factors(rows=256, keys=256, d=16), np.arange(24, dtype=np.int32) * 2 - 9
+    np.testing.assert_allclose(run(op, *arrays), op.reference(*arrays), 1e-4, 1e-3)
+
+
 def test_no_benchmark_stores_its_scores():
     pytest.importorskip("torch")
     from benchmarks.attentions import ATTENTIONS

@@ -118,7 +118,7 @@ def find_chained(nest: Nest, scalars: Scalars) -> Chained:
     outputs = {*nest.parallel} - axes_of(terms)
     sides = {fold: pair for fold, pair in sides.items() if pair[1].axes & outputs}
 
-    tests = _common_tests(folds, positive_by(scalars))
+    tests = tuple(t for t in _common_tests(folds, positive_by(scalars)) if t.axes.isdisjoint(outputs))
     values = assuming(tests, [value for _, value in sides.values()])
     inner = (node for node in walk(terms, _is_fold) if isinstance(node, Fold) and nest.is_inner(node))
     pairs = {fold: pair for fold in inner if (pair := _held_and_streamed(fold, nest.row))}

@@ -14,6 +14,7 @@ from kgen.call import Call
 from kgen.ir.nodes import Input, walk
 from kgen.lower.splits import PART
 from kgen.schedule.planner import Plan
+from kgen.schedule.sweep_loops import SweepLoops
 from kgen.schedule.sweeps import SweepTiles
 from kgen.verify.reference import Arguments, Evaluator
 from kgen.verify.trial import Trial
@@ -29,11 +30,13 @@ def duties(trial: Trial, call: Call, plan: Plan) -> Duties:
     found: set[Hashable] = set()
     for launch in plan.launches:
         nest, tiling = launch.job.nest, launch.kernel.tiling
-        if not isinstance(tiling, SweepTiles) or any(view.broadcast for view in trial.views.values()):
+        if not isinstance(tiling, SweepTiles | SweepLoops) or any(v.broadcast for v in trial.views.values()):
             continue
         kept, rows, is_flat = _rows_of(trial, call)
         steps = kept * nest.points(tiling.columns.loops) / tiling.tile[1]
-        parts, is_cut = nest.extents.get(PART, 1), rows >= _LEAST_ROWS and not tiling.marks
+        engine = tiling.engine if isinstance(tiling, SweepTiles) else "cpu"
+        marks = tiling.marks if isinstance(tiling, SweepTiles) else tiling.limits.unsolved
+        parts, is_cut = nest.extents.get(PART, 1), rows >= _LEAST_ROWS and not marks
         tested = {
             "rescales": steps >= 2 * parts and not is_flat,
             "merges": parts > 1 and not is_flat,
@@ -42,8 +45,8 @@ def duties(trial: Trial, call: Call, plan: Plan) -> Duties:
         }
         dtype = next(iter(call.program.inputs.values()))
         if steps >= 2:
-            found |= {(tiling.engine, dtype, duty) for duty, is_tested in tested.items() if is_tested}
-            found |= {(tiling.engine, "marks")} if tiling.marks and rows >= _LEAST_ROWS else set()
+            found |= {(engine, dtype, duty) for duty, is_tested in tested.items() if is_tested}
+            found |= {(engine, "marks")} if marks and rows >= _LEAST_ROWS else set()
     return frozenset(found)
 
 

@@ -26,6 +26,13 @@ SWEEPS = {
         swept("shortened", _MASKED, {"length": "int16[h]"}, z="s", keep="j < length % size(j)"),
         swept("biased", _MASKED, {"mask": "bool[i, j]", "bias": "T[h, i, j]"}, z="s + bias", keep="mask"),
         swept("holed", _MASKED, {"mask": "bool[j]"}, z="s", keep="mask"),
+        swept(
+            "in_blocks",
+            _MASKED,
+            {"mask": "bool[h, p, r]"},
+            z="s",
+            keep="mask.at(p=(i + 16) // 32, r=j // 32, outside=False) & (j <= i + 40)",
+        ),
         swept("own_masks", _MASKED, {"mask": "bool[h, i, j]"}, z="s", keep="mask & (j >= i)"),
         swept("squared", "sum(T(square(softmax(s, over=j, where=j <= i))) * v, over=j, where=j <= i)"),
         swept("hardest", "sum(T(s == max(s, over=j)) * v, over=j)"),

@@ -193,6 +193,7 @@ CALLS = [
     call(OWN["confident"], q="float16[1, 130, 16]", k="float16[1, 144, 16]", v="float16[1, 144, 16]", target={"engines": ("warpgroups",), "sweep_rows": 128}),
     call(OWN["squared"], q="float16[1, 1, 16]", k="float16[1, 80, 16]", v="float16[1, 80, 16]"),
     call(OWN["squared"], q="float16[1, 130, 16]", k="float16[1, 144, 16]", v="float16[1, 144, 16]", target={"engines": ("warpgroups",), "sweep_rows": 128}),
+    call(OWN["in_blocks"], q="float16[2, 130, 16]", k="float16[2, 144, 16]", v="float16[2, 144, 16]", mask="bool[2, 5, 5]", target={"engines": ("warpgroups",)}),
     call(OWN["blur"], x="float32[9, 24]", taps="float32[5]", target={"staging_cost": 1000, "patch_registers": 256}),
     call(OWN["blur"], x="uint8[12, 37]", taps="float32[7]", target={"staging_cost": 0, "narrow_window": 2}),
     call(OWN["blur"], x="float16[5, 3]", taps="float32[7]", views={"x": View(order=(1, 0))}, target={"index_limit": 0, "window_reuse": 1}),

@@ -1,11 +1,13 @@
 """Tries a mask that gives no bounds on each step of a sweep, once for all the matrices that share it."""
 
+from collections.abc import Set
 from dataclasses import dataclass, replace
 
 from kgen.dtypes import BOOL, UINT8
+from kgen.formulas import gcd
 from kgen.ir.bounds import all_of
 from kgen.ir.nodes import Node, cast
-from kgen.ir.products import axes_of
+from kgen.lower.indices import Packs
 from kgen.lower.limits import Limits
 from kgen.lower.nest import Buffer, Fold, Nest, Read, Store, position
 from kgen.lower.reductions import builtin, finished
@@ -13,6 +15,7 @@ from kgen.lower.splits import dense_position
 from kgen.lower.sweeps import Chained
 from kgen.tile.job import Job, Step, ceil_div
 from kgen.tile.kernel import Moves, Tiling
+from kgen.tile.operands import PIECE
 from kgen.tile.walks import WARP, Walk
 
 # The loops over the tiles of rows and over their steps. No axis can have these names.
@@ -25,6 +28,8 @@ class Marks(Tiling):
 
     test: Node
     tile: tuple[int, int]
+    # The test is the same for each run of this many rows.
+    run: int
     tiles: Walk
     rows: Walk
     columns: Walk
@@ -34,28 +39,39 @@ class Marks(Tiling):
 
 
 def is_worth_marking(job: Job, chained: Chained, limits: Limits) -> bool:
-    nest, target = job.nest, job.target
+    nest, target, test = job.nest, job.target, all_of(limits.unsolved)
+    batch, rows = _loops(chained, test.axes)
     pairs = nest.points(chained.batch + chained.rows + chained.columns)
-    own = nest.points(_batch(chained) + _rows(chained) + chained.columns)
-    return bool(limits.unsolved) and pairs >= max(target.marked_pairs, own * target.marked_reuse)
+    tried = nest.points(batch + rows + chained.columns) // _run(job, rows, test, PIECE[0])
+    return bool(limits.unsolved) and pairs >= max(target.marked_pairs, tried * target.marked_reuse)
 
 
-def _batch(chained: Chained) -> tuple[str, ...]:
-    return tuple(loop for loop in chained.batch if loop in axes_of(chained.tests))
+def _loops(chained: Chained, axes: Set[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The batch and the rows that a test along these axes tells apart."""
+    batch = tuple(loop for loop in chained.batch if loop in axes)
+    return batch, () if axes.isdisjoint(chained.rows) else chained.rows
 
 
-def _rows(chained: Chained) -> tuple[str, ...]:
-    return () if axes_of(chained.tests).isdisjoint(chained.rows) else chained.rows
+def _run(job: Job, rows: tuple[str, ...], test: Node, side: int) -> int:
+    """The most neighbouring rows of a tile that always get the same answers."""
+    run = gcd(job.nest.extents[rows[-1]], side) if rows[1:] else side if rows else 1
+    while run > 1:
+        found = Packs(job.ranges, rows[-1], run, run).progression(test)
+        if found and not found.step:
+            break
+        run //= 2
+    return run
 
 
-def plan_marks(job: Job, chained: Chained, tile: tuple[int, int], tag: str) -> tuple[Step, Read]:
+def plan_marks(job: Job, chained: Chained, test: Node, tile: tuple[int, int], tag: str) -> tuple[Step, Read]:
     """Its launch, and the read of a tile's first mark."""
-    rows, test, old = _rows(chained), all_of(chained.tests), job.nest
+    (batch, rows), old = _loops(chained, test.axes), job.nest
+    run = _run(job, rows, test, tile[0])
     counts = {
         ROW_TILE: ceil_div(old.points(rows), tile[0]),
         STEP: ceil_div(old.points(chained.columns), tile[1]),
     }
-    loops = (*_batch(chained), *[ROW_TILE] * bool(rows), STEP)
+    loops = (*batch, *[ROW_TILE] * bool(rows), STEP)
     nest = Nest({**old.extents, **counts}, loops, rows + chained.columns, (), old.labels, hints=old.hints)
     buffer, at = Buffer(f"marks {tag}", UINT8), dense_position(nest, loops)
     found = finished(Fold(BOOL, builtin("any", (BOOL,)), nest.row, (test,)))
@@ -71,6 +87,7 @@ def plan_marks(job: Job, chained: Chained, tile: tuple[int, int], tag: str) -> t
     tiling = Marks(
         test=test,
         tile=(tile[0] if rows else 1, tile[1]),
+        run=run,
         tiles=job.walk(loops, "tiles"),
         rows=job.walk(rows, "rows"),
         columns=job.walk(chained.columns, "columns"),

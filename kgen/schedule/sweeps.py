@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from kgen.dtypes import UINT32, DType
 from kgen.formulas import gcd
+from kgen.ir.bounds import all_of
 from kgen.ir.nodes import Node, walk
 from kgen.lower.limits import Limits, flat_limits_of
 from kgen.lower.nest import Buffer, Field, Fold, Nest, Read, Store
@@ -185,7 +186,7 @@ def plan_sweep(job: Job, tag: str) -> Work:
     nest, *merging = split_columns(chained, parts, tag) if parts > 1 else [job.nest]
     if not (option.feeds and is_worth_marking(job, chained, limits)):
         return [*copies, _launch(job.with_nest(nest), option, limits, parts, None), *merging]
-    marking, marks = plan_marks(job, chained, (option.rows, option.columns), tag)
+    marking, marks = plan_marks(job, chained, all_of(limits.unsolved), (option.rows, option.columns), tag)
     nest = replace(nest, extents={**marking[0][0].job.nest.extents, **nest.extents})
     return [*copies, marking, _launch(job.with_nest(nest), option, limits, parts, marks), *merging]
 

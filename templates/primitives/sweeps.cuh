@@ -17,15 +17,18 @@ enum Mark : uint8 { EMPTY_STEP, PARTIAL_STEP, FULL_STEP };
 //: MarkedSteps
 // The same without the steps that are marked empty. A whole warp goes through them together.
 template <int COLUMNS, typename Count>
-struct MarkedSteps {
+struct MarkedSteps : Steps<COLUMNS, Count> {
+  using Bounded = Steps<COLUMNS, Count>;
+  using Bounded::column;
+  using Bounded::end;
   const uint8* marks;
   // The marks of the 32 steps before `later` are in these two words.
-  Count column, end, later;
+  Count later;
   uint32 pending = 0, full = 0;
 
-  __device__ MarkedSteps(const uint8* marks, Count first, Count end) : marks(marks), end(end), later(first) { advance(); }
+  __device__ MarkedSteps(Bounded steps, const uint8* marks) : Bounded(steps), marks(marks), later(steps.column) { advance(); }
   __device__ bool exists() const { return pending; }
-  __device__ bool is_full() const { return full & pending & -pending; }
+  __device__ bool is_full() const { return Bounded::is_full() & bool(full & pending & -pending); }
   __device__ void advance() {
     for (pending &= pending - 1; !pending && later < end; later += 32 * COLUMNS) {
       const Count own = later + threadIdx.x % 32 * COLUMNS;

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import kgen
 from kgen.dtypes import DTYPES
 from kgen.ops import attention
 from kgen.runtime.libraries import load_cupy
@@ -13,6 +14,7 @@ from kgen.verify.trial import Trial
 from kgen.verify.views import View
 from tests import test_export
 from tests.helpers import array
+from tests.sweep_specs import SWEEPS
 
 pytest.importorskip("torch")
 
@@ -97,7 +99,15 @@ def test_masked_nans_rows_with_no_key_and_huge_scores(engine):
     assert_right(Trial(inputs, keywords, toy={"engines": (engine,)}), exact)
 
 
-@pytest.mark.parametrize("name", ["decoding", "paged decoding", "packed sequences", "relative bias", "sink"])
+@pytest.mark.parametrize("name", SWEEPS)
+def test_other_specs_pass_their_checks(name):
+    assert kgen.check(SWEEPS[name], examples=60, device="gpu").elements > 0
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["decoding", "paged decoding", "packed sequences", "relative bias", "sink", "prefix", "two softmaxes"],
+)
 def test_variants_are_right_and_give_the_same_bits_each_time(name):
     kind = next(kind for kind in ATTENTIONS if kind.name == name)
     kind = replace(kind, sizes=replace(kind.sizes, batch=min(kind.sizes.batch, 3)))

@@ -35,6 +35,17 @@ CALLS = {
         )
         for dtype in ("float32", "float16")
     },
+    **{
+        name: (
+            ops.attention,
+            {
+                "query": array("bfloat16", 2, 8, queries, 64),
+                **dict.fromkeys(["key", "value"], array("bfloat16", 2, 2, 3000, 64)),
+                "causal": queries > 1,
+            },
+        )
+        for name, queries in (("attention", 3000), ("decoding", 1))
+    },
     "put": (
         ROWS,
         {"x": array("float32", 9000, 64), "place": array("int64", 20_000), "v": array("float32", 20_000, 64)},
@@ -106,7 +117,7 @@ def build(folder, call, target, *more):
 
 
 @needs_nvcc
-@pytest.mark.parametrize("name", ["min_max_loc", "matmul float16", "conv2d"])
+@pytest.mark.parametrize("name", ["min_max_loc", "matmul float16", "conv2d", "attention", "decoding"])
 def test_it_builds_cleanly_and_its_header_is_c(name, tmp_path):
     op, arguments = CALLS[name]
     build(tmp_path, op.resolve(**arguments), Target())

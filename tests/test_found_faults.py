@@ -175,11 +175,22 @@ def test_the_cpu_does_not_unroll_a_long_sum_of_medians():
 
 def test_a_map_whose_row_is_empty():
     op = formula(
-        "sum(exp(sum(q * k + q2 * k2, over=d)) * v, over=j)",
-        "float32[i, e]",
-        **dict.fromkeys(("q", "q2"), "float32[i, d]"),
-        **dict.fromkeys(("k", "k2"), "float32[j, d]"),
-        v="float32[j, e]",
+        "sum(sigmoid(where(keep, tanh(sum(q * k + q2 * k2, over=d) * gain), -inf)) * v, over=j, where=keep)",
+        "float32[g, i, e]",
+        q="float16[i, d, g]",
+        k="float16[d, j]",
+        q2="float16[g, i, d]",
+        k2="float16[j, d]",
+        v="float16[j, e]",
+        keep="bool[i, j]",
+        params={"gain": 0.6},
     )
-    rows, columns = "float32[20, 0]", "float32[30, 0]"
-    assert not named_call(op, q=rows, q2=rows, k=columns, k2=columns, v="float32[30, 16]").problem()
+    empty = {"q": "float16[3, 0, 4]", "k": "float16[0, 96]", "q2": "float16[4, 3, 0]", "k2": "float16[96, 0]"}
+    assert not named_call(
+        op,
+        **empty,
+        v="float16[96, 16]",
+        keep="bool[3, 96]",
+        real=True,
+        target={"small_points": 0, "product_results": 4},
+    ).problem()

@@ -23,6 +23,7 @@ from tests.random_axes import axes_specs
 from tests.random_masks import masked_product_specs
 from tests.random_scatters import scatter_specs
 from tests.random_specs import product_specs, specs
+from tests.random_sweeps import sweep_specs
 from tests.spellings import contraction_specs
 
 
@@ -72,7 +73,8 @@ def resized(op, trial, target, grow):
     | masked_product_specs()
     | axes_specs()
     | ragged_specs()
-    | scatter_specs(),
+    | scatter_specs()
+    | sweep_specs(),
     st.integers(0, 1000),
 )
 def test_a_replay_gives_the_plan_that_planning_would(keys, seed):

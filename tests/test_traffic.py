@@ -64,6 +64,8 @@ CALLS = {
     "tiles in clusters": call("matmul", a="float16[256, 128]", b="float16[128, 256]", target=WARPGROUPS),
     "tiles of a batch that shares a factor": call("matmul", a="float16[64, 64]", b="float16[3, 64, 256]", target=WARPGROUPS),
     "a split depth": call("matmul", a="float16[64, 8192]", b="float16[8192, 64]", schedule=TILES, target=WARPS | {"multiprocessors": 16}),
+    "a sweep's tiles": call("attention", query="float16[2, 256, 32]", key="float16[2, 128, 32]", value="float16[2, 128, 32]", target=WARPGROUPS),
+    "a sweep's shared rows": call("attention", query="float16[32, 1, 32]", key="float16[2, 512, 32]", value="float16[2, 512, 32]", target=WARPS | {"multiprocessors": 16}),
     "register tiles": call(MIN_PLUS, a="float32[128, 32]", b="float32[32, 192]", schedule=TILES),
 }  # fmt: skip
 

@@ -13,6 +13,7 @@ from kgen.explain.windows import halo_loads, within_reach
 from kgen.ir.nodes import Node, walk
 from kgen.lower.nest import Access, Fold, Nest, Read, Sorted, Store, where_of
 from kgen.lower.parts import Parted
+from kgen.lower.splits import PART
 from kgen.runtime.arrays import layout_of
 from kgen.schedule.planner import Plan
 from kgen.schedule.stencils import Stencil
@@ -173,5 +174,7 @@ def _tile_loads(job: Job, kernel: Kernel) -> Counter[str]:
         tiles = (
             ceil_div(nest.points(loops), length) for loops, length in sides if read.axes.isdisjoint(loops)
         )
-        loads[read.buffer.name] += nest.points(read.axes) * read.buffer.dtype.size * math.prod(tiles)
+        # The blocks that share a row each load what is the same all along it.
+        parts = nest.extents[PART] if PART in nest.parallel and read.axes.isdisjoint((PART, *nest.row)) else 1
+        loads[read.buffer.name] += nest.points(read.axes) * read.buffer.dtype.size * math.prod(tiles) * parts
     return loads

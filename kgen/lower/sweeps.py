@@ -16,7 +16,7 @@ from functools import cached_property
 
 from kgen.dtypes import BOOL, DType
 from kgen.ir.exponentials import IsPositive, is_minus_infinity, masks_through_exponentials, selected
-from kgen.ir.nodes import Node, apply, cast, constant, is_call, is_zero, walk
+from kgen.ir.nodes import Node, apply, cast, conjuncts, constant, is_call, is_zero, walk
 from kgen.ir.products import axes_of
 from kgen.ir.scalars import Scalars
 from kgen.lower.bounds import selection
@@ -115,7 +115,8 @@ def find_chained(nest: Nest, scalars: Scalars) -> Chained:
     rescaled = tuple(rescaled_sums_in(nest, scalars))
     sides = {fold: found for fold in folds if (found := _weight_and_value(fold))}
     terms = [x for f in folds for x in (f.terms if f not in sides else (sides[f][0], *f.terms[2:]))]
-    outputs = {*nest.parallel} - axes_of(terms)
+    of_rows = (store.children[0] for store in nest.stores if store.children[0].axes < {*nest.parallel})
+    outputs = {*nest.parallel} - axes_of([*terms, *of_rows])
     sides = {fold: pair for fold, pair in sides.items() if pair[1].axes & outputs}
 
     tests = tuple(t for t in _common_tests(folds, positive_by(scalars)) if t.axes.isdisjoint(outputs))
@@ -186,9 +187,15 @@ def _held_and_streamed(fold: Fold, columns: Sequence[str]) -> tuple[Node, Node] 
 
 
 def _common_tests(folds: Sequence[Fold], is_positive: IsPositive) -> tuple[Node, ...]:
+    def masks_in(term: Node) -> list[Node]:
+        """The zero outside an array is no mask, so a NaN that it multiplies still counts."""
+        reads = (node for node in walk([term], _is_fold) if isinstance(node, Read))
+        guards = {test for read in reads if read.guard for test in conjuncts(read.guard)}
+        return [test for test in masks_through_exponentials(term, is_positive) if test not in guards]
+
     def tests_of(fold: Fold) -> list[Node]:
         if fold.is_builtin("sum"):
-            return masks_of_sum(fold, lambda term: masks_through_exponentials(term, is_positive))
+            return masks_of_sum(fold, masks_in)
         hidden = selected(fold.args[0], is_minus_infinity) if fold.is_builtin("max") else None
         return selection(fold) + (hidden[0] if hidden else [])
 

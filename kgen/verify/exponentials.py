@@ -182,6 +182,8 @@ class Exponentials:
         elif is_call(node, "add", "subtract"):
             left, right = map(self.kept, node.children)
             tests = [apply("logical_or", BOOL, left, right)] if left and right else ()
+        elif isinstance(node, Reduce) and node.how == "sum" and node.where:
+            tests = [Reduce(BOOL, "any", (node.where,), node.over)]
         found = [*filter(None, tests)]
         return reduce(lambda a, b: apply("logical_and", BOOL, a, b), found) if found else None
 

@@ -55,6 +55,11 @@ def test_thin_and_wide_calls(lengths):
     agrees(inputs(**{"keys": 900, **lengths}))
 
 
+@pytest.mark.parametrize("d", [3, 1024])
+def test_one_row_of_very_short_or_long_lines_stays_in_plain_loops(d):
+    assert not sweeps_in(planned(attention, *inputs(heads=2, rows=1, keys=5000, d=d, e=3)))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_what_is_masked_never_counts(dtype):
     query, key, value = inputs(dtype, rows=60, keys=300)

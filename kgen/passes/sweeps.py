@@ -31,6 +31,9 @@ _MORE_IN_LANES = 16
 # A stored score is written and read again, and so is a weight that waits for a reduction of its row.
 _PASSES, _PASSES_WITH_STATISTICS = 1, 3
 _IS_SMALL = "the call is so small that simpler kernels are as quick"
+_HAS_FEW_ROWS = "it has too few rows to fill a tile, and is small beside its factors"
+# On the CPU, a column must bring this many multiplications.
+_THINNEST = 16
 
 
 @dataclass(frozen=True)
@@ -266,7 +269,7 @@ class Sweeping(Placement):
             return _IS_SMALL
         is_copied = all(self._is_narrow(x) and self._is_copy(x) for x in self._streamed)
         if costs.size(self.roles.rows) < target.product_side and (self.awaited or not is_copied):
-            return "it has too few rows to fill a tile, and is small beside its factors"
+            return _HAS_FEW_ROWS
         passes = _PASSES_WITH_STATISTICS if self.statistics else _PASSES
         # Small tiles are slow to start too, which is about what a launch saves.
         launch = target.launch_cycles * (self._depth <= _ROOMY_DEPTH)
@@ -278,5 +281,8 @@ class Sweeping(Placement):
         most = target.cached_sweep_depth // max(node.dtype.size for node in self.firsts)
         if self._depth > most:
             return f"its {self._depth:,} terms are more than the {most:,} that a tile can hold whole"
-        points = self._pairs * (self._depth + costs.size(self.roles.outputs))
-        return _IS_SMALL if points < target.small_points else None
+        rows, terms = costs.size(self.roles.rows), self._depth + costs.size(self.roles.outputs)
+        # So few rows cannot pay for a copy of lines that fill no vector, or that overflow the nearest cache.
+        if rows * terms < _THINNEST or (rows <= 2 and self._depth > 2 * _ROOMY_DEPTH):
+            return _HAS_FEW_ROWS
+        return _IS_SMALL if self._pairs * terms < target.small_points else None

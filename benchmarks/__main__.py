@@ -20,6 +20,7 @@ COMMANDS = {
     "attention": ("attention", "run", ["only"]),
     "schedules": ("schedules", "run", ["only", "seconds"]),
     "cpu": ("cpu", "run", ["only"]),
+    "cpu-attention": ("cpu_attention", "run", ["only"]),
 }
 
 parser = argparse.ArgumentParser(

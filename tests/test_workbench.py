@@ -112,7 +112,13 @@ def test_bench_holds_a_product_to_the_tensor_cores_peak():
 
 
 @pytest.mark.parametrize(
-    ("op", "args"), [(ops.sum, [SQUARE]), (ops.transpose, [SQUARE]), (ops.matmul, [SQUARE, SQUARE])]
+    ("op", "args"),
+    [
+        (ops.sum, [SQUARE]),
+        (ops.transpose, [SQUARE]),
+        (ops.matmul, [SQUARE, SQUARE]),
+        (ops.attention, [array("float16", 4, 1024, 128)] * 3),
+    ],
 )
 def test_candidates_are_legal_and_give_other_plans(op, args):
     call = op.resolve(*args)

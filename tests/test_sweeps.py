@@ -235,6 +235,26 @@ def test_the_zero_outside_an_array_hides_no_nan():
     assert np.isnan(y[0, 5]).all() and not np.delete(y, 5, 1).any()
 
 
+@pytest.mark.parametrize("p", ["exp(s - m) * (j <= i)", "exp(where(j <= i, s, -inf) - m)"])
+def test_a_masked_maximum_takes_no_weight_out_of_float16s_range(p):
+    op = swept("late_mask", "sum(T(p / sum(p, over=j)) * v, over=j)", m="max(s, over=j)", p=p)
+    q, k, v = (x[0] for x in factors("float16"))
+    y = result(in_engine("warps", op, [2 * q, k, v]))
+    np.testing.assert_allclose(y, op.reference(2 * q, k, v), 3e-3, 3e-3)
+
+
+def test_one_query_whose_keys_are_its_values():
+    op = formula(
+        "sum(softmax(sum(q * k, over=d), over=j) * k, over=j)",
+        "float32[d]",
+        q="float32[d]",
+        k="float32[j, d]",
+    )
+    for cpu in (False, True):
+        named = call(op, q="float32[32]", k="float32[96, 32]", cpu=cpu)
+        assert any("sweep" in path for path in named.paths()) and not named.problem()
+
+
 @pytest.mark.parametrize("multiprocessors", [1, 16])
 def test_rows_that_are_all_alike_store_their_statistics_once(multiprocessors):
     arrays, target = [x[0] for x in factors("float16")], {"multiprocessors": multiprocessors}

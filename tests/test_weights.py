@@ -251,6 +251,18 @@ def test_what_is_made_of_masked_weights_may_be_left_out(weights, is_masked):
     assert answers(expression, [1, 1], [2, np.nan], [1, 1]) == ["nan"]
 
 
+def test_a_subnormal_weight_is_decided():
+    op = formula("sum(softmax(x, over=j) * v, over=j)", "float64[]", x="float64[j]", v="float64[j]")
+    judge = judge_of(op, np.float64([0, -720]), np.float64([0, 1]))
+    assert not judge.fault_in([np.exp(np.array(-720.0))]) and judge.fault_in([np.array(0.0)])
+
+
+def test_a_masked_maximum_excuses_no_lost_weight():
+    weights = "(keep * exp(x - max(x, over=j)))"
+    expression = f"sum(float16({weights} / sum({weights}, over=j)) * v, over=j)"
+    assert answers(expression, [0, 30], [2, 5], [1, 0]) == ["2"]
+
+
 def test_a_masked_row_may_divide_zero_by_zero():
     weights = "(keep * exp(x - max(x, over=j)))"
     assert answers(f"sum({weights} / sum({weights}, over=j) * v, over=j)", [1], [2], [0]) == ["0", "nan"]

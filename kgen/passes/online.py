@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 
-from kgen.dtypes import BOOL
+from kgen.dtypes import BOOL, FLOAT16
 from kgen.ir.bounds import all_of
 from kgen.ir.exponentials import (
     Exponential,
@@ -140,7 +140,8 @@ class _Finder:
             return _Weighted(weight, source, lambda new, _: new) if source else None
         if isinstance(node, Cast) and node.to.is_float and node.value.dtype is node.dtype:
             to = node.to
-            return _around(self._factor(node.value, over, True), lambda new, _: cast(new, to))
+            found = _around(self._factor(node.value, over, True), lambda new, _: cast(new, to))
+            return None if found and to is FLOAT16 and self._may_vanish(found) else found
         if (chosen := selected(node, is_zero)) and not _waits(node.children[0], over):
             tests, value = chosen
             found = _around(
@@ -162,6 +163,20 @@ class _Finder:
             found = replace(found, has_factors=found.has_factors or not is_mask)
             return _beside(found, name, other)
         return None
+
+    def _may_vanish(self, found: _Weighted) -> bool:
+        """Whether its normaliser leaves out scores that the maximum counts. All weights may then be tiny."""
+        counted = self.scores(found.source).tests
+        below = walk((other for _, other in found.moved), lambda node: not isinstance(node, Apply | Cast))
+        sums = (node for node in below if isinstance(node, Reduce) and node.how == "sum")
+        return any(
+            {*(conjuncts(total.where) if total.where else ()), *self._hiding(total.args[0])} - counted
+            for total in sums
+        )
+
+    def _hiding(self, term: Node) -> list[Node]:
+        weight = exponential(term, self.is_positive)
+        return self.unmasked(weight.score)[0] if weight else []
 
     def _source(self, weight: Exponential, over: tuple[str, ...]) -> Reduce | None:
         if weight.reference.axes & {*over} or _waits(weight.score, over):

@@ -11,7 +11,7 @@ from kgen.call import Call
 from kgen.dtypes import FLOAT32, Array, convert
 from kgen.verify.bounds import Allowed, bounds
 from kgen.verify.intervals import ulp
-from kgen.verify.reference import Arguments, Evaluator, Rescaled
+from kgen.verify.reference import Arguments, Evaluator, Rescaled, casts_between_sums
 
 # A kernel's RMS error may be this many times that of NumPy in the same precision.
 _RMS_FACTOR = 8
@@ -72,7 +72,11 @@ class Judge:
             if not self.allowed[i].range.is_point.all()
         ]
         ways = [Evaluator(self.arguments, native=True)]
-        ways += [Rescaled(self.arguments)] if self.arguments.exponentials.sums else []
+        ways += (
+            [Rescaled(self.arguments)]
+            if self.arguments.exponentials.sums or casts_between_sums(self.arguments)
+            else []
+        )
         natives = [way.outputs() for way in ways if loose]
         for i in loose:
             allowed, exact = self.allowed[i], self.exact[i]

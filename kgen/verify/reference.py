@@ -323,6 +323,7 @@ class Rescaled(Evaluator):
         super().__init__(arguments, native=True)
         found = arguments.exponentials
         self.casts = {rounding.cast for weight in found.weights for rounding in weight.roundings}
+        self.casts |= casts_between_sums(arguments)
         self.weights = {w.node: w for w in found.weights if found.may_fold(w.scores, w.rate)}
 
     def scalar(self, node: Node, values: Mapping[Node, Array]) -> Array:
@@ -333,6 +334,13 @@ class Rescaled(Evaluator):
             shift = values[weight.shift].astype(np.float64) * (weight.rate / math.log(2))
             return np.asarray(result * np.exp2(np.nan_to_num(shift - shift.astype(result.dtype))))
         return result
+
+
+def casts_between_sums(arguments: Arguments) -> set[Cast]:
+    """Those to 16 bits. The first sum's rounding rarely tips one, but then that is most of the error."""
+    below = walk(child for node in arguments.nodes if isinstance(node, Reduce) for child in node.children)
+    halves = (node for node in below if isinstance(node, Cast) and node.to.is_float and node.to.size == 2)
+    return {cast for cast in halves if any(isinstance(n, Reduce) and n.dtype.is_float for n in walk([cast]))}
 
 
 def reference(arguments: Arguments) -> list[Array]:

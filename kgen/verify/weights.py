@@ -11,7 +11,7 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from kgen.dtypes import BOOL, FLOAT32, FLOAT64, Array, DType
+from kgen.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, Array, DType
 from kgen.ir.functions import FUNCTIONS
 from kgen.ir.nodes import Node, Reduce, Slot
 from kgen.ir.products import Term
@@ -43,6 +43,12 @@ def _finite_size(x: Interval) -> Array:
 
 def _is_finite(x: Interval) -> Array:
     return np.asarray(np.isfinite(x.low) & np.isfinite(x.high))
+
+
+def _logistic(x: Array) -> Array:
+    """Right down to the subnormals."""
+    small = np.exp(-np.abs(x))
+    return np.asarray(np.where(x < 0, small, 1) / (1 + small))
 
 
 def _all_of(masks: Iterable[Interval]) -> Interval:
@@ -188,7 +194,7 @@ class _Weights:
             (end - self.peak.low) * self.weight.rate + move
             for end, move in ((x.low, -self.slack), (x.high, self.slack))
         )
-        least, most = (1 / (1 + np.exp(self._of_others(b) - a)) for a, b in ((low, high), (high, low)))
+        least, most = (_logistic(a - self._of_others(b)) for a, b in ((low, high), (high, low)))
         least, most = (np.where(own == -np.inf, 0, end) for own, end in ((low, least), (high, most)))
         share = 2 * self.share + self.epsilon * (counts.sum(self.along, keepdims=True) + 2)
         maybe_nan = self.shift.maybe_nan | ~self._throughout(~x.maybe_nan)
@@ -220,6 +226,7 @@ class _Weights:
     def value(self, normaliser: tuple[Node, Product] | None, masks: Sequence[Node]) -> Interval:
         """After its casts, and over its normaliser."""
         found, largest, total = self.plain, self.largest, None
+        is_used = _all_of(map(self.known, masks)).high
         if normaliser:
             total, (is_softmax, softmax) = normaliser[0], self.normalised(normaliser[1], masks)
             found, largest = softmax, self._most(softmax.high)
@@ -237,7 +244,14 @@ class _Weights:
             )
             dtype = rounding.narrowest
             share = 2.0**-dtype.precision + self.epsilon * (1 + len((*rounding.factors, *rounding.divisors)))
-            lost = dtype.tiniest * (np.nan_to_num(largest) + np.where(inside.high > 0, 0.5 / inside.low, 0))
+            # A score that a mask leaves out must not push the others' weights out of a narrow range.
+            is_held = dtype is FLOAT16 and total is not None and not is_outside
+            top = (
+                np.fmin(largest, np.fmax(self._most(np.where(is_used, found.high, 0)), 1))
+                if is_held
+                else largest
+            )
+            lost = dtype.tiniest * (np.nan_to_num(top) + np.where(inside.high > 0, 0.5 / inside.low, 0))
             lost = np.where(found.high > 0, np.nan_to_num(lost), 0)
             high = found.high * (1 + share) + lost
             high = np.where(high * inside.high > dtype.limits[1], np.inf, high)
@@ -293,6 +307,10 @@ class WeightedSum:
             )
         else:
             found = regrouped_total(self.grid, self.node, [part.term for part in parts], known)
+        if np.any(lost := sum(part.underflow for part in parts)):
+            found = intervals.cast(
+                intervals.widened(found, np.asarray(lost), np.asarray(lost)), self.node.dtype
+            )
         maybe_nan = found.maybe_nan | in_any("may_spoil")
         if (is_irregular := in_any("is_irregular")).any():
             written = as_written()
@@ -313,12 +331,13 @@ class _Part:
         divisors, masks, slots = [*product.divisors], [*product.masks], []
         self.values: dict[Node, Interval] = {}
         spoils, irregular, vanishes = [np.array(False)], [np.array(False)], [np.array(False)]
-        unsure = [np.array(False)]
+        unsure, gains = [np.array(False)], [np.array(0.0)]
         for i, weight in enumerate(product.weights):
             folds = whole.exponentials.may_fold(weight.scores, weight.rate)
             weights = _Weights(whole.grid, known, weight, folds)
             if normaliser := whole.exponentials.normaliser_of(weight, divisors):
                 divisors.remove(normaliser[0])
+                gains.append(np.nan_to_num(1 / known(normaliser[0]).low, posinf=0))
             value, scores = weights.value(normaliser, product.masks), known(weight.scores.node)
             slots.append(Slot(weight.node.dtype, "arg", f"weight {number} {i}"))
             masks.append(Slot(BOOL, "arg", f"counts {number} {i}"))
@@ -337,6 +356,11 @@ class _Part:
         irregular += [(value.low <= 0) & (value.high >= 0) for value in divided]
         self.is_irregular = self._anywhere(irregular)
         self.may_spoil = self._anywhere(spoils) | self._anywhere(unsure, self.mask.high)
+        # Products may underflow before a normaliser far below 1 divides them.
+        gain = reduce(np.maximum, gains)
+        self.underflow = self.rows(
+            np.where(self.mask.high & (gain > 2), gain * whole.node.dtype.tiniest, 0)
+        ).sum(-1)
         self._factors, self._divided, self._vanishes = factors, divided, vanishes
 
     def rows(self, values: Array) -> Array:

@@ -243,16 +243,15 @@ def test_a_masked_maximum_takes_no_weight_out_of_float16s_range(p):
     np.testing.assert_allclose(y, op.reference(2 * q, k, v), 3e-3, 3e-3)
 
 
-def test_one_query_whose_keys_are_its_values():
-    op = formula(
-        "sum(softmax(sum(q * k, over=d), over=j) * k, over=j)",
-        "float32[d]",
-        q="float32[d]",
-        k="float32[j, d]",
-    )
-    for cpu in (False, True):
-        named = call(op, q="float32[32]", k="float32[96, 32]", cpu=cpu)
-        assert any("sweep" in path for path in named.paths()) and not named.problem()
+@pytest.mark.parametrize("cpu", [False, True])
+@pytest.mark.parametrize(("rows", "d"), [(1, 288), (20, 64)])
+def test_keys_that_are_the_values_too(rows, d, cpu):
+    """Each tile of outputs needs the whole first product."""
+    y = "sum(softmax(sum(q * k, over=d) / 16, over=j) * k, over=j)"
+    op = formula(y, "float32[i, d]", q="float16[i, d]", k="float16[j, d]")
+    named = call(op, q=f"float16[{rows}, {d}]", k=f"float16[40, {d}]", cpu=cpu)
+    assert any("sweep" in path for path in named.paths())
+    assert is_right(replace(named, trial=named.trial.filled(lambda _: "normal", 0)))
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 16])

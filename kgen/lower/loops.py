@@ -5,13 +5,13 @@ for hw in 262144:        y[hw] = x[3 * hw]
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import count, permutations
 
 from kgen.dtypes import INT64
-from kgen.ir.nodes import BATCH, Node, apply, constant
+from kgen.ir.nodes import BATCH, Node, apply, constant, rewrite
 from kgen.ir.shapes import PART
 from kgen.lower.nest import Fold, Nest, Position, Read, Store, position, where_of
 
@@ -52,8 +52,7 @@ def simplify_loops(nest: Nest) -> Nest:
 
 def split_loop(nest: Nest, loop: str, points: int) -> Nest:
     """With a new loop inside this one, over runs of so many of its points."""
-    names = (f"{loop.partition('#')[0]}#{ordinal}" for ordinal in count())
-    inner = next(name for name in names if name not in nest.extents)
+    inner = _another(loop, nest.extents)
 
     def both(loops: Iterable[str]) -> tuple[str, ...]:
         return tuple(new for old in loops for new in ((old, inner) if old == loop else (old,)))
@@ -66,6 +65,34 @@ def split_loop(nest: Nest, loop: str, points: int) -> Nest:
 
     extents = {**nest.extents, loop: nest.extents[loop] // points, inner: points}
     return replace(nest.rewritten(change), extents=extents, parallel=both(nest.parallel), row=both(nest.row))
+
+
+def with_own_inner_loops(nest: Nest) -> Nest:
+    """No fold runs over a parallel loop, as the first does in `sum(sum(q * k, over=d) * k, over=j)`."""
+    names: dict[str, str] = {}
+    for loop in nest.parallel:
+        if any(isinstance(node, Fold) and loop in node.loops for node in nest.nodes):
+            names[loop] = _another(loop, {*nest.extents, *names.values()})
+
+    def change(_: Node, node: Node) -> Node:
+        own = {loop: names[loop] for loop in node.loops if loop in names} if isinstance(node, Fold) else {}
+
+        def inside(_: Node, part: Node) -> Node:
+            if isinstance(part, Position):
+                return position(part.offset, ((own.get(loop, loop), step) for loop, step in part.strides))
+            if isinstance(part, Fold):
+                return replace(part, loops=tuple(own.get(loop, loop) for loop in part.loops))
+            return part
+
+        return rewrite([node], inside)[node] if own else node
+
+    extents = {**nest.extents, **{new: nest.extents[old] for old, new in names.items()}}
+    return replace(nest.rewritten(change), extents=extents) if names else nest
+
+
+def _another(loop: str, taken: Container[str]) -> str:
+    names = (f"{loop.partition('#')[0]}#{ordinal}" for ordinal in count())
+    return next(name for name in names if name not in taken)
 
 
 def with_one_loop(nest: Nest, loops: Sequence[str]) -> tuple[Nest, str]:

@@ -337,10 +337,6 @@ class Nest:
 class SweptNest(Nest):
     """A nest whose inner products are worked out a tile at a time, and feed its outer ones."""
 
-    def is_cross(self, node: Node) -> bool:
-        """With one row, a first product may run over the very loops of the outputs."""
-        return False
-
 
 def renamed(names: Mapping[Node, str], new: Mapping[Node, Node]) -> dict[Node, str]:
     return {new[node]: name for node, name in names.items() if node in new}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from kgen.ir.scalars import Scalars
 from kgen.lang.spec import Schedule
 from kgen.lower.crossing import is_separable, split_cross_folds, split_row_stores, transposed
+from kgen.lower.loops import with_own_inner_loops
 from kgen.lower.nest import Nest, Store, SweptNest, where_of
 from kgen.lower.online import with_online_sums
 from kgen.lower.products import find_product
@@ -134,6 +135,7 @@ def _steps_of_sweep(job: Job, tag: str) -> Iterator[Step]:
     from kgen.schedule.sweep_loops import plan_sweep_loops
     from kgen.schedule.sweeps import plan_sweep
 
+    job = job.with_nest(with_own_inner_loops(job.nest))
     return _steps_of_work(job, (plan_sweep_loops if job.target.is_cpu else plan_sweep)(job, tag), tag, {})
 
 

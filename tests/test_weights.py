@@ -272,6 +272,13 @@ def test_a_row_of_nothing_but_a_sink_may_be_zero():
     expression = "sum(exp(x - maximum(max(x, over=j), 1)) * v, over=j)"
     assert answers(expression, [-np.inf] * 2, [2, np.nan], [1, 1]) == ["0", "nan"]
     assert answers(expression, [-np.inf, 0], [2, np.nan], [1, 1]) == ["nan"]
+    scores = "sum(x.at(j=n, outside=0) * 0.25 * (j + 1), over=n)"
+    op = formula(
+        expression.replace("(x", f"({scores}"), "float32[]", x="float32[j]", v="float32[j]", sizes={"n": 2}
+    )
+    assert not judge_of(op, np.float32([-np.inf] * 2), np.float32([2, np.nan])).fault_in(
+        [np.zeros((), np.float32)]
+    )
 
 
 @pytest.mark.parametrize("centre", [0, 1e4])

@@ -271,7 +271,12 @@ class _Weights:
     def counts(self) -> Interval:
         """False for a row of only -inf under a finite shift, whose sum may be 0 whatever its factors are."""
         is_empty = (self._most(self.x.high) == -np.inf) & (self.peak.high == -np.inf)
-        return point(~(is_empty & _is_finite(self.shift) & self._throughout(~self.x.maybe_nan)))
+        is_empty = is_empty & _is_finite(self.shift) & self._throughout(~self.x.maybe_nan)
+        # The bounds on a product of infinities say nothing, so such scores may all be -inf too.
+        may_be = (
+            self._throughout(self.x.low == -np.inf) & (self.peak.low == -np.inf) & (self.shift.low > -np.inf)
+        )
+        return interval(~(is_empty | may_be), ~is_empty)
 
     @cached_property
     def may_spoil(self) -> Array:

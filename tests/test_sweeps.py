@@ -142,6 +142,29 @@ def test_a_small_network_is_one_kernel():
     assert is_right(in_engine("warps", op, arrays))
 
 
+def test_a_sum_around_the_second_product_stores_no_scores():
+    op = swept(
+        "mean_head", "v.at(j=0, outside=0) + mean(one, over=h)", one="sum(T(softmax(s, over=j)) * v, over=j)"
+    )
+    assert sum(plan(op, *LARGE).scratch.values()) < 64e6
+    assert is_right(in_engine("warps", op, [normal(2, n, 16, dtype="bfloat16") for n in (20, 70, 70)]))
+
+
+@pytest.mark.parametrize("more_keys", [40, 1024])
+def test_one_softmax_over_two_caches_stores_no_scores(more_keys):
+    op = swept(
+        "two_caches",
+        "sum(T(exp(a - t)) * v, over=j) + sum(T(exp(b - t)) * v2, over=n)",
+        {"k2": "T[h, n, d]", "v2": "T[h, n, e]"},
+        a="s / 4",
+        b="sum(q * k2, over=d) / 4",
+        t="logaddexp(logsumexp(a, over=j), logsumexp(b, over=n))",
+    )
+    assert sum(plan(op, *LARGE, *[array("bfloat16", 16, more_keys, 128)] * 2).scratch.values()) < 64e6
+    arrays = [normal(1, n, 16, dtype="bfloat16", seed=seed) for seed, n in enumerate((20, 70, 70, 9, 9))]
+    assert is_right(in_engine("warps", op, arrays))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("queries", [131072, 1])
 def test_memory_is_linear(dtype, queries):

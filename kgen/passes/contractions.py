@@ -10,7 +10,7 @@ from functools import reduce
 
 from kgen.dtypes import BOOL, DType
 from kgen.ir.nodes import Node, Reduce, apply, cast, constant, walk
-from kgen.ir.products import Term, axes_of, count_of, is_indicator, terms_of
+from kgen.ir.products import Term, axes_of, count_of, has_matrix_product, is_indicator, terms_of
 from kgen.ir.program import Program
 from kgen.passes.canonical import in_order
 from kgen.passes.chains import cheapest_chain, times
@@ -24,9 +24,8 @@ def normalise_contractions(program: Program, costs: Costs) -> Program:
 
     def change(old: Node, node: Node) -> Node:
         terms = terms_of(old) if isinstance(old, Reduce) and old.how == "sum" else []
-        if (absorbed := {inner for term in terms for inner in term.absorbed}) and absorbed & needed_beside(
-            old
-        ):
+        absorbed = {inner for term in terms for inner in term.absorbed}
+        if absorbed and (absorbed & needed_beside(old) or any(map(_weighs_a_product, absorbed))):
             terms = terms_of(old, absorbs=False)
         if terms and all(costs.size(term.over) for term in terms):
             node = _total(program, costs, [_mapped(term, latest) for term in terms], old.dtype)
@@ -40,6 +39,13 @@ def normalise_contractions(program: Program, costs: Costs) -> Program:
         return new.get(node) or node.with_children(latest)
 
     return program.rewritten(change)
+
+
+def _weighs_a_product(total: Node) -> bool:
+    """Whether its terms wait for a statistic of a matrix product's rows. A sweep needs those rows whole."""
+    assert isinstance(total, Reduce)
+    rows = (node for node in walk(total.args) if isinstance(node, Reduce) and node.over == total.over)
+    return has_matrix_product(walk(rows))
 
 
 def _mapped(term: Term, new: Callable[[Node], Node]) -> Term:

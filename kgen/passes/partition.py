@@ -156,7 +156,7 @@ class _Cutter:
             for node in (below := self._sweeps_below(kernel) or stencils_below(kernel, self._layout)):
                 wanted[node] = self.costs.widths.holders(node)[0]
             for node, dtype in () if below else kernel.wanted.items():
-                node = node if dtype else self._with_epilogue(node)
+                node = node if dtype else self._with_epilogue(node, kernel)
                 wanted[node] = dtype or self.costs.widths.holders(node)[0]
         # Two copies of a reduction could round differently, and a value must be the same everywhere.
         homes = Counter(row for kernel in kernels for row in kernel.rows)
@@ -171,7 +171,8 @@ class _Cutter:
         values = [result.value for result in kernel.results]
         below = walk(values, lambda node: node in self.stored and node not in kernel.own)
         seconds = (node for node in below if node not in own and roles_of(self.costs, self.stored, node))
-        ends = {self._with_epilogue(node) for node in seconds if node not in self.stored} - self.stored.keys()
+        ends = {self._with_epilogue(node, kernel) for node in seconds if node not in self.stored}
+        ends -= self.stored.keys()
         alone = (Result(None, node.dtype, self._layout(node), node) for node in below if node in ends)
         return [result.value for result in alone if sweep_for(self.costs, self.stored, [result], self.least)]
 
@@ -183,15 +184,19 @@ class _Cutter:
                 users[child].add(node)
         return users
 
-    def _with_epilogue(self, row: Node) -> Node:
+    def _with_epilogue(self, row: Node, reader: Placement | None = None) -> Node:
         """The last pointwise value that every use of a reduction goes through, unless it is wider."""
         order = {node: i for i, node in enumerate(self.program.nodes)}
         written = {result.value for result in self.outputs} | self.stored.keys()
+        # If it needed a statistic of the sweep that reads it, that sweep's first products would be stored.
+        later = {*reader.statistics} if isinstance(reader, Sweeping) else set()
         best, frontier = row, {row}
         while not frontier & written:
             frontier.remove(first := min(frontier, key=order.__getitem__))
             frontier |= self._users[first]
             if not all(isinstance(node, Apply | Cast) and node.axes == row.axes for node in frontier):
+                break
+            if later and not later.isdisjoint(walk(frontier)):
                 break
             if len(frontier) == 1 and not frontier & self.stored.keys():
                 best = min([*frontier, best], key=lambda node: self.costs.widths.holders(node)[0].size)

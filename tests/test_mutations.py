@@ -17,6 +17,7 @@ from kgen.verify.drawing import SLIDES
 from kgen.verify.views import View
 from tests.helpers import default_draws, only_in_long_runs
 from tests.named_calls import NamedCall, call
+from tests.sweep_specs import swept
 from tests.test_reach import OWN
 from tests.window_specs import pipeline
 
@@ -51,6 +52,7 @@ def attention(dtype="float16", engine="warps", **more):
     return call("attention", **arrays, causal=True, offset=150, window=110, target=target, **more)
 
 
+STAGGERED = swept("staggered", "sum(T(s) * v, over=j, where=(i % 16 > 12) | (j % 64 < 32))")
 WRAPPED = pipeline("float32", "h, w", y="sum(x.at(w=w + s - 2, outside='wrap'), over=s)")
 OPENING = call(OWN["opening"], x="uint8[20, 64]", target={"staging_cost": 0})
 HARRIS, DESPECKLE = call(OWN["harris"], x="float32[10, 22]"), call(OWN["despeckle"], x="uint8[7, 21, 3]")
@@ -176,7 +178,7 @@ BUGS = {
     "a step that two parts take": Bug(r"min\(share, steps - before\)", "min(share + 1, steps - before)", attention()),
     "a partial step marked as empty": Bug(r"FULL_STEP : PARTIAL_STEP", "FULL_STEP : EMPTY_STEP", attention(mask="bool[40, 200]")),
     "a partial step marked as full": Bug(r"FULL_STEP : PARTIAL_STEP", "FULL_STEP : FULL_STEP", attention(mask="bool[40, 200]")),
-    "a step marked by its first rows": Bug(r"side < ROWS &&", "side < 8 &&", attention(mask="bool[40, 200]")),
+    "a step marked by its first rows": Bug(r"side < ROWS &&", "side < 8 &&", call(STAGGERED, q="float16[2, 40, 16]", k="float16[2, 70, 16]", v="float16[2, 70, 16]")),
     "an edge that repeats its neighbour": Bug(r"min\(i, size - 1\)", "min(i, size - 2)", HARRIS),
     "a reflection that repeats its edge": Bug(r"i < 0 \? -i :", "i < 0 ? ~i :", call(OWN["blur"], x="float32[9, 24]", taps="float32[5]")),
     "a halo that wraps to the last element": Bug(r"while \(i < 0\) i \+= size;", "if (i < 0) i = size - 1;", call(WRAPPED, x="float32[9, 24]")),

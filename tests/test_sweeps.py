@@ -277,6 +277,12 @@ def test_keys_that_are_the_values_too(rows, d, cpu):
     assert is_right(replace(named, trial=named.trial.filled(lambda _: "normal", 0)))
 
 
+def test_values_that_are_all_alike_store_each_result_once():
+    arrays, views = [x[0] for x in factors("float16", rows=1)], {"v": View(broadcast=(2,))}
+    op = swept("plain", "sum(softmax(s, over=j) * v, over=j)")
+    assert is_right(in_engine("lanes", op, arrays, {"multiprocessors": 16}, views))
+
+
 @pytest.mark.parametrize("multiprocessors", [1, 16])
 def test_rows_that_are_all_alike_store_their_statistics_once(multiprocessors):
     arrays, target = [x[0] for x in factors("float16")], {"multiprocessors": multiprocessors}

@@ -228,7 +228,7 @@ def _parts(option: SweepOption, limits: Limits) -> int:
         columns // (max(option.columns, PIECE[1]) * target.sweep_steps),
         target.partial_state_bytes // (batch * rows * each),
     )
-    return max(min(wanted, most), 1) if len(chained.rounds) == 1 else 1
+    return max(min(wanted, most), 1) if len(chained.rounds) == 1 and chained.seconds else 1
 
 
 def _launch(job: Job, option: SweepOption, limits: Limits, parts: int, marks: Read | None) -> Step:

@@ -194,3 +194,23 @@ def test_a_map_whose_row_is_empty():
         real=True,
         target={"small_points": 0, "product_results": 4},
     ).problem()
+
+
+def test_a_product_that_a_serial_loop_runs_along():
+    op = kgen.define(
+        "revisited",
+        inputs={"q": "bfloat16[i, d]", "k": "bfloat16[j, d]", "v": "bfloat16[e, j]", "r": "bfloat16[i, e]"},
+        outputs={"y": "float32[i]", "z": "float32[j, e]"},
+        compute={
+            "w": "bfloat16(softmax(sum(q * k, over=d) / 64, over=j, where=j <= i))",
+            "y": "sum(square(sum(v * w, over=j)), over=e)",
+            "z": "sum(w * r, over=i)",
+        },
+    )
+    arrays = {
+        "q": "bfloat16[24, 128]",
+        "k": "bfloat16[7, 128]",
+        "v": "bfloat16[24, 7]",
+        "r": "bfloat16[24, 24]",
+    }
+    assert not named_call(op, **arrays, real=True, target={"small_points": 0}).problem()

@@ -242,11 +242,14 @@ def product_of(nest: Nest, folds: Sequence[Fold]) -> Product | None:
 def _reduced_product(nest: Nest) -> Product | None:
     """Inner folds as products whose columns the outer folds run along."""
     loops, row = {*nest.parallel, *nest.row}, set(nest.row)
+    # A thread that runs along the row by itself needs more of it than its tile holds.
+    serial = (n for n in nest.nodes if isinstance(n, Fold) and nest.is_inner(n) and row.intersection(n.loops))
+    revisited = {*walk(serial, nest.is_outer)}
     inner = [
         node
         for node in nest.nodes
         if isinstance(node, Fold) and node.axes <= loops and loops.isdisjoint(node.loops)
-        if not nest.levels[node]
+        if not (nest.levels[node] or (node in revisited and node.axes & row))
     ]
     shapes = {
         replace(shape, columns=shape.columns & row): found

@@ -87,6 +87,7 @@ CLOSEST = spec(
     types="floats",
 )
 SOFT = spec("T[m, n]", {"d": SQUARES, "y": "exp(-d - logsumexp(-d, over=n))"}, types="floats")
+CENTRED = spec("int64[m]", "argmin(sum(square(a - mean(a, over=k) - b), over=k), over=n)", types="floats")
 
 # The op, its lengths, its dtype, and the paths that it must take.
 CASES = {
@@ -102,6 +103,7 @@ CASES = {
     "several sweeps": (LOG_PRODUCT, {"m": 21, "n": 20, "k": 28}, "float32", "stored"),
     "overlaps": (OVERLAPS, {"m": 75, "k": 2}, "float32", "pairs"),
     "nearest": (NEAREST, {"m": 301, "n": 45, "k": 3}, "float32", "reduced shallow"),
+    "a side with a fold of its own": (CENTRED, {"m": 70, "n": 90, "k": 3}, "float32", "reduced shallow"),
     "nearest of many": (NEAREST, {"m": 5, "n": 333, "k": 2}, "int8", "shallow parts"),
     "nearest, deep": (NEAREST, {"m": 70, "n": 75, "k": 67}, "float32", "reduced deep"),
     "nearest of many, deep": (NEAREST, {"m": 4, "n": 150, "k": 65}, "int64", "deep parts"),

@@ -98,7 +98,7 @@ def _in_loops(
     if not loops:
         body(scope)
         return
-    scope.values(invariants(roots, loops), keep=True)
+    scope.values(invariants(roots, loops, scope.is_known), keep=True)
     inner = scope.block()
     body(inner)
     scope.loops(loops, inner.text())

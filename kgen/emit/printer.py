@@ -90,8 +90,10 @@ class Symbols:
         return {buffer.name for buffer in self.kernel.writes}
 
 
-def invariants(roots: Iterable[Node], loops: Collection[str]) -> list[Node]:
-    """The largest values under the roots that stay the same along `loops`."""
+def invariants(
+    roots: Iterable[Node], loops: Collection[str], is_known: Callable[[Node], bool] = lambda _: False
+) -> list[Node]:
+    """The largest values under the roots that stay the same along `loops`. One that is known needs none."""
     found: dict[Node, None] = {}
     seen = set()
     pending = [(root, frozenset(loops)) for root in reversed(list(roots))]
@@ -102,15 +104,15 @@ def invariants(roots: Iterable[Node], loops: Collection[str]) -> list[Node]:
         seen.add(entry)
         if node.axes.isdisjoint(bound):
             found[node] = None
-        else:
+        elif not is_known(node):
             inner = bound.union(node.loops) if isinstance(node, Fold) else bound
             pending += [(child, inner) for child in reversed(node.children)]
     return list(found)
 
 
-def operands(node: Node) -> Sequence[Node]:
+def operands(node: Node, is_known: Callable[[Node], bool] = lambda _: False) -> Sequence[Node]:
     """What must be known before a value's own statement. For a fold, before its loops."""
-    return invariants(node.children, node.loops) if isinstance(node, Fold) else node.children
+    return invariants(node.children, node.loops, is_known) if isinstance(node, Fold) else node.children
 
 
 def schedule(roots: Iterable[Node], stop: Callable[[Node], bool]) -> list[Node]:
@@ -122,7 +124,7 @@ def schedule(roots: Iterable[Node], stop: Callable[[Node], bool]) -> list[Node]:
         if entered:
             done[node] = None
         elif node not in done and not stop(node):
-            pending += [(node, True), *((operand, False) for operand in reversed(operands(node)))]
+            pending += [(node, True), *((operand, False) for operand in reversed(operands(node, stop)))]
     return list(done)
 
 
@@ -208,8 +210,9 @@ class Scope:
     def values(self, roots: Sequence[Node], keep: bool = False, unnamed: bool = False) -> list[Code]:
         """Prints what the roots need. With `keep` they get variables too. With `unnamed` labels give none."""
         order = schedule(roots, self.is_known)
-        uses = Counter([*roots, *(operand for node in order for operand in operands(node))])
-        kept = {*(roots if keep else ()), *(o for n in order if isinstance(n, Fold) for o in operands(n))}
+        needs = {node: operands(node, self.is_known) for node in order}
+        uses = Counter([*roots, *(operand for node in order for operand in needs[node])])
+        kept = {*(roots if keep else ()), *(o for n in order if isinstance(n, Fold) for o in needs[n])}
         filled = set(map(_read_with_fill, order))
         inline: dict[Node, Code] = {}
 

@@ -1,6 +1,7 @@
 """The checker allows a sum of exponentials its freedoms, and no more."""
 
 import math
+from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -11,6 +12,7 @@ from kgen.dtypes import DTYPES, convert
 from kgen.verify.check import judge_of
 from kgen.verify.choices import Choices
 from kgen.verify.drawing import Drawer
+from kgen.verify.judge import Judge
 from kgen.verify.sweeps import with_hard_rows
 from kgen.verify.values import KINDS, draw_values
 from tests.helpers import formula
@@ -319,3 +321,28 @@ def test_a_check_draws_several_tiles_and_odd_widths():
     assert any(sizes["i"] > 64 and sizes["j"] > 64 for sizes in drawn)
     assert any(sizes["i"] == 1 < sizes["g"] and sizes["j"] > 256 for sizes in drawn)
     assert {5, 16, 64} <= {sizes["d"] for sizes in drawn} & {sizes["e"] for sizes in drawn}
+
+
+def judge_for(op, **arrays):
+    shapes = {name: f"{values.dtype}{list(values.shape)}" for name, values in arrays.items()}
+    return Judge.of(replace(call(op, **shapes).trial, inputs=arrays).call(op.spec))
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_mask_in_an_inner_sum_may_hide_a_nan_of_the_outer_one(keep):
+    inputs = {"p": "float32[j]", "keep": "bool[j]", "v": "float32[j, e]", "w": "float32[e, f]"}
+    op = formula("sum(sum(float16(where(keep, p, 0)) * v, over=j) * w, over=e)", "float32[f]", **inputs)
+    ones = np.ones((3, 2), np.float32)
+    judge = judge_for(op, p=ones[:, 0], keep=np.full(3, keep), v=ones, w=ones[:2] * np.nan)
+    assert not judge.fault_in([ones[0] * np.nan])
+    assert bool(judge.fault_in([ones[0] * 0])) == keep
+    assert judge.fault_in([ones[0]])
+
+
+@pytest.mark.parametrize("weight", [1e38, 1e36])
+def test_the_count_of_a_mean_may_move_out_and_overflow(weight):
+    inputs = {"x": "float32[j, e]", "w": "float32[e, f]"}
+    op = formula("sum(mean(x, over=j, where=x > 0) * w, over=e)", "float32[f]", **inputs)
+    judge = judge_for(op, x=np.ones((6, 1), np.float32), w=np.float32([[weight]]))
+    assert not judge.fault_in([np.float32([weight])])
+    assert bool(judge.fault_in([np.float32([np.inf])])) == (weight < 1e37)

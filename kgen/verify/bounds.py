@@ -1,7 +1,7 @@
 """Derives from a Program the results that a correct kernel can give. No one sets a tolerance."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial, reduce
 
 import numpy as np
@@ -23,7 +23,7 @@ from kgen.ir.nodes import (
     is_call,
     walk,
 )
-from kgen.ir.products import terms_of
+from kgen.ir.products import Term, terms_of
 from kgen.verify import intervals, row_bounds
 from kgen.verify.bins import Bins
 from kgen.verify.intervals import Interval, anything, either, point, select
@@ -234,7 +234,14 @@ class _Bounder:
         total = row_bounds.total(x, mask, dtype)
         if terms and not (is_as_written(node, terms) and value in self.arguments.program.fusable):
             total = intervals.union(total, regrouped_total(self.grid, node, terms, self._known))
+        # A mask in an absorbed sum hides the factors of this one too.
+        if any(term.absorbed and self._masked(term) != term for term in terms):
+            masked = [*map(self._masked, terms)]
+            total = intervals.union(total, regrouped_total(self.grid, node, masked, self._known))
         return total
+
+    def _masked(self, term: Term) -> Term:
+        return replace(term, masks=(*term.masks, *filter(None, map(self.exponentials.kept, term.factors))))
 
     def _known(self, root: Node) -> Interval:
         """Taking a sum apart can make new nodes, such as casts of its factors."""

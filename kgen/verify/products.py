@@ -1,7 +1,9 @@
 """Bounds for a sum of products whose factors the compiler may regroup, move or mask."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import TypeGuard
 
 import numpy as np
 
@@ -21,7 +23,12 @@ _SUBNORMAL_LOSS = 17 * 2.0**-25
 def is_as_written(node: Reduce, terms: Sequence[Term]) -> bool:
     """Whether it is one product of two factors, with nothing to move or to sum first."""
     factors = node.args[0].children
-    return [*terms] == [Term(node.over, factors)] and all({*node.over} <= factor.axes for factor in factors)
+    is_plain = all({*node.over} <= factor.axes and not _is_mean(factor) for factor in factors)
+    return is_plain and [*terms] == [Term(node.over, factors)]
+
+
+def _is_mean(node: Node) -> TypeGuard[Reduce]:
+    return isinstance(node, Reduce) and node.how == "mean"
 
 
 def subnormal_slack(factors: Sequence[Node], sizes: Sequence[Array]) -> Array:
@@ -86,6 +93,9 @@ class _Total:
         self.doubt = self.doubt + summed(subnormal_slack([*term.factors, *term.divisors], sizes), maybe)
         # No product of some of the factors, summed over some of the axes, is larger than this.
         self.reach = summed(product([np.maximum(size, 1) for size in sizes]), maybe)
+        # A mean's count is a factor that may move out.
+        means = [*filter(_is_mean, term.factors)]
+        self.reach = self.reach * math.prod(grid.shapes.sizes[axis] for mean in means for axis in mean.over)
         # Each rounding to a subnormal is then multiplied by the other factors.
         self.floor = self.reach * dtype.tiniest * len(factors)
         self.roundings = (
@@ -95,7 +105,7 @@ class _Total:
             + summed(size > 0, maybe).max(initial=0)
         )
         # Every term is a multiple of this. A quotient may round, and so may a mean.
-        divides = term.divisors or any(isinstance(f, Reduce) and f.how == "mean" for f in term.factors)
+        divides = term.divisors or means
         self.quantum = 0.0 if divides else float(np.prod([_quantum(factor) for factor in factors]))
         is_nan = reduce(np.logical_or, (np.isnan(factor.low) for factor in factors))
         hidden = product([known(factor).low for factor in term.factors if is_indicator(factor)]) == 0

@@ -341,8 +341,8 @@ def test_a_mask_in_an_inner_sum_may_hide_a_nan_of_the_outer_one(keep):
 
 @pytest.mark.parametrize("weight", [1e38, 1e36])
 def test_the_count_of_a_mean_may_move_out_and_overflow(weight):
-    inputs = {"x": "float32[j, e]", "w": "float32[e, f]"}
-    op = formula("sum(mean(x, over=j, where=x > 0) * w, over=e)", "float32[f]", **inputs)
-    judge = judge_for(op, x=np.ones((6, 1), np.float32), w=np.float32([[weight]]))
-    assert not judge.fault_in([np.float32([weight])])
-    assert bool(judge.fault_in([np.float32([np.inf])])) == (weight < 1e37)
+    inputs = {"x": "float32[i, j, e]", "w": "float32[e, f]"}
+    op = formula("sum(mean(x, over=j, where=x > 0) * w, over=e)", "float32[i, f]", **inputs)
+    judge = judge_for(op, x=np.ones((1, 6, 1), np.float32), w=np.float32([[weight]]))
+    assert not judge.fault_in([np.float32([[weight]])])
+    assert bool(judge.fault_in([np.float32([[np.inf]])])) == (weight < 1e37)

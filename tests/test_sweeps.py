@@ -150,6 +150,15 @@ def test_a_sum_around_the_second_product_stores_no_scores():
     assert is_right(in_engine("warps", op, [normal(2, n, 16, dtype="bfloat16") for n in (20, 70, 70)]))
 
 
+def test_a_maximum_of_its_own_sees_a_nan_under_an_added_mask():
+    y = "sum(T(softmax(s, over=j, where=j <= i)) * v, over=j, where=j <= i)"
+    op = swept("peaks", y, outputs={"z": "T[h, i]"}, z="max(s + where(j <= i, 0, -inf), over=j)")
+    q, k, v = (x[0] for x in factors("float32", rows=20))
+    k[0, -1] = np.nan
+    y, z = op(q, k, v)
+    assert np.isfinite(y).all() and np.isnan(z).all()
+
+
 @pytest.mark.parametrize("more_keys", [40, 1024])
 def test_one_softmax_over_two_caches_stores_no_scores(more_keys):
     op = swept(

@@ -79,10 +79,17 @@ def defer_normalising(program: Program, costs: Costs) -> Program:
         return program
     rewriter = _Rewriter(program, costs, finder)
 
+    def is_replaceable(extreme: Reduce) -> bool:
+        """A NaN gets through a mask that is added. Only a sum's own maximum may leave that out."""
+        if extreme.where and extreme.empty:
+            return False
+        is_own = extreme.how != "max" or any(own.source is extreme for _, own in sums.values())
+        return is_own or not finder.adds_a_mask(extreme.args[0])
+
     def change(old: Node, node: Node) -> Node:
         if old in sums and finder.scores(sums[old][1].source) in rows:
             node = rewriter.total(old, *sums[old])
-        elif _is_extreme(old) and (scores := finder.scores(old)) in rows and not (old.where and old.empty):
+        elif _is_extreme(old) and (scores := finder.scores(old)) in rows and is_replaceable(old):
             node = rewriter.maximum(scores) if old.how == "max" else rewriter.logsumexp(scores)
         rewriter.new[old] = node
         return node
@@ -119,6 +126,10 @@ class _Finder:
         if is_zero(right) or (is_zero(left) and is_call(node, "add")):
             return tests + more, left if is_zero(right) else right
         return tests + more, apply(node.function.name, node.dtype, left, right)
+
+    def adds_a_mask(self, node: Node) -> bool:
+        below = walk([node], lambda node: not isinstance(node, Apply))
+        return any(is_call(n, "add", "subtract") and self.unmasked(n)[0] for n in below)
 
     def weighted(self, total: Reduce) -> tuple[int, _Weighted] | None:
         """Which of its operands has a factor that can be repaired, if no other factor waits for the row."""

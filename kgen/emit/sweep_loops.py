@@ -9,10 +9,10 @@ from kgen.emit.masks import Found, found_value, span_of
 from kgen.emit.parts import Part, bare
 from kgen.emit.printer import Scope, State
 from kgen.emit.spelling import CHOICE, SUM, Code, c_type
-from kgen.emit.weighing import KEPT, hoist, of_gap, take_in
+from kgen.emit.weighing import KEPT, finish_row, hoist, of_gap, take_in
 from kgen.ir.bounds import all_of
 from kgen.ir.nodes import TRUE, Node, walk
-from kgen.lower.nest import Fold, Read, Store
+from kgen.lower.nest import Fold, Read
 from kgen.lower.weighing import Decay, Intake, Peak, Weighing
 from kgen.schedule.sweep_loops import LANES, CachedFactor, CachedProduct, CachedRound, SweepLoops
 from kgen.tile.walks import Walk
@@ -310,14 +310,12 @@ class _Describer:
         return lane.text()
 
     def _finishing(self, seconds: dict[CachedProduct, Multiplied]) -> dict[str, str]:
-        row, outputs, stores = self._row(), self.tiling.outputs.loops, self.scope.symbols.kernel.stores
-        along: list[Node] = [s for s in stores if isinstance(s, Store) and not s.loops.isdisjoint(outputs)]
-        hoist(row, along, outputs)
-        setup, once, each = row.text(), row.block(), row.block()
-        once.stores([store for store in stores if store not in along])
+        row = self._row()
+        setup, of_rows, along = finish_row(row, self.tiling.outputs.loops)
+        each = row.block()
         each.known.update({own.total: Code(f"{named.sums}[r][u]") for own, named in seconds.items()})
         each.stores(along)
-        return {"row_setup": setup, "of_rows": once.text(), "of_outputs": each.text()}
+        return {"row_setup": setup, "of_rows": of_rows, "of_outputs": each.text()}
 
 
 def _in_lanes(dtype: DType) -> str:

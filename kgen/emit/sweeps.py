@@ -12,7 +12,7 @@ from kgen.emit.printer import Scope, State
 from kgen.emit.products import Side, Staged, Terms, declaration, describe_staged, subscripts_of
 from kgen.emit.spelling import Code, c_type
 from kgen.emit.states import StateType, state_type
-from kgen.emit.weighing import Weighed, Weigher, hoist
+from kgen.emit.weighing import Weighed, Weigher, finish_row, hoist
 from kgen.ir.nodes import Node
 from kgen.lower.nest import Fold, Read, Store
 from kgen.lower.parts import SCALE_EXPONENT
@@ -139,7 +139,7 @@ def _first_mark(scope: Scope, marks: Node) -> dict[str, str]:
     assert isinstance(marks, Read)
     return {
         "row_tile": scope.symbols.loop(ROW_TILE) if ROW_TILE in marks.axes else "",
-        "first": f"{scope.symbols.buffer(marks.buffer)}[{scope.address(marks.at)}]",
+        "first": scope.element(marks, None),
     }
 
 
@@ -174,16 +174,12 @@ def _second(scope: Scope, weigher: Weigher, link: Link) -> Multiplied:
 def _finishing(
     row: Scope, tiling: SweepTiles, places: Mapping[Fold, State], seconds: list[Multiplied]
 ) -> Finishing:
-    outputs, stores = tiling.outputs.loops, row.symbols.kernel.stores
     row.states.update(places.items())
-    along: list[Node] = [s for s in stores if isinstance(s, Store) and not s.loops.isdisjoint(outputs)]
-    hoist(row, along, outputs)
-    setup, once = row.text(), row.block()
-    once.stores([store for store in stores if store not in along])
+    setup, of_rows, along = finish_row(row, tiling.outputs.loops)
     for link, own in zip(tiling.seconds, seconds, strict=True):
         row.known[link.total.value] = Code(f"Own::at({own.sums}, r, u{' + v' * (tiling.pairs.vector > 1)})")
     part = Part(row, tiling.pairs, lane_of(tiling.pairs), tiling.pairs.patches, False, "pair")
-    return Finishing(setup, once.text(), pointwise(row, part, along))
+    return Finishing(setup, of_rows, pointwise(row, part, along))
 
 
 def _wgmma_forms(tiling: SweepTiles) -> Iterator[dict[str, Any]]:

@@ -9,7 +9,7 @@ from kgen.emit.printer import Scope, State, invariants
 from kgen.emit.spelling import CHOICE, SUM, Code, c_type, spell_element
 from kgen.ir.bounds import all_of
 from kgen.ir.nodes import TRUE, Cast, Node, Slot, apply, constant, walk
-from kgen.lower.nest import Fold
+from kgen.lower.nest import Fold, Store
 from kgen.lower.weighing import IS_EXACT, Decay, Intake, Peak, Weighing, gap
 from kgen.schedule.sweeps import Link, Round, SweepTiles
 from kgen.tile.sweeps import BETWEEN
@@ -67,6 +67,16 @@ def hoist(scope: Scope, roots: Sequence[Node], loops: Collection[str]) -> None:
         return not any(isinstance(node, Fold | Slot) and not scope.is_known(node) for node in below)
 
     scope.values([node for node in invariants(roots, loops) if is_ready(node)], keep=True)
+
+
+def finish_row(row: Scope, outputs: Collection[str]) -> tuple[str, str, list[Node]]:
+    """What a row's stores have in common, those that are made once for it, and the others, unprinted."""
+    stores = row.symbols.kernel.stores
+    along: list[Node] = [s for s in stores if isinstance(s, Store) and not s.loops.isdisjoint(outputs)]
+    hoist(row, along, outputs)
+    setup, once = row.text(), row.block()
+    once.stores([store for store in stores if store not in along])
+    return setup, once.text(), along
 
 
 class Weigher:

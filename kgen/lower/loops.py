@@ -97,11 +97,7 @@ def _another(loop: str, taken: Container[str]) -> str:
 
 def with_one_loop(nest: Nest, loops: Sequence[str]) -> tuple[Nest, str]:
     """A map with one loop for these, along which its stores are evenly spaced. Its reads unravel that."""
-    names = (
-        f"{' '.join(dict.fromkeys(a for loop in loops for a in axes_of(loop)))}#{ordinal}"
-        for ordinal in count()
-    )
-    merged = next(name for name in names if name not in nest.extents)
+    merged = _another(" ".join(dict.fromkeys(a for loop in loops for a in axes_of(loop))), nest.extents)
     rest: Node = position(0, [(merged, 1)])
     indices = {}
     for loop in loops[:0:-1]:

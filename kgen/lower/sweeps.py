@@ -168,19 +168,19 @@ def _is_fold(node: Node) -> bool:
     return isinstance(node, Fold)
 
 
-def _is_dot(fold: Fold) -> bool:
+def is_dot(fold: Fold) -> bool:
     return fold.is_builtin("sum") and len(fold.args) == 2 and fold.args[0].dtype.is_float
 
 
 def _weight_and_value(fold: Fold) -> tuple[Node, Node] | None:
-    if not _is_dot(fold):
+    if not is_dot(fold):
         return None
     weight, value = sorted(fold.args, key=lambda factor: not any(map(_is_fold, walk([factor], _is_fold))))
     return None if any(map(_is_fold, walk([value], _is_fold))) else (weight, value)
 
 
 def _held_and_streamed(fold: Fold, columns: Sequence[str]) -> tuple[Node, Node] | None:
-    if not _is_dot(fold) or fold.where or not fold.loops:
+    if not is_dot(fold) or fold.where or not fold.loops:
         return None
     held, moving = sorted(fold.args, key=lambda factor: not factor.axes.isdisjoint(columns))
     return (held, moving) if held.axes.isdisjoint(columns) and not moving.axes.isdisjoint(columns) else None

@@ -12,7 +12,7 @@ from kgen.ir.exponentials import Exponential
 from kgen.ir.nodes import TRUE, Cast, Const, Node, Slot, apply, constant, is_call, is_zero, rewrite, walk
 from kgen.lower.nest import Field, Fold, Read, where_of
 from kgen.lower.online import assuming
-from kgen.lower.sweeps import Chained
+from kgen.lower.sweeps import Chained, is_dot
 
 # A variable of the kernel, which a quick division clears if its quotient may be wrong.
 IS_EXACT = Slot(BOOL, "arg", "is exact")
@@ -166,5 +166,5 @@ def _is_rounded(node: Node) -> bool:
     if is_call(node, "multiply", "divide", "divide_rounded"):
         return any(map(_is_rounded, node.children[: 1 + is_call(node, "multiply")]))
     if isinstance(node, Field) and isinstance(node.fold, Fold):
-        return len(node.fold.args) == 2 and node.fold.is_builtin("sum")
+        return is_dot(node.fold)
     return is_call(node, "exp", "exp2")

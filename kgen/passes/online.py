@@ -178,8 +178,7 @@ class _Finder:
     def _may_vanish(self, found: _Weighted) -> bool:
         """Whether its normaliser leaves out scores that the maximum counts. All weights may then be tiny."""
         counted = self.scores(found.source).tests
-        below = walk((other for _, other in found.moved), lambda node: not isinstance(node, Apply | Cast))
-        sums = (node for node in below if isinstance(node, Reduce) and node.how == "sum")
+        sums = (node for node in _reductions_in(other for _, other in found.moved) if node.how == "sum")
         return any(
             {*(conjuncts(total.where) if total.where else ()), *self._hiding(total.args[0])} - counted
             for total in sums
@@ -193,7 +192,7 @@ class _Finder:
         if weight.reference.axes & {*over} or _waits(weight.score, over):
             return None
         value = self.unmasked(weight.score)[1]
-        for node in walk([weight.reference], lambda node: not isinstance(node, Apply | Cast)):
+        for node in _reductions_in([weight.reference]):
             if _is_extreme(node) and {*node.over} == {*over} <= value.axes:
                 own = self.scores(node)
                 if unscaled(value, self.is_positive) == (own.core, own.scales):
@@ -213,8 +212,13 @@ def _beside(found: _Weighted, name: str, other: Node) -> _Weighted | None:
 
 def _waits(root: Node, over: tuple[str, ...]) -> bool:
     """Whether it needs a reduction of the row that `over` runs along."""
-    below = walk([root], lambda node: not isinstance(node, Apply | Cast))
-    return any(isinstance(node, Reduce) and {*node.over} == {*over} for node in below)
+    return any({*node.over} == {*over} for node in _reductions_in([root]))
+
+
+def _reductions_in(roots: Iterable[Node]) -> list[Reduce]:
+    """Those that the roots are made from pointwise."""
+    below = walk(roots, lambda node: not isinstance(node, Apply | Cast))
+    return [node for node in below if isinstance(node, Reduce)]
 
 
 def _zero_unless(tests: list[Node], value: Node) -> Node:

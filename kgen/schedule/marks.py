@@ -54,7 +54,9 @@ def _loops(chained: Chained, axes: Set[str]) -> tuple[tuple[str, ...], tuple[str
 
 def _run(job: Job, rows: tuple[str, ...], test: Node, side: int) -> int:
     """The most neighbouring rows of a tile that always get the same answers."""
-    run = gcd(job.nest.extents[rows[-1]], side) if rows[1:] else side if rows else 1
+    if not rows:
+        return 1
+    run = gcd(job.nest.extents[rows[-1]], side) if rows[1:] else side
     while run > 1:
         found = Packs(job.ranges, rows[-1], run, run).progression(test)
         if found and not found.step:

@@ -12,13 +12,14 @@ from weakref import WeakValueDictionary
 
 from kgen.api.writers import Launcher, Writer
 from kgen.call import Call, bound_arguments, resolve
+from kgen.dtypes import DType
 from kgen.errors import OutOfHostMemory
 from kgen.lang.parse import listed
 from kgen.lang.spec import Spec
 from kgen.pipeline import compile_call
 from kgen.running import check_fit_on_gpu, check_fit_on_host, delivered, prepared, target_of
 from kgen.runtime import cpu, gpu, nvrtc
-from kgen.runtime.arrays import HOST
+from kgen.runtime.arrays import HOST, is_tensor
 from kgen.runtime.exchange import Exchange, is_array, python_value
 from kgen.runtime.forms import describers
 from kgen.target import CPU
@@ -32,6 +33,7 @@ _serials = count()
 
 # Says that a remembered call cannot be repeated just now.
 Veto = Callable[[], bool] | None
+Runner = Launcher | Writer
 
 
 class Caller:
@@ -44,7 +46,7 @@ class Caller:
         self._result: Any = _result_type(tuple(spec.outputs)) if len(spec.outputs) > 1 else None
         # For each form of call, oldest first: its launcher, its arrays' places among the arguments, its
         # veto, and what it counts as.
-        self._repeats: dict[object, tuple[Launcher | Writer, slice | list[int], Veto, int]] = {}
+        self._repeats: dict[object, tuple[Runner, slice | list[int], Veto, int]] = {}
         self._weight = 0
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
@@ -91,41 +93,46 @@ class Caller:
         try:
             read = self._read(arguments)
             views, exchange = self._exchanged(arguments | read, self.spec.updates.values())
+            host_tensors = not read and exchange.reads_only_host_tensors
             # No form has these arguments' values, or their owners' streams. What they became has one.
-            if exchange.borrowed:
+            if exchange.borrowed and not host_tensors:
                 return self.pack(exchange.finish(self.unpack(self(**views))))
             if read:
                 return self(**views)
             given = resolve(self.spec, (), views)
             call = prepared(given)
-            launcher = _launcher(call)
-            inputs = {name: array for name, array in call.arrays.items() if name not in call.constants}
+            launcher, inputs = _launcher(call, host_tensors), _array_names(call)
+            writes = any(out is not None for out in call.destinations)
             if form is not None and call is given:
                 names = [*list(arguments)[: len(args)], *keywords]
-                self._remember(form, call, launcher, [*map(names.index, inputs)])
-            outs = call.destinations if _writes_given_arrays(call) else None
-            return self.pack(delivered(given.destinations, launcher.run([*inputs.values()], outs)))
+                veto = self._veto(call.program.inputs) if is_tensor(exchange.first) else None
+                weight = 1 + sum(call.arrays[name].size for name in call.constants) // _ITEMS_IN_A_CALL
+                places = [*map(names.index, inputs)]
+                runner = self._remember(form, Writer(call) if writes else launcher, places, veto, weight)
+                if isinstance(runner, Writer):
+                    runner.remember(call, launcher)
+            arrays = [(arguments if host_tensors else call.arrays)[name] for name in inputs]
+            outputs = launcher.run(arrays, call.destinations if writes else None)
+            return self.pack(delivered(given.destinations, outputs))
         except MemoryError:
             with host_memory(self.name):
                 raise
 
-    def _remember(self, form: object, call: Call, launcher: Launcher, places: list[int]) -> None:
-        weight = 1 + sum(call.arrays[name].size for name in call.constants) // _ITEMS_IN_A_CALL
+    def _remember(self, form: object, runner: Runner, places: list[int], veto: Veto, weight: int) -> Runner:
+        """Returns the one that the form has now, which may be an earlier one."""
         where = slice(len(places)) if places == [*range(len(places))] else places
-        runner = Writer(call) if _writes_given_arrays(call) else launcher
-        repeat, forgotten = (runner, where, self._veto(call), weight), []
+        forgotten = []
         with _remembering:
-            if isinstance(known := self._repeats.get(form, repeat)[0], Writer):
-                known.remember(call, launcher)
-            if form in self._repeats:
-                return
-            self._weight += weight
-            while self._repeats and self._weight > _MOST_REMEMBERED:
-                forgotten.append(self._repeats.pop(next(iter(self._repeats))))
-                self._weight -= forgotten[-1][-1]
-            self._repeats[form] = repeat
+            if form not in self._repeats:
+                self._weight += weight
+                while self._repeats and self._weight > _MOST_REMEMBERED:
+                    forgotten.append(self._repeats.pop(next(iter(self._repeats))))
+                    self._weight -= forgotten[-1][-1]
+                self._repeats[form] = runner, where, veto, weight
+            return self._repeats[form][0]
 
-    def _veto(self, call: Call) -> Veto:
+    def _veto(self, dtypes: Mapping[str, DType]) -> Veto:
+        """For a call on tensors."""
         return None
 
     def _read(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -173,15 +180,15 @@ def host_memory(op: str) -> Iterator[None]:
         raise OutOfHostMemory(f"{op}: this process has run out of host memory.{detail}") from None
 
 
-def _writes_given_arrays(call: Call) -> bool:
-    return any(out is not None for out in call.destinations)
+def _array_names(call: Call) -> list[str]:
+    return [name for name in call.arrays if name not in call.constants]
 
 
-def _launcher(call: Call) -> Launcher:
+def _launcher(call: Call, host_tensors: bool) -> Launcher:
     constants = {name: array for name, array in call.arrays.items() if name in call.constants}
     if call.device == HOST:
         check_fit_on_host(call)
-        return cpu.Launcher(compile_call(call, CPU), constants)
+        return cpu.Launcher(compile_call(call, CPU), constants, host_tensors)
     nvrtc.warm_up()
     check_fit_on_gpu(call, call.device)
     return gpu.Launcher(compile_call(call, target_of(call)), call.device, call.first_array, constants)

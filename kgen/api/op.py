@@ -13,7 +13,7 @@ from kgen.api.caller import Caller, Veto, host_memory
 from kgen.api.documentation import CudaSource, Text, docstring
 from kgen.api.meta import without_meta_tensors
 from kgen.call import Call, bound_arguments, signature
-from kgen.dtypes import FLOAT32
+from kgen.dtypes import FLOAT32, DType
 from kgen.errors import CallError, SpecError
 from kgen.lang.parse import listed, parse_keys, parse_text
 from kgen.lang.program import validate
@@ -21,7 +21,7 @@ from kgen.lang.spec import Spec
 from kgen.lang.syntax import Site
 from kgen.pipeline import compile_call
 from kgen.running import check_fit_on_host, delivered, prepared, run, target_of, to_host
-from kgen.runtime.arrays import HOST, is_tensor
+from kgen.runtime.arrays import HOST
 from kgen.runtime.emulator import emulate
 from kgen.runtime.tensors import interception_test
 from kgen.target import Target
@@ -59,11 +59,9 @@ class Op(Caller):
         finally:
             set_tracer(tracer)
 
-    def _veto(self, call: Call) -> Veto:
-        if not is_tensor(call.first_array):
-            return None
+    def _veto(self, dtypes: Mapping[str, DType]) -> Veto:
         # Autocast's other rule is for dtypes that differ, and no such call is ever remembered.
-        return interception_test(FLOAT32 in call.program.inputs.values() and has_matrix_product(self.spec))
+        return interception_test(FLOAT32 in dtypes.values() and has_matrix_product(self.spec))
 
     def source(self, /, *args: Any, **keywords: Any) -> CudaSource:
         """The CUDA that this call would run. For arrays on the CPU and meta tensors, what an H100 would."""

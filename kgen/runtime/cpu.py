@@ -1,17 +1,18 @@
-"""Runs the C++ loops of a CPU plan on NumPy arrays."""
+"""Runs the C++ loops of a CPU plan on NumPy arrays or on tensors."""
 
 import ctypes
 import os
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from kgen.dtypes import Array
+from kgen.dtypes import Array, from_numpy
 from kgen.errors import Error
 from kgen.runtime import host_compiler
 from kgen.runtime.executable import Executable
@@ -24,6 +25,8 @@ _WISHES = ("-march=native", "-mprefer-vector-width=512", "-fno-loop-unroll-and-j
 # these threads ever lead any, whatever this process was forked from, and a later child runs on one core.
 _leaders: ThreadPoolExecutor | None = ThreadPoolExecutor(thread_name_prefix="kgen")
 _leader = threading.local()
+
+_address = attrgetter("ctypes.data")
 
 
 def _after_fork() -> None:
@@ -60,31 +63,54 @@ def _library(source: str, entries: tuple[str, ...]) -> ctypes.CDLL:
 
 
 class Launcher:
-    def __init__(self, executable: Executable, constants: Mapping[str, Array] | None = None) -> None:
-        self.executable, self.constants = executable, constants or {}
-        self.given = [name for name in executable.inputs if name not in self.constants]
+    """Its inputs and outputs are NumPy arrays, or else all `tensors`."""
+
+    def __init__(
+        self, executable: Executable, constants: Mapping[str, Array] | None = None, tensors: bool = False
+    ) -> None:
+        self.constants, self.scratch = constants or {}, [*executable.scratch.values()]
+        self.pointer: Callable[[Any], int] = sys.modules["torch"].Tensor.data_ptr if tensors else _address
+        new = _tensor_allocator if tensors else partial(partial, np.empty)
+        self.allocators = [new(*form) for form in executable.outputs.values()]
+        given = [name for name in executable.inputs if name not in self.constants]
+        names = [*given, *executable.outputs, *self.constants, *executable.scratch]
         self.steps = [
-            (_library(executable.source, executable.entries)[f"launch_{step.entry}"], step, step.slots)
+            (
+                _library(executable.source, executable.entries)[f"launch_{step.entry}"],
+                [*map(names.index, step.buffers)],
+                step.slots,
+                step.threads > 1,
+            )
             for step in executable.steps
         ]
 
-    def run(self, inputs: Sequence[Array], outs: Sequence[Any] | None = None) -> Sequence[Array]:
+    def run(self, inputs: Sequence[Any], outs: Sequence[Any] | None = None) -> Sequence[Any]:
         """`inputs` leaves the constants out."""
-        executable = self.executable
-        pairs = zip(outs or [None] * len(executable.outputs), executable.outputs.values(), strict=True)
-        outputs = [np.empty(*form) if out is None else out for out, form in pairs]
-        arrays = {name: np.empty(size, np.uint8) for name, size in executable.scratch.items()} | {
-            **self.constants
-        }
-        arrays.update(zip([*self.given, *executable.outputs], [*inputs, *outputs], strict=True))
-        for function, step, numbers in self.steps:
-            slots = [arrays[name].ctypes.data for name in step.buffers] + numbers
+        pairs = zip(outs or [None] * len(self.allocators), self.allocators, strict=True)
+        outputs = [new() if out is None else out for out, new in pairs]
+        own = [*self.constants.values(), *[np.empty(size, np.uint8) for size in self.scratch]]
+        pointers = [*map(self.pointer, (*inputs, *outputs)), *map(_address, own)]
+        for function, places, numbers, is_shared in self.steps:
+            slots = [pointers[place] for place in places] + numbers
             arguments = (ctypes.c_uint64 * len(slots))(*slots)
-            if step.threads > 1 and _leaders:
-                _in_leader(_leaders, function, arguments, arrays)
+            if is_shared and _leaders:
+                _in_leader(_leaders, function, arguments, (inputs, outputs, own))
             else:
                 function(arguments, False)
         return outputs
+
+
+def _tensor_allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Any]:
+    torch = sys.modules["torch"]
+    kind, device = getattr(torch, from_numpy(dtype).name), torch.device("cpu")
+
+    def new() -> Any:
+        try:
+            return torch.empty(shape, dtype=kind, device=device)
+        except RuntimeError:
+            raise MemoryError from None
+
+    return new
 
 
 def _in_leader(leaders: ThreadPoolExecutor, function: Any, arguments: Any, arrays: object) -> None:

@@ -87,6 +87,16 @@ class Exchange:
         self.views = {name: self._view(name, array) for name, array in arrays.items()}
         self.borrowed = [name for name, view in self.views.items() if view is not arrays[name]]
 
+    @property
+    def reads_only_host_tensors(self) -> bool:
+        """Then a kernel could take the tensors' own pointers."""
+        return (
+            bool(self.borrowed)
+            and not self.written
+            and all(is_tensor(a) and a.is_cpu and not a.is_neg() for a in self.arrays.values())
+            and all(layout.is_addressable for view in self.views.values() if (layout := layout_of(view)))
+        )
+
     def _view(self, name: str, array: Any) -> Any:
         if isinstance(array, np.ndarray):
             if hasattr(type(array), "mask"):

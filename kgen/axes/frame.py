@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from kgen.axes.algebra import Algebra
 from kgen.dtypes import INT64
+from kgen.ir.algebra import Algebra
 from kgen.ir.nodes import Node, Size
 from kgen.ir.program import Program
 from kgen.ir.scalars import Scalars

@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from kgen.axes.algebra import ZERO, minus, over, plus, times
 from kgen.axes.frame import Frame
 from kgen.axes.substitution import substituted
 from kgen.dtypes import INT64
+from kgen.ir.algebra import ZERO, minus, over, plus, times
 from kgen.ir.nodes import Apply, At, Cast, Index, Input, Node, RowOp, constant, is_call, walk
 from kgen.ir.program import Output
 from kgen.ir.shapes import Piece

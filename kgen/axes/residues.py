@@ -9,12 +9,12 @@ So a transposed convolution of stride s is a dense one for each of its s residue
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kgen.axes.algebra import ONE, ZERO, Division, Linear, division_of, minus, over, plus, times
 from kgen.axes.frame import Frame
 from kgen.axes.pieces import in_whole_runs
 from kgen.axes.splits import split_divided_axes
 from kgen.axes.substitution import substituted
 from kgen.dtypes import BOOL, INT64
+from kgen.ir.algebra import ONE, ZERO, Division, Linear, division_of, minus, over, plus, times
 from kgen.ir.nodes import TRUE, Index, Node, Reduce, apply, conjuncts, constant, is_call, is_zero, walk
 from kgen.ir.products import is_indicator
 

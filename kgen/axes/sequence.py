@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from kgen.axes.algebra import division_of
 from kgen.axes.frame import Frame
 from kgen.axes.pieces import cut_into_pieces
 from kgen.axes.residues import solve_residues, with_whole_residues
 from kgen.axes.splits import join_same_axes, split_divided_axes
+from kgen.ir.algebra import division_of
 from kgen.ir.nodes import Apply, Index, Node, Param, walk
 
 

@@ -11,9 +11,9 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from kgen.axes.algebra import ONE, ZERO, Linear, division_of, over, plus, times
 from kgen.axes.frame import Frame
 from kgen.dtypes import INT64
+from kgen.ir.algebra import ONE, ZERO, Linear, division_of, over, plus, times
 from kgen.ir.functions import Rule
 from kgen.ir.nodes import Apply, At, Cast, Index, Input, Node, Ordering, Reduce, RowOp, Scan, apply, walk
 from kgen.ir.products import has_matrix_product

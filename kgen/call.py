@@ -3,7 +3,7 @@
 import inspect
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -13,11 +13,12 @@ import numpy as np
 from kgen.dtypes import BOOL, DTYPES, INT64, UINT64, Array, DType, Number, convert, from_numpy, named
 from kgen.errors import CallError, did_you_mean
 from kgen.ir.scalars import ParamValue, Scalars
-from kgen.ir.shapes import Shapes
+from kgen.ir.shapes import Shape, Shapes
+from kgen.lang.derived_shapes import derived_call
 from kgen.lang.preconditions import check_preconditions
 from kgen.lang.program import BoundSpec, Variant, bind, resolve_types
 from kgen.lang.shapes import match_shapes
-from kgen.lang.spec import Parameter, Schedule, Spec
+from kgen.lang.spec import Origin, Parameter, Schedule, Spec
 from kgen.runtime.arrays import HOST, Layout, layout_of
 
 _MOST_OUTPUT_BYTES = 2**48
@@ -41,6 +42,11 @@ class Call:
         updates, outs = self.program.spec.updates, zip(self.program.outputs, self.outs, strict=True)
         return tuple(self.arrays[updates[name]] if name in updates else out for name, out in outs)
 
+    def fields(self, outputs: Sequence[Any]) -> list[Any]:
+        """One for each of the spec's outputs. Those that the call does not give are None."""
+        given = dict(zip(self.program.outputs, outputs, strict=True))
+        return [given.get(name) for name in self.program.spec.outputs]
+
     @property
     def first_array(self) -> Any:
         """The first that was given as one, whose library the others share."""
@@ -51,7 +57,7 @@ class Call:
 @lru_cache(maxsize=1024)
 def signature(spec: Spec) -> inspect.Signature:
     defaults: dict[str, Any] = {
-        name: None if t.optional else inspect.Parameter.empty for name, t in spec.inputs.items()
+        name: None if t.optional else inspect.Parameter.empty for name, t in spec.written.inputs.items()
     }
     defaults |= {name: param.default for name, param in spec.params.items()}
     defaults |= {name: spec.types[name][0].name for name in spec.free_types}
@@ -66,9 +72,11 @@ def signature(spec: Spec) -> inspect.Signature:
         optional |= default is not inspect.Parameter.empty
         shown = None if optional and default is inspect.Parameter.empty else default
         parameters.append(inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=shown))
-    return inspect.Signature(
-        [*parameters, inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)]
-    )
+    by_keyword = [*(name for name in spec.inputs if name not in spec.written.inputs), "out"]
+    parameters += [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in by_keyword
+    ]
+    return inspect.Signature(parameters)
 
 
 @dataclass(frozen=True)
@@ -83,17 +91,27 @@ class Binding:
     params: Mapping[str, ParamValue]
     axes: tuple[int, ...] | None
     keepdims: bool
+    # A derived spec's Program depends on its shapes, so those are known already.
+    matched: Shapes | None = None
 
-    def shapes(self) -> Shapes:
-        lengths = {
+    @property
+    def given_shapes(self) -> dict[str, Shape | None]:
+        """A number has none, and stands for any."""
+        return {
             name: None if name in self.constants and not array.ndim else array.shape
             for name, array in self.arrays.items()
         }
-        return match_shapes(self.program, lengths, self.params, self.axes, self.keepdims)
+
+    def shapes(self) -> Shapes:
+        return self.matched or match_shapes(
+            self.program, self.given_shapes, self.params, self.axes, self.keepdims
+        )
 
 
 def bind_call(spec: Spec, values: Mapping[str, Any]) -> Binding:
     """`values` has every argument, by name."""
+    if spec.origin:
+        return _bind_derived(spec, spec.origin, values)
     given = {
         name: values[name]
         for name, tensor in spec.inputs.items()
@@ -126,6 +144,32 @@ def bind_call(spec: Spec, values: Mapping[str, Any]) -> Binding:
     return Binding(program, arrays, frozenset(constants), layouts, params, axes, bool(keepdims))
 
 
+def _bind_derived(spec: Spec, origin: Origin, values: Mapping[str, Any]) -> Binding:
+    source = bind_call(origin.of, values)
+    outputs = {gradient: source.program.outputs.get(name) for name, gradient in origin.given.items()}
+    dtypes = {name: output.dtype for name, output in outputs.items() if output and output.dtype.is_float}
+    for name in outputs.keys() - dtypes.keys():
+        if values[name] is not None:
+            raise CallError(
+                f"{spec.name}: in this call there is no float output for `{name}`, so it takes None."
+            )
+    given = {name: dtype for name, dtype in dtypes.items() if values[name] is not None}
+    given |= {own.name: own.dtype for own in origin.kept if origin.wanted}
+    arrays, layouts = dict(source.arrays), dict(source.layouts)
+    for name, dtype in given.items():
+        if layout := layout_of(values[name]):
+            if _dtype_of(layout) is not dtype:
+                raise CallError(f"{spec.name}: `{name}` takes {dtype}, but got {layout.dtype}.")
+            layouts[name] = layout
+        arrays[name] = values[name] if layout else _constant(spec, name, values[name], dtype)
+    binding = replace(
+        source, arrays=arrays, constants=frozenset(arrays.keys() - layouts.keys()), layouts=layouts
+    )
+    added = {name: shape for name, shape in binding.given_shapes.items() if name in given}
+    program, shapes = derived_call(spec, source.program, source.shapes(), source.params, added)
+    return replace(binding, program=program, matched=shapes)
+
+
 def resolve(spec: Spec, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Call:
     values = bound_arguments(spec, args, keywords)
     binding = bind_call(spec, values)
@@ -136,10 +180,11 @@ def resolve(spec: Spec, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> C
     outs = _outs(program, shapes, values["out"])
     _check_updates(program, shapes, outs)
     layouts = dict(binding.layouts) | {
-        name: layout for name, out in zip(spec.outputs, outs, strict=True) if (layout := layout_of(out))
+        name: layout for name, out in zip(program.outputs, outs, strict=True) if (layout := layout_of(out))
     }
-    applying = (s for s, when in zip(spec.schedules, program.conditions, strict=True) if scalars.value(when))
-    schedule = replace(next(applying, Schedule()), when=None)
+    schedules = zip(spec.schedules, program.conditions, strict=True)
+    applying = (own for own, when in schedules if own.backward == spec.is_backward and scalars.value(when))
+    schedule = replace(next(applying, Schedule()), when=None, backward=False)
     return Call(
         program, shapes, scalars, binding.arrays, binding.constants, outs, _device(spec, layouts), schedule
     )
@@ -292,12 +337,16 @@ def _axes(spec: Spec, value: Any) -> tuple[int, ...] | None:
 
 
 def _outs(program: BoundSpec, shapes: Shapes, value: Any) -> tuple[Any, ...]:
-    name, count = program.spec.name, len(program.outputs)
+    """One for each output that the call gives, which for a gradient may not be all of the spec's."""
+    name, fields = program.spec.name, program.spec.outputs
+    count = len(fields)
     outs = (None,) * count if value is None else tuple(value) if isinstance(value, tuple | list) else (value,)
     if len(outs) != count:
-        raise CallError(
-            f"{name}: `out` takes {count} arrays ({', '.join(program.outputs)}), but got {len(outs)}."
-        )
+        raise CallError(f"{name}: `out` takes {count} arrays ({', '.join(fields)}), but got {len(outs)}.")
+    for output, out in zip(fields, outs, strict=True):
+        if out is not None and output not in program.outputs:
+            raise CallError(f"{name}: this call gives no `{output}`, so `out` for it takes None.")
+    outs = tuple(out for output, out in zip(fields, outs, strict=True) if output in program.outputs)
     seen: list[Layout] = []
     for out, (output, declared) in zip(outs, program.outputs.items(), strict=True):
         if out is None:

@@ -50,7 +50,8 @@ def prepared(call: Call) -> Call:
 def _check_updated_arrays(call: Call) -> None:
     spec = call.program.spec
     written = {
-        f"`out` for `{name}`": layout_of(out) for name, out in zip(spec.outputs, call.outs, strict=True)
+        f"`out` for `{name}`": layout_of(out)
+        for name, out in zip(call.program.outputs, call.outs, strict=True)
     }
     for name, source in spec.updates.items():
         array, needs = call.arrays[source], f"{spec.name}: `{name}` is written into `{source}`, which"

@@ -42,6 +42,8 @@ class Target:
     tensor_rate: float = 1600
     # What one more kernel costs, in cycles.
     launch_cycles: float = 6000
+    # A forward pass keeps a value if that saves its backward pass this many.
+    kept_cycles: float = 3000
     # One thread may run a reduction this long by itself, even over operands that are not cached.
     serial_points: int = 32
     # A reduction may be repeated for this many results, so that it shares its loop with their own.

@@ -10,7 +10,7 @@ from sys import modules
 from typing import Any
 from weakref import WeakValueDictionary
 
-from kgen.api.writers import Launcher, Writer
+from kgen.api.writers import Launcher, Writer, with_gaps
 from kgen.call import Call, bound_arguments, resolve
 from kgen.dtypes import DType
 from kgen.errors import OutOfHostMemory
@@ -101,7 +101,7 @@ class Caller:
                 return self(**views)
             given = resolve(self.spec, (), views)
             call = prepared(given)
-            launcher, inputs = _launcher(call, host_tensors), _array_names(call)
+            launcher, inputs = with_gaps(_launcher(call, host_tensors), call), _array_names(call)
             writes = any(out is not None for out in call.destinations)
             if form is not None and call is given:
                 names = [*list(arguments)[: len(args)], *keywords]
@@ -112,8 +112,8 @@ class Caller:
                 if isinstance(runner, Writer):
                     runner.remember(call, launcher)
             arrays = [(arguments if host_tensors else call.arrays)[name] for name in inputs]
-            outputs = launcher.run(arrays, call.destinations if writes else None)
-            return self.pack(delivered(given.destinations, outputs))
+            outputs = launcher.run(arrays, call.fields(call.destinations) if writes else None)
+            return self.pack(delivered(given.fields(given.destinations), outputs))
         except MemoryError:
             with host_memory(self.name):
                 raise

@@ -52,7 +52,9 @@ def docstring(spec: Spec) -> str:
             for name, tensor in spec.outputs.items()
         ],
         "Types": [f"{name}: {', '.join(map(str, dtypes))}" for name, dtypes in spec.types.items()],
-        "Computes": [f"{name} = {' '.join(line.text.split())}" for name, line in spec.compute.items()],
+        "Differentiates" if spec.is_backward else "Computes": [
+            f"{name} = {' '.join(line.text.split())}" for name, line in spec.compute.items()
+        ],
     }
     parts = ["\n    ".join([f"{title}:", *lines]) for title, lines in sections.items() if lines]
     return "\n\n".join(filter(None, [spec.doc, *parts]))

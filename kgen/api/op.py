@@ -3,8 +3,8 @@
 import os
 import pickle
 import sys
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache, reduce
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from kgen.api.meta import without_meta_tensors
 from kgen.call import Call, bound_arguments, signature
 from kgen.dtypes import FLOAT32, DType
 from kgen.errors import CallError, SpecError
+from kgen.lang.derived import backward_spec
 from kgen.lang.parse import listed, parse_keys, parse_text
 from kgen.lang.program import validate
 from kgen.lang.spec import Spec
@@ -40,7 +41,26 @@ class Op(Caller):
         return f"<kgen op {self.name}{self.__signature__}>"
 
     def __reduce__(self) -> tuple[Callable[[bytes], "Op"], tuple[bytes]]:
-        return _unpickled, (pickle.dumps((dict(self.spec.keys), self.name, self.spec.site)),)
+        written = self.spec.written
+        return _unpickled, (
+            pickle.dumps((dict(written.keys), written.name, written.site, self._derivations)),
+        )
+
+    @property
+    def _derivations(self) -> list[tuple[str, ...]]:
+        """The `wrt` of each `backward` that led to it."""
+        origin, found = self.spec.origin, list[tuple[str, ...]]()
+        while origin:
+            found.insert(0, tuple(origin.wanted.values()))
+            origin = origin.of.origin
+        return found
+
+    def backward(self, wrt: str | Iterable[str] | None = None) -> "Op":
+        """The op that gives `grad_NAME` for each float input, or for those in `wrt`.
+
+        It takes this op's arguments and, by keyword, `grad_NAME` for each float output.
+        """
+        return op_of(backward_spec(self.spec, wrt))
 
     def _new_call(self, args: tuple[Any, ...], keywords: Mapping[str, Any], form: object) -> Any:
         torch: Any = sys.modules.get("torch")
@@ -93,7 +113,7 @@ class Op(Caller):
         with host_memory(self.name):
             on_host = {name: to_host(array) for name, array in call.arrays.items()}
             outputs = reference(Arguments(call.program, call.shapes, call.scalars, on_host))
-        return self.pack(delivered(call.outs, outputs) if call.device == HOST else outputs)
+        return self.pack(call.fields(delivered(call.outs, outputs) if call.device == HOST else outputs))
 
     def emulate(self, /, *args: Any, **keywords: Any) -> Any:
         """Runs the CUDA source on the CPU, with every access checked. NumPy arrays in and out."""
@@ -102,18 +122,23 @@ class Op(Caller):
             raise CallError(f"{self.name}: `emulate` takes NumPy arrays, but got arrays on a GPU.")
         check_fit_on_host(call)
         with host_memory(self.name):
-            return self.pack(run(call, Target(), emulate))
+            return self.pack(call.fields(run(call, Target(), emulate)))
 
     def with_schedule(self, **keys: Any) -> "Op":
         """The same op with these `[schedule]` keys set, whichever schedule applies."""
-        old = listed(self.spec.keys.get("schedule", []))
+        written, every = self.spec.written, listed(self.spec.keys.get("schedule", []))
+        keys = {"backward": True, **keys} if self.spec.is_backward else keys
+        old = [own for own in every if own.get("backward", False) == keys.get("backward", False)]
         if "when" in keys:
             schedules = [keys, *old]
         else:
             schedules = [
                 {**schedule, **keys} for schedule in ([*old, {}] if all("when" in s for s in old) else old)
             ]
-        return define(self.name, **{**self.spec.keys, "schedule": schedules})
+        schedules += [own for own in every if own not in old]
+        return reduce(
+            Op.backward, self._derivations, define(written.name, **{**written.keys, "schedule": schedules})
+        )
 
     def as_torch(self, backward: Callable[..., Any] | None = None) -> Any:
         """A PyTorch custom op, which `torch.compile` can trace.
@@ -130,7 +155,14 @@ class Op(Caller):
 # A worker unpickles the op again for every task, and should plan its calls only once.
 @lru_cache(maxsize=256)
 def _unpickled(state: bytes) -> Op:
-    return Op(parse_keys(*pickle.loads(state)))
+    keys, name, site, derivations = pickle.loads(state)
+    return reduce(Op.backward, derivations, Op(parse_keys(keys, name, site)))
+
+
+# A derived op is asked for again at every step, and must remember its calls.
+@lru_cache(maxsize=1024)
+def op_of(spec: Spec) -> Op:
+    return Op(spec)
 
 
 def _checked(spec: Spec) -> Op:

@@ -9,11 +9,33 @@ from kgen.runtime import cpu, gpu
 from kgen.runtime.arrays import HOST, is_tensor, layout_of
 from kgen.runtime.libraries import library_of
 
-Launcher = gpu.Launcher | cpu.Launcher
 # For each array whose span meets a written one's: the places of the two, and how far apart they start.
 Sharing = tuple[tuple[int, int, int], ...]
 
 _MOST_SHARINGS = 16
+
+
+class _Gapped:
+    """For a gradient that gives None in place of some results."""
+
+    def __init__(self, launcher: "Launcher", call: Call) -> None:
+        given = [*call.program.outputs]
+        self.launcher = launcher
+        self.places = [given.index(name) if name in given else None for name in call.program.spec.outputs]
+
+    def run(self, inputs: Sequence[Any], outs: Sequence[Any] | None = None) -> Sequence[Any]:
+        outs = outs and [out for out, place in zip(outs, self.places, strict=True) if place is not None]
+        outputs = self.launcher.run(inputs, outs)
+        return [None if place is None else outputs[place] for place in self.places]
+
+
+Launcher = gpu.Launcher | cpu.Launcher | _Gapped
+
+
+def with_gaps(launcher: Launcher, call: Call) -> Launcher:
+    return (
+        launcher if len(call.program.outputs) == len(call.program.spec.outputs) else _Gapped(launcher, call)
+    )
 
 
 class Writer:

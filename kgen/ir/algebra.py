@@ -16,7 +16,7 @@ from kgen.ir.ranges import Range, within
 from kgen.ir.scalars import Scalars
 from kgen.ir.widths import Widths
 
-ZERO, ONE = constant(0), constant(1)
+ZERO, ONE, _MINUS_ONE = constant(0), constant(1), constant(-1)
 # Sums and products that wrap have the low bits of the true ones, so only the whole must be within these.
 _EXACT = (-(2**60), 2**60)
 
@@ -30,6 +30,8 @@ def minus(a: Node, b: Node) -> Node:
 
 
 def times(a: Node, b: Node) -> Node:
+    if b is _MINUS_ONE and is_call(a, "multiply") and a.children[1] is b:
+        return a.children[0]
     return ZERO if ZERO in (a, b) else a if b is ONE else b if a is ONE else apply("multiply", INT64, a, b)
 
 

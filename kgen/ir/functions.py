@@ -1,8 +1,9 @@
-"""The one table of scalar functions: type rule, NumPy twin, CUDA spelling and accuracy."""
+"""The one table of scalar functions: type rule, NumPy twin, CUDA spelling, accuracy and derivatives."""
 
+import ast
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -43,6 +44,10 @@ class Function:
     # Specs call it by name. The rest are operators, or the compiler's own.
     public: bool = True
     gives: DType | None = None
+    # The derivative by each operand, in terms of the operands `x` and `y` and the result `f`. None is 0.
+    slopes: tuple[str, ...] = ()
+    # The function that it is to all but differentiation, which treats its ties otherwise.
+    plain: str | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -118,8 +123,27 @@ def _operator(
     return Function(name, arity, rule, numpy, cuda, public=False, **more)
 
 
-def _real(name: str, numpy: Callable[..., Any], cuda: str, ulps: int, *turns: float) -> Function:
-    return Function(name, 1, Rule.REAL, numpy, cuda, ulps=ulps, turns=turns)
+def _real(name: str, numpy: Callable[..., Any], cuda: str, ulps: int, *turns: float, slope: str) -> Function:
+    return Function(name, 1, Rule.REAL, numpy, cuda, ulps=ulps, turns=turns, slopes=(slope,))
+
+
+def _extremes(name: str, numpy: Callable[..., Any], loses: str) -> list[Function]:
+    """A tie is shared. Against a bound it goes to `x`, and against a threshold to `y`."""
+    shared = tuple(f"(0.5 if x == y else 1) if not {a} {loses} {b} else 0" for a, b in ("xy", "yx"))
+    plain = Function(name, 2, Rule.CHOICE, numpy, name, cuda_int=name[:3], slopes=shared)
+    variants = {
+        "bound": (f"1 if y {loses}= x else 0", f"1 if x {loses} y else 0"),
+        "threshold": (f"1 if not f {loses}= y else 0", f"1 if f {loses}= y else 0"),
+    }
+    others = (
+        replace(plain, name=f"{name}_{kind}", slopes=own, public=False, plain=name)
+        for kind, own in variants.items()
+    )
+    return [plain, *others]
+
+
+_GELU_TANH = "sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))"
+_GELU_TANH_RATE = "1.5957691216057308 * (1 + 3 * 0.044715 * x * x)"
 
 
 def _bitcasts(dtype: DType) -> list[Function]:
@@ -142,15 +166,17 @@ def _bitcasts(dtype: DType) -> list[Function]:
 
 
 _TABLE = [
-    _operator("add", 2, Rule.ARITHMETIC, np.add, "+"),
-    _operator("subtract", 2, Rule.ARITHMETIC, np.subtract, "-"),
-    _operator("multiply", 2, Rule.ARITHMETIC, np.multiply, "*"),
-    _operator("negative", 1, Rule.ARITHMETIC, np.negative, "-"),
-    _operator("divide", 2, Rule.REAL, np.divide, "/"),
+    _operator("add", 2, Rule.ARITHMETIC, np.add, "+", slopes=("1", "1")),
+    _operator("subtract", 2, Rule.ARITHMETIC, np.subtract, "-", slopes=("1", "-1")),
+    _operator("multiply", 2, Rule.ARITHMETIC, np.multiply, "*", slopes=("y", "x")),
+    _operator("negative", 1, Rule.ARITHMETIC, np.negative, "-", slopes=("-1",)),
+    _operator("divide", 2, Rule.REAL, np.divide, "/", slopes=("1 / y", "-f / y")),
     _operator("floor_divide", 2, Rule.ARITHMETIC, np.floor_divide, "float_floor_divide",
               cuda_int="floor_divide"),
-    _operator("remainder", 2, Rule.ARITHMETIC, np.remainder, "float_modulo", cuda_int="modulo"),
-    _operator("power", 2, Rule.ARITHMETIC, _power, "pow{f}", cuda_int="integer_power", ulps=4),
+    _operator("remainder", 2, Rule.ARITHMETIC, np.remainder, "float_modulo", cuda_int="modulo",
+              slopes=("1", "-(x // y)")),
+    _operator("power", 2, Rule.ARITHMETIC, _power, "pow{f}", cuda_int="integer_power", ulps=4,
+              slopes=("y * x ** (y - 1) if y != 0 else 0", "f * log(x) if not (x == 0 and y >= 0) else 0")),
     _operator("less", 2, Rule.COMPARISON, np.less, "<"),
     _operator("less_equal", 2, Rule.COMPARISON, np.less_equal, "<="),
     _operator("greater", 2, Rule.COMPARISON, np.greater, ">"),
@@ -168,15 +194,16 @@ _TABLE = [
     _operator("logical_or", 2, Rule.LOGIC, np.logical_or, "|"),
     _operator("logical_not", 1, Rule.LOGIC, np.logical_not, "!"),
     Function("where", 3, Rule.CHOICE, np.where, "?"),
-    Function("minimum", 2, Rule.CHOICE, _minimum, "minimum", cuda_int="min"),
-    Function("maximum", 2, Rule.CHOICE, _maximum, "maximum", cuda_int="max"),
-    Function("abs", 1, Rule.ARITHMETIC, np.abs, "fabs{f}", cuda_int="magnitude", turns=(0,)),
+    *_extremes("minimum", _minimum, ">"),
+    *_extremes("maximum", _maximum, "<"),
+    Function("abs", 1, Rule.ARITHMETIC, np.abs, "fabs{f}", cuda_int="magnitude", turns=(0,),
+             slopes=("sign(x)",)),
     Function("sign", 1, Rule.ARITHMETIC, np.sign, "sign_of"),
     Function("floor", 1, Rule.ROUNDING, np.floor, "floor{f}"),
     Function("ceil", 1, Rule.ROUNDING, np.ceil, "ceil{f}"),
     Function("round", 1, Rule.ROUNDING, np.rint, "rint{f}"),
     Function("trunc", 1, Rule.ROUNDING, np.trunc, "trunc{f}"),
-    Function("copysign", 2, Rule.REAL, np.copysign, "copysign{f}"),
+    Function("copysign", 2, Rule.REAL, np.copysign, "copysign{f}", slopes=("sign(x) * copysign(1, y)",)),
     Function("stop_gradient", 1, Rule.CHOICE, np.asarray, "+"),
     Function("bitwise_count", 1, Rule.BITS, lambda x: np.bitwise_count(x).astype(np.int64), "bitwise_count",
              gives=INT64),
@@ -184,43 +211,52 @@ _TABLE = [
     Function("isnan", 1, Rule.PREDICATE, np.isnan, "isnan"),
     Function("isinf", 1, Rule.PREDICATE, np.isinf, "isinf"),
     Function("isfinite", 1, Rule.PREDICATE, np.isfinite, "isfinite"),
-    Function("arctan2", 2, Rule.REAL, np.arctan2, "atan2{f}", ulps=3),
-    Function("hypot", 2, Rule.REAL, np.hypot, "hypot{f}", ulps=3),
-    Function("logaddexp", 2, Rule.REAL, _extended(np.logaddexp), "logaddexp", ulps=5),
-    _real("sqrt", np.sqrt, "sqrt{f}", 0, 0),
-    _real("rsqrt", lambda x: 1 / np.sqrt(x), "rsqrt{f}", 2, -0.0, 0.0),
-    _real("cbrt", np.cbrt, "cbrt{f}", 1),
-    _real("exp", np.exp, "exp{f}", 2),
-    _real("exp2", np.exp2, "exp2{f}", 2),
-    _real("expm1", np.expm1, "expm1{f}", 1),
-    _real("log", np.log, "log{f}", 1, 0),
-    _real("log2", np.log2, "log2{f}", 1, 0),
-    _real("log10", np.log10, "log10{f}", 2, 0),
-    _real("log1p", np.log1p, "log1p{f}", 1, -1),
-    _real("sin", np.sin, "sin{f}", 2),
-    _real("cos", np.cos, "cos{f}", 2),
-    _real("tan", np.tan, "tan{f}", 4),
-    _real("arcsin", np.arcsin, "asin{f}", 2, -1, 1),
-    _real("arccos", np.arccos, "acos{f}", 2, -1, 1),
-    _real("arctan", np.arctan, "atan{f}", 2),
-    _real("sinh", np.sinh, "sinh{f}", 3),
-    _real("cosh", np.cosh, "cosh{f}", 3, 0),
-    _real("tanh", np.tanh, "tanh{f}", 2),
-    _real("arcsinh", np.arcsinh, "arcsinh", 4),
-    _real("arccosh", np.arccosh, "arccosh", 4, 1),
-    _real("arctanh", np.arctanh, "arctanh", 3, -1, 1),
-    _real("erf", _erf, "erf{f}", 2),
-    _real("erfc", _erfc, "complementary_erf", 7),
-    _real("elu", lambda x: np.where(x > 0, x, np.expm1(x)), "elu", 1),
-    _real("sigmoid", _sigmoid, "sigmoid", 4),
-    _real("softplus", _softplus, "softplus", 4),
-    _real("silu", lambda x: x * _sigmoid(x), "silu", 5, -1.2784645427610738, -1e4),
-    _real("gelu", lambda x: x / 2 * _erfc(-x * math.sqrt(0.5)), "gelu", 8, -0.7517915246935645, -1e4),
-    _real("gelu_tanh", _extended(_gelu_tanh), "gelu_tanh", 6, -0.7524614220710163),
-    _real("mish", lambda x: np.maximum(x, -1000) * np.tanh(_softplus(x)), "mish", 5, -1.1924312145154952),
-    _real("selu", _selu, "selu", 3),
-    _real("hardsigmoid", _hardsigmoid, "hardsigmoid", 2),
-    _real("hardswish", lambda x: np.maximum(x, -3) * _hardsigmoid(x), "hardswish", 3, -1.5),
+    Function("arctan2", 2, Rule.REAL, np.arctan2, "atan2{f}", ulps=3,
+             slopes=("y / hypot(x, y) / hypot(x, y) if x != 0 or y != 0 else 0",
+                     "-x / hypot(x, y) / hypot(x, y) if x != 0 or y != 0 else 0")),
+    Function("hypot", 2, Rule.REAL, np.hypot, "hypot{f}", ulps=3,
+             slopes=("x / f if f != 0 else 0", "y / f if f != 0 else 0")),
+    Function("logaddexp", 2, Rule.REAL, _extended(np.logaddexp), "logaddexp", ulps=5,
+             slopes=("sigmoid(x - y) if x != -inf else 0", "sigmoid(y - x) if y != -inf else 0")),
+    _real("sqrt", np.sqrt, "sqrt{f}", 0, 0, slope="0.5 / f"),
+    _real("rsqrt", lambda x: 1 / np.sqrt(x), "rsqrt{f}", 2, -0.0, 0.0, slope="-0.5 * f * f * f"),
+    _real("cbrt", np.cbrt, "cbrt{f}", 1, slope="1 / (3 * f * f)"),
+    _real("exp", np.exp, "exp{f}", 2, slope="f"),
+    _real("exp2", np.exp2, "exp2{f}", 2, slope="f * log(2)"),
+    _real("expm1", np.expm1, "expm1{f}", 1, slope="exp(x)"),
+    _real("log", np.log, "log{f}", 1, 0, slope="1 / x"),
+    _real("log2", np.log2, "log2{f}", 1, 0, slope="1 / log(2) / x"),
+    _real("log10", np.log10, "log10{f}", 2, 0, slope="1 / log(10) / x"),
+    _real("log1p", np.log1p, "log1p{f}", 1, -1, slope="1 / (1 + x)"),
+    _real("sin", np.sin, "sin{f}", 2, slope="cos(x)"),
+    _real("cos", np.cos, "cos{f}", 2, slope="-sin(x)"),
+    _real("tan", np.tan, "tan{f}", 4, slope="1 + f * f"),
+    _real("arcsin", np.arcsin, "asin{f}", 2, -1, 1, slope="rsqrt((1 - x) * (1 + x))"),
+    _real("arccos", np.arccos, "acos{f}", 2, -1, 1, slope="-rsqrt((1 - x) * (1 + x))"),
+    _real("arctan", np.arctan, "atan{f}", 2, slope="1 / (1 + x * x)"),
+    _real("sinh", np.sinh, "sinh{f}", 3, slope="cosh(x)"),
+    _real("cosh", np.cosh, "cosh{f}", 3, 0, slope="sinh(x)"),
+    _real("tanh", np.tanh, "tanh{f}", 2, slope="1 - f * f"),
+    _real("arcsinh", np.arcsinh, "arcsinh", 4, slope="1 / hypot(x, 1)"),
+    _real("arccosh", np.arccosh, "arccosh", 4, 1, slope="rsqrt(x - 1) * rsqrt(x + 1)"),
+    _real("arctanh", np.arctanh, "arctanh", 3, -1, 1, slope="1 / ((1 - x) * (1 + x))"),
+    _real("erf", _erf, "erf{f}", 2, slope="2 / sqrt(pi) * exp(-x * x)"),
+    _real("erfc", _erfc, "complementary_erf", 7, slope="-2 / sqrt(pi) * exp(-x * x)"),
+    _real("elu", lambda x: np.where(x > 0, x, np.expm1(x)), "elu", 1, slope="1 if x > 0 else exp(x)"),
+    _real("sigmoid", _sigmoid, "sigmoid", 4, slope="f * (1 - f)"),
+    _real("softplus", _softplus, "softplus", 4, slope="sigmoid(x)"),
+    _real("silu", lambda x: x * _sigmoid(x), "silu", 5, -1.2784645427610738, -1e4,
+          slope="sigmoid(x) * (1 + x * (1 - sigmoid(x)))"),
+    _real("gelu", lambda x: x / 2 * _erfc(-x * math.sqrt(0.5)), "gelu", 8, -0.7517915246935645, -1e4,
+          slope="0.5 * erfc(x * -sqrt(0.5)) + x * exp(-0.5 * x * x) * rsqrt(2 * pi)"),
+    _real("gelu_tanh", _extended(_gelu_tanh), "gelu_tanh", 6, -0.7524614220710163,
+          slope=f"{_GELU_TANH} * (1 + (1 - {_GELU_TANH}) * x * {_GELU_TANH_RATE})"),
+    _real("mish", lambda x: np.maximum(x, -1000) * np.tanh(_softplus(x)), "mish", 5, -1.1924312145154952,
+          slope="tanh(softplus(x)) + x * sigmoid(x) * (1 - tanh(softplus(x)) * tanh(softplus(x)))"),
+    _real("selu", _selu, "selu", 3, slope="1.0507009873554805 if x > 0 else 1.7580993408473768 * exp(x)"),
+    _real("hardsigmoid", _hardsigmoid, "hardsigmoid", 2, slope="1 / 6 if x > -3 and x < 3 else 0"),
+    _real("hardswish", lambda x: np.maximum(x, -3) * _hardsigmoid(x), "hardswish", 3, -1.5,
+          slope="(x / 3 + 0.5 if x < 3 else 1) if not x <= -3 else 0"),
     # What lowering turns the above into, where it can prove more.
     _operator("fma", 3, Rule.REAL, lambda a, b, c: a * b + c, "fma{f}"),
     _operator("in_range", 2, Rule.COMPARISON, lambda index, end: (index >= 0) & (index < end), "is_inside"),
@@ -249,13 +285,24 @@ _TABLE = [
 
 FUNCTIONS = {function.name: function for function in _TABLE}
 
+OPERATORS: dict[type[ast.AST], str] = {
+    ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide",
+    ast.FloorDiv: "floor_divide", ast.Mod: "remainder", ast.Pow: "power",
+    ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor",
+    ast.LShift: "left_shift", ast.RShift: "right_shift",
+    ast.USub: "negative", ast.Invert: "invert", ast.Not: "logical_not",
+    ast.And: "logical_and", ast.Or: "logical_or",
+    ast.Lt: "less", ast.LtE: "less_equal", ast.Gt: "greater", ast.GtE: "greater_equal",
+    ast.Eq: "equal", ast.NotEq: "not_equal",
+}  # fmt: skip
+
 # Functions that are exactly a formula in the others, written as a user would write theirs.
-# In these alone, `minimum` and `maximum` pass over a bound of None.
+# These alone may call the variants of `minimum` and `maximum`, which pass over a bound of None.
 FORMULAS = {
     "identity": "lambda x: x",
     "square": "lambda x: x * x",
-    "clip": "lambda x, min=None, max=None: minimum(maximum(x, min), max)",
-    "relu": "lambda x: maximum(x, 0)",
-    "relu6": "lambda x: minimum(maximum(x, 0), 6)",
-    "leaky_relu": "lambda x, slope=0.01: where(x < 0, x * slope, x)",
+    "clip": "lambda x, min=None, max=None: minimum_bound(maximum_bound(x, min), max)",
+    "relu": "lambda x: maximum_threshold(x, 0)",
+    "relu6": "lambda x: minimum_threshold(maximum_threshold(x, 0), 6)",
+    "leaky_relu": "lambda x, slope=0.01: where(x <= 0, x * slope, x)",
 }

@@ -1,7 +1,7 @@
 """Works out, on the host, the expressions that read no data: sizes, conditions and indices."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 import numpy as np
@@ -19,6 +19,13 @@ class Scalars:
     params: Mapping[str, ParamValue]
     # The lengths of the axes that kgen has made, in terms of the spec's own.
     defined: Mapping[str, Node] = field(default_factory=dict, kw_only=True)
+
+    def with_axes(self, lengths: Mapping[str, Node]) -> "Scalars":
+        """With more axes, each of whose lengths is in terms of those before it."""
+        wider = replace(self, sizes=(sizes := dict(self.sizes)))
+        for axis, length in lengths.items():
+            sizes[axis] = wider.integer(length)
+        return wider
 
     def spelt(self, node: Node) -> Node:
         """As any call of the spec can work it out."""

@@ -1,13 +1,13 @@
-"""Takes `stop_gradient` out of a Program. Only differentiation has a use for it.
+"""Takes out of a Program what only differentiation has a use for: `stop_gradient`, and who gets a tie.
 
-sum(stop_gradient(a * b), over=k)
-sum(a * b, over=k)
+sum(stop_gradient(a * b), over=k) + maximum_threshold(x, 0)
+sum(a * b, over=k) + maximum(x, 0)
 """
 
 from dataclasses import replace
 from typing import TypeVar
 
-from kgen.ir.nodes import Cast, Node, Reducer, RowOp, cast, is_call, rewrite
+from kgen.ir.nodes import Apply, Cast, Node, Reducer, RowOp, apply, cast, is_call, rewrite
 from kgen.ir.program import Program
 
 _P = TypeVar("_P", bound=Program)
@@ -22,6 +22,8 @@ def without_stops(program: _P) -> _P:
 def _change(old: Node, node: Node) -> Node:
     if is_call(node, "stop_gradient"):
         return node.children[0]
+    if isinstance(node, Apply) and node.function.plain:
+        return apply(node.function.plain, node.dtype, *node.args)
     if isinstance(node, RowOp) and isinstance(node.how, Reducer):
         return replace(node, how=node.how.with_rules(rewrite(node.how.rules, _change).__getitem__))
     return cast(node.value, node.to) if isinstance(node, Cast) and node is not old else node

@@ -84,5 +84,14 @@ class Widths:
         return exact | _at_least(node.dtype)
 
 
+class WidthsInAnyCall(Widths):
+    def __init__(self) -> None:
+        super().__init__(Scalars({}, {}))
+
+    def _range(self, node: Node) -> Range:
+        is_of_call = isinstance(node, Index | RowOp) or (node.uniform and not isinstance(node, Const))
+        return node.dtype.limits if is_of_call else super()._range(node)
+
+
 def _at_least(dtype: DType) -> frozenset[DType]:
     return frozenset(f for f in _NARROW_FLOATS if f is dtype or f.size > dtype.size)

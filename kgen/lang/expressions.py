@@ -8,7 +8,7 @@ from functools import cache, partial, reduce
 
 from kgen.dtypes import DTYPES, INT64, DType
 from kgen.errors import SpecError, did_you_mean
-from kgen.ir.functions import FORMULAS, FUNCTIONS
+from kgen.ir.functions import FORMULAS, FUNCTIONS, OPERATORS
 from kgen.ir.nodes import BATCH, Const, Index, Node, Size, constant
 from kgen.lang.parse import parse_function
 from kgen.lang.syntax import Expression, Site
@@ -21,16 +21,6 @@ MAX_CALL_NESTING = 150
 # A value, a word, a list param, a reducer's state, or a bound that `clip` lacks.
 Meaning = Value | str | tuple[Value, ...] | Mapping[str, Value] | None
 
-_OPERATORS: dict[type[ast.AST], str] = {
-    ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide",
-    ast.FloorDiv: "floor_divide", ast.Mod: "remainder", ast.Pow: "power",
-    ast.BitAnd: "bitwise_and", ast.BitOr: "bitwise_or", ast.BitXor: "bitwise_xor",
-    ast.LShift: "left_shift", ast.RShift: "right_shift",
-    ast.USub: "negative", ast.Invert: "invert",
-    ast.And: "logical_and", ast.Or: "logical_or",
-    ast.Lt: "less", ast.LtE: "less_equal", ast.Gt: "greater", ast.GtE: "greater_equal",
-    ast.Eq: "equal", ast.NotEq: "not_equal",
-}  # fmt: skip
 _CONSTANTS = {"inf": math.inf, "nan": math.nan, "pi": math.pi}
 _ATTRIBUTES = {
     "shape": "A length is `size(i)`.",
@@ -118,7 +108,7 @@ class Reader:
         if not isinstance(tree, ast.BoolOp):
             return self.value(tree)
         return reduce(
-            partial(self.arithmetic.call, _OPERATORS[type(tree.op)]), map(self.condition, tree.values)
+            partial(self.arithmetic.call, OPERATORS[type(tree.op)]), map(self.condition, tree.values)
         )
 
     def meaning(self, tree: ast.expr) -> Meaning:
@@ -157,13 +147,13 @@ class Reader:
             case ast.UnaryOp(op=ast.Not(), operand=operand):
                 return call("logical_not", self.condition(operand))
             case ast.UnaryOp(op=op, operand=operand):
-                return call(_OPERATORS[type(op)], self.value(operand))
+                return call(OPERATORS[type(op)], self.value(operand))
             case ast.BinOp(op=ast.MatMult()):
                 raise Invalid("there is no `@`. Name the shared axis: `sum(a * b, over=k)`.")
             case ast.BinOp(left=left, op=op, right=right):
-                return call(_OPERATORS[type(op)], self.value(left), self.value(right))
+                return call(OPERATORS[type(op)], self.value(left), self.value(right))
             case ast.BoolOp(op=op, values=values):
-                return reduce(partial(self.arithmetic.either, _OPERATORS[type(op)]), map(self.value, values))
+                return reduce(partial(self.arithmetic.either, OPERATORS[type(op)]), map(self.value, values))
             case ast.Compare(left=left, ops=ops, comparators=rest):
                 links = map(self._compare, [left, *rest], ops, rest)
                 return reduce(lambda a, b: call("logical_and", a, b), links)
@@ -197,11 +187,11 @@ class Reader:
         raise Invalid(f"the index `{axis}` cannot be used here, though `size({axis})` can.")
 
     def _compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> Value:
-        if type(op) not in _OPERATORS:
+        if type(op) not in OPERATORS:
             raise Invalid("`in` and `is` are not part of the language. Use `==` and `or`.")
         a, b = self.meaning(left), self.meaning(right)
         if isinstance(a, Value) and isinstance(b, Value):
-            return self.arithmetic.call(_OPERATORS[type(op)], a, b)
+            return self.arithmetic.call(OPERATORS[type(op)], a, b)
         if not (isinstance(a, str) and isinstance(b, str) and isinstance(op, ast.Eq | ast.NotEq)):
             raise Invalid("only two numbers can be compared, or two words with `==` or `!=`.")
         for param, word in ((left, right), (right, left)):
@@ -269,7 +259,7 @@ class Reader:
             return self._inline(name, _formula(name), tree)
         if name in context.builtins:
             args = self._positional(name, FUNCTIONS[name].arity, tree)
-            if self.in_formula and name in ("minimum", "maximum") and self._is_none(args[1]):
+            if FUNCTIONS[name].plain and self._is_none(args[1]):
                 return self.value(args[0])
             first = self.condition(args[0]) if name == "where" else self.value(args[0])
             return self.arithmetic.call(name, first, *map(self.value, args[1:]))
@@ -327,7 +317,9 @@ class Reader:
             raise Invalid(f"`{name}` takes ({ast.unparse(definition.args)}).")
         if name not in self.context.functions:
             # A spec's own `maximum` must not change what the built-in `relu` means.
-            return Reader(Context(), function, bound, self.arithmetic, inner.callers).value(definition.body)
+            return Reader(
+                Context(builtins=tuple(FUNCTIONS)), function, bound, self.arithmetic, inner.callers
+            ).value(definition.body)
         try:
             return replace(inner, names=bound).value(definition.body)
         except SpecError as error:

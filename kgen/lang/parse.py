@@ -125,7 +125,7 @@ def parse_keys(keys: Mapping[str, Any], name: str, site: Site) -> Spec:
 
 def parse_schedule(value: Any, site: Site) -> Schedule:
     keys = _expect(value, dict, site)
-    _only(keys, ("threads", "vector", "tile", "combine", "when"), site)
+    _only(keys, ("threads", "vector", "tile", "combine", "when", "backward"), site)
     threads, vector, combine = keys.get("threads"), keys.get("vector"), keys.get("combine")
     if threads is not None and not (
         32 <= _expect(threads, int, site / "threads") <= 1024 and threads % 32 == 0
@@ -140,7 +140,8 @@ def parse_schedule(value: Any, site: Site) -> Schedule:
         if _expect(length, int, site / "tile" / axis) < 1:
             raise (site / "tile" / axis).error(f"expected 1 or more, got {length}.")
     when = _expression(keys["when"], site / "when") if "when" in keys else None
-    return Schedule(threads, vector, tuple(tile.items()), combine, when)
+    backward = _expect(keys.get("backward", False), bool, site / "backward")
+    return Schedule(threads, vector, tuple(tile.items()), combine, when, backward)
 
 
 def check_tile_axes(spec: Spec) -> None:

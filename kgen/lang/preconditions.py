@@ -22,6 +22,9 @@ _Region = Mapping[str, Range]
 
 
 def check_preconditions(program: BoundSpec, scalars: Scalars) -> None:
+    """A derived spec has none of its own."""
+    if program.source:
+        return
     spec = program.spec
     for exponent in program.exponents:
         if (value := scalars.value(exponent)) < 0:

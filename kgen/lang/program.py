@@ -1,19 +1,20 @@
 """A Spec and a choice of dtypes to a Program: the typed graph of every output."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import islice, product
 
 from kgen.dtypes import BOOL, DTYPES, FLOAT64, INT64, DType
 from kgen.errors import SpecError
+from kgen.gradients.programs import Geometry, gradient_of
 from kgen.ir.nodes import BATCH, Index, Input, Node, Param, cast, constant
 from kgen.ir.program import Output, Program
 from kgen.ir.stops import without_stops
 from kgen.lang.arrays import ArrayReader, Fill
 from kgen.lang.expressions import Context, Length, Meaning, Reader
 from kgen.lang.powers import NEGATIVE_EXPONENT, host_exponents, is_negative
-from kgen.lang.spec import Parameter, Spec
+from kgen.lang.spec import Kept, Origin, Parameter, Spec
 from kgen.lang.syntax import Expression
 from kgen.lang.values import Arithmetic, Value, data, literal, truth, weak
 
@@ -26,6 +27,8 @@ class Variant:
     # The params that are words or bools. Numbers stay variables.
     switches: tuple[tuple[str, str | bool], ...]
     omitted: frozenset[str]
+    # One for each time that the spec was derived.
+    geometries: tuple[Geometry, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +45,11 @@ class BoundSpec(Program):
     joined: tuple[str, ...]
     # The `when` of each schedule.
     conditions: tuple[Node, ...]
+    # The axes of each input.
+    declared: Mapping[str, tuple[str, ...]]
+    # For a derived spec: what it came from, and the lengths of the axes that it adds.
+    source: "BoundSpec | None" = None
+    added: Mapping[str, Node] = field(default_factory=dict)
 
     @cached_property
     def exponents(self) -> list[Node]:
@@ -108,11 +116,15 @@ def resolve_types(spec: Spec, bound: Mapping[str, DType]) -> dict[str, DType]:
 @lru_cache(maxsize=1024)
 def bind(spec: Spec, variant: Variant) -> BoundSpec:
     """What is planned, run and checked."""
-    return without_stops(bind_with_stops(spec, variant))
+    program = without_stops(bind_with_stops(spec, variant))
+    return _sharing(program, spec.origin.kept) if spec.origin and spec.origin.kept else program
 
 
+@lru_cache(maxsize=1024)
 def bind_with_stops(spec: Spec, variant: Variant) -> BoundSpec:
     """With each `stop_gradient` in place, for differentiation."""
+    if spec.origin:
+        return _derived(spec, spec.origin, variant)
     types = resolve_types(spec, dict(variant.types))
     switches = dict(variant.switches)
     context = Context(
@@ -168,6 +180,59 @@ def bind_with_stops(spec: Spec, variant: Variant) -> BoundSpec:
         lengths=tuple(dict.fromkeys(context.lengths)),
         joined=tuple(axis for axis in spec.axes if axis in context.joined),
         conditions=tuple(truth(scalar(s.when) if s.when else literal(True)) for s in spec.schedules),
+        declared={name: tensor.axes for name, tensor in spec.inputs.items()},
+    )
+
+
+def _derived(spec: Spec, origin: Origin, variant: Variant) -> BoundSpec:
+    *earlier, geometry = variant.geometries or [Geometry()]
+    before = replace(variant, omitted=variant.omitted & {*origin.of.inputs}, geometries=tuple(earlier))
+    source = bind_with_stops(origin.of, before)
+    declared = {name: geometry.broadcasts.axes_of(name, axes) for name, axes in source.declared.items()}
+    forward = geometry.broadcasts.applied(source)
+    program, added = forward, dict[str, Node]()
+    if origin.wanted:
+        given = {
+            name: gradient
+            for name, gradient in origin.given.items()
+            if gradient not in variant.omitted
+            and name in source.outputs
+            and source.outputs[name].dtype.is_float
+        }
+        wanted = {
+            gradient: (name, source.declared[name])
+            for gradient, name in origin.wanted.items()
+            if name in source.inputs and source.inputs[name].is_float
+        }
+        program, added = gradient_of(source, geometry, given, wanted)
+        declared |= {gradient: forward.outputs[name].axes for name, gradient in given.items()}
+    return replace(
+        program,
+        name=spec.name,
+        spec=spec,
+        variant=variant,
+        declared=declared,
+        source=bind(origin.of, before),
+        added=added,
+    )
+
+
+def _sharing(program: BoundSpec, kept: Sequence[Kept]) -> BoundSpec:
+    """A forward pass with these values as outputs, or a backward pass with them as inputs."""
+    if not program.spec.is_backward:
+        outputs = {own.name: Output(own.dtype, own.axes, own.value) for own in kept}
+        return replace(program, outputs={**program.outputs, **outputs})
+    reads = {
+        own.value: cast(Input(own.dtype.computed, own.name, own.dtype, own.axes), own.value.dtype)
+        for own in kept
+    }
+    program = replace(
+        program, labels={node: label for node, label in program.labels.items() if node not in reads}
+    )
+    return replace(
+        program.rewritten(reads.get),
+        inputs={**program.inputs, **{own.name: own.dtype for own in kept}},
+        declared={**program.declared, **{own.name: own.axes for own in kept}},
     )
 
 

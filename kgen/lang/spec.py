@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from kgen.dtypes import DType, Number
-from kgen.ir.nodes import BATCH
+from kgen.ir.nodes import BATCH, Node
 from kgen.ir.printer import tupled
 from kgen.ir.scalars import ParamValue
 from kgen.lang.syntax import Expression, Site
@@ -80,6 +80,8 @@ class Schedule:
     tile: tuple[tuple[str, int], ...] = ()
     combine: Combine | None = None
     when: Expression | None = None
+    # It is for the spec's gradient.
+    backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,28 @@ class AxisOption:
 
     name: str
     default: tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A value that a forward pass gives to its backward pass."""
+
+    name: str
+    value: Node
+    dtype: DType
+    axes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a spec was derived. One that wants no gradient is a forward pass with more outputs."""
+
+    of: "Spec"
+    # For each output of that spec, the input that is its gradient.
+    given: Mapping[str, str] = field(default_factory=dict)
+    # For each output of this spec, the input whose gradient it is.
+    wanted: Mapping[str, str] = field(default_factory=dict)
+    kept: tuple[Kept, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,10 +137,20 @@ class Spec:
     functions: Mapping[str, Expression]
     reducers: Mapping[str, ReducerSpec]
     schedules: tuple[Schedule, ...]
+    # A derived spec has a name, inputs and outputs of its own. The rest is the written one's.
+    origin: Origin | None = None
+
+    @property
+    def written(self) -> "Spec":
+        return self.origin.of.written if self.origin else self
+
+    @property
+    def is_backward(self) -> bool:
+        return self.origin is not None and (bool(self.origin.wanted) or self.origin.of.is_backward)
 
     @property
     def axes(self) -> tuple[str, ...]:
-        tensors = (*self.inputs.values(), *self.outputs.values())
+        tensors = (*self.written.inputs.values(), *self.written.outputs.values())
         return tuple(dict.fromkeys([*(a for t in tensors for a in t.axes), *self.sizes]))
 
     def is_placed(self, tensor: Tensor) -> bool:
@@ -126,14 +160,14 @@ class Spec:
     @property
     def free_types(self) -> tuple[str, ...]:
         """The type variables that are call keywords."""
-        bound = {tensor.type for tensor in self.inputs.values()}
+        bound = {tensor.type for tensor in self.written.inputs.values()}
         return tuple(name for name in self.types if name not in bound)
 
     @property
     def takes_keepdims(self) -> bool:
         axis = self.axis
         return axis is not None and any(
-            {axis.name, *self.stand_ins}.isdisjoint(t.axes) for t in self.outputs.values()
+            {axis.name, *self.stand_ins}.isdisjoint(t.axes) for t in self.written.outputs.values()
         )
 
     @cached_property

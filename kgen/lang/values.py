@@ -177,6 +177,8 @@ class Arithmetic:
             return self._on_lists(name, args, lists)
         if name == "stop_gradient":
             return _stopped(*args)
+        if plain := FUNCTIONS[name].plain:
+            return _with_ties_of(name, self.call(plain, *args))
         if name == "bitwise_count":
             return _bit_count(*args)
         if FUNCTIONS[name].rule is Rule.ROUNDING:
@@ -288,6 +290,12 @@ def _held(operands: Sequence[Value], dtype: DType) -> DType:
 def _stopped(value: Value) -> Value:
     has_gradient = value.dtype.is_float and not value.node.uniform
     return replace(value, node=apply("stop_gradient", value.dtype, value.node)) if has_gradient else value
+
+
+def _with_ties_of(name: str, value: Value) -> Value:
+    node = value.node
+    has_gradient = node.dtype.is_float and not node.uniform
+    return replace(value, node=apply(name, node.dtype, *node.children)) if has_gradient else value
 
 
 def _bit_count(value: Value) -> Value:

@@ -56,6 +56,7 @@ def schema() -> Schema:
     schedule = _record(
         (),
         when=(_EXPRESSION, "The first schedule whose condition holds applies."),
+        backward=({"type": "boolean"}, "The schedule is for the spec's gradient."),
         threads=(
             {"type": "integer", "minimum": 32, "maximum": 1024, "multipleOf": 32},
             "The threads of a block.",

@@ -41,9 +41,9 @@ class Grid:
     def to_output(self, name: str, value: Array, axes: Sequence[str]) -> Array:
         dims = self._dims(axes)
         split = np.broadcast_to(value, self.shape(axes)).reshape([self._length(dim) for dim in dims])
-        return split.transpose([dims.index(dim) for dim in self.shapes.dims[name] if dim]).reshape(
-            self.shapes.of(name)
-        )
+        # A gradient has its input's rank, so it may lack dimensions of length 1.
+        order = dict.fromkeys([*filter(None, self.shapes.dims[name]), *dims])
+        return split.transpose([*map(dims.index, order)]).reshape(self.shapes.of(name))
 
     def rows(self, value: Array, kept: frozenset[str], over: Sequence[str]) -> Array:
         """The reduced axes as one more dimension at the end, flat and in the order given."""

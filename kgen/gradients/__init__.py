@@ -1,0 +1,1 @@
+"""Differentiation: from a Program to the Program of its gradient."""

@@ -1,0 +1,107 @@
+"""The gradients of `.at` and `put`, and of sums that pick their terms by an index."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from kgen.dtypes import BOOL, INT64
+from kgen.gradients.adjoints import Adjoint, added, opposite
+from kgen.gradients.inverses import Inverse, Readers
+from kgen.gradients.tape import Share, adjoint_at, flat_index, moved
+from kgen.ir.algebra import ZERO
+from kgen.ir.bounds import all_of
+from kgen.ir.nodes import At, Cast, Index, Node, Put, Reduce, Size, apply, constant, is_call, is_zero
+
+
+def through_at(at: At, adjoint: Adjoint, inverse: Inverse) -> Iterator[Share]:
+    if isinstance(at.outside, Node):
+        yield at.outside, adjoint.where(opposite(_is_inside(at.along, at.indices)), soft=True), at.axes
+    is_padded = inverse.targets != tuple(Index(INT64, axis) for axis in at.along)
+
+    def known(node: Node) -> Node | None:
+        """The readers of an element have read that very element."""
+        if isinstance(node, At) and (node.along, node.indices) == (at.along, at.indices) and not is_padded:
+            is_alike = node.outside == at.outside or not isinstance(at.outside, str)
+            return node.value if is_alike and node.value.axes - {*at.along} <= at.value.axes else None
+        return None
+
+    is_scatter = inverse.readers.summed and not inverse.readers.places
+    adjoint = _gathered(adjoint, inverse.readers, (lambda _: None) if is_scatter else known)
+    for kinds in inverse.folds:
+        adjoint = added([_gathered(adjoint, readers, lambda _: None) for readers in kinds])
+    yield at.value, adjoint, at.value.axes.union(at.along)
+
+
+def _is_inside(along: Sequence[str], indices: Sequence[Node]) -> Node:
+    return all_of(
+        apply(name, BOOL, index, end)
+        for axis, index in zip(along, indices, strict=True)
+        for name, end in (("greater_equal", ZERO), ("less", Size(INT64, axis)))
+    )
+
+
+def _gathered(adjoint: Adjoint, readers: Readers, known: Callable[[Node], Node | None]) -> Adjoint:
+    places, overrun = dict(readers.places), {axis for axis, _ in readers.edges}
+    new = moved(adjoint.nodes, places, overrun, known)
+    there = replace(adjoint, implied=adjoint.implied & {*adjoint.tests}).mapped(new.__getitem__)
+    there = there.where(all_of([*readers.tests, *(edge for _, edge in readers.edges)]), soft=True)
+    zeroed = {edge for axis, edge in readers.edges if _vanishes(there, axis, places[axis])}
+    there = replace(there, implied=there.implied | (zeroed & there.soft))
+    return _as_one_sum(there, readers.summed)
+
+
+def _vanishes(adjoint: Adjoint, axis: str, index: Node) -> bool:
+    """Whether it is 0 outside an axis already, as a convolution is beyond its padding of zeros."""
+
+    def reads_zero(node: Node) -> bool:
+        if isinstance(node, At):
+            is_moved = (axis, index) in zip(node.along, node.indices, strict=True)
+            return is_moved and isinstance(node.outside, Node) and is_zero(node.outside)
+        if isinstance(node, Reduce):
+            return node.how == "sum" and reads_zero(node.args[0])
+        if is_call(node, "multiply"):
+            return any(map(reads_zero, node.children)) and all(map(is_tame, node.children))
+        is_linear = isinstance(node, Cast) or is_call(node, "add", "subtract", "negative")
+        return is_linear and all(map(reads_zero, node.children))
+
+    def is_tame(node: Node) -> bool:
+        return not index.axes <= node.axes or reads_zero(node)
+
+    factors = [node for how, node in adjoint.steps if how == "multiply"]
+    divisors = [node for how, node in adjoint.steps if how == "divide"]
+    return (
+        any(map(reads_zero, factors))
+        and all(map(is_tame, factors))
+        and not any(index.axes <= node.axes for node in divisors)
+    )
+
+
+def _as_one_sum(adjoint: Adjoint, over: Sequence[str]) -> Adjoint:
+    """A sum along the taps of a sum along the channels is one product."""
+    varying = [step for step in adjoint.steps if not step[1].axes.isdisjoint(over)]
+    if len(varying) == 1 and varying[0][0] == "multiply" and isinstance(inner := varying[0][1], Reduce):
+        others = [node for node in adjoint.nodes if node is not inner]
+        is_apart = all(node.axes.isdisjoint(inner.over) for node in others) and {*over}.isdisjoint(inner.over)
+        if inner.how == "sum" and not inner.where and is_apart:
+            steps = tuple(("multiply", inner.args[0]) if step in varying else step for step in adjoint.steps)
+            return replace(adjoint, steps=steps).summed([*over, *inner.over])
+    return adjoint.summed(over)
+
+
+def through_put(put: Put, adjoint: Adjoint) -> Iterator[Share]:
+    nobody, writer = constant(-1), flat_index(put.over)
+    winner = Put(INT64, nobody, writer, put.along, put.indices, put.where, put.over, INT64)
+    yield put.value, adjoint.where(apply("less", BOOL, winner, ZERO)), put.axes
+    wins = apply("equal", BOOL, At(INT64, winner, put.along, put.indices, nobody), writer)
+    places = dict(zip(put.along, put.indices, strict=True))
+    yield put.new, adjoint_at(adjoint, places, places).where(wins), put.kept.union(put.over)
+
+
+def summed_by_index(adjoint: Adjoint, over: Sequence[str]) -> Adjoint:
+    """Where a test says `index == b`, a sum along `b` has one term. So a scatter's gradient is a gather."""
+    for test in adjoint.tests:
+        for side, index in (test.children, test.children[::-1]) if is_call(test, "equal") else ():
+            if isinstance(side, Index) and side.axis in over and side.axis not in index.axes:
+                rest = adjoint_at(adjoint.only({*adjoint.tests} - {test}), {side.axis: index}, [side.axis])
+                rest = rest.where(_is_inside([side.axis], [index]), soft=test in adjoint.soft)
+                return summed_by_index(rest, [axis for axis in over if axis != side.axis])
+    return adjoint.summed(over)

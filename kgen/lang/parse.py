@@ -34,7 +34,7 @@ _T = TypeVar("_T")
 _TABLES = ("types", "inputs", "outputs", "params", "sizes", "compute", "functions", "reducers")
 _KEYS = ("doc", "example", "axis", "require", "schedule", *_TABLES)
 _MISPLACED = "goes above the first [table]. Below one, TOML takes it as a part of that table."
-_KINDS = {str: "a string", dict: "a table", list: "a list", int: "an integer"}
+_KINDS = {str: "a string", dict: "a table", list: "a list", bool: "true or false", int: "an integer"}
 
 
 def parse_text(text: str, name: str, file: str) -> Spec:
@@ -187,7 +187,7 @@ def parse_rules(value: Any, site: Site) -> dict[str, Expression]:
 
 
 def _expect(value: Any, kind: type[_T], site: Site) -> _T:
-    if not isinstance(value, kind) or isinstance(value, bool):
+    if not isinstance(value, kind) or isinstance(value, bool) != (kind is bool):
         raise site.error(f"expected {_KINDS[kind]}, got {value!r}.")
     return value
 

@@ -53,6 +53,14 @@ def run(request):
     )
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def normal(request):
+    """Makes random tensors on each device."""
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    return lambda *shape, **options: torch.randn(shape, device=request.param, **options)
+
+
 @pytest.fixture
 def call(device):
     """Calls an op with NumPy arguments on each device, keeping their strides and alignment."""

@@ -24,7 +24,7 @@ def blocks(language, pages=PAGES):
 
 
 def programs():
-    for page, text in blocks("python"):
+    for page, text in blocks("python", [page for page in PAGES if page != "tutorial"]):
         if "import cupy" not in text:
             yield pytest.param(text, False, id=page)
         if "cuda" in text:
@@ -101,6 +101,15 @@ def test_the_tutorial_can_be_followed(device, tmp_path, monkeypatch):
         assert [line for line in plan.splitlines() if line not in explained and "registers" not in line] == []
     (tmp_path / "cosine.toml").write_text(spec.replace("maximum(", "max("))
     assert f"error: {CliRunner().invoke(app, ['gen', 'cosine.toml']).exception}\n" == mistake
+
+
+def test_the_tutorial_trains(tmp_path, monkeypatch):
+    pytest.importorskip("torch").manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+    (_, spec), (_, program) = *blocks("toml", ["tutorial"]), *blocks("python", ["tutorial"])
+    (tmp_path / "cosine.toml").write_text(spec)
+    exec(program, names := {})
+    assert names["weight"].grad.any()
 
 
 def test_cuda_is_what_kgen_generates():

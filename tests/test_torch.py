@@ -28,12 +28,6 @@ def softmax_backward(y, grad_y, axis):
     return y * (grad_y - (grad_y * y).sum(axis, keepdim=True))
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def normal(request):
-    torch.manual_seed(0)
-    return lambda *shape, **options: torch.randn(shape, device=request.param, **options)
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int16", "bool"])
 def test_tensors_give_tensors_on_their_device(normal, dtype):
     x = (normal(7, 30) * 9).to(getattr(torch, dtype))
@@ -61,16 +55,6 @@ def test_out_is_filled_in_place_and_autograd_notices(normal):
     close(out, x)
 
 
-def test_a_gradient_is_never_dropped_silently(normal):
-    x = torch.nn.Parameter(normal(9))
-    with torch.no_grad():
-        close(ops.sum(x), x.sum())
-    with pytest.raises(kgen.CallError, match="`x` needs a gradient"):
-        ops.sum(x)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        ops.sum.as_torch()(x).backward()
-
-
 def test_a_lazily_negated_tensor_has_its_values(normal):
     z = normal(6, dtype=torch.complex64)
     close(ops.sum(z.imag), z.imag.sum())
@@ -94,7 +78,7 @@ def test_opcheck(normal):
     x = normal(6, 10)
     for op, args, keywords in (
         (SWIGLU.as_torch(SWIGLU_BACKWARD), (x.clone().requires_grad_(), x.T.contiguous().T), {}),
-        (ops.top_k.as_torch(), (x,), {"count": 2, "axis": [0]}),
+        (ops.top_k.as_torch(), (x.clone().requires_grad_(),), {"count": 2, "axis": [0]}),
         (ops.max_pool2d.as_torch(), (normal(8, 10, 3),), {"window": [3, 3]}),
     ):
         assert set(torch.library.opcheck(op, args, keywords).values()) == {"SUCCESS"}
@@ -210,8 +194,6 @@ def test_what_cannot_be_traced_breaks_the_graph():
         assert [step(x, y).tolist() for _ in range(2)] == [[3] * 3] * 2
     assert compiled(lambda x: ops.prod.as_torch()(x + 1), x, fullgraph=False)(x).item() == 8
     assert ops.prod.as_torch() is ops.prod.as_torch()
-    with pytest.raises(kgen.CallError, match="`x` needs a gradient"):
-        compiled(lambda x: ops.sum(x), x, fullgraph=False)(x.requires_grad_())
 
 
 @pytest.mark.filterwarnings("ignore")

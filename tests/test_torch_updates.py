@@ -11,12 +11,6 @@ close = torch.testing.assert_close
 SCALE = updating("x * w", "T[i]", w="T[i]", types={"T": "floats"})
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def normal(request):
-    torch.manual_seed(0)
-    return lambda *shape, **options: torch.randn(shape, device=request.param, **options)
-
-
 def test_autograd_notices_that_a_saved_tensor_has_changed(normal):
     for change in SCALE, SCALE, SCALE.as_torch(), *[lambda x, _: kgen.ops.softmax(x, out=x)] * 2:
         x, weight = normal(5), normal(5, requires_grad=True)
@@ -45,15 +39,52 @@ def test_autograd_s_rules_hold(normal, op):
         op(normal(1).expand(4), w)
 
 
-def test_gradients_pass_through_an_update(normal):
-    scale = SCALE.as_torch(lambda x, w, grad_y: (grad_y * w, grad_y * x))
-
+@pytest.mark.parametrize(
+    "scale",
+    [SCALE, SCALE.as_torch(), SCALE.as_torch(lambda x, w, grad_y: (grad_y * w, grad_y * x))],
+    ids=["plain", "custom", "given"],
+)
+def test_gradients_pass_through_an_update(normal, scale):
     def model(x, w):
         hidden = x + 1
         assert scale(hidden, w) is hidden
+        scale(hidden[1:3], w[:2])
+        scale(hidden, hidden)
         return hidden.sin()
 
-    assert torch.autograd.gradcheck(model, [normal(4, dtype=torch.float64, requires_grad=True) for _ in "xw"])
+    leaves = [normal(4, dtype=torch.float64, requires_grad=True) for _ in "xw"]
+    assert torch.autograd.gradcheck(model, leaves)
+    assert torch.autograd.gradgradcheck(model, leaves)
+    close(torch.func.jacrev(model, (0, 1))(*leaves), torch.autograd.functional.jacobian(model, tuple(leaves)))
+
+
+def test_old_values_are_copied_only_if_the_backward_reads_them(normal):
+    cache, v, saved = normal(9, 4), normal(2, 4, requires_grad=True), []
+    place = torch.tensor([7, 1], device=cache.device)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        assert ROWS(cache, place, v) is cache
+    assert [x.data_ptr() for x in saved] == [place.data_ptr()]
+    close(torch.autograd.grad(cache.square().sum(), v)[0], 2 * v)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_running_statistic_stays_out_of_the_graph(normal, traced):
+    centre = kgen.define(
+        "centre",
+        inputs={"running": "float32[c]", "x": "float32[n, c]"},
+        outputs={"y": "float32[n, c]", "new": {"type": "float32[c]", "updates": "running"}},
+        compute={"y": "x - running", "new": "(running + stop_gradient(mean(x, over=n))) / 2"},
+    )
+    running, x = normal(3), normal(5, 3, requires_grad=True)
+    torch.compiler.reset()
+    step = torch.compile(lambda *x: centre(*x).y, fullgraph=True, backend="aot_eager") if traced else centre
+    for _ in range(3):
+        expected = x - running, (running + x.mean(0)) / 2
+        y = step(running, x) if traced else step(running, x).y
+        close((y, running), expected)
+        assert not running.requires_grad
+        y.sum().backward()
+    close(x.grad, torch.full_like(x, 3))
 
 
 def test_autocast_never_updates_a_copy(normal):

@@ -19,7 +19,10 @@ def casts(spec: Spec, given: Mapping[str, DType], low: DType) -> dict[str, DType
 
     A spec with a matrix product takes `low` for float32. In any other, the inputs that share a type variable
     take the widest of their dtypes. One that is updated must stay itself, so others of its type follow it.
+    A backward pass takes what its forward pass was given, and casts nothing.
     """
+    if spec.origin:
+        return {}
     fixed = {spec.inputs[name].type: given[name] for name in spec.updates.values() if name in given}
     wanted = _free_casts(spec, given, low) | {
         name: fixed[variable]

@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from functools import lru_cache
 from itertools import count
 from sys import modules
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from kgen.api.writers import Launcher, Writer, with_gaps
 from kgen.call import Call, bound_arguments, resolve
-from kgen.dtypes import DType
 from kgen.errors import OutOfHostMemory
 from kgen.lang.parse import listed
 from kgen.lang.spec import Spec
@@ -33,7 +32,13 @@ _serials = count()
 
 # Says that a remembered call cannot be repeated just now.
 Veto = Callable[[], bool] | None
-Runner = Launcher | Writer
+
+
+class Repeater(Protocol):
+    def run(self, inputs: Sequence[Any], /) -> Sequence[Any]: ...
+
+
+Runner = Repeater | Writer
 
 
 class Caller:
@@ -101,14 +106,12 @@ class Caller:
                 return self(**views)
             given = resolve(self.spec, (), views)
             call = prepared(given)
-            launcher, inputs = with_gaps(_launcher(call, host_tensors), call), _array_names(call)
+            launcher, inputs = _launcher(call, host_tensors), _array_names(call)
             writes = any(out is not None for out in call.destinations)
             if form is not None and call is given:
                 names = [*list(arguments)[: len(args)], *keywords]
-                veto = self._veto(call.program.inputs) if is_tensor(exchange.first) else None
-                weight = 1 + sum(call.arrays[name].size for name in call.constants) // _ITEMS_IN_A_CALL
-                places = [*map(names.index, inputs)]
-                runner = self._remember(form, Writer(call) if writes else launcher, places, veto, weight)
+                veto = self._veto(call) if is_tensor(exchange.first) else None
+                runner = self._remember(form, Writer(call) if writes else launcher, call, names, veto)
                 if isinstance(runner, Writer):
                     runner.remember(call, launcher)
             arrays = [(arguments if host_tensors else call.arrays)[name] for name in inputs]
@@ -118,8 +121,10 @@ class Caller:
             with host_memory(self.name):
                 raise
 
-    def _remember(self, form: object, runner: Runner, places: list[int], veto: Veto, weight: int) -> Runner:
-        """Returns the one that the form has now, which may be an earlier one."""
+    def _remember(self, form: object, runner: Runner, call: Call, names: list[str], veto: Veto) -> Runner:
+        """`names` are the arguments', as they came. Returns the form's runner, which may be older."""
+        weight = 1 + sum(call.arrays[name].size for name in call.constants) // _ITEMS_IN_A_CALL
+        places = [*map(names.index, _array_names(call))]
         where = slice(len(places)) if places == [*range(len(places))] else places
         forgotten = []
         with _remembering:
@@ -131,7 +136,17 @@ class Caller:
                 self._repeats[form] = runner, where, veto, weight
             return self._repeats[form][0]
 
-    def _veto(self, dtypes: Mapping[str, DType]) -> Veto:
+    def launcher(self, arguments: Mapping[str, Any]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+        """Runs any call of this form on tensors, given only those, in the order of the inputs."""
+        views, exchange = self._exchanged(bound_arguments(self.spec, (), arguments))
+        call, host_tensors = resolve(self.spec, (), views), exchange.reads_only_host_tensors
+        if prepared(call) is call and not self.spec.updates and (host_tensors or not exchange.borrowed):
+            return _launcher(call, host_tensors).run
+        names = _array_names(call)
+        others = {name: value for name, value in arguments.items() if name not in names}
+        return lambda tensors: self.unpack(self(**others, **dict(zip(names, tensors, strict=True))))
+
+    def _veto(self, call: Call) -> Veto:
         """For a call on tensors."""
         return None
 
@@ -188,10 +203,11 @@ def _launcher(call: Call, host_tensors: bool) -> Launcher:
     constants = {name: array for name, array in call.arrays.items() if name in call.constants}
     if call.device == HOST:
         check_fit_on_host(call)
-        return cpu.Launcher(compile_call(call, CPU), constants, host_tensors)
+        return with_gaps(cpu.Launcher(compile_call(call, CPU), constants, host_tensors), call)
     nvrtc.warm_up()
     check_fit_on_gpu(call, call.device)
-    return gpu.Launcher(compile_call(call, target_of(call)), call.device, call.first_array, constants)
+    executable = compile_call(call, target_of(call))
+    return with_gaps(gpu.Launcher(executable, call.device, call.first_array, constants), call)
 
 
 @lru_cache(maxsize=1024)

@@ -8,12 +8,12 @@ from functools import lru_cache, reduce
 from pathlib import Path
 from typing import Any
 
-from kgen.api.autocast import has_matrix_product
+from kgen.api.autocast import casts
 from kgen.api.caller import Caller, Veto, host_memory
 from kgen.api.documentation import CudaSource, Text, docstring
 from kgen.api.meta import without_meta_tensors
-from kgen.call import Call, bound_arguments, signature
-from kgen.dtypes import FLOAT32, DType
+from kgen.call import Call, bound_arguments, resolve, signature
+from kgen.dtypes import BFLOAT16, FLOAT16
 from kgen.errors import CallError, SpecError
 from kgen.lang.derived import backward_spec
 from kgen.lang.parse import listed, parse_keys, parse_text
@@ -22,9 +22,10 @@ from kgen.lang.spec import Spec
 from kgen.lang.syntax import Site
 from kgen.pipeline import compile_call
 from kgen.running import check_fit_on_host, delivered, prepared, run, target_of, to_host
-from kgen.runtime.arrays import HOST
+from kgen.runtime.arrays import HOST, is_tensor
 from kgen.runtime.emulator import emulate
-from kgen.runtime.tensors import interception_test
+from kgen.runtime.exchange import refuse_out
+from kgen.runtime.tensors import interception_test, is_old_batch, needs_gradient
 from kgen.target import Target
 
 
@@ -66,7 +67,12 @@ class Op(Caller):
         torch: Any = sys.modules.get("torch")
         if not hasattr(torch, "compiler"):  # It is not imported, or another thread is still at that.
             return super()._new_call(args, keywords, form)
-        if torch.compiler.is_dynamo_compiling() or interception_test(autocast=True)():
+        values = (*args, *keywords.values())
+        if (
+            torch.compiler.is_dynamo_compiling()
+            or interception_test(autocast=True)()
+            or any(map(is_old_batch, values))
+        ):
             from kgen.api.torch_calls import plain_call
 
             if (result := plain_call(self, args, keywords)) is not None:
@@ -75,13 +81,37 @@ class Op(Caller):
         set_tracer = torch._C._dynamo.eval_frame.set_eval_frame
         tracer = set_tracer(None)
         try:
+            if any(is_tensor(value) and needs_gradient(value) for value in values):
+                return self._recorded_call(args, keywords, form)
             return super()._new_call(args, keywords, form)
         finally:
             set_tracer(tracer)
 
-    def _veto(self, dtypes: Mapping[str, DType]) -> Veto:
-        # Autocast's other rule is for dtypes that differ, and no such call is ever remembered.
-        return interception_test(FLOAT32 in dtypes.values() and has_matrix_product(self.spec))
+    def _recorded_call(self, args: tuple[Any, ...], keywords: Mapping[str, Any], form: object) -> Any:
+        """A new call that autograd is to record."""
+        from kgen.api.saving import cheapest_saving
+        from kgen.api.torch_autograd import Recorder, UpdatingRecorder
+
+        spec, arguments = self.spec, bound_arguments(self.spec, args, keywords)
+        names = [*list(arguments)[: len(args)], *keywords]
+        given, read = {name: arguments[name] for name in names if name != "out"}, self._read(arguments)
+        wrt = tuple(name for name in spec.inputs if is_tensor(v := arguments[name]) and needs_gradient(v))
+        if any(out is not None for out in listed(arguments["out"])):
+            refuse_out(self.name, wrt[0] if wrt else "out")
+        views, exchange = self._exchanged(arguments | read, spec.updates.values())
+        if read := read | exchange.as_own_tensors(wrt[0]):
+            return self(**given | read)
+        call = resolve(spec, (), views)
+        with host_memory(self.name):
+            kind = UpdatingRecorder if spec.updates else Recorder
+            recorder = kind(spec, cheapest_saving(call, views, wrt), given, op_of)
+            if form is not None:
+                self._remember(form, recorder, call, names, self._veto(call))
+            return self.pack(recorder.run([given[name] for name in recorder.names]))
+
+    def _veto(self, call: Call) -> Veto:
+        dtypes = {name: dtype for name, dtype in call.program.inputs.items() if name not in call.constants}
+        return interception_test(any(casts(self.spec, dtypes, low) for low in (BFLOAT16, FLOAT16)))
 
     def source(self, /, *args: Any, **keywords: Any) -> CudaSource:
         """The CUDA that this call would run. For arrays on the CPU and meta tensors, what an H100 would."""
@@ -143,9 +173,9 @@ class Op(Caller):
     def as_torch(self, backward: Callable[..., Any] | None = None) -> Any:
         """A PyTorch custom op, which `torch.compile` can trace.
 
-        `backward` is a function or another op. It gets, by name, whichever it asks for of this op's
-        arguments, its outputs, and `grad_NAME` for each output. It gives the inputs' gradients in order,
-        or as fields named `grad_NAME`.
+        Its gradient is derived, unless `backward` is a function or another op. That gets, by name, whichever
+        it asks for of this op's arguments, its outputs, and `grad_NAME` for each output. It gives the inputs'
+        gradients in order, or as fields named `grad_NAME`.
         """
         from kgen.api.torch_calls import custom_op
 

@@ -17,12 +17,13 @@ from torch.fx.experimental import symbolic_shapes
 
 from kgen.api.autocast import casts
 from kgen.api.caller import Caller, specs
-from kgen.api.torch_ops import Backward, Passing, names_of, register
+from kgen.api.torch_gradients import differentiable
+from kgen.api.torch_ops import Backward, Passing, names_of
 from kgen.call import free_type, signature
 from kgen.dtypes import named
 from kgen.errors import CallError
 from kgen.runtime.exchange import python_value, refuse_gradient, refuse_update
-from kgen.runtime.tensors import interception_test, may_have_tangent, needs_gradient
+from kgen.runtime.tensors import interception_test, is_old_batch, needs_gradient, refuse_tangents
 
 _any_autocast = torch._C._is_any_autocast_enabled
 constant = torch.compiler.assume_constant_result
@@ -50,7 +51,7 @@ class TorchOp(torch.library.CustomOpDef):  # type: ignore[misc]
             return self._opoverload(*args, **keywords)
         values = _by_name(self.names, args, keywords)
         if values is not None:
-            _refuse_tangents(self.label, values.values())
+            refuse_tangents(self.label, values.values())
             values = _autocast(self.key, values)
             if usual and self._takes(values):
                 self.direct.add(form)
@@ -85,7 +86,7 @@ def _sibling(key: str, backward_key: str, passing: Passing) -> Any:
         backward = Backward(custom_op(given.key, None), signature(given.spec), given.spec)
     elif given:
         backward = Backward.of_function(given)
-    return register(TorchOp, specs[key], backward, passing)
+    return differentiable(TorchOp, specs[key], backward, passing).custom
 
 
 def plain_call(op: Caller, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Any:
@@ -94,9 +95,13 @@ def plain_call(op: Caller, args: tuple[Any, ...], keywords: Mapping[str, Any]) -
     values = _by_name(_names(op.key), args, {name: v for name, v in keywords.items() if name != "out"})
     result = None
     if values is not None:
-        _refuse_tangents(op.name, [*values.values(), out])
+        refuse_tangents(op.name, [*values.values(), out])
         cast = _autocast(op.key, values) if out is None else values
-        if is_dynamo_compiling() or interception_test(autocast=False)():
+        if (
+            is_dynamo_compiling()
+            or interception_test(autocast=False)()
+            or any(map(is_old_batch, values.values()))
+        ):
             result = _followed(op, cast, out)
         elif cast is not values:
             result = op(**cast)
@@ -115,9 +120,8 @@ def _call_that_cannot_be_traced(op: Caller, args: tuple[Any, ...], keywords: Map
 def _followed(op: Caller, values: Mapping[str, Any], out: Any) -> Any:
     """A plain call as a custom op, which PyTorch can follow."""
     outs = [] if out is None else list(out) if isinstance(out, (list, tuple)) else [out]
-    for value in (*values.values(), *outs):
-        if isinstance(value, torch.Tensor) and needs_gradient(value):
-            return None
+    if outs and _is_tracked([*values.values(), *outs]):
+        return None
     # An `out` that does not fit must be refused before any input is updated.
     result = None if outs and any(_updated(op.key)) else _dispatched(op.key, "", op.name, values)
     if result is None:
@@ -128,6 +132,10 @@ def _followed(op: Caller, values: Mapping[str, Any], out: Any) -> Any:
     if len(outs) != len(outputs) or not all(map(_can_take, outs, outputs)):
         return None
     return op.pack([new if old is None else old.copy_(new) for old, new in zip(outs, outputs)])  # noqa: B905
+
+
+def _is_tracked(values: Iterable[Any]) -> bool:
+    return any([isinstance(value, torch.Tensor) and needs_gradient(value) for value in values])  # noqa: C419
 
 
 def _can_take(out: Any, output: Any) -> bool:
@@ -151,19 +159,6 @@ def _by_name(names: Sequence[str], args: tuple[Any, ...], keywords: Mapping[str,
 @constant  # type: ignore[untyped-decorator]
 def _names(key: str) -> tuple[str, ...]:
     return names_of(specs[key])
-
-
-def _refuse_tangents(op: str, values: Iterable[Any]) -> None:
-    if forward_ad._current_level < 0:
-        return
-    for value in values:
-        if isinstance(value, (list, tuple)):
-            _refuse_tangents(op, value)
-        elif isinstance(value, torch.Tensor) and may_have_tangent(value):
-            raise CallError(
-                f"{op}: kgen has no forward-mode derivatives, as `jvp` and `jacfwd` need, so a tangent "
-                "would be dropped. Use reverse mode, or `.detach()`."
-            )
 
 
 def _autocast(key: str, values: dict[str, Any]) -> dict[str, Any]:
@@ -226,7 +221,8 @@ def _dispatched(key: str, backward_key: str, op: str, values: Mapping[str, Any])
             return None
         if source:
             refuse_update(op, source, values[source])
-            is_tracked = any([isinstance(v, torch.Tensor) and needs_gradient(v) for v in values.values()])  # noqa: C419
+            # `vmap` hides whether the tensors under it need gradients.
+            is_tracked = _is_tracked(values.values()) or torch._C._are_functorch_transforms_active()
     name, changes = _route(key, backward_key, _kinds(values), is_tracked)
     if not name:
         return None
@@ -248,9 +244,18 @@ def _dispatched(key: str, backward_key: str, op: str, values: Mapping[str, Any])
 def _updating(custom: Any, values: dict[str, Any], updated: tuple[str, ...], is_tracked: bool) -> Any:
     """Every output. Autograd follows an update as new values, which are then copied into the input.
 
-    The backward may need the old values, so it is given copies of them.
+    The backward may need the old values, so it is given copies of them, and of other views of them.
     """
-    old = {name: value.clone() for name, value in values.items() if name in updated} if is_tracked else {}
+    old = {}
+    if is_tracked:
+        bases = {
+            name: v if v._base is None else v._base
+            for name, v in values.items()
+            if isinstance(v, torch.Tensor)
+        }
+        for name, base in bases.items():
+            if any([base is bases[source] for source in updated if source]):  # noqa: C419
+                old[name] = values[name].clone()
     result = custom(**{**values, **old})
     new = [] if result is None else [result] if isinstance(result, torch.Tensor) else list(result)
     outputs = [

@@ -1,19 +1,20 @@
-"""A spec as a PyTorch custom op: a name, a schema, a kernel and a backward."""
+"""A spec as a PyTorch custom op: a name, a schema and a kernel."""
 
 import hashlib
-import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache, partial
+from inspect import Parameter, Signature
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from kgen.api.caller import Caller
 from kgen.api.torch_shapes import fake_outputs
-from kgen.call import bound_arguments, signature
+from kgen.call import signature
 from kgen.emit.names import identifier
 from kgen.errors import Error
 from kgen.lang.parse import listed
@@ -38,13 +39,13 @@ class Passing:
 @dataclass(frozen=True)
 class Backward:
     function: Callable[..., Any]
-    signature: inspect.Signature
+    signature: Signature
     # If it is an op.
     spec: Spec | None = None
 
     @classmethod
     def of_function(cls, function: Callable[..., Any]) -> "Backward":
-        return cls(function, inspect.signature(function))
+        return cls(function, Signature.from_callable(function))
 
 
 @lru_cache(maxsize=1024)
@@ -52,41 +53,65 @@ def names_of(spec: Spec) -> tuple[str, ...]:
     return tuple(name for name in signature(spec).parameters if name != "out")
 
 
-def register(kind: type, spec: Spec, backward: Backward | None, passing: Passing) -> Any:
-    """A new custom op, of a subclass of PyTorch's `CustomOpDef`."""
-    spec = replace(spec, updates={}) if passing.is_pure else spec
-    names, caller = names_of(spec), Caller(spec)
-    read_inputs = passing.in_tensors & spec.inputs.keys()
+class Operator:
+    """Registers a new custom op, of a subclass of PyTorch's `CustomOpDef`."""
 
-    def given(args: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    def __init__(self, kind: type, spec: Spec, backward: Backward | None, passing: Passing) -> None:
+        self.spec = spec = replace(spec, updates={}) if passing.is_pure else spec
+        self.passing, self.names = passing, names_of(spec)
+        self.parameters, self.name = _parameters(spec, passing), _unique_name(spec, backward, passing)
+        self._callers: dict[Spec, Caller] = {}
+
+        def kernel(how: Callable[[Spec, dict[str, Any]], list[Any]], *args: Any) -> Any:
+            return _returned(spec, how(spec, self.given(args)))
+
+        results = ", ".join(["Tensor"] * (count := len(spec.outputs) - len(spec.updates)))
+        schema = f"({self.parameters}) -> {results if count == 1 else f'({results})'}"
+        self.custom = self._register(
+            kind, self.name, schema, partial(kernel, self.run), partial(kernel, self.fake)
+        )
+
+    def companion(self, suffix: str, own: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+        """An op that takes its `own` parameters and then this one's, and gives a list."""
+        schema = f"({own}, {self.parameters}) -> Tensor[]"
+        return self._register(torch.library.CustomOpDef, f"{self.name}_{suffix}", schema, run, fake)
+
+    def _register(
+        self, kind: type, name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]
+    ) -> Any:
+        # A CUDA graph would replay the numbers that were read while it was captured.
+        unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
+        options = {"tags": [unsafe]} if self.passing.in_tensors and unsafe is not None else {}
+        custom = kind("kgen", name, schema, run, **options)
+        custom.register_kernel(None)(lambda *args: run(*args))
+        custom.register_fake(fake)
+        return custom
+
+    def call(self, values: Mapping[str, Any]) -> list[Any]:
+        """Through PyTorch's dispatcher."""
+        return [*listed(self.custom._opoverload(**values))]
+
+    def given(self, args: Sequence[Any]) -> dict[str, Any]:
         """By name. PyTorch passes None for what was left out, but for `axis` that means all dimensions."""
-        values = dict(zip(names, args, strict=False), **keywords)
-        for name in passing.in_text:
+        values = dict(zip(self.names, args, strict=False))
+        for name in self.passing.in_text:
             values[name] = json.loads(values[name])
         return {name: value for name, value in values.items() if value is not None or name == "axis"}
 
-    def forward(*args: Any, **keywords: Any) -> Any:
-        values, tracking = given(args, keywords), torch.is_grad_enabled()
-        for name in read_inputs:
+    def run(self, spec: Spec, values: dict[str, Any]) -> list[Any]:
+        """Its own spec, or one that is derived from that."""
+        caller = self._callers.get(spec) or self._callers.setdefault(spec, Caller(spec))
+        for name in self.passing.in_tensors & spec.inputs.keys():
             values[name] = python_value(spec.name, name, values[name])
+        tracking = torch.is_grad_enabled()
         torch._C._set_grad_enabled(False)  # `no_grad` takes a tenth of a small call.
         try:
-            return _returned(spec, caller.unpack(caller(**values)))
+            return caller.unpack(caller(**values))
         finally:
             torch._C._set_grad_enabled(tracking)
 
-    def fake(*args: Any, **keywords: Any) -> Any:
-        return _returned(spec, fake_outputs(spec, given(args, keywords), passing.in_tensors))
-
-    # A CUDA graph would replay the numbers that were read while it was captured.
-    unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
-    options = {"tags": [unsafe]} if passing.in_tensors and unsafe is not None else {}
-    custom = kind("kgen", _unique_name(spec, backward, passing), _schema(spec, passing), forward, **options)
-    custom.register_kernel(None)(forward)
-    custom.register_fake(fake)
-    if backward and not spec.updates:
-        _register_backward(custom, spec, given, backward)
-    return custom
+    def fake(self, spec: Spec, values: dict[str, Any]) -> list[Any]:
+        return fake_outputs(spec, values, self.passing.in_tensors)
 
 
 def _returned(spec: Spec, outputs: list[Any]) -> Any:
@@ -94,6 +119,13 @@ def _returned(spec: Spec, outputs: list[Any]) -> Any:
     if spec.updates:
         outputs = [new for name, new in zip(spec.outputs, outputs, strict=True) if name not in spec.updates]
     return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
+
+
+@cache
+def _compiler_digest() -> str:
+    """A compiled graph rests on what kgen chose to keep for the backward pass."""
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 def _unique_name(spec: Spec, backward: Backward | None, passing: Passing) -> str:
@@ -104,76 +136,35 @@ def _unique_name(spec: Spec, backward: Backward | None, passing: Passing) -> str
         if backward and backward.spec
         else code and (code.co_code, code.co_names, code.co_consts)
     )
-    whole = repr((spec.keys, [*spec.updates], behind, sorted(passing.in_tensors), sorted(passing.in_text)))
+    ways = [sorted(passing.in_tensors), sorted(passing.in_text)]
+    whole = repr((_compiler_digest(), spec.keys, [*spec.inputs, *spec.outputs, *spec.updates], behind, ways))
     stem = f"{identifier(spec.name)}_{hashlib.sha256(whole.encode()).hexdigest()[:8]}"
     name = next(name for n in count() if (name := stem + f"_{n}" * (n > 0)) not in _registered)
     _registered.add(name)
     return name
 
 
-def _schema(spec: Spec, passing: Passing) -> str:
+def _parameters(spec: Spec, passing: Passing) -> str:
     if not spec.inputs or not all(name.isascii() for name in names_of(spec)):
         raise Error(f"{spec.name}: a PyTorch op needs an input, and ASCII names for its arguments.")
-    optional, parameters = False, []
-    for place, (name, tensor) in enumerate(spec.inputs.items()):
-        optional |= tensor.optional
+    declared, parameters = signature(spec).parameters, {}
+    for place, name in enumerate(spec.inputs):
         kind = "str" if name in passing.in_text else "Tensor"
         kind += f"(a{place}!)" * (name in spec.updates.values())
-        parameters.append(f"{kind}? {name}=None" if optional else f"{kind} {name}")
+        is_plain = declared[name].default is Parameter.empty and declared[name].kind != Parameter.KEYWORD_ONLY
+        parameters[name] = f"{kind} {name}" if is_plain else f"{kind}? {name}=None"
     for name, param in spec.params.items():
         items = listed(param.default)
         kind = "SymInt" if type(items[0]) is int else type(items[0]).__name__
         kind += f"[{len(items)}]" * isinstance(param.default, tuple)
-        parameters.append(f"{'Tensor' if name in passing.in_tensors else kind}? {name}=None")
-    parameters += [f"ScalarType? {name}=None" for name in spec.free_types]
+        parameters[name] = f"{'Tensor' if name in passing.in_tensors else kind}? {name}=None"
+    parameters |= {name: f"ScalarType? {name}=None" for name in spec.free_types}
     if spec.axis:
         # `int[1]` also takes a bare integer, but an optional one cannot have a list as its default.
         axes = spec.axis.default
         single = axes is None or len(axes) == 1
-        parameters.append(f"int[1]? axis={axes and axes[0]}" if single else f"int[1] axis={list(axes or ())}")
-    parameters += ["bool? keepdims=None"] * spec.takes_keepdims
-    results = ", ".join(["Tensor"] * (count := len(spec.outputs) - len(spec.updates)))
-    return f"({', '.join(parameters)}) -> {results if count == 1 else f'({results})'}"
-
-
-def _register_backward(
-    custom: Any, spec: Spec, given: Callable[..., dict[str, Any]], backward: Backward
-) -> None:
-    names, parameters = names_of(spec), backward.signature.parameters
-    known = [*names, *spec.outputs, *(f"grad_{name}" for name in spec.outputs)]
-    wanted = [name for name in parameters if name in known]
-    for name, parameter in parameters.items():
-        if name not in known and parameter.default is parameter.empty:
-            raise Error(
-                f"{spec.name}: the backward takes `{name}`, but it can be given only {', '.join(known)}."
-            )
-    fields = list(backward.spec.outputs) if backward.spec else []
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        values = bound_arguments(spec, (), given(inputs, {}))
-        values |= dict(zip(spec.outputs, listed(output), strict=True))
-        ctx.saved = [name for name in wanted if isinstance(values.get(name), torch.Tensor)]
-        ctx.others = {name: values[name] for name in wanted if name in values and name not in ctx.saved}
-        ctx.save_for_backward(*(values[name] for name in ctx.saved))
-
-    def differentiate(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        values = ctx.others | dict(zip(ctx.saved, ctx.saved_tensors, strict=True))
-        values |= {f"grad_{name}": grad for name, grad in zip(spec.outputs, grads, strict=True)}
-        result = backward.function(**{name: values[name] for name in wanted})
-        labels = [field.removeprefix("grad_") for field in getattr(result, "_fields", fields)]
-        by_name = dict(
-            zip(
-                labels if labels and set(labels) <= set(spec.inputs) else spec.inputs,
-                listed(result),
-                strict=False,
-            )
+        parameters["axis"] = (
+            f"int[1]? axis={axes and axes[0]}" if single else f"int[1] axis={list(axes or ())}"
         )
-        needed = dict(zip(names, ctx.needs_input_grad, strict=False))
-        for name in spec.inputs:
-            if needed.get(name) and name not in by_name:
-                raise Error(f"{spec.name}: `{name}` needs a gradient, and the backward gives none for it.")
-        return tuple(
-            by_name[name] if name in spec.inputs and needs else None for name, needs in needed.items()
-        )
-
-    custom.register_autograd(differentiate, setup_context=save)
+    parameters.setdefault("keepdims", "bool? keepdims=None")
+    return ", ".join(parameters[name] for name in names_of(spec))

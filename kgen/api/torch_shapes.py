@@ -53,23 +53,44 @@ def _sizes_without(program: BoundSpec, unread: Collection[str]) -> dict[str, Nod
     return known | dict.fromkeys(sharing & unknown, constant(1))
 
 
-def fake_outputs(spec: Spec, arguments: Mapping[str, Any], unread: Collection[str]) -> list[Any]:
-    """`unread` names the arguments that are tensors of numbers, which nobody knows until the call runs."""
-    tensors = {n: v for n, v in arguments.items() if n not in unread and isinstance(v, torch.Tensor)}
+def example_arguments(spec: Spec, arguments: Mapping[str, Any], unread: Collection[str]) -> dict[str, Any]:
+    """A call of phantoms, with a number for each symbol.
+
+    `unread` names the arguments that are tensors of numbers, which nobody knows until the call runs.
+    """
     examples = {name: _each(_example, value) for name, value in arguments.items() if name not in unread}
-    for name, tensor in tensors.items():
+    for name, tensor in _arrays(arguments, unread).items():
         if not (dtype := named(tensor.dtype)):
             raise CallError(f"{spec.name}: `{name}` has the dtype {tensor.dtype}, which kgen does not take.")
         examples[name] = phantom(dtype.numpy, _each(_example, tensor.shape))
-    for name in spec.inputs.keys() & unread:
-        zero = (
-            0.0
-            if arguments[name].is_floating_point()
-            else False
-            if arguments[name].dtype is torch.bool
-            else 0
-        )
-        examples[name] = np.full(_each(int, arguments[name].shape), zero).tolist()
+    for name in filter(unread.__contains__, spec.inputs):
+        numbers = arguments[name]
+        zero = 0.0 if numbers.is_floating_point() else False if numbers.dtype is torch.bool else 0
+        examples[name] = np.full(_each(int, numbers.shape), zero).tolist()
+    return examples
+
+
+def _arrays(arguments: Mapping[str, Any], unread: Collection[str]) -> dict[str, Any]:
+    return {name: v for name, v in arguments.items() if name not in unread and isinstance(v, torch.Tensor)}
+
+
+def _gradient(
+    spec: Spec, output: str, name: str, tensors: Mapping[str, Any], examples: Mapping[str, Any]
+) -> Any:
+    """It is like its input, or None if that is no float."""
+    if name in tensors:
+        return tensors[name].new_empty(tensors[name].shape) if tensors[name].is_floating_point() else None
+    if examples.get(name) is None:
+        return None
+    found = bind_call(spec, bound_arguments(spec, (), examples)).program.outputs.get(output)
+    like = next(iter(tensors.values()))
+    return found and like.new_empty(np.shape(examples[name]), dtype=getattr(torch, found.dtype.name))
+
+
+def fake_outputs(spec: Spec, arguments: Mapping[str, Any], unread: Collection[str]) -> list[Any]:
+    tensors, examples = _arrays(arguments, unread), example_arguments(spec, arguments, unread)
+    if spec.origin and spec.origin.wanted:
+        return [_gradient(spec, *names, tensors, examples) for names in spec.origin.wanted.items()]
     binding = bind_call(spec, bound_arguments(spec, (), examples))
     program = binding.program
     if unread:
@@ -77,10 +98,13 @@ def fake_outputs(spec: Spec, arguments: Mapping[str, Any], unread: Collection[st
     else:
         shapes = resolve(spec, (), examples).shapes
     real = {name: shapes.grouped(name, dims) for name, dims in shapes.dims.items()}
+    # A forward pass that keeps values has names of its own for the parts of `...`.
+    namings = [shapes, resolve(spec.written, (), examples).shapes] if spec.origin else [shapes]
     given = {
         dims: length
+        for naming in namings
         for name, tensor in tensors.items()
-        for dims, length in zip(real[name], tensor.shape, strict=True)
+        for dims, length in zip(naming.grouped(name, naming.dims[name]), tensor.shape, strict=True)
         if dims[0] and not (spec.inputs[name].optional and dims[0][0] in program.sizes)
     }
 

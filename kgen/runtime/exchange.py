@@ -7,7 +7,7 @@ NumPy arrays, CuPy arrays and tensors on a GPU are taken as they are. The rest c
 import operator
 import sys
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -97,6 +97,24 @@ class Exchange:
             and all(layout.is_addressable for view in self.views.values() if (layout := layout_of(view)))
         )
 
+    def as_own_tensors(self, tracked: str) -> dict[str, Any]:
+        """Copies of the arrays that are no tensors, since autograd cannot tell if those change."""
+        copies = {}
+        for name, array in self.arrays.items():
+            if is_tensor(array):
+                continue
+            if name in self.written or array is self.first:
+                role = "is updated" if name in self.written else "decides what the results are"
+                raise self._refused(
+                    name, f"{role}, so it must be a tensor where `{tracked}` needs a gradient"
+                )
+            view = self.views[name]
+            if isinstance(view, np.ndarray):
+                copies[name] = numpy_as_tensor(view.astype(view.dtype.newbyteorder("="), order="C"))
+            elif is_tensor(view):
+                copies[name] = view.clone()
+        return copies
+
     def _view(self, name: str, array: Any) -> Any:
         if isinstance(array, np.ndarray):
             if hasattr(type(array), "mask"):
@@ -118,10 +136,8 @@ class Exchange:
     def _plain_tensor(self, name: str, tensor: Any) -> Any:
         if name in self.updated:
             refuse_update(self.op, name, tensor)
-        if needs_gradient(tensor):
-            raise self._refused(
-                name, "needs a gradient, which a plain call would drop. Use `as_torch()`, or `.detach()`"
-            )
+        elif name in self.written and needs_gradient(tensor):
+            refuse_out(self.op, name)
         if problem := why_unreadable(tensor):
             raise self._refused(name, problem)
         if tensor.is_neg() and name in self.written:
@@ -219,6 +235,13 @@ def refuse_update(op: str, name: str, tensor: Any) -> None:
     torch = sys.modules["torch"]
     if not torch.compiler.is_compiling() and tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise CallError(f"{op}: `{name}` was made in inference mode, so it can be updated only there.")
+
+
+def refuse_out(op: str, name: str) -> NoReturn:
+    raise CallError(
+        f"{op}: `{name}` needs a gradient, which a call with `out=` cannot give. Leave `out=` out, or call "
+        "this under `torch.no_grad()`."
+    )
 
 
 def refuse_gradient(op: str, name: str, tensor: Any) -> None:

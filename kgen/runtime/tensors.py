@@ -1,11 +1,13 @@
 """What PyTorch can hide behind a tensor, or around a call, that a kernel given a pointer would miss."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
 from kgen.dtypes import named
+from kgen.errors import CallError
+from kgen.runtime.arrays import is_tensor
 
 
 def why_unreadable(tensor: Any) -> str | None:
@@ -39,12 +41,27 @@ def needs_gradient(tensor: Any) -> bool:
     return tensor.requires_grad and sys.modules["torch"].is_grad_enabled()  # type: ignore[no-any-return]
 
 
-def may_have_tangent(tensor: Any) -> bool:
-    """In forward-mode differentiation. A transform such as `vmap` hides those of the tensors under it."""
-    forward_ad = sys.modules["torch"].autograd.forward_ad
-    return forward_ad._current_level >= 0 and (
-        _is_transformed(tensor) or forward_ad.unpack_dual(tensor).tangent is not None
-    )
+def is_old_batch(value: Any) -> bool:
+    """Of the `vmap` that `is_grads_batched=` and `vectorize=` use, which is no transform."""
+    return is_tensor(value) and sys.modules["torch"]._C._functorch.is_legacy_batchedtensor(value)
+
+
+def refuse_tangents(op: str, values: Iterable[Any]) -> None:
+    """Of forward mode. A transform such as `vmap` hides those of the tensors under it."""
+    torch = sys.modules["torch"]
+    forward_ad = torch.autograd.forward_ad
+    if forward_ad._current_level < 0:
+        return
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            refuse_tangents(op, value)
+        elif isinstance(value, torch.Tensor) and (
+            _is_transformed(value) or forward_ad.unpack_dual(value).tangent is not None
+        ):
+            raise CallError(
+                f"{op}: kgen has no forward-mode derivatives, as `jvp` and `jacfwd` need, so a tangent "
+                "would be dropped. Use reverse mode, or `.detach()`."
+            )
 
 
 @cache

@@ -1,0 +1,78 @@
+"""How autograd takes a call: the spec that runs each way, and what is saved between the two."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from kgen.call import Call, resolve
+from kgen.ir.nodes import Input, Node, is_call, walk
+from kgen.keeping import split
+from kgen.lang.derived import backward_spec
+from kgen.lang.program import Variant, bind_with_stops
+from kgen.lang.spec import Spec
+
+
+@dataclass(frozen=True)
+class Saving:
+    wrt: tuple[str, ...]
+    forward: Spec
+    backward: Spec
+    # Gives what `backward` does from the same saved values, and can be differentiated in turn.
+    again: Spec
+    # The inputs whose values are not needed, and the outputs of `forward` whose values are.
+    unread: frozenset[str] = frozenset()
+    kept: tuple[str, ...] = ()
+    # The outputs that no gradient passes through.
+    inert: frozenset[str] = frozenset()
+
+
+def saving_inputs(spec: Spec, wrt: tuple[str, ...]) -> Saving:
+    """Right for any call, since all else is worked out again."""
+    backward = backward_spec(spec, wrt)
+    return Saving(wrt, spec, backward, backward)
+
+
+def cheapest_saving(call: Call, arguments: Mapping[str, Any], wrt: tuple[str, ...]) -> Saving:
+    """`call` is what the arguments resolve to."""
+    spec, pair = call.program.spec, split(call, wrt)
+    # A second derivative reaches the inputs through a saved output's history. Extra outputs have none.
+    again, reads = pair.backward, pair.reads
+    if not spec.outputs.keys() >= {*pair.kept}:
+        again = backward_spec(spec, wrt)
+        seeds = {
+            name: 1.0 for output, name in seeds_of(again).items() if call.program.dtypes[output].is_float
+        }
+        program = resolve(again, (), {**arguments, **seeds}).program
+        reads |= _inputs(walk(output.value for output in program.outputs.values()))
+    inert = frozenset() if spec.origin else _inert(spec, call.program.variant, wrt)
+    unread = frozenset(spec.inputs.keys() - reads)
+    return Saving(wrt, pair.forward, pair.backward, again, unread, pair.kept, inert)
+
+
+def seeds_of(backward: Spec) -> Mapping[str, str]:
+    """For each output of the forward spec that can have a gradient, the input that takes that."""
+    assert backward.origin
+    return backward.origin.given
+
+
+def gradients_of(backward: Spec) -> Mapping[str, str]:
+    """For each input of the forward spec that is given a gradient, the output that holds that."""
+    assert backward.origin
+    return {name: gradient for gradient, name in backward.origin.wanted.items()}
+
+
+def _inputs(nodes: Iterable[Node]) -> set[str]:
+    return {node.name for node in nodes if isinstance(node, Input)}
+
+
+@lru_cache(maxsize=1024)
+def _inert(spec: Spec, variant: Variant, wrt: Collection[str]) -> frozenset[str]:
+    def blocks(node: Node) -> bool:
+        return not node.dtype.is_float or is_call(node, "stop_gradient")
+
+    return frozenset(
+        name
+        for name, output in bind_with_stops(spec, variant).outputs.items()
+        if not output.dtype.is_float or _inputs(walk([output.value], blocks)).isdisjoint(wrt)
+    )

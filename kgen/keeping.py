@@ -6,7 +6,7 @@
 Together those values take no more memory than the inputs and the outputs do.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,9 +19,10 @@ from kgen.ir.nodes import Apply, At, Cast, Input, Node, Put, Reduce, RowOp, Scan
 from kgen.ir.products import has_matrix_product
 from kgen.ir.program import Output
 from kgen.ir.reductions import BUILTINS
+from kgen.ir.stops import plain_forms, without_stops
 from kgen.lang.derived import backward_spec, sharing_specs
 from kgen.lang.derived_shapes import derived_call
-from kgen.lang.program import BoundSpec, bind
+from kgen.lang.program import BoundSpec, bind, bind_with_stops
 from kgen.lang.spec import Kept, Spec
 from kgen.passes.costs import Costs, instructions
 from kgen.target import Target
@@ -45,12 +46,18 @@ def split(call: Call, wrt: Iterable[str], target: Target | None = None) -> Split
     given = {plain.origin.given[name]: call.shapes.of(name) for name in floats}
     gradient, shapes = derived_call(plain, source, call.shapes, call.scalars.params, given)
     costs = Costs(shapes, replace(call.scalars, sizes=shapes.sizes), target or Target())
-    forward = gradient.variant.geometries[-1].broadcasts.applied(source)
+    marked = gradient.variant.geometries[-1].broadcasts.applied(bind_with_stops(source.spec, source.variant))
+    forward = without_stops(marked)
     # The results of a gradient may have the names of its own gradient's.
-    kept = () if source.spec.origin else tuple(_Keeper(forward, gradient, costs).chosen())
+    kept = () if source.spec.origin else tuple(_Keeper(forward, gradient, costs, _twice(marked)).chosen())
     specs = sharing_specs(plain, kept) if kept else (source.spec, plain)
     read = (node.name for node in bind(specs[1], gradient.variant).nodes if isinstance(node, Input))
     return Split(*specs, tuple(own.name for own in kept), frozenset(read) & frozenset(source.inputs))
+
+
+def _twice(marked: BoundSpec) -> set[Node]:
+    """The values that are written with a `stop_gradient` inside and without. One array cannot be both."""
+    return {node for node, count in Counter(plain_forms(marked).values()).items() if count > 1}
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,7 @@ class _Keeper:
     forward: BoundSpec
     gradient: BoundSpec
     costs: Costs
+    barred: set[Node]
 
     @cached_property
     def _users(self) -> dict[Node, list[Node]]:
@@ -71,7 +79,10 @@ class _Keeper:
         forward, costs = self.forward, self.costs
         room = sum(costs.size(forward.declared[name]) * dtype.size for name, dtype in forward.inputs.items())
         room += sum(costs.size(output.axes) * output.dtype.size for output in forward.outputs.values())
-        known, needed = {*forward.nodes}, {output.value for output in self.gradient.outputs.values()}
+        known, needed = (
+            {*forward.nodes} - self.barred,
+            {output.value for output in self.gradient.outputs.values()},
+        )
         taken = {
             *self.gradient.dtypes,
             *self.gradient.spec.inputs,

@@ -98,6 +98,8 @@ class Target:
     scratch_share: float = 1 / 128
     # A mask bounds a loop that is longer than this, and a ragged row this short is never cut into pieces.
     ragged_points: int = 24
+    # With more ragged rows than this, each entry's own is searched for.
+    owner_points: int = 128
     # The most steps of a ragged row that a thread takes at once. A row of more batches than this is long.
     ragged_unroll: int = 8
     ragged_batches: int = 4

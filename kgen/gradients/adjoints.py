@@ -66,6 +66,8 @@ class Adjoint:
             return self.negated() if factor.value < 0 else self
         if how == "multiply" and is_indicator(factor):
             return self.where(factor.children[0], soft=True)
+        if how == "multiply" and any(map(is_indicator, operands_of(factor, "multiply"))):
+            return self.times(factor.children[0]).times(factor.children[1])
         if (
             how == "multiply"
             and isinstance(factor, Const)
@@ -155,7 +157,7 @@ class Adjoint:
         if repeats := [axis for axis in over if axis not in varying]:
             result = result.times(cast(count_of(repeats), self.dtype))
         if hard := [test for test in tests if test not in self.soft]:
-            is_used = Reduce(BOOL, "any", (all_of(hard),), tuple(a for a in over if a in axes_of(hard)))
+            is_used = Reduce(BOOL, "any", (TRUE,), tuple(a for a in over if a in axes_of(hard)), all_of(hard))
             result = replace(result.where(is_used), implied=frozenset([is_used]))
         for how, node in outside:
             result = result.times(node, how)

@@ -7,6 +7,7 @@ Which axis to solve for, and whether that can be done, depends on a call's lengt
 solved stays as a test that an index equals its axis, which the compiler makes a scatter.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -20,6 +21,7 @@ from kgen.ir.ranges import within
 from kgen.ir.scalars import Scalars
 
 _EXACT = (-(2**60), 2**60)
+_MOST_WASTE = 8
 # The element that each padding mode reads for the index `u`, along an axis of length `n`.
 _PADDED = {
     "edge": "minimum(maximum(u, 0), n - 1)",
@@ -38,6 +40,8 @@ class Readers:
     tests: tuple[Node, ...] = ()
     # For each place that may lie outside its axis, the test that it does not.
     edges: tuple[tuple[str, Node], ...] = ()
+    # A summed axis that stands for the remainder of a `//`, and the test that this remainder is 0.
+    remainders: tuple[tuple[str, Node], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ class _Solver:
     equations: list[tuple[Node, Node]] = field(default_factory=list)
     tests: list[Node] = field(default_factory=list)
     folds: list[tuple[Readers, ...]] = field(default_factory=list)
+    remainders: dict[str, Node] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         at = self.at
@@ -86,11 +91,12 @@ class _Solver:
         for axis in self.sources:
             self.unknown.append(self.axes.twin(axis, self.unknown) if axis in at.along else axis)
             self.places[axis] = Index(INT64, self.unknown[-1])
+        self.twins = {axis: place for axis, place in self.places.items() if axis in at.along}
         self.targets: list[Node] = [Index(INT64, axis) for axis in at.along]
         self.equations = [(self._renamed(padded_index(at, own)), Index(INT64, own)) for own in at.along]
 
     def _renamed(self, index: Node) -> Node:
-        return moved([index], {a: self.places[a] for a in self.sources if a in self.at.along})[index]
+        return moved([index], self.twins)[index]
 
     def _new(self, axis: str, role: str, length: Node) -> str:
         taken = {*self.places, *self.unknown, *axes_of(self.targets)}
@@ -168,12 +174,12 @@ class _Solver:
 
         def readers(place: str, test: str | None = None, run: str | None = None) -> Readers:
             given = names | ({"t": Index(INT64, run)} if run else {})
-            index = self.algebra.spelt(self.algebra.linear(formula(place, INT64, **given)))
+            index = formula(place if before is not ZERO else place.removeprefix("before + "), INT64, **given)
             tests = (formula(test, INT64, **given),) if test else ()
             edges = tuple((padded, edge) for edge in self._inside(padded, index))
             return Readers(((padded, index),), (run,) if run else (), tests, edges)
 
-        yield readers("h + before")
+        yield readers("before + h")
         if before is not ZERO:
             if mode == "edge":
                 yield readers("t", "h == 0", self._new(axis, "before", before))
@@ -226,9 +232,19 @@ class _Solver:
             if isinstance(term, Index) and (is_exact or abs(algebra.value(factor)) == 1)
             if all(other is term or term.axis not in other.axes for other in rest.terms)
         ]
+        # Each element would ask all the other readers whether they read it. Beside a window's taps, as in
+        # `corner + r`, that may be far more work than a scatter.
+        if not all(isinstance(term, Index) or self._is_short(term) for term in rest.terms):
+            alone = [axis for axis in alone if self._size(axis) * _MOST_WASTE >= self._span(goal)]
         return max(
             alone, key=lambda axis: (is_exact and self._is_digit(axis, rest), self._size(axis)), default=None
         )
+
+    def _span(self, goal: Linear) -> int:
+        return math.prod(self._size(axis) for axis in axes_of(goal.terms) & axes_of(self.targets))
+
+    def _is_short(self, term: Node) -> bool:
+        return math.prod(map(self._size, term.axes.intersection(self.unknown))) <= _MOST_WASTE
 
     def _is_digit(self, axis: str, rest: Linear) -> bool:
         others = dict(rest.terms)
@@ -267,7 +283,13 @@ class _Solver:
             return False
         by, dividend = division.divisor, algebra.linear(division.dividend)
         if not division.is_remainder:
-            self.equations[position] = minus(division.dividend, self._run(axis, by)), times(wanted, by)
+            run = self._run(axis, by)
+            self.equations[position] = minus(division.dividend, run), times(wanted, by)
+            for own in (index for index in self.at.indices if self._renamed(index) is term):
+                if written := division_of(own):
+                    self.remainders[self.unknown[-1]] = formula(
+                        "u % by == 0", INT64, u=written.dividend, by=by
+                    )
             return True
         unknown = Linear({t: f for t, f in dividend.terms.items() if not t.axes.isdisjoint(self.unknown)})
         units = Linear({t: f for t, f in unknown.terms.items() if abs(algebra.value(f)) == 1})
@@ -317,5 +339,6 @@ class _Solver:
             self.axes.in_order(self.unknown),
             (*tests, *(edge for axis, edge in edges if axis not in self.sources)),
             tuple(item for item in edges if item[0] in self.sources),
+            tuple(item for item in self.remainders.items() if item[0] in self.unknown),
         )
         return Inverse(tuple(self.targets), readers, tuple(self.folds))

@@ -24,11 +24,27 @@ def through_at(at: At, adjoint: Adjoint, inverse: Inverse) -> Iterator[Share]:
             return node.value if is_alike and node.value.axes - {*at.along} <= at.value.axes else None
         return None
 
-    is_scatter = inverse.readers.summed and not inverse.readers.places
-    adjoint = _gathered(adjoint, inverse.readers, (lambda _: None) if is_scatter else known)
+    readers = inverse.readers
+    for run, is_whole in readers.remainders:
+        if is_whole in adjoint.tests:
+            adjoint, readers = adjoint.only({*adjoint.tests} - {is_whole}), _at_start_of(run, readers)
+    is_scatter = readers.summed and not readers.places
+    adjoint = _gathered(adjoint, readers, (lambda _: None) if is_scatter else known)
     for kinds in inverse.folds:
         adjoint = added([_gathered(adjoint, readers, lambda _: None) for readers in kinds])
     yield at.value, adjoint, at.value.axes.union(at.along)
+
+
+def _at_start_of(run: str, readers: Readers) -> Readers:
+    def new(node: Node) -> Node:
+        return moved([node], {run: ZERO})[node]
+
+    places, edges = (
+        tuple((axis, new(node)) for axis, node in own) for own in (readers.places, readers.edges)
+    )
+    return Readers(
+        places, tuple(axis for axis in readers.summed if axis != run), tuple(map(new, readers.tests)), edges
+    )
 
 
 def _is_inside(along: Sequence[str], indices: Sequence[Node]) -> Node:

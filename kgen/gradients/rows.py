@@ -143,6 +143,10 @@ def through_ordering(node: Ordering, adjoint: Adjoint, axes: Axes) -> Iterator[S
             yield x, half.times(constant(0.5, dtype)), whole
     elif node.how == "mode":
         yield x, adjoint.where(node.where).where(apply("equal", BOOL, indices, place), soft=True), whole
+    elif node.ranks == node.over[:1] == node.over and not node.where:
+        # Sorting a permutation inverts it, and takes less memory than a scatter.
+        rank = Ordering(INT64, "argsort", (indices,), node.over, ranks=node.over)
+        yield x, adjoint_at(adjoint, {node.over[0]: rank}), whole
     else:
         twins: dict[str, Node] = {}
         for axis in (axis for axis in node.ranks if axis in node.over):

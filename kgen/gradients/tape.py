@@ -7,7 +7,21 @@ from functools import reduce
 from kgen.dtypes import INT64
 from kgen.gradients.adjoints import Adjoint
 from kgen.ir.algebra import ZERO, plus, times
-from kgen.ir.nodes import BATCH, Apply, At, Cast, Index, Node, Reduce, Size, apply, constant, rewrite, walk
+from kgen.ir.nodes import (
+    BATCH,
+    Apply,
+    At,
+    Cast,
+    Index,
+    Node,
+    Reduce,
+    Size,
+    apply,
+    constant,
+    is_call,
+    rewrite,
+    walk,
+)
 from kgen.ir.products import axes_of
 from kgen.ir.shapes import PART
 
@@ -78,6 +92,8 @@ def moved(
 
     def change(old: Node, node: Node) -> Node:
         if is_entered(old):
+            if is_call(node, "add", "subtract") and node.children[1] is ZERO:
+                return node.children[0]
             return apply(node.function.name, node.dtype, *node.args) if isinstance(node, Apply) else node
         if old.axes.isdisjoint(places):
             return old

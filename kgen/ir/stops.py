@@ -19,6 +19,12 @@ def without_stops(program: _P) -> _P:
     return plain if plain is program else replace(plain, rounded=program.rounded)
 
 
+def plain_forms(program: Program) -> dict[Node, Node]:
+    """What each of its values becomes, but for the stops themselves."""
+    new = rewrite((output.value for output in program.outputs.values()), _change)
+    return {old: node for old, node in new.items() if not is_call(old, "stop_gradient")}
+
+
 def _change(old: Node, node: Node) -> Node:
     if is_call(node, "stop_gradient"):
         return node.children[0]

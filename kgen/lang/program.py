@@ -10,7 +10,7 @@ from kgen.errors import SpecError
 from kgen.gradients.programs import Geometry, gradient_of
 from kgen.ir.nodes import BATCH, Index, Input, Node, Param, cast, constant
 from kgen.ir.program import Output, Program
-from kgen.ir.stops import without_stops
+from kgen.ir.stops import plain_forms, without_stops
 from kgen.lang.arrays import ArrayReader, Fill
 from kgen.lang.expressions import Context, Length, Meaning, Reader
 from kgen.lang.powers import NEGATIVE_EXPONENT, host_exponents, is_negative
@@ -116,8 +116,7 @@ def resolve_types(spec: Spec, bound: Mapping[str, DType]) -> dict[str, DType]:
 @lru_cache(maxsize=1024)
 def bind(spec: Spec, variant: Variant) -> BoundSpec:
     """What is planned, run and checked."""
-    program = without_stops(bind_with_stops(spec, variant))
-    return _sharing(program, spec.origin.kept) if spec.origin and spec.origin.kept else program
+    return without_stops(bind_with_stops(spec, variant))
 
 
 @lru_cache(maxsize=1024)
@@ -206,25 +205,21 @@ def _derived(spec: Spec, origin: Origin, variant: Variant) -> BoundSpec:
         }
         program, added = gradient_of(source, geometry, given, wanted)
         declared |= {gradient: forward.outputs[name].axes for name, gradient in given.items()}
-    return replace(
-        program,
-        name=spec.name,
-        spec=spec,
-        variant=variant,
-        declared=declared,
-        source=bind(origin.of, before),
-        added=added,
-    )
+    program = replace(program, name=spec.name, spec=spec, variant=variant, declared=declared, added=added)
+    program = replace(program, source=bind(origin.of, before))
+    return _sharing(program, origin.kept) if origin.kept else program
 
 
 def _sharing(program: BoundSpec, kept: Sequence[Kept]) -> BoundSpec:
     """A forward pass with these values as outputs, or a backward pass with them as inputs."""
+    forms = plain_forms(program).items()
+    values = {old: own for own in kept for old, node in forms if node is own.value}
     if not program.spec.is_backward:
-        outputs = {own.name: Output(own.dtype, own.axes, own.value) for own in kept}
+        outputs = {own.name: Output(own.dtype, own.axes, value) for value, own in values.items()}
         return replace(program, outputs={**program.outputs, **outputs})
     reads = {
-        own.value: cast(Input(own.dtype.computed, own.name, own.dtype, own.axes), own.value.dtype)
-        for own in kept
+        value: cast(Input(own.dtype.computed, own.name, own.dtype, own.axes), value.dtype)
+        for value, own in values.items()
     }
     program = replace(
         program, labels={node: label for node, label in program.labels.items() if node not in reads}

@@ -15,6 +15,7 @@ from kgen.passes.masks import gather_masks
 from kgen.passes.means import means_to_sums
 from kgen.passes.multiply_adds import fuse_multiply_adds
 from kgen.passes.online import defer_normalising
+from kgen.passes.owners import bound_by_owners
 from kgen.passes.scatter_methods import choose_scatter_methods
 from kgen.passes.scatters import find_scatters
 from kgen.passes.short_axes import unroll_short_axes
@@ -34,6 +35,7 @@ PASSES: tuple[Pass, ...] = (
     defer_normalising,
     split_large_boxes,
     unroll_short_axes,
+    bound_by_owners,
     bound_axes,
     canonical,
     fuse_multiply_adds,

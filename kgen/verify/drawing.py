@@ -43,6 +43,7 @@ TOY = {
     "threads": 64,
     "scratch_share": 1.0,
     "ragged_points": 4,
+    "owner_points": 4,
     "ragged_unroll": 2,
     "ragged_batches": 1,
     "ragged_waves": 1,

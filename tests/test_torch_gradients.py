@@ -117,6 +117,25 @@ def test_only_what_is_needed_is_saved_and_worked_out(normal, way, launches):
 
 
 @both_ways
+def test_gradients_that_are_the_same_are_not_copied(normal, way):
+    rows = dict.fromkeys("abc", "T[..., k]")
+    op = way(formula("tanh(a + b) + c", "T[..., k]", **rows, types=FLOATS))
+    for shape in (2, 3), (1, 3):
+        a, b, c, seed = (
+            normal(2, 3, **WIDE),
+            normal(*shape, **WIDE),
+            normal(*shape, **WIDE),
+            normal(2, 3, **WIDE),
+        )
+        same_gradients(op(a, b, c), (a + b).tanh() + c, [a, b, c])
+        pointers = [x.data_ptr() for x in (*grad(op(a, b, c), (a, b, c), seed), seed)]
+        assert len({*pointers}) == (2 if shape == (2, 3) else 4)
+    same_gradients(op(0.0, 0.0, a), a + 0, [a])
+    turned = way(formula("x", "T[j, i]", x="T[i, j]", types=FLOATS))
+    same_gradients(turned(square := normal(3, 3, **WIDE)), square.T, [square])
+
+
+@both_ways
 def test_the_graph_holds_no_tensor_but_those_that_it_saved(normal, way):
     x, w = normal(2, 3, requires_grad=True), normal(3)
     hidden, scaled = x * 2, w * 2
@@ -138,6 +157,7 @@ def test_outputs_that_are_unused_or_cannot_vary_have_no_gradient(normal, way):
     assert [y.requires_grad for y in (root, place, product, still)] == [True, False, True, False]
     close(grad(product.sum(), x)[0], w)  # Zeros for the root's gradient would have made it NaN.
     assert way(PAIR)(x, w.requires_grad_())[3].requires_grad
+    close(way(ops.argmax)(x), x.argmax())
 
 
 @both_ways
@@ -319,6 +339,8 @@ def test_a_tangent_on_a_gradient_is_refused(normal, way):
 def test_a_given_backward_wins_under_the_transforms_too(normal):
     x, doubled = normal(2, 3), ops.softmax.as_torch(lambda grad_y: 2 * grad_y)
     close(torch.vmap(torch.func.grad(lambda x: doubled(x).sum()))(x), torch.full_like(x, 2))
+    derived = ops.softmax.as_torch(ops.softmax.backward())
+    same_gradients(derived(x.requires_grad_(), axis=0), x.softmax(0), [x])
 
 
 @pytest.mark.parametrize(

@@ -51,8 +51,10 @@ class Derived:
         self.inert = [place for place, name in enumerate(spec.outputs) if name in saving.inert]
         self.seeds = [seeds_of(saving.backward).get(name) for name in spec.outputs]
         self.extras = [] if saving.again is saving.backward else saving.kept
-        given, order = gradients_of(saving.backward), [*saving.backward.outputs]
-        self.gradients = [order.index(given[name]) if name in given else None for name in names]
+        # Each tensor's gradient is one of the outputs' own, or one of the backward's results, which follow.
+        owners = [*spec.outputs, *gradients_of(saving.backward)]
+        sources = [saving.shared.get(name, name) for name in names]
+        self.gradients = [owners.index(name) if name in owners else None for name in sources]
 
     def save(self, ctx: Any, tensors: Sequence[Any], outputs: Sequence[Any]) -> tuple[Any, ...]:
         """Returns the op's own outputs."""
@@ -71,8 +73,8 @@ class Derived:
             for name in self.extras:
                 del values[name]
         result = self.differentiate(values, again)
-        outputs = result if isinstance(result, tuple | list) else (result,)
-        return [None if place is None else outputs[place] for place in self.gradients]
+        known = (*grads, *result) if isinstance(result, tuple | list) else (*grads, result)
+        return [None if place is None else known[place] for place in self.gradients]
 
     def is_followed(self, grads: Sequence[Any]) -> bool:
         """Whether the backward pass is being differentiated or transformed itself."""

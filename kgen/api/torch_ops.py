@@ -132,7 +132,7 @@ def _unique_name(spec: Spec, backward: Backward | None, passing: Passing) -> str
     """PyTorch's compile caches know an op by its name, so that changes with what it computes."""
     code = getattr(backward and backward.function, "__code__", None)
     behind = (
-        backward.spec.keys
+        (backward.spec.keys, [*backward.spec.outputs])
         if backward and backward.spec
         else code and (code.co_code, code.co_names, code.co_consts)
     )

@@ -44,17 +44,8 @@ class Op(Caller):
     def __reduce__(self) -> tuple[Callable[[bytes], "Op"], tuple[bytes]]:
         written = self.spec.written
         return _unpickled, (
-            pickle.dumps((dict(written.keys), written.name, written.site, self._derivations)),
+            pickle.dumps((dict(written.keys), written.name, written.site, self.spec.derivations)),
         )
-
-    @property
-    def _derivations(self) -> list[tuple[str, ...]]:
-        """The `wrt` of each `backward` that led to it."""
-        origin, found = self.spec.origin, list[tuple[str, ...]]()
-        while origin:
-            found.insert(0, tuple(origin.wanted.values()))
-            origin = origin.of.origin
-        return found
 
     def backward(self, wrt: str | Iterable[str] | None = None) -> "Op":
         """The op that gives `grad_NAME` for each float input, or for those in `wrt`.
@@ -167,7 +158,9 @@ class Op(Caller):
             ]
         schedules += [own for own in every if own not in old]
         return reduce(
-            Op.backward, self._derivations, define(written.name, **{**written.keys, "schedule": schedules})
+            Op.backward,
+            self.spec.derivations,
+            define(written.name, **{**written.keys, "schedule": schedules}),
         )
 
     def as_torch(self, backward: Callable[..., Any] | None = None) -> Any:

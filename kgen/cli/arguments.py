@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from kgen import ops
-from kgen.api.op import Op, load
-from kgen.call import resolve
+from kgen.api.op import Op, load, op_of
+from kgen.call import Call, resolve
 from kgen.cli.files import file_named, read_array
 from kgen.dtypes import DTYPES, Array
 from kgen.errors import CallError, SpecError, did_you_mean
@@ -27,8 +27,16 @@ _DESCRIPTION = re.compile(r"(\w+)\[([\d\s,]*)\]")
 _WORDS = {"true": True, "false": False, "none": None}
 
 
-def find_op(spec: str) -> Op:
-    """`spec` is a file, or the name of a stock op."""
+def find_op(spec: str, backward: int = 0, wrt: Sequence[str] | None = None) -> Op:
+    """`spec` is a file, or the name of a stock op. `wrt` is for the last of its `backward` gradients."""
+    op = _written_op(spec)
+    for _ in range(backward - 1):
+        op = op.backward()
+    names = [name.strip() for word in wrt for name in word.split(",")] if wrt else None
+    return op.backward(names) if backward or wrt else op
+
+
+def _written_op(spec: str) -> Op:
     if spec in dir(ops) and not Path(spec).is_file():
         op: Op = getattr(ops, spec)
         return op
@@ -106,8 +114,20 @@ def _described(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
 
 
 def typical_arguments(op: Op, given: dict[str, Any]) -> dict[str, Any]:
-    """Fills in the inputs of a large, dense call, if none were given."""
+    """Fills in the inputs of a large, dense call, if none were given. So too a gradient's `grad_` arrays."""
     spec = op.spec
+    if origin := spec.origin:
+        gradients = {name: given[name] for name in origin.given.values() if name in given}
+        arguments = typical_arguments(
+            op_of(origin.of), {n: v for n, v in given.items() if n not in gradients}
+        )
+        if gradients:
+            return arguments | gradients
+        call = resolve(origin.of, (), arguments)
+        floats = ((name, own.dtype) for name, own in call.program.outputs.items() if own.dtype.is_float)
+        return arguments | {
+            origin.given[n]: _described(dtype.numpy, call.shapes.of(n)) for n, dtype in floats
+        }
     if given.keys() & spec.inputs.keys():
         return given
     if spec.example:
@@ -122,7 +142,7 @@ def typical_arguments(op: Op, given: dict[str, Any]) -> dict[str, Any]:
     rank = max((len(tensor.axes) for tensor in spec.inputs.values()), default=1)
     lengths = dict.fromkeys(spec.axes, 2 ** (_TYPICAL_BITS // max(rank, 1)))
 
-    def arguments() -> dict[str, Any]:
+    def dense() -> dict[str, Any]:
         inputs = spec.inputs.items()
         return {
             n: _described(
@@ -133,7 +153,20 @@ def typical_arguments(op: Op, given: dict[str, Any]) -> dict[str, Any]:
 
     for _ in spec.sizes:
         try:
-            resolve(spec, (), arguments())
+            resolve(spec, (), dense())
         except WrongLength as error:
             lengths |= error.lengths
-    return arguments()
+    return dense()
+
+
+def check_not_idle(call: Call) -> None:
+    """Refuses a call of a gradient that would give nothing, or only zeros."""
+    spec = call.program.spec
+    if spec.origin and not call.program.outputs:
+        wanted = " or ".join(f"`{name}`" for name in spec.origin.wanted.values())
+        raise CallError(f"{spec.name}: this call passes no floats for {wanted}, so it has no gradient.")
+    if spec.origin and call.arrays.keys().isdisjoint(names := spec.origin.given.values()):
+        hint = (
+            f"Give an array or a number, as in {next(iter(names))}=1." if names else "No output is a float."
+        )
+        raise CallError(f"{spec.name}: with no gradient of an output, every result is 0. {hint}")

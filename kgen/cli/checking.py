@@ -11,7 +11,7 @@ from typing import cast
 from rich.console import Console
 from rich.progress import Progress
 
-from kgen.cli.arguments import find_op
+from kgen.api.op import Op
 from kgen.cli.endings import interrupts_held, tidy_endings
 from kgen.errors import Error, Mismatch
 from kgen.verify.check import check
@@ -27,10 +27,16 @@ Outcome = tuple[int, str]
 
 
 def _check_one(
-    spec: str, progress: Callable[[int], object], *, device: str, examples: int, seed: int
+    spec: str,
+    progress: Callable[[int], object],
+    *,
+    find: Callable[[str], Op],
+    device: str,
+    examples: int,
+    seed: int,
 ) -> Outcome:
     try:
-        report = check(find_op(spec), device=device, examples=examples, seed=seed, progress=progress)
+        report = check(find(spec), device=device, examples=examples, seed=seed, progress=progress)
     except Error as error:
         return MISMATCH if isinstance(error, Mismatch) else BAD_INPUT, str(error)
     return 0, str(report)
@@ -83,9 +89,11 @@ def _in_processes(
             worker.kill()
 
 
-def check_all(specs: Sequence[str], device: str, examples: int, seed: int, console: Console) -> int:
+def check_all(
+    specs: Sequence[str], find: Callable[[str], Op], device: str, examples: int, seed: int, console: Console
+) -> int:
     """Prints each result as it comes, and returns the exit status."""
-    status, check_one = 0, partial(_check_one, device=device, examples=examples, seed=seed)
+    status, check_one = 0, partial(_check_one, find=find, device=device, examples=examples, seed=seed)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bars:
         task = bars.add_task("Checking", total=examples * len(specs))
 

@@ -1,6 +1,7 @@
 """The commands. SPEC is a path or a stock op's name, and ARGS are NAME=VALUE words."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,10 +12,20 @@ from rich.text import Text
 
 from kgen import ops
 from kgen.cli import timing
-from kgen.cli.arguments import files_among, find_op, parse_arguments
+from kgen.cli.arguments import check_not_idle, files_among, find_op, parse_arguments
 from kgen.cli.endings import tidy_endings
 from kgen.cli.files import check_destination, write_arrays
-from kgen.cli.terminal import Arch, SpecName, Words, console, described_call, print_code, target_named
+from kgen.cli.terminal import (
+    Arch,
+    Backward,
+    SpecName,
+    Words,
+    Wrt,
+    console,
+    described_call,
+    print_code,
+    target_named,
+)
 from kgen.cli.writing import check_replaceable, create_file, is_generated_source, write_file
 from kgen.errors import Error
 from kgen.pipeline import compile_call
@@ -77,9 +88,11 @@ def gen(
     args: Words = None,
     output: Annotated[Path | None, typer.Option("-o", "--output", help="Write to this file.")] = None,
     arch: Annotated[str, typer.Option(help="The GPU to plan for.")] = "sm_90",
+    backward: Backward = 0,
+    wrt: Wrt = None,
 ) -> None:
     """Print the CUDA source of a call. Without ARGS, of a typical one."""
-    op, arguments = described_call(spec, args)
+    op, arguments = described_call(spec, args, backward, wrt)
     source = compile_call(prepared(op.resolve(**arguments)), target_named(arch)).source
     if output:
         write_file(output, source.encode(), is_generated_source)
@@ -97,12 +110,14 @@ def explain(
     ] = False,
     ptx: Annotated[bool, typer.Option("--ptx", help="Print the PTX instead.")] = False,
     sass: Annotated[bool, typer.Option("--sass", help="Print the machine code instead.")] = False,
+    backward: Backward = 0,
+    wrt: Wrt = None,
 ) -> None:
     """Show a call's kernels, why they are tiled so, and what holds them back."""
     from kgen.explain import report as explaining
     from kgen.explain.passes import explain_passes
 
-    op, arguments = described_call(spec, args)
+    op, arguments = described_call(spec, args, backward, wrt)
     call, target = prepared(op.resolve(**arguments)), target_named(arch)
     if passes:
         console().print(explain_passes(call, target))
@@ -121,17 +136,19 @@ def check(
     ] = None,
     examples: Annotated[int | None, typer.Option(min=1, help="The calls to try, for each spec.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Another seed draws other calls.")] = 0,
+    backward: Backward = 0,
+    wrt: Wrt = None,
 ) -> None:
     """Fuzz ops against NumPy. Exits with 1 if one is wrong."""
     from kgen.cli.checking import check_all
     from kgen.verify.check import EXAMPLES
     from kgen.verify.devices import find_device
 
+    find = partial(find_op, backward=backward, wrt=wrt)
     for spec in specs:
-        find_op(spec)
-    raise typer.Exit(
-        check_all(list(dict.fromkeys(specs)), find_device(device).name, examples or EXAMPLES, seed, console())
-    )
+        find(spec)
+    chosen = find_device(device).name
+    raise typer.Exit(check_all([*dict.fromkeys(specs)], find, chosen, examples or EXAMPLES, seed, console()))
 
 
 @app.command()
@@ -144,17 +161,20 @@ def run(
     device: Annotated[
         str | None, typer.Option(help="gpu, cpu or emulator. By default the GPU, or else the CPU.")
     ] = None,
+    backward: Backward = 0,
+    wrt: Wrt = None,
 ) -> None:
     """Run an op on files."""
     from kgen.verify.devices import find_device
 
-    op = find_op(spec)
-    check_destination(output, len(op.spec.outputs))
+    op = find_op(spec, backward, wrt)
+    arguments = parse_arguments(op, args or [], described=False)
+    check_not_idle(call := op.resolve(**arguments))
+    names = [*call.program.outputs]
+    check_destination(output, len(names))
     chosen = find_device(device or ("gpu" if gpu.has_gpu() else "cpu"))
-    results = dict(
-        zip(op.spec.outputs, chosen.call(op, parse_arguments(op, args or [], described=False)), strict=True)
-    )
-    write_arrays(output, results, next(iter(op.spec.outputs.values())).spelt, files_among(op, args or []))
+    results = dict(zip(names, chosen.call(op, arguments), strict=True))
+    write_arrays(output, results, op.spec.outputs[names[0]].spelt, files_among(op, args or []))
     place = "in the emulator" if chosen.name == "emulator" else f"on the {chosen.name.upper()}"
     shapes = ", ".join(f"{name}: {array.dtype}{list(array.shape)}" for name, array in results.items())
     console().print(f"Wrote {output} ({shapes}), computed {place}.")
@@ -170,11 +190,13 @@ def export(
     output: Annotated[Path, typer.Option("-o", "--output", help="The folder to write to.")],
     args: Words = None,
     arch: Arch = None,
+    backward: Backward = 0,
+    wrt: Wrt = None,
 ) -> None:
     """Write a call as NAME.cu and NAME.h, with a C launcher, which build with nvcc alone."""
     from kgen.tools import export as exporting
 
-    op, arguments = described_call(spec, args)
+    op, arguments = described_call(spec, args, backward, wrt)
     dense = {
         name: phantom(a.dtype.newbyteorder("=") if not a.dtype.isnative else a.dtype, a.shape)
         for name, a in arguments.items()

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.syntax import Syntax
 
 from kgen.api.op import Op
-from kgen.cli.arguments import find_op, parse_arguments, typical_arguments
+from kgen.cli.arguments import check_not_idle, find_op, parse_arguments, typical_arguments
 from kgen.errors import Error
 from kgen.target import GPUS, Target, target_for
 
@@ -23,6 +23,19 @@ Words = Annotated[
 Arch = Annotated[
     str | None,
     typer.Option(help="The GPU to plan for, such as sm_80. By default this machine's, or else sm_90."),
+]
+Backward = Annotated[
+    int,
+    typer.Option(
+        "--backward",
+        count=True,
+        show_default=False,
+        help="Take the op's gradient. Twice, the gradient of that.",
+    ),
+]
+Wrt = Annotated[
+    list[str] | None,
+    typer.Option(metavar="INPUTS", help="Take the gradient with respect to these alone, such as x,weight."),
 ]
 
 
@@ -38,10 +51,15 @@ def print_code(code: str, language: str) -> None:
         sys.stdout.buffer.write(code.encode())
 
 
-def described_call(spec: str, words: list[str] | None) -> tuple[Op, dict[str, Any]]:
+def described_call(
+    spec: str, words: list[str] | None, backward: int, wrt: list[str] | None
+) -> tuple[Op, dict[str, Any]]:
     """An op and its arguments, whose arrays need have no contents. Without any, those of a typical call."""
-    op = find_op(spec)
-    return op, typical_arguments(op, parse_arguments(op, words or [], described=True))
+    op = find_op(spec, backward, wrt)
+    arguments = typical_arguments(op, parse_arguments(op, words or [], described=True))
+    if op.spec.origin:
+        check_not_idle(op.resolve(**arguments))
+    return op, arguments
 
 
 def target_named(arch: str | None) -> Target:

@@ -13,7 +13,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 from kgen.api.op import loads, read_spec
-from kgen.cli.terminal import SpecName, Words, console, described_call, print_code
+from kgen.cli.terminal import Backward, SpecName, Words, Wrt, console, described_call, print_code
 from kgen.cli.writing import check_replaceable, starting_with, write_file
 from kgen.errors import CallError, Error
 from kgen.runtime.gpu import has_gpu
@@ -37,6 +37,8 @@ def bench(
     device: Annotated[
         str | None, typer.Option(help="gpu or cpu. By default, the GPU if there is one.")
     ] = None,
+    backward: Backward = 0,
+    wrt: Wrt = None,
 ) -> None:
     """Time a call beside the hardware's limit. Without ARGS, a typical one."""
     from kgen.tools.bench import Bench
@@ -49,7 +51,9 @@ def bench(
             check_replaceable(path, is_kgens)
     name, calls = _swept(sweep, args or [])
     rows = []
-    for value, (op, arguments) in [(value, described_call(spec, words)) for value, words in calls]:
+    for value, (op, arguments) in [
+        (value, described_call(spec, words, backward, wrt)) for value, words in calls
+    ]:
         found = Bench(op, arguments, on_gpu=device == "gpu" or (device is None and has_gpu())).measure()
         rates = {"bytes_per_second": found.bytes, "flops_per_second": found.flops}
         row = dataclasses.asdict(found) | {
@@ -130,12 +134,14 @@ def tune(
     args: Words = None,
     seconds: Annotated[float, typer.Option(min=1, help="How long to search.")] = 30,
     write: Annotated[bool, typer.Option("--write", help="Add the winner to the spec file.")] = False,
+    backward: Backward = 0,
+    wrt: Wrt = None,
 ) -> None:
     """Search for the fastest schedule of a call, on the GPU."""
     from kgen.tools import tune as tuning
     from kgen.tools.bench import Bench
 
-    op, arguments = described_call(spec, args)
+    op, arguments = described_call(spec, args, backward, wrt)
     if write and not Path(spec).is_file():
         raise Error(
             f"`--write` changes a spec file, and `{spec}` is a stock op. "
@@ -145,8 +151,9 @@ def tune(
     with Progress(console=messages, transient=True, disable=not messages.is_terminal) as bar:
         task = bar.add_task("Tuning", total=1)
         found = tuning.tune(measured, seconds, lambda done: bar.update(task, completed=done))
+    check = f"kgen check {spec}" + " --backward" * len(op.spec.derivations)
     for keys in found.rejected:
-        messages.print(f"Rejected {keys}, whose results differ. Run `kgen check {spec}`.", style="yellow")
+        messages.print(f"Rejected {keys}, whose results differ. Run `{check}`.", style="yellow")
     tried = f"Tried {found.tried} other plans" + f", and had no time for {found.untried}" * bool(
         found.untried
     )

@@ -145,6 +145,11 @@ class Spec:
         return self.origin.of.written if self.origin else self
 
     @property
+    def derivations(self) -> list[tuple[str, ...]]:
+        """The `wrt` of each `backward` that led to it."""
+        return [*self.origin.of.derivations, (*self.origin.wanted.values(),)] if self.origin else []
+
+    @property
     def is_backward(self) -> bool:
         return self.origin is not None and (bool(self.origin.wanted) or self.origin.of.is_backward)
 

@@ -57,17 +57,17 @@ def candidates(call: Call, target: Target) -> Iterator[Keys]:
             loops = [*(side.loops[-1] for side in tiling.sides), tiling.depth.loops[-1]]
             sides = [*product([128, 64, 256, 32, 16], repeat=2)]
             tiles = [*sides, *((*side, depth) for depth in (32, 16) for side in sides)]
-            choices = {"tile": [_by_axis(loops, tile) for tile in tiles], "threads": [32, 64, 128, 256]}
+            choices = {"tile": [_by_axis(call, loops, tile) for tile in tiles], "threads": [32, 64, 128, 256]}
             break
         if isinstance(tiling, SweepTiles):
             walks = [walk for walk in (tiling.rows, tiling.columns, tiling.outputs) if walk.loops]
             shapes = product([128, 64, 32, 16], [128, 64, 32], [256, 128, 64])
             loops = [walk.loops[-1] for walk in walks]
-            choices = {"tile": [_by_axis(loops, shape[not tiling.rows.loops :]) for shape in shapes]}
+            choices = {"tile": [_by_axis(call, loops, shape[not tiling.rows.loops :]) for shape in shapes]}
             break
         if isinstance(tiling, Tile | SkewedTile):
             choices["tile"] = [
-                _by_axis(tiling.tiles.loops[-2:], tile) for tile in product([64, 32, 128, 16], repeat=2)
+                _by_axis(call, tiling.tiles.loops[-2:], tile) for tile in product([64, 32, 128, 16], repeat=2)
             ]
         if isinstance(tiling, TeamReduce) and tiling.split:
             choices["combine"] = ["two_pass"]
@@ -78,9 +78,11 @@ def candidates(call: Call, target: Target) -> Iterator[Keys]:
     return iter(sorted(combinations, key=len))
 
 
-def _by_axis(loops: Sequence[str], sides: Sequence[int]) -> dict[str, int]:
+def _by_axis(call: Call, loops: Sequence[str], sides: Sequence[int]) -> dict[str, int]:
+    """A schedule can name only the spec's own axes."""
+    named = {*call.program.spec.axes} - {BATCH}
     return {
-        axis: side for loop, side in zip(loops, sides, strict=False) if (axis := axes_of(loop)[-1]) != BATCH
+        axis: side for loop, side in zip(loops, sides, strict=False) if (axis := axes_of(loop)[-1]) in named
     }
 
 
@@ -159,18 +161,19 @@ def _agree(result: Any, expected: Any) -> bool:
 
 
 def with_condition(keys: Keys, call: Call) -> Keys:
-    """The keys, for calls of these sizes alone."""
-    inputs = call.program.spec.inputs.values()
+    """The keys, for calls of these sizes alone, and only of the gradient if that is what was tuned."""
+    spec = call.program.spec
+    inputs = spec.written.inputs.values()
     sizes = [
         f"size({axis}) == {size}"
         for axis, size in call.shapes.sizes.items()
         if any(axis in t.axes for t in inputs)
     ]
-    return {"when": " and ".join(sizes) or "True", **keys}
+    return {"when": " and ".join(sizes) or "True", **({"backward": True} if spec.is_backward else {}), **keys}
 
 
 def _toml_value(value: Any) -> str:
-    """A schedule's strings and integers are written in TOML as they are in JSON."""
+    """A schedule's strings, integers and bools are written in TOML as they are in JSON."""
     if not isinstance(value, dict):
         return json.dumps(value, ensure_ascii=False)
     pairs = (f"{key if key.isascii() else _toml_value(key)} = {item}" for key, item in value.items())
@@ -182,7 +185,7 @@ def as_toml(keys: Keys) -> str:
 
 
 def add_schedule(text: str, keys: Keys) -> str:
-    """The spec with this schedule first, in place of any with the same `when`, and with all its comments."""
+    """The spec with this schedule first, in place of any for the same calls, and with all its comments."""
     import tomlkit
     from tomlkit.items import AoT, Table
 
@@ -197,7 +200,8 @@ def add_schedule(text: str, keys: Keys) -> str:
     ):
         raise Error("the spec's `schedule` is not written as [schedule] tables, so add the new one yourself.")
     (new,) = cast(AoT, tomlkit.parse(as_toml(keys))["schedule"]).body
-    if same := next((table for table in tables if table.get("when") == keys["when"]), None):
+    alike = (table for table in tables if table.get("backward", False) == keys.get("backward", False))
+    if same := next((table for table in alike if table.get("when") == keys["when"]), None):
         for key in same.keys() - keys.keys():
             del same[key]
         same.update(new)

@@ -20,36 +20,43 @@ import hypothesis
 import numpy as np
 from hypothesis import strategies as st
 
-from kgen.call import resolve
+from kgen.call import Call, resolve
 from kgen.dtypes import Array, from_numpy
 from kgen.errors import CallError, Error, KernelFault, Mismatch, SpecError
+from kgen.ir.nodes import Input
 from kgen.lang.spec import Schedule, Spec
 from kgen.pipeline import compile_call
 from kgen.planning import plan_call
 from kgen.running import prepared
+from kgen.schedule.planner import Plan
+from kgen.verify.autograd import Passes
 from kgen.verify.choices import Choices
 from kgen.verify.coverage import Features, features, most_varied
 from kgen.verify.devices import Device, Runnable, find_device
+from kgen.verify.differences import Verdict
 from kgen.verify.drawing import Drawer
 from kgen.verify.duties import Duties, covering, duties
+from kgen.verify.gradients import check_gradient, wrong_gradient
 from kgen.verify.judge import Judge
 from kgen.verify.laws import broken_law
 from kgen.verify.offsets import with_offsets
 from kgen.verify.report import Report, describe_failure, write_script
 from kgen.verify.sequences import MOST_POINTS, draw_sequence, first_fault
-from kgen.verify.shrink import shrink
+from kgen.verify.shrink import given_dims, shrink
 from kgen.verify.sweeps import with_hard_rows
 from kgen.verify.trial import Trial
 from kgen.verify.values import KINDS, RANDOM_KINDS
 from kgen.verify.views import View
 
-__all__ = ["Report", "Schedule", "Trial", "View", "check", "replay"]
+__all__ = ["Report", "Schedule", "Trial", "View", "check", "replay", "replay_gradient"]
 
 EXAMPLES = 660
 _CALLS_FOR_EACH_KERNEL = 12
 _CALLS_FOR_EACH_SHAPE = 3
 _DRAWS_FOR_EACH_KERNEL = 7
 _CALLS_FOR_EACH_SEQUENCE = 300
+_CALLS_FOR_EACH_DIFFERENCE, _FEWEST_DIFFERENCES = 8, 8
+_LEAST_JUDGED = 0.04
 # More threads than this take the emulator long, and reach no other code.
 _MOST_EMULATED_THREADS = 2**13
 # The same goes for launches on a GPU, where a toy's small grids can take thousands.
@@ -117,6 +124,12 @@ def replay(op: Runnable, trial: Trial | Sequence[Trial], device: str | None = No
         raise Mismatch(describe_failure(op.spec, trial, problem, checker.device.name, trial.seed, None))
 
 
+def replay_gradient(op: Runnable, trial: Trial) -> None:
+    """Raises Mismatch if differences show the derived gradient to be wrong on this call."""
+    if problem := wrong_gradient(op.spec, trial):
+        raise Mismatch(describe_failure(op.spec, trial, problem, None, trial.seed, None))
+
+
 class Drawn(NamedTuple):
     trial: Trial
     features: Features
@@ -151,19 +164,22 @@ class Checker:
     ordinary: _Tally = field(default_factory=_Tally)
 
     def run(self, examples: int, seed: int, progress: Callable[[int], object] | None = None) -> Report:
+        differences = self._differences(examples, seed) if self.spec.origin else None
         chosen = self.choose(examples, seed)
-        random, done, sources = Random(seed), 0, set()
+        random, done, sources = Random(seed), 0, set[str]()
         pool = ThreadPoolExecutor(os.cpu_count())
         try:
             executables = (
-                compile_call(prepared(t.call(self.spec)), t.target(self.device.target)) for t, _ in chosen
+                [compile_call(call, t.target(self.device.target)) for call in self._calls(t)]
+                for t, _ in chosen
             )
             builds = [
-                (executable.source, pool.submit(self.device.build, executable)) for executable in executables
+                {own.source: pool.submit(self.device.build, own) for own in each} for each in executables
             ]
-            for i, ((base, _), (source, build)) in enumerate(zip(chosen, builds, strict=True)):
-                build.result()
-                sources.add(source)
+            for i, ((base, _), built) in enumerate(zip(chosen, builds, strict=True)):
+                for build in built.values():
+                    build.result()
+                sources |= built.keys()
                 for trial, kinds in self._variations(
                     base, examples * (i + 1) // len(chosen) - done, done, random
                 ):
@@ -186,8 +202,35 @@ class Checker:
         elements, undecided = astuple(self.finite)
         covered = frozenset().union(*(found for _, found in chosen))
         return Report(
-            self.spec.name, self.device.name, seed, done, len(sources), elements, undecided, covered
+            self.spec.name,
+            self.device.name,
+            seed,
+            done,
+            len(sources),
+            elements,
+            undecided,
+            covered,
+            differences,
         )
+
+    def _differences(self, examples: int, seed: int) -> Verdict:
+        count = max(examples // _CALLS_FOR_EACH_DIFFERENCE, _FEWEST_DIFFERENCES)
+        found = check_gradient(self.spec, count, seed, self.shrinks)
+        if found.judged <= _LEAST_JUDGED * found.elements and self.most_undecided < 1:
+            raise Mismatch(
+                f"{self.spec.name}: differences could judge only {found.judged:,} of {found.elements:,} "
+                "elements, so the gradient cannot be shown to be right. On small calls of random values, "
+                "the spec's results are nearly never finite and smooth."
+            )
+        return found
+
+    def _calls(self, trial: Trial) -> list[Call]:
+        """The one that a trial makes, or the two of a gradient under autograd."""
+        passes = Passes.of(self.spec, trial, self.device.target)
+        return [*map(prepared, passes.calls() if passes else [trial.call(self.spec)])]
+
+    def _plans(self, trial: Trial) -> list[tuple[Call, Plan]]:
+        return [(call, plan_call(call, trial.target(self.device.target))) for call in self._calls(trial)]
 
     def choose(self, examples: int, seed: int) -> list[tuple[Trial, Features]]:
         """One call for each kernel to build. A long check spends more of its calls on each."""
@@ -239,14 +282,14 @@ class Checker:
 
         collect()
         for trial in filter(None, trials_drawn):
-            call = prepared(trial.call(self.spec))
-            plan = plan_call(call, trial.target(self.device.target))
-            threads = sum(launch.blocks * launch.threads for launch in plan.launches)
-            is_quick = len(plan.launches) <= _MOST_LAUNCHES if on_gpu else threads <= _MOST_EMULATED_THREADS
+            plans = self._plans(trial)
+            launches = [launch for _, plan in plans for launch in plan.launches]
+            threads = sum(launch.blocks * launch.threads for launch in launches)
+            is_quick = len(launches) <= _MOST_LAUNCHES if on_gpu else threads <= _MOST_EMULATED_THREADS
             if is_quick or not drawn:
-                drawn.append(
-                    Drawn(trial, features(trial, call, plan), len(plan.kernels), duties(trial, call, plan))
-                )
+                found = frozenset().union(*(features(trial, *own) for own in plans))
+                own_duties = frozenset().union(*(duties(trial, *own) for own in plans))
+                drawn.append(Drawn(trial, found, sum(len(plan.kernels) for _, plan in plans), own_duties))
         if not drawn:
             raise NoValidCall(f"none of the calls that were drawn is valid. The last gave: {refusals[-1]}")
         return drawn
@@ -279,8 +322,8 @@ class Checker:
 
     def _neighbour(self, base: Trial, random: Random) -> Trial:
         """The call with another length along one dimension, if that needs no other kernel."""
-        call, target = prepared(base.call(self.spec)), base.target(self.device.target)
-        dims = sorted({dim for name in base.inputs for dim in call.shapes.dims[name] if dim})
+        call = base.call(self.spec)
+        dims = sorted(given_dims(self.spec, base, call.shapes))
         if not dims:
             return base
         dim = random.choices(dims, [math.log2(call.shapes.lengths[axis][i] + 2) for axis, i in dims])[0]
@@ -291,35 +334,56 @@ class Checker:
         lengths = tuple(length if i == dim[1] else n for i, n in enumerate(call.shapes.lengths[dim[0]]))
         shapes = replace(call.shapes, lengths={**call.shapes.lengths, dim[0]: lengths})
         inputs = {name: np.zeros(shapes.of(name), values.dtype) for name, values in base.inputs.items()}
-        trial = replace(base, inputs=inputs)
         try:
-            return (
-                trial
-                if plan_call(prepared(trial.call(self.spec)), target).kernels
-                == plan_call(call, target).kernels
-                else base
-            )
+            trial = replace(base, inputs=inputs).fitted(self.spec)
+            old, new = ([plan.kernels for _, plan in self._plans(own)] for own in (base, trial))
+            return trial if new == old else base
         except CallError:
             return base
 
     def problem(self, trial: Trial, accuracy: bool) -> str | None:
-        call = trial.call(self.spec)
+        if passes := Passes.of(self.spec, trial, self.device.target):
+            return self._problem_in_passes(passes, accuracy)
+        return self._ran(self.spec, trial, accuracy)[0]
+
+    def _problem_in_passes(self, passes: Passes, accuracy: bool) -> str | None:
+        specs, kept = passes.specs, ", ".join(f"`{name}`" for name in passes.specs.kept)
+        problem, results = self._ran(specs.forward, passes.forward, accuracy)
+        if problem:
+            return f"under autograd, in the forward pass that keeps {kept}, {problem}"
+        backward = passes.backward(dict(zip(specs.forward.outputs, results, strict=True)))
+        problem, results = self._ran(specs.backward, backward, accuracy)
+        if problem:
+            return f"under autograd, in the backward pass that reads {kept}, {problem}"
+        # Near overflow or a tie, two passes may round one value in two ways, and be far from any one pass.
+        if accuracy and (problem := passes.judge(passes.trial.call(self.spec)).fault_in(results)):
+            return f"under autograd, the two passes that share {kept} are not the plain gradient: {problem}"
+        return None
+
+    def _ran(self, spec: Spec, trial: Trial, accuracy: bool) -> tuple[str | None, list[Array]]:
+        """What is wrong with one call, and its results."""
+        call = trial.call(spec)
         judge = Judge.of(call)
         arguments = judge.arguments
-        if problem := broken_law(arguments) or self._disagreement(judge, trial):
-            return problem
+        if problem := broken_law(arguments) or (
+            self._disagreement(judge, trial) if spec is self.spec else None
+        ):
+            return problem, []
         try:
-            results = self.device.run(self.spec, trial)
+            results = self.device.run(spec, trial)
         except KernelFault as fault:
-            return str(fault)
+            return str(fault), []
         if problem := judge.fault_in(results) or (judge.inaccuracy_in(results) if accuracy else None):
-            return broken_law(arguments, any_values=True) or problem
-        if all(np.isfinite(array).all() for array in call.arrays.values()):
+            return broken_law(arguments, any_values=True) or problem, []
+        if spec.is_backward == self.spec.is_backward and all(
+            np.isfinite(x).all() for x in call.arrays.values()
+        ):
             # A broadcast input repeats itself, so that ties are the rule.
-            is_ordinary = accuracy and not any(view.broadcast for view in trial.views.values())
+            read = {node.name for node in call.program.nodes if isinstance(node, Input)}
+            is_ordinary = accuracy and not any(view.broadcast for n, view in trial.views.items() if n in read)
             for tally in (self.finite, self.ordinary)[: 1 + is_ordinary]:
                 tally.add(judge)
-        return None
+        return None, results
 
     def _disagreement(self, judge: Judge, trial: Trial) -> str | None:
         reference, arrays = self.reference, judge.arguments.arrays

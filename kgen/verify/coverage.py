@@ -79,9 +79,12 @@ PATHS = (
 def features(trial: Trial, call: Call, plan: Plan) -> Features:
     if 0 in call.shapes.sizes.values():
         return frozenset([("layouts", "empty")])  # With nothing to read, it shows nothing else.
+    if not call.program.outputs:
+        return frozenset([("gradient", "of no floats")])
     found = {("dtypes", dtype.name) for dtype in call.program.inputs.values()}
     found |= {("params", f"{name}={value}") for name, value in call.program.variant.switches}
     found |= {("params", f"{name} omitted") for name in call.program.variant.omitted}
+    found |= {("gradient", own) for own in _gradients(call)}
     found |= {("layouts", layout) for layout in _layouts(trial, call)}
     found |= {("paths", path) for kernel in plan.kernels for path in paths(kernel)}
     if any(map(_has_interior, plan.launches)):
@@ -89,6 +92,18 @@ def features(trial: Trial, call: Call, plan: Plan) -> Features:
     if len(plan.kernels) > 1:
         found.add(("paths", "several kernels"))
     return frozenset(found)
+
+
+def _gradients(call: Call) -> Iterator[str]:
+    program = call.program
+    if not (origin := program.spec.origin):
+        return
+    broadcasts = program.variant.geometries[-1].broadcasts
+    summed = {name for name, *_ in (*broadcasts.lacking, *broadcasts.partial)}
+    yield from (f"{name} broadcast" for name in origin.wanted.values() if name in summed)
+    yield from (f"{name} as a number" for name in origin.given.values() if name in call.constants)
+    yield from (f"no {name}" for name in origin.wanted if name not in program.outputs)
+    yield from (f"keeps {own.name.removeprefix('kept_')}" for own in origin.kept)
 
 
 def _layouts(trial: Trial, call: Call) -> Iterator[str]:

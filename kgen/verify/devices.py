@@ -50,7 +50,7 @@ class Device:
             build(self.edit(executable.source), executable.entries)
 
     def call(self, op: Runnable, arguments: Mapping[str, Any]) -> list[Array]:
-        """A call on this device, with the results brought back. It changes no argument."""
+        """A call on this device, with the results that it gives brought back. It changes no argument."""
         call = resolve(op.spec, (), arguments)
         copies = {name: call.arrays[name].copy() for name in op.spec.updates.values()}
         call = prepared(replace(call, arrays={**call.arrays, **copies}, constants=call.constants - {*copies}))
@@ -74,10 +74,10 @@ class Device:
             if trial.outs:
                 arguments["out"] = tuple(out if out is None else mirror.view(out) for out in arguments["out"])
         # An op must find its arrays in either place.
-        by_position = [] if trial.spellings else [*takewhile(arguments.__contains__, op.spec.inputs)]
+        by_position = [] if trial.spellings else [*takewhile(arguments.__contains__, op.spec.written.inputs)]
         args = [arguments.pop(name) for name in by_position]
         results = op(*args, **arguments)
-        return results if len(op.spec.outputs) > 1 else [results]
+        return [own for own in (results if len(op.spec.outputs) > 1 else [results]) if own is not None]
 
     def run(self, spec: Spec, trial: Trial) -> list[Array]:
         arguments = trial.arguments(spec)
@@ -116,7 +116,8 @@ class Device:
             )
         on_gpu = {name: mirror.view(v) if isinstance(v, np.ndarray) else v for name, v in arguments.items()}
         given = (
-            None if n in spec.updates else mirror.view(out) for n, out in zip(spec.outputs, outs, strict=True)
+            None if out is None or n in spec.updates else mirror.view(out)
+            for n, out in zip(spec.outputs, call.fields(outs), strict=True)
         )
         run(
             trial.call(spec, on_gpu | {"out": tuple(given)}),

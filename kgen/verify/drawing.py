@@ -26,6 +26,7 @@ from kgen.verify.views import View
 _ATTEMPTS = 40
 _MOST_PRODUCT_POINTS = 2**14
 _MOST_SWEPT_POINTS = 3 * 2**16
+_SHORT_POINTS = 2**8
 _SHORT = (1, 2, 3, 4, 5, 7, 8, 9, 3, 2, 12, 16, 17)
 # Around the edges of a product's packs and tiles. Most are aligned, as its fastest paths need.
 _PRODUCT_SIDES = (8, 16, 16, 24, 32, 48, 72, 80, 136, 144, 272, 2, 5, 12, 18, 33, 67, 129)
@@ -115,6 +116,7 @@ TOY = {
     "threaded_points": 512,
     "sliding_loss": 0,
     "stencil_rate": 1e9,
+    "kept_cycles": -1e9,
 }
 # Windows slide over a tile on tensor cores wherever they can.
 SLIDES = {"sliding_loss": 1e9, "stencil_rate": 1e-9}
@@ -167,6 +169,8 @@ class Drawer:
     ideal: bool = False
     # A sweep of many steps, whose masks leave several.
     deep: bool = False
+    # Every axis has only a few places.
+    short: bool = False
 
     def passes(self, name: str) -> bool:
         return self.allowed is None or name in self.allowed
@@ -174,21 +178,32 @@ class Drawer:
     @cached_property
     def has_product(self) -> bool:
         """Products have many kernels that only large, aligned calls reach, so they are drawn otherwise."""
-        return has_matrix_product(typical_program(self.spec).nodes)
+        return any(has_matrix_product(typical_program(own).nodes) for own in {self.spec.written, self.spec})
 
     @cached_property
     def swept(self) -> SweptAxes | None:
-        return SweptAxes.of(typical_program(self.spec))
+        """A gradient may have a sweep where its op has none. A convolution's is drawn as a convolution."""
+        specs = [self.spec.written, *[self.spec] * (not self.shifted)]
+        return next(filter(None, (SweptAxes.of(typical_program(own)) for own in specs)), None)
 
     @cached_property
     def shifted(self) -> set[str]:
         """The axes that are read at an index which other axes, and no data, make up."""
-        ats = (node for node in typical_program(self.spec).nodes if isinstance(node, At))
+        ats = (node for node in typical_program(self.spec.written).nodes if isinstance(node, At))
         indices = (pair for node in ats for pair in zip(node.along, node.indices, strict=True))
         return {a for a, i in indices if i.axes and not any(isinstance(node, Input) for node in walk([i]))}
 
     def trial(self) -> Trial:
         """A call, and what to plan it for. A toy target needs smaller arrays than a real one."""
+        trial = self._planned()
+        is_first_derivative = self.spec.origin is not None and self.spec.origin.of.origin is None
+        if not (is_first_derivative and self.choose.chance(0.5)):
+            return trial
+        # Another choice of what to keep is another backward pass.
+        toy = {**trial.toy, "kept_cycles": self.choose.pick([TOY["kept_cycles"], TOY["kept_cycles"], 0])}
+        return replace(trial, autograd=True, toy=toy)
+
+    def _planned(self) -> Trial:
         if self.swept and self.choose.chance(0.45):
             return self._deep_sweep()
         toy = self.toy()
@@ -215,17 +230,22 @@ class Drawer:
         for attempt in range(_ATTEMPTS):
             try:
                 trial, call = self._attempt(max(most >> attempt // 4, 16), plain=attempt % 4 == 3)
+                if self.spec.origin:
+                    trial = self._with_gradients(self.spec, trial)
+                    call = trial.call(self.spec)
             except (CallError, SpecError):
                 if attempt == _ATTEMPTS - 1:
                     raise
                 continue
-            sizes = call.shapes.sizes
-            points = self.swept.points(sizes) if self.swept else math.prod(max(n, 1) for n in sizes.values())
-            if points <= 16 * most or attempt == _ATTEMPTS - 1:
+            # Integers, for example, have no gradient.
+            is_idle = self.spec.origin and not (
+                call.program.outputs and trial.inputs.keys() - self.spec.origin.of.inputs.keys()
+            )
+            if self._points(call) <= 16 * most and not (is_idle and self.choose.chance(0.97)):
                 break
         views = {
             name: draw_view(self.choose, values.ndim, is_input=False)
-            if name in self.spec.updates.values()
+            if name in self.spec.written.updates.values()
             else draw_view(self.choose, values.ndim, is_input=True, far=self.far)
             for name, values in trial.inputs.items()
         }
@@ -237,6 +257,31 @@ class Drawer:
         outs = self._outs(trial, call) if out and self.choose.chance(0.25) else {}
         takes_over = any(isinstance(place, str) for place in outs.values())
         return replace(trial, outs=outs, in_place=takes_over and self.choose.chance(0.7))
+
+    def _points(self, call: Call) -> int:
+        sizes = call.shapes.sizes
+        if self.spec.origin:  # No one value has all of its axes.
+            spans = (node.axes.union(getattr(node, "over", ())) for node in call.program.nodes)
+            return max((math.prod(max(sizes[axis], 1) for axis in axes) for axes in spans), default=1)
+        return self.swept.points(sizes) if self.swept else math.prod(max(n, 1) for n in sizes.values())
+
+    def _with_gradients(self, spec: Spec, trial: Trial) -> Trial:
+        """Adds to a call of the written spec. Each `grad_` is an array, a number or left out."""
+        if not (origin := spec.origin):
+            return trial
+        trial = self._with_gradients(origin.of, trial)
+        call, inputs, spellings = trial.call(origin.of), dict(trial.inputs), dict(trial.spellings)
+        floats = {
+            origin.given[n]: (n, own.dtype) for n, own in call.program.outputs.items() if own.dtype.is_float
+        }
+        # The user's own reference takes arrays.
+        varies = self.allowed is None and not (self.ideal or self.deep)
+        for name, (output, dtype) in floats.items():
+            if self.passes(name) and not (varies and self.choose.chance(0.3)):
+                if varies and self.choose.chance(0.1):
+                    spellings[name] = "numbers"
+                inputs[name] = np.zeros(() if name in spellings else call.shapes.of(output), dtype.numpy)
+        return replace(trial, inputs=inputs, spellings=spellings)
 
     def toy(self) -> dict[str, Any]:
         if not self.choose.chance(0.8):
@@ -272,7 +317,8 @@ class Drawer:
                 other
                 for other, values in trial.inputs.items()
                 if (values.shape, values.dtype) == (shape, output.dtype.numpy)
-                if not trial.views[other].broadcast
+                if other not in trial.spellings
+                and not trial.views[other].broadcast
                 and not trial.views[other].far
                 and other not in (*outs.values(), *self.spec.updates.values())
             ]
@@ -304,7 +350,8 @@ class Drawer:
         )
 
     def _attempt(self, most: int, plain: bool) -> tuple[Trial, Call]:
-        spec = self.spec
+        """A call of the written spec."""
+        spec = self.spec.written
         bound = {
             name: self.choose.pick([t for t in options if self.ideal and t in _TENSOR_TYPES] or options)
             for name, options in spec.types.items()
@@ -321,11 +368,12 @@ class Drawer:
         draw = self._product_lengths if tiled else self._lengths
         if len(self.shifted) > 1 and not tiled and most >= 2**12 and self.choose.chance(0.25):
             draw = self._image_lengths
-        lengths = draw(
+        lengths = (self._short_lengths if self.short else draw)(
             list(dict.fromkeys(dim for own in dims.values() for group in own for dim in group)), most
         )
         types = resolve_types(spec, bound)
-        broadcasts = self.choose.chance(0.2)
+        # A gradient is summed along them.
+        broadcasts = self.choose.chance(0.5 if self.spec.origin else 0.2)
         shapes = {
             name: [
                 1 if broadcasts and self._may_broadcast(name, group) and self.choose.chance(0.4) else None
@@ -333,6 +381,11 @@ class Drawer:
             ]
             for name, own in dims.items()
         }
+
+        for name, own in shapes.items() if self.spec.origin and broadcasts else ():
+            # Leading dimensions of length 1 may be left out.
+            if own[:1] == [1] and dims[name][0] and self.choose.chance(0.5):
+                shapes[name], dims[name] = own[1:], dims[name][1:]
 
         def build() -> Trial:
             def zeros(name: str, dtype: DType) -> Any:
@@ -361,8 +414,8 @@ class Drawer:
 
     def _dims(self, keywords: dict[str, Any]) -> dict[str, list[tuple[Dim, ...]]]:
         """The dimensions of each input that is passed. Sets `axis` and `keepdims` to suit."""
-        spec = self.spec
-        counts = dict.fromkeys(spec.axes, 1) | {BATCH: self.choose.pick([0, 1, 1, 1, 2])}
+        spec, batches = self.spec.written, [0, 1, 1, 1, 2, *[2, 3] * bool(self.spec.origin)]
+        counts = dict.fromkeys(spec.axes, 1) | {BATCH: self.choose.pick(batches)}
         placed: list[Dim] = []
         if spec.axis:
             rank = self.choose.pick([1, 2, 2, 2, 3, 3, 4] * 3 + [0])
@@ -398,7 +451,7 @@ class Drawer:
                 self.choose, dims, min(16 * most, _MOST_SWEPT_POINTS), self.ideal, self.deep
             )
         lengths = {dim: self.choose.pick([1, 2, 2, 3]) for dim in dims}
-        last = {tensor.axes[-1] for tensor in self.spec.inputs.values() if tensor.axes}
+        last = {tensor.axes[-1] for tensor in self.spec.written.inputs.values() if tensor.axes}
         named = self.choose.sample(dims, len(dims))
         named = [dim for dim in named if dim[0] in last] + [
             dim for dim in named if dim[0] not in (BATCH, *last)
@@ -410,6 +463,12 @@ class Drawer:
             ]
             lengths[dim] = self.choose.pick(sides or [lengths[dim]])
         return lengths
+
+    def _short_lengths(self, dims: list[Dim], most: int) -> dict[Dim, int]:
+        sides = (1, 2, 2, 3, 3, 4, 5) if most >= _SHORT_POINTS else (1, 2, 3)
+        return {
+            dim: self.choose.pick(sides) + self.choose.pick([0, 3]) * (dim[0] in self.shifted) for dim in dims
+        }
 
     def _image_lengths(self, dims: list[Dim], most: int) -> dict[Dim, int]:
         """Two shifted axes are both long, so that some tiles touch no border."""

@@ -102,9 +102,11 @@ class Judge:
 
     def disagreement_with(self, answer: Any) -> str | None:
         """Compares the spec's meaning with what the user's own function returned."""
-        answers = list(answer) if isinstance(answer, tuple | list) and len(self.names) > 1 else [answer]
-        if len(answers) != len(self.names):
-            return f"the spec has {len(self.names)} outputs, but your reference returned {len(answers)}."
+        fields = self.arguments.program.spec.outputs
+        answers = list(answer) if isinstance(answer, tuple | list) and len(fields) > 1 else [answer]
+        if len(answers) != len(fields):
+            return f"the spec has {len(fields)} outputs, but your reference returned {len(answers)}."
+        answers = [own for name, own in zip(fields, answers, strict=True) if name in self.names]
         for i, (given, allowed, exact) in enumerate(
             zip(map(np.asarray, answers), self.allowed, self.exact, strict=True)
         ):

@@ -101,8 +101,12 @@ class Evaluator:
     def of(self, roots: Sequence[Node]) -> list[Array]:
         with np.errstate(all="ignore"):
             for node in walk(roots, lambda node: node.uniform):
-                self.values[node] = self.typed(self._evaluate(node), node.dtype)
+                self.values[node] = self.settled(node, self._evaluate(node), self.values)
         return [self.values[root] for root in roots]
+
+    def settled(self, node: Node, value: Array, operands: Mapping[Node, Array]) -> Array:
+        """What is kept of each value, in the Program or in a reducer's rule."""
+        return self.typed(value, node.dtype)
 
     def typed(self, value: Array, dtype: DType) -> Array:
         return np.asarray(value, np.float64 if dtype.is_float and not self.native else dtype.numpy)
@@ -223,7 +227,7 @@ class Evaluator:
         for node in walk(rule, lambda node: node.uniform):
             if not isinstance(node, Slot):
                 value = self.arguments.scalars.array(node, {}) if node.uniform else self.scalar(node, values)
-                values[node] = self.typed(value, node.dtype)
+                values[node] = self.settled(node, value, values)
         return [values[node] for node in rule]
 
     def lift(self, reducer: Reducer, args: Sequence[Array]) -> State:

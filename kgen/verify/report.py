@@ -11,6 +11,7 @@ from pathlib import Path
 from kgen.dtypes import Array
 from kgen.lang.spec import Schedule, Spec
 from kgen.verify.coverage import Features
+from kgen.verify.differences import Verdict
 from kgen.verify.judge import plain, show
 from kgen.verify.trial import Trial
 from kgen.verify.views import View
@@ -29,6 +30,8 @@ class Report:
     elements: int
     undecided: int
     covered: Features
+    # For a gradient: the elements that were held to differences, and those that the differences could judge.
+    differences: Verdict | None = None
 
     def __str__(self) -> str:
         groups = defaultdict(list)
@@ -39,6 +42,11 @@ class Report:
             f"({self.device}, seed {self.seed}, "
             f"{self.undecided / max(self.elements, 1):.2%} of elements undecided)."
         ]
+        if verdict := self.differences:
+            lines.append(
+                f"  The gradient agrees with differences in float64 at {verdict.judged:,} of "
+                f"{verdict.elements:,} elements, and the rest could not be judged."
+            )
         for group, found in groups.items():
             lines.append(
                 textwrap.fill(
@@ -49,8 +57,9 @@ class Report:
 
 
 def describe_failure(
-    spec: Spec, trial: Trial, problem: str, device: str, seed: int, script: Path | None
+    spec: Spec, trial: Trial, problem: str, device: str | None, seed: int, script: Path | None
 ) -> str:
+    """With no device, the fault is in the derived gradient, whatever runs it."""
     lines = [f"{spec.name}: {problem}"]
     for name, values in trial.inputs.items():
         view = trial.views.get(name, View())
@@ -63,10 +72,10 @@ def describe_failure(
         f"out for {name}: {f'the memory of {out}{way}' if isinstance(out, str) else out}"
         for name, out in trial.outs.items()
     ]
-    lines.append(f"schedule: {_schedule(trial.call(spec).schedule)}")
+    lines += [f"schedule: {_schedule(trial.call(spec).schedule)}"] if device else []
     if trial.toy:
         lines.append(f"planned for a toy GPU: {_keywords(trial.toy.items())}")
-    lines.append(f"device: {device}, seed: {seed}")
+    lines.append(f"device: {device}, seed: {seed}" if device else f"seed: {seed}")
     return "\n".join([*lines, *([f"To see it again: python {script}"] if script else [])])
 
 
@@ -98,12 +107,15 @@ def _trial_text(spec: Spec, trial: Trial) -> str:
     toy={dict(trial.toy)!r},
     seed={trial.seed},
     spellings={dict(trial.spellings)!r},
+    autograd={trial.autograd},
 )"""
 
 
-def write_script(spec: Spec, trials: Sequence[Trial], device: str, has_reference: bool) -> Path:
+def write_script(spec: Spec, trials: Sequence[Trial], device: str | None, has_reference: bool) -> Path:
     """Several trials are calls in a row."""
-    listed = ", ".join(_trial_text(spec, trial) for trial in trials)
+    listed, written = ", ".join(_trial_text(spec, trial) for trial in trials), spec.written
+    keys = pprint.pformat(dict(written.keys), width=96, sort_dicts=False)
+    derivations = "".join(f".backward({wrt!r})" for wrt in spec.derivations)
     text = f'''"""A call that `kgen check` found to be wrong. It raises kgen.Mismatch for as long as it is."""
 
 import ml_dtypes  # It lets NumPy name bfloat16.
@@ -111,14 +123,14 @@ import numpy as np
 from numpy import inf, nan
 
 import kgen
-from kgen.verify.check import Schedule, Trial, View, replay
+from kgen.verify.check import Schedule, Trial, View, {"replay" if device else "replay_gradient"}
 
-op = kgen.define({spec.name!r}, **{pprint.pformat(dict(spec.keys), width=96, sort_dicts=False)})
+op = kgen.define({written.name!r}, **{keys}){derivations}
 trial = {listed}
 '''
     if has_reference:
         text += 'print("Compare your reference with this:", op.reference(**trial.arguments(op.spec)))\n'
-    text += f"replay(op, trial, device={device!r})\n"
+    text += f"replay(op, trial, device={device!r})\n" if device else "replay_gradient(op, trial)\n"
     with tempfile.NamedTemporaryFile(
         "w", encoding="utf-8", prefix="kgen_mismatch_", suffix=".py", delete=False
     ) as file:

@@ -34,15 +34,19 @@ def draw_sequence(drawer: Drawer) -> list[Trial]:
         valid = _valid(drawer, (t for t in changed if t.keywords[name] != first.keywords[name]))
         second = next(valid, second)
     # A list has no dtype, so not every input can be one.
-    names = [name for name in base.inputs if name not in spec.updates.values()]
+    names = [name for name in base.inputs if name not in {*spec.updates.values(), *base.spellings}]
     names = choose.sample(names, len(names))
     groups = (names[: 1 + choose.below(max(len(names), 1))], *([name] for name in names))
-    lists = (replace(first, spellings=dict.fromkeys(group, "numbers")) for group in groups)
-    listed = next(_valid(drawer, map(filled, lists)), first).spellings
+    lists = (
+        replace(first, spellings={**base.spellings, **dict.fromkeys(group, "numbers")}) for group in groups
+    )
+    listed = [n for n in next(_valid(drawer, map(filled, lists)), first).spellings if n not in base.spellings]
     spellings: list[dict[str, Spelling]] = [{}]
     for spelling in get_args(Spelling):
         spellings += [dict.fromkeys(group, spelling) for group in (numeric, listed) if group]
-    calls = [replace(trial, spellings=own) for own in spellings for trial in (first, second)]
+    calls = [
+        replace(trial, spellings={**base.spellings, **own}) for own in spellings for trial in (first, second)
+    ]
     views = {
         name: draw_view(choose, x.ndim, name not in spec.updates.values()) for name, x in base.inputs.items()
     }
@@ -53,8 +57,8 @@ def draw_sequence(drawer: Drawer) -> list[Trial]:
 def _valid(drawer: Drawer, trials: Iterator[Trial]) -> Iterator[Trial]:
     for trial in trials:
         with suppress(CallError, SpecError):
-            trial.call(drawer.spec)
-            yield trial
+            (fitted := trial.fitted(drawer.spec)).call(drawer.spec)
+            yield fitted
 
 
 def first_fault(op: Runnable, device: Device, trials: Sequence[Trial]) -> tuple[int, str] | None:

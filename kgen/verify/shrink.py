@@ -17,7 +17,8 @@ from kgen.verify.views import View
 _MOST_ATTEMPTS = 250
 
 
-def shrink(spec: Spec, trial: Trial, fails: Callable[[Trial], bool]) -> Trial:
+def shrink(spec: Spec, trial: Trial, fails: Callable[[Trial], bool], rounds: bool = True) -> Trial:
+    """Without `rounds`, the values that are left stay as they are."""
     attempts = 0
 
     def improved(candidates: Iterator[Trial]) -> Trial | None:
@@ -26,23 +27,27 @@ def shrink(spec: Spec, trial: Trial, fails: Callable[[Trial], bool]) -> Trial:
             if (attempts := attempts + 1) > _MOST_ATTEMPTS:
                 break
             try:
-                if fails(candidate):
-                    return candidate
+                if fails(fitted := candidate.fitted(spec)):
+                    return fitted
             except (CallError, SpecError):
                 continue
         return None
 
-    for step in (_shorter, plainer, _shorter, _rounder):
+    for step in (_shorter, plainer, _shorter, *[_rounder] * rounds):
         while smaller := improved(step(spec, trial)):
             trial = smaller
     return trial
 
 
+def given_dims(spec: Spec, trial: Trial, shapes: Shapes) -> list[Dim]:
+    """Those whose lengths the call chooses. A `grad_` array only follows them."""
+    names = (name for name in trial.inputs if name in spec.written.inputs)
+    return [*dict.fromkeys(dim for name in names for dim in shapes.dims[name] if dim)]
+
+
 def _shorter(spec: Spec, trial: Trial) -> Iterator[Trial]:
     shapes = trial.call(spec).shapes
-    lengths = {
-        dim: shapes.lengths[dim[0]][dim[1]] for name in trial.inputs for dim in shapes.dims[name] if dim
-    }
+    lengths = {dim: shapes.lengths[dim[0]][dim[1]] for dim in given_dims(spec, trial, shapes)}
     for divisor in (0, 2, 4, 16, 2**62):
         for dim, length in sorted(lengths.items(), key=lambda item: -item[1]):
             cut = length - 1 if divisor == 0 else length // divisor or int(divisor > 16 and length <= 32)
@@ -63,6 +68,8 @@ def plainer(spec: Spec, trial: Trial) -> Iterator[Trial]:
     for key in ("outs", "views", "toy"):
         if getattr(trial, key):
             yield replace(trial, **{key: {}})  # type: ignore[arg-type]
+    if trial.autograd:
+        yield replace(trial, autograd=False)
     if trial.schedule:
         yield replace(trial, schedule=None)
     # What changes an output's rank must stay while there is a view for `out=`.

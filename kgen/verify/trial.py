@@ -33,6 +33,8 @@ class Trial:
     spellings: Mapping[str, Spelling] = field(default_factory=dict)
     # The inputs in `outs` are taken over as they are, and not backwards.
     in_place: bool = False
+    # A gradient is taken in two passes, as under PyTorch's autograd.
+    autograd: bool = False
 
     def arguments(self, spec: Spec) -> dict[str, Any]:
         """Fresh NumPy arrays and keywords for a call."""
@@ -45,6 +47,8 @@ class Trial:
 
         def out(name: str) -> Array | None:
             place = self.outs.get(name)
+            if name not in call.program.outputs:
+                return None
             if isinstance(place, View):
                 return place.empty(call.shapes.of(name), call.program.outputs[name].dtype.numpy)
             if place is None:
@@ -56,6 +60,32 @@ class Trial:
     def call(self, spec: Spec, arguments: Mapping[str, Any] | None = None) -> Call:
         call = resolve(spec, (), _meant(self.arguments(spec) if arguments is None else arguments))
         return replace(call, schedule=self.schedule or call.schedule)
+
+    def narrowed(self, source: Spec) -> "Trial":
+        """From a call of a gradient, that of a spec which it came from."""
+        inputs = {name: values for name, values in self.inputs.items() if name in source.inputs}
+        spellings = {name: way for name, way in self.spellings.items() if name in {*inputs, *self.keywords}}
+        return replace(self, inputs=inputs, spellings=spellings, outs={})
+
+    def fitted(self, spec: Spec) -> "Trial":
+        """With each `grad_` array cut or repeated to its output's shape, and without those that have none."""
+        if not (origin := spec.origin):
+            return self
+        before = self.narrowed(origin.of).fitted(origin.of)
+        call, inputs = before.call(origin.of), dict(before.inputs)
+        for output, name in origin.given.items():
+            if name in self.inputs and output in call.program.outputs:
+                values, shape = self.inputs[name], () if name in self.spellings else call.shapes.of(output)
+                inputs[name] = _resized(values, shape)
+        views = {
+            n: view for n, view in self.views.items() if n in inputs and inputs[n].ndim == self.inputs[n].ndim
+        }
+        return replace(
+            self,
+            inputs=inputs,
+            views=views,
+            spellings={**before.spellings, **{n: way for n, way in self.spellings.items() if n in inputs}},
+        )
 
     def target(self, real: Target) -> Target:
         toy = replace(real, **self.toy)
@@ -70,6 +100,14 @@ class Trial:
             for name, values in self.inputs.items()
         }
         return replace(self, inputs=inputs, seed=seed)
+
+
+def _resized(values: Array, shape: tuple[int, ...]) -> Array:
+    if values.ndim != len(shape) or not values.size:
+        return np.resize(values, shape)
+    return np.asarray(
+        values[np.ix_(*(np.arange(new) % old for new, old in zip(shape, values.shape, strict=True)))]
+    )
 
 
 def _meant(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.call import Call
-from kgen.dtypes import DType
+from kgen.dtypes import BFLOAT16, DType
 from kgen.gradients.rows import half_type
-from kgen.ir.functions import Rule
+from kgen.gradients.tape import compares_floats
 from kgen.ir.nodes import Apply, At, Cast, Input, Node, Put, Reduce, RowOp, Scan, is_call, is_zero, walk
 from kgen.ir.products import has_matrix_product
 from kgen.ir.program import Output
@@ -26,6 +26,8 @@ from kgen.lang.program import BoundSpec, bind, bind_with_stops
 from kgen.lang.spec import Kept, Spec
 from kgen.passes.costs import Costs, instructions
 from kgen.target import Target
+
+_STEPS = ("sign", "copysign", "floor", "ceil", "round", "trunc", "floor_divide", "remainder")
 
 
 @dataclass(frozen=True)
@@ -75,117 +77,116 @@ class _Keeper:
                 users[child].append(node)
         return users
 
+    @cached_property
+    def _roots(self) -> list[Node]:
+        return [output.value for output in self.gradient.outputs.values()]
+
     def chosen(self) -> Iterator[Kept]:
+        """From the results down, so that nothing is kept that only a kept value needed."""
         forward, costs = self.forward, self.costs
         room = sum(costs.size(forward.declared[name]) * dtype.size for name, dtype in forward.inputs.items())
         room += sum(costs.size(output.axes) * output.dtype.size for output in forward.outputs.values())
-        known, needed = (
-            {*forward.nodes} - self.barred,
-            {output.value for output in self.gradient.outputs.values()},
-        )
+        known, needed = {*forward.nodes} - self.barred, {*self._roots}
         taken = {
             *self.gradient.dtypes,
             *self.gradient.spec.inputs,
             *forward.spec.outputs,
             *forward.spec.params,
         }
-        kept: set[Node] = set()
         for node in reversed(self.gradient.nodes):
-            if node not in needed or node in kept:
+            if node not in needed:
                 continue
-            if node in known and (row := self._row_behind(node, needed)) and self._may_keep(row):
-                own = self._as_kept(node, row, taken)
-                is_new = own.name not in forward.outputs
-                size = costs.size(own.axes) * own.dtype.size
-                saved = self._cycles(row) - costs.moving(size * (1 + is_new))
-                if saved > costs.target.kept_cycles and size * is_new <= room:
+            if node in known and (offer := self._offer(node, needed, taken)):
+                own, cycles = offer
+                size, is_new = costs.size(own.axes) * own.dtype.size, own.name not in forward.outputs
+                if (
+                    cycles - costs.moving(size * (1 + is_new)) > costs.target.kept_cycles
+                    and size * is_new <= room
+                ):
                     room -= size * is_new
                     taken.add(own.name)
                     yield own
                     continue
             needed.update(node.children)
 
-    def _row_behind(self, node: Node, needed: set[Node]) -> RowOp | None:
-        """The reduction that this value is made from pointwise, if nothing else uses the steps between."""
-        pending = [node]
-        while pending:
-            own = pending.pop()
-            if isinstance(own, RowOp):
-                return own
-            if isinstance(own, Apply | Cast):
-                pending += [
-                    x
-                    for x in own.children
-                    if x.axes == node.axes and self._users[x] == [own] and x not in needed
-                ]
+    def _offer(self, node: Node, needed: set[Node], taken: set[str]) -> tuple[Kept, float] | None:
+        """How a value could be kept, and the time that it takes to get otherwise."""
+        steps = walk(
+            [node], lambda own: not isinstance(own, Apply | Cast) or self._is_shared(own, node, needed)
+        )
+        rows = (own for own in steps if isinstance(own, RowOp) and not self._is_shared(own, node, needed))
+        if (row := next(rows, None)) is None:
+            own = self._as_output(node, None)
+            return (own, self._reading(node)) if own else None
+        if self._must_match(row):
+            return None
+        half = half_type(row) if isinstance(row, Reduce) and has_matrix_product([row]) else None
+        half = (
+            half
+            if node.dtype.is_float and not (self._has_steps(node) or self._has_statistics(node))
+            else None
+        )
+        name = f"kept_{self.forward.labels.get(node) or row.name}"
+        while name in taken:
+            name += "_"
+        # Float16 has too little range for just any function of a product.
+        fits = half is BFLOAT16 or all(
+            is_call(own, "add", "subtract") for own in steps if row in walk(own.children)
+        )
+        dtype = half if half and fits else self.costs.widths.holders(node)[0]
+        return self._as_output(node, half) or Kept(name, node, dtype, self._layout(node)), self._cycles(row)
+
+    def _is_shared(self, part: Node, whole: Node, needed: set[Node]) -> bool:
+        """Whether it would be needed even if the whole were kept."""
+        return part is not whole and (part.axes != whole.axes or part in needed or len(self._users[part]) > 1)
+
+    def _as_output(self, node: Node, rounded: DType | None) -> Kept | None:
+        holders = [*self.costs.widths.holders(node), rounded]
+        for name, output in self.forward.outputs.items():
+            is_it = output.value is node and output.dtype in holders and {*output.axes} == node.axes
+            if is_it and name not in self.forward.spec.updates and not isinstance(node, Input):
+                return Kept(name, node, output.dtype, output.axes)
         return None
 
-    def _may_keep(self, row: RowOp) -> bool:
-        """An extreme is compared with its row's elements, which must then be worked out to the same bits."""
-        if not (isinstance(row.how, str) and BUILTINS[row.how].picks and row.dtype.is_float):
-            return True
-        below = walk(row.args)
-        rounds = any(
-            isinstance(node, RowOp) or is_call(node, "add", "subtract")
-            for node in below
-            if node.dtype.is_float
+    def _reading(self, node: Node) -> float:
+        """The time to read the inputs that only this value needs."""
+        own = {*walk([node])} - {*walk(self._roots, lambda other: other is node)}
+        return self.costs.moving(
+            sum(self.costs.size(x.axes) * x.stored.size for x in own if isinstance(x, Input))
         )
-        return not rounds or not self._is_compared(row, exactly=True)
 
-    def _is_compared(self, value: Node, exactly: bool = False) -> bool:
-        """Whether the least change to it could turn a test. Rounding changes no sign, nor an infinity."""
-        for node in self._after(value):
-            if (
-                isinstance(node, Apply)
-                and node.function.rule is Rule.COMPARISON
-                and node.args[0].dtype.is_float
-            ):
-                others = [arg for arg in node.args if arg is not value]
-                is_safe = len(others) == 1 and (is_zero(others[0]) or (exactly and others[0].uniform))
-                if not is_safe and (not exactly or value in node.args or self._moves(value, node)):
-                    return True
-            elif not exactly and _is_step(node):
+    def _must_match(self, row: RowOp) -> bool:
+        """Whether it is an extreme that is looked for among values that might now round otherwise."""
+        if not (isinstance(row.how, str) and BUILTINS[row.how].picks):
+            return False
+        floats = (node for node in walk(row.args) if node.dtype.is_float)
+        if not any(isinstance(node, RowOp) or is_call(node, "add", "subtract") for node in floats):
+            return False
+        tests = (node for node in self.gradient.nodes if compares_floats(node))
+        sides = (
+            side for test in tests if not any(x.uniform for x in test.children) for side in test.children
+        )
+        return row in walk(sides, lambda node: not isinstance(node, At))
+
+    def _has_steps(self, value: Node) -> bool:
+        """Whether the gradient jumps as the value changes, other than at 0, which no rounding crosses."""
+        after = {value}
+        for node in self.gradient.nodes:
+            if after.isdisjoint(node.children) or (isinstance(node, Reduce) and node.how == "sum"):
+                continue
+            after.add(node)
+            is_at_zero = value in node.children and (
+                is_call(node, "sign") or any(map(is_zero, node.children))
+            )
+            is_whole = isinstance(node, Cast) and node.value.dtype.is_float and not node.to.is_float
+            if is_whole or (not is_at_zero and (compares_floats(node) or is_call(node, *_STEPS))):
                 return True
         return False
 
-    def _moves(self, value: Node, test: Node) -> bool:
-        return value in walk(test.children, lambda node: not isinstance(node, At))
-
-    def _after(self, value: Node) -> list[Node]:
-        """What the gradient makes of it, up to the next sums."""
-        found = {value: None}
-        for node in self.gradient.nodes:
-            if any(child in found for child in node.children) and not _is_sum(node):
-                found[node] = None
-        return [*found][1:]
-
-    def _as_kept(self, node: Node, row: RowOp, taken: set[str]) -> Kept:
-        forward = self.forward
-        half = half_type(row) if isinstance(row, Reduce) and has_matrix_product([row]) else None
-        is_exact = self.costs.widths.holders(node)
-        may_round = (
-            half and node.dtype.is_float and not self._is_compared(node) and not self._has_statistics(node)
-        )
-        for name, output in forward.outputs.items():
-            holds = output.dtype in is_exact or (may_round and output.dtype.is_float and output.dtype is half)
-            if (
-                output.value is node
-                and holds
-                and {*output.axes} == node.axes
-                and name not in forward.spec.updates
-            ):
-                return Kept(name, node, output.dtype, output.axes)
-        name = f"kept_{forward.labels.get(node) or row.name}"
-        while name in taken:
-            name += "_"
-        dtype: DType = half if half and may_round else is_exact[0]
-        return Kept(name, node, dtype, self._layout(node))
-
     def _has_statistics(self, value: Node) -> bool:
-        """Whether a reduction other than a product takes it in. A softmax would magnify its rounding."""
-        rows = (node for node in self.forward.nodes if isinstance(node, RowOp) and node is not value)
-        needed = (row for row in rows if row in self._users and not has_matrix_product([row]))
-        return any(value in walk(row.args) for row in needed)
+        """Whether the gradient needs a reduction of it that is no product. A softmax magnifies rounding."""
+        rows = (node for node in self.forward.nodes if isinstance(node, RowOp) and node in self._users)
+        return any(value in walk(row.args) for row in rows if not has_matrix_product([row]))
 
     def _layout(self, node: Node) -> tuple[str, ...]:
         """That of the output or the input which shares most of its axes."""
@@ -213,14 +214,3 @@ class _Keeper:
             return work
         passes = 1 if isinstance(row, Reduce) else 3 if isinstance(row, Scan) else 10
         return max(work, costs.moving(passes * points * row.args[0].dtype.size))
-
-
-def _is_sum(node: Node) -> bool:
-    return isinstance(node, Reduce) and node.how == "sum"
-
-
-def _is_step(node: Node) -> bool:
-    is_whole = isinstance(node, Cast) and node.value.dtype.is_float and not node.to.is_float
-    return is_whole or (
-        is_call(node, "floor", "ceil", "round", "trunc", "floor_divide", "remainder") and node.dtype.is_float
-    )

@@ -92,6 +92,7 @@ WINDOWS = [
     "max(x.at(i=2 * p + s), over=s)",
     "max((x * z).at(i=2 * p + r, outside=-inf), over=r)",
     "median(x.at(i=i + r - 1, outside=-9), over=r)",
+    "max(sum(m.at(i=p + s) * f.at(r=j, outside=1), over=j), over=s)",
     "sum(exp(-square(x.at(i=i + r - 1, outside=0) - x)) * z.at(i=i + r - 1, outside=1), over=r)",
     "sum(x.at(i=i + r - 1, outside='reflect') * z.at(i=i + r - 1, outside='reflect'), over=r)",
     "sum(x.at(i=(u + 1 - r) // 2, outside=0) * w, over=r, where=(u + 1 - r) % 2 == 0)",

@@ -10,6 +10,7 @@ from numpy import inf, nan
 
 import kgen
 from kgen import ops
+from kgen.ir.nodes import is_call
 from kgen.ir.printer import show
 from kgen.ir.validity import violations
 from kgen.verify.devices import find_device
@@ -221,7 +222,7 @@ def derived(op, *arrays, **keywords):
     return show(op.backward().resolve(*arrays, **keywords, **seeds).program)
 
 
-@pytest.mark.parametrize("text", [*WINDOWS[:18], *WINDOWS[24:36]])
+@pytest.mark.parametrize("text", [*WINDOWS[:18], *WINDOWS[24:37]])
 def test_a_window_that_can_be_solved_scatters_nothing(text):
     op = op_of(text)
     assert not re.search(r"where=.* == [ij]\b", derived(op, *inputs_of(op).values()))
@@ -318,3 +319,16 @@ def test_the_longest_chain_has_a_gradient():
     )
     inputs = assert_is_the_derivative(op, {"x0": np.array([0.1, 0.4]), "w": np.array(0.2)})
     np.testing.assert_allclose(op.backward()(**inputs).grad_w, op.backward().reference(**inputs).grad_w)
+
+
+@pytest.mark.parametrize(
+    "value", ["sum(m.at(i=p + r) * g, over=j)", "x.at(i=p + r) * w + x.at(i=p) * w.at(r=2 - r)"]
+)
+def test_ties_are_judged_on_one_copy_of_a_sum(value):
+    inputs = {"m": "float32[i, j]", "x": "float32[i]", "g": "float32[r, j]", "w": "float32[r]"}
+    op = formula(f"max({value}, over=r)", "float32[p]", **inputs, sizes={"p": "size(i) - 2"})
+    arrays = [array("float32", *shape) for shape in ((9, 40), (9,), (3, 40), (3,))]
+    program = op.backward().resolve(*arrays, grad_y=1).program
+    (peak,) = (node for node in program.nodes if getattr(node, "how", None) == "max")
+    for tie in (node for node in program.nodes if is_call(node, "equal") and node.args[0].dtype.is_float):
+        assert peak.args[0] in (tie.args[0], getattr(tie.args[0], "value", None))

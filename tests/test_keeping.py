@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import kgen
 from kgen import ops
 from kgen.api.op import op_of as op_for
 from kgen.keeping import split
@@ -81,3 +82,20 @@ def test_the_pair_gives_the_same_gradient(text):
     wanted = op.backward().reference(**inputs, grad_y=seed)
     for ours, exact in zip(backward.unpack(found), backward.unpack(wanted), strict=True):
         np.testing.assert_allclose(ours, exact, rtol=1e-12)
+
+
+def test_an_output_serves_in_place_of_larger_inputs():
+    both = {"total": "T[n, k]", "y": "T[n, k]"}
+    lines = {"total": "T(x + branch)", "y": "total * rsqrt(mean(total * total, over=k))"}
+    op = kgen.define(
+        "op", types={"T": "floats"}, inputs={"x": "T[n, k]", "branch": "T[n, k]"}, outputs=both, compute=lines
+    )
+    pair = split_of(op, ROWS, ROWS)
+    assert ("total" in pair.kept, pair.reads) == (True, set())
+
+
+def test_float16_keeps_only_the_product_itself():
+    inputs = {"a": "float16[m, k]", "b": "float16[k, n]"}
+    arrays = array("float16", 8192, 4096), array("float16", 4096, 4096)
+    for value, dtype in (("sum(a * b, over=k) + 1", "float16"), ("sum(a * b, over=k) * 1e-6", "float32")):
+        assert kept(formula(f"sin({value})", "float16[m, n]", **inputs), *arrays) == [f"{dtype}[m, n]"]

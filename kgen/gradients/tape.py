@@ -7,6 +7,7 @@ from functools import reduce
 from kgen.dtypes import INT64
 from kgen.gradients.adjoints import Adjoint
 from kgen.ir.algebra import ZERO, plus, times
+from kgen.ir.functions import Rule
 from kgen.ir.nodes import (
     BATCH,
     Apply,
@@ -58,6 +59,10 @@ def flat_index(axes: Sequence[str]) -> Node:
     return reduce(lambda flat, axis: plus(times(flat, Size(INT64, axis)), Index(INT64, axis)), axes, start)
 
 
+def compares_floats(node: Node) -> bool:
+    return isinstance(node, Apply) and node.function.rule is Rule.COMPARISON and node.args[0].dtype.is_float
+
+
 def moved(
     roots: Iterable[Node],
     places: Mapping[str, Node],
@@ -80,8 +85,12 @@ def moved(
         )
         has_known[node] = any(map(has_known.__getitem__, parts)) or known(node) is not None
 
+    # A copy of a sum might round otherwise, and then no element would tie with its row's extreme.
+    compared = walk(node for node in has_data if compares_floats(node))
+    whole = {node for node in compared if node.dtype.is_float and _may_regroup(node)}
+
     def is_entered(node: Node) -> bool:
-        if node.axes.isdisjoint(places) or known(node):
+        if node.axes.isdisjoint(places) or known(node) or node in whole:
             return False
         if isinstance(node, Reduce) and node.how == "sum":
             return (
@@ -104,6 +113,11 @@ def moved(
         return known(old) or At(old.dtype, old, along, tuple(places[axis] for axis in along), fill)
 
     return rewrite(roots, change, lambda node: not is_entered(node))
+
+
+def _may_regroup(node: Node) -> bool:
+    is_fused = is_call(node, "add", "subtract") and any(is_call(own, "multiply") for own in node.children)
+    return is_fused or isinstance(node, Reduce)
 
 
 def _is_product(total: Reduce) -> bool:

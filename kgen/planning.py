@@ -1,7 +1,7 @@
 """What a plan depends on, and the way from that through the passes, lowering and the schedule."""
 
 from collections.abc import Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -17,8 +17,8 @@ from kgen.lang.spec import Schedule
 from kgen.lower.groups import lower
 from kgen.lower.nest import dense_strides
 from kgen.passes.costs import Costs
-from kgen.passes.partition import Group
 from kgen.passes.sequence import optimised
+from kgen.passes.slabs import Turn, in_slabs, largest_temporary
 from kgen.passes.updates import Aliases, groups_in_turn
 from kgen.runtime.arrays import layout_of
 from kgen.schedule.in_place import overwritten_too_soon, with_shared_pointers
@@ -105,10 +105,10 @@ class Request:
     def plan(self) -> Plan:
         return self.groups_and_plan(optimised(self.frame.program, self.frame.costs))[1]
 
-    def groups_and_plan(self, program: Program, copied: Set[str] = frozenset()) -> tuple[list[Group], Plan]:
+    def groups_and_plan(self, program: Program, copied: Set[str] = frozenset()) -> tuple[list[Turn], Plan]:
         """An input is copied first only if the kernels would otherwise overwrite it too soon."""
         frame = self.frame
-        groups = groups_in_turn(program, frame.costs, self.aliases, copied)
+        groups = self._turns(program, copied)
         nests = lower(groups, frame.shapes, frame.scalars, frame.strides, frame.pieces)
         found = plan(nests, self.scalars, self.misalignment, self.schedule, self.target)
         if not self.aliases:
@@ -116,6 +116,19 @@ class Request:
         if more := overwritten_too_soon(found, self.aliases) - copied:
             return self.groups_and_plan(program, copied | more)
         return groups, with_shared_pointers(found, self.aliases)
+
+    def _turns(self, program: Program, copied: Set[str]) -> list[Turn]:
+        """A value that is too large for memory may be stored all the same, if slabs of it are not."""
+        costs, arguments, most = self.frame.costs, self.frame.strides, self.target.stored_product_bytes
+
+        def within(own: Costs) -> list[Turn]:
+            return in_slabs(
+                groups_in_turn(program, own, self.aliases, copied), costs, arguments, self.aliases
+            )
+
+        roomy = replace(self.target, stored_product_bytes=most * self.target.most_slabs)
+        turns = within(replace(costs, target=roomy))
+        return turns if largest_temporary(turns, costs, arguments) <= most else within(costs)
 
 
 planned = lru_cache(maxsize=1024)(Request.plan)

@@ -52,6 +52,11 @@ class Target:
     crossed_rows: int = 256
     # A value whose copies under `.at` would take more instructions than this is stored.
     inlined_instructions: int = 512
+    # A slab takes these bytes, or as many as the largest argument. A temporary that is more than this many
+    # times as large is taken in slabs, of which there are at most so many.
+    slab_bytes: int = 2**28
+    slab_growth: float = 2
+    most_slabs: int = 64
 
     # False sends every nest to the plain skeleton.
     tuned: bool = True

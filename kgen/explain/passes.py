@@ -10,6 +10,7 @@ from kgen.ir.validity import violations
 from kgen.lower.groups import lower
 from kgen.lower.printer import show_nest
 from kgen.passes.sequence import after_each_pass
+from kgen.passes.slabs import Slabs, groups_of
 from kgen.planning import Request
 from kgen.target import Target
 
@@ -34,16 +35,20 @@ def _sections(call: Call, target: Target) -> Iterator[tuple[str, str]]:
             (f"After {run.__name__}:", after) if after != before else (f"{run.__name__} changed nothing.", "")
         )
         before = after
-    groups, _ = request.groups_and_plan(program)
-    for number, group in enumerate(groups, 1):
-        loops = (
+    turns, _ = request.groups_and_plan(program)
+    slabs = {group: turn for turn in turns if isinstance(turn, Slabs) for group in turn.groups}
+    for number, group in enumerate(groups_of(turns), 1):
+        loops = [
             f", {word} {' '.join(axes)}"
             for word, axes in (("for", group.parallel), ("along", group.row))
             if axes
-        )
+        ]
+        if own := slabs.get(group):
+            loops.append(f", in {len(own.edges) - 1} slabs along {own.dim[0]}")
         yield f"Group {number}{''.join(loops)}:", _checked(group)
-    for number, nest in enumerate(lower(groups, frame.shapes, frame.scalars, frame.strides, frame.pieces), 1):
-        yield f"Nest {number}:", show_nest(nest)
+    for number, nest in enumerate(lower(turns, frame.shapes, frame.scalars, frame.strides, frame.pieces), 1):
+        if not nest.slab or nest.slab.number in (0, nest.slab.count - 1):
+            yield f"Nest {number}:", show_nest(nest)
 
 
 def _checked(program: Program) -> str:

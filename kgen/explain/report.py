@@ -5,6 +5,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from kgen.call import Call
 from kgen.emit.render import render, template_of
@@ -14,7 +15,7 @@ from kgen.explain.temporaries import why_stored
 from kgen.explain.traffic import NOTHING, Meter, Moved, Traffic
 from kgen.explain.windows import why_not_staged
 from kgen.ir.printer import one_word
-from kgen.lower.nest import Store
+from kgen.lower.nest import Slab, Store
 from kgen.planning import plan_call
 from kgen.runtime import nvrtc
 from kgen.schedule.hindrances import hindrances
@@ -80,7 +81,10 @@ def explain(call: Call, target: Target) -> str:
     ]
     for i, traffic in enumerate(kernels):
         job, kernel = traffic.launches[0].job, traffic.launches[0].kernel
-        notes = [*_rereads(traffic, kernels[:i], call), *_waste(traffic)]
+        slab, runs = job.nest.slab, [own for own in kernels if own.launches[0].kernel == kernel]
+        if slab and runs[0] is not traffic:
+            continue
+        notes = [*_rereads(traffic, [] if slab else kernels[:i], call), *_waste(traffic)]
         # A small kernel that finishes a large call is no reason for the call to be slow.
         if (not i or kernels[i - 1].launches[0].job is not job) and (is_small or not job.is_small):
             notes += hindrances(job, kernel)
@@ -88,8 +92,9 @@ def explain(call: Call, target: Target) -> str:
             notes += [*why_not_staged(call, target), *why_not_swept(call, target)]
         facts = [
             *_of_launches(traffic.launches, used.get(entries[kernel])),
+            *(_of_slabs(slab, len(runs)) if slab else ()),
             *_of_traffic(traffic),
-            *(("stores", why) for why in _temporaries(traffic, kernels[i + 1 :], entries, call)),
+            *(("stores", why) for why in _temporaries(traffic, _within_reach(kernels[i:]), entries, call)),
             *(("slower", note) for note in dict.fromkeys(notes)),
         ]
         lines += ["", entries[kernel], *_labelled(facts)]
@@ -114,6 +119,22 @@ def _of_launches(launches: Sequence[Launch], used: Resources | None) -> Iterator
             "uses",
             f"{used.registers} registers, {size_text(shared) if shared else 'no'} shared memory, {spills}",
         )
+
+
+def _of_slabs(slab: Slab, runs: int) -> Iterator[tuple[str, str]]:
+    yield (
+        "slabs",
+        f"It runs for {runs} of {slab.count} slabs along `{slab.axis}`, which take turns at the scratch. "
+        "These figures are for one.",
+    )
+
+
+def _within_reach(kernels: Sequence[Traffic]) -> Sequence[Traffic]:
+    """Those after the first, and before its next slab."""
+    first = kernels[0].launches[0]
+    return [
+        *takewhile(lambda own: not first.job.nest.slab or own.launches[0].kernel != first.kernel, kernels[1:])
+    ]
 
 
 def _of_traffic(traffic: Traffic) -> Iterator[tuple[str, str]]:

@@ -20,6 +20,8 @@ def why_stored(nest: Nest, store: Store, readers: Mapping[str, Nest]) -> str:
     names = f"{', '.join(others)} and {last}" if others else last
     if reason := _for_an_update(store, names, readers.values()):
         return reason
+    if nest.slab and any(nest.slab.axis in axes_of(loop) for row in rows for loop in _loops(row)):
+        return f"{what} is carried on to the next slab."
     if nest.cells:
         return f"a scatter's totals are known only after its last entry, and {names} takes them another way."
     # A loop that numbers the parts of a fold is in the position, and unknown to the value.

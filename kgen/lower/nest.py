@@ -219,6 +219,16 @@ class Cells:
     names: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Slab:
+    """Which of the slabs along an axis a nest works on. Nests with one tag differ only in that."""
+
+    tag: str
+    axis: str
+    number: int
+    count: int
+
+
 Access = Read | Store
 
 
@@ -233,6 +243,7 @@ class Nest:
     stores: tuple[Node, ...]
     labels: Mapping[Node, str]
     cells: Cells | None = field(default=None, kw_only=True)
+    slab: Slab | None = field(default=None, kw_only=True)
     # Names for values that the spec does not name, in case they need one.
     hints: Mapping[Node, str] = field(default_factory=dict, kw_only=True)
 

@@ -24,6 +24,7 @@ from kgen.lower.nest import (
     Total,
     position,
 )
+from kgen.lower.parts import Parted
 
 
 def show_nest(nest: Nest) -> str:
@@ -74,6 +75,8 @@ class _NestPrinter(Printer):
                 return self.call(name, node.args, {"over": _loops(node.loops), **keywords})
             case Field(fold=Fold() as fold):
                 return self.inside(fold) + f".{node.name}" * (len(fold.reducer.fields) > 1), ATOM
+            case Parted():
+                return self.inside(node.value), ATOM
             case Sorted():
                 keywords = {"index": node.position, "rank": node.rank, "where": node.where}
                 return self.call("sorted", [node.value], {**keywords, "descending": node.descending})

@@ -235,6 +235,9 @@ class Placement:
         tiles = is_row and not form.crosses and not any(use.tile for use in uses) and not form.scans
         # A tile cannot keep a long row until it is reduced, and then write what follows from that.
         tiles = tiles and not (costs.size(form.row) > self._longest_row(node) and self._writes_after_reducing)
+        # The CPU's schedule would store a product whole, where the partition's can be taken in slabs.
+        if costs.target.is_cpu and is_plain_product(node):
+            tiles = tiles and costs.size(node.axes) * node.dtype.size <= costs.target.slab_bytes
         self.tiled.update([node] * (tiles or not self.fits_in_memory(node)))
         return node in self.tiled
 

@@ -16,6 +16,7 @@ from kgen.passes.means import means_to_sums
 from kgen.passes.multiply_adds import fuse_multiply_adds
 from kgen.passes.online import defer_normalising
 from kgen.passes.owners import bound_by_owners
+from kgen.passes.picks import pick_while_reducing
 from kgen.passes.scatter_methods import choose_scatter_methods
 from kgen.passes.scatters import find_scatters
 from kgen.passes.short_axes import unroll_short_axes
@@ -31,6 +32,7 @@ PASSES: tuple[Pass, ...] = (
     order_within_bins,
     choose_scatter_methods,
     group_gathered_factors,
+    pick_while_reducing,
     normalise_contractions,
     defer_normalising,
     split_large_boxes,

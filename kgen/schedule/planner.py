@@ -62,7 +62,8 @@ def plan(
     launches: list[Launch] = []
     scratch: dict[str, int] = {}
     for number, nest in enumerate(nests):
-        for more, needs in _steps(Job(nest, scalars, misalignment, schedule, target), str(number)):
+        tag = nest.slab.tag if nest.slab else str(number)
+        for more, needs in _steps(Job(nest, scalars, misalignment, schedule, target), tag):
             launches += more
             # Kernels run one after another, so they can share what they use for combining.
             scratch |= {name: max(size, scratch.get(name, 0)) for name, size in needs.items()}

@@ -14,7 +14,7 @@ from kgen.ir.stencils import Staged, stages_of
 from kgen.lang.spec import Schedule
 from kgen.lower.bounds import span_of, with_bounds
 from kgen.lower.divisions import Gpu
-from kgen.lower.loops import label_of
+from kgen.lower.loops import axes_of, label_of
 from kgen.lower.narrow import narrow
 from kgen.lower.nest import Access, Buffer, Fold, Nest, Position, Read, Scalar, Store, renamed, where_of
 from kgen.lower.ranges import Ranges
@@ -277,7 +277,10 @@ class Job:
                 for loop, stride in sorted(at.strides, key=lambda term: (-abs(term[1]), term[0]))
             )
             is_written = is_fixed or at in in_records
-            offset = at.offset if is_written else self.number(f"{places.get(at, owner)}_offset", at.offset)
+            # The first slab shares its kernel with the others, though its offsets are 0.
+            moves = nest.slab and any(nest.slab.axis in axes_of(loop) for loop in at.axes)
+            given = self.arg if moves else self.number
+            offset = at.offset if is_written else given(f"{places.get(at, owner)}_offset", at.offset)
             return Address(self.index, offset, strides)
 
         packed = {p.loops[-1] for p in parts_of(tiling) if isinstance(p, Walk) and p.vector > 1}

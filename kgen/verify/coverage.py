@@ -37,7 +37,7 @@ Features = frozenset[tuple[str, str]]
 
 # Every kernel variant that the planner can choose.
 PATHS = (
-    "plain", "map", "tile", "reduce", "several kernels", "several launches",
+    "plain", "map", "tile", "reduce", "several kernels", "several launches", "slabs",
     "32-bit indices", "64-bit indices", "unrolled loops", "batched loads",
     "thread along rows", "warp along rows", "block along rows", "thread across rows", "block across rows",
     "held rows", "streamed rows", "cluster", "last_block", "two_pass", "atomic",
@@ -89,6 +89,8 @@ def features(trial: Trial, call: Call, plan: Plan) -> Features:
     found |= {("paths", path) for kernel in plan.kernels for path in paths(kernel)}
     if any(map(_has_interior, plan.launches)):
         found.add(("paths", "interior tiles"))
+    if any(launch.job.nest.slab for launch in plan.launches):
+        found.add(("paths", "slabs"))
     if len(plan.kernels) > 1:
         found.add(("paths", "several kernels"))
     return frozenset(found)

@@ -18,6 +18,7 @@ COMMANDS = {
     "products": ("products", "run", ["only", "peers"]),
     "shapes": ("products", "sweep", []),
     "attention": ("attention", "run", ["only"]),
+    "gradients": ("gradients", "run", ["only", "peers"]),
     "schedules": ("schedules", "run", ["only", "seconds"]),
     "cpu": ("cpu", "run", ["only"]),
     "cpu-attention": ("cpu_attention", "run", ["only"]),

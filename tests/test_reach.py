@@ -61,6 +61,7 @@ OWN = {
     "volume": formula("sum(x.at(d=d + t - 1, h=h + r - 1, w=w + s - 1, outside=0) * k, over=(c, t, r, s))", "float16[o, d, h, w]", x="float16[c, d, h, w]", k="float16[o, c, t, r, s]", sizes={"t": 2, "r": 3, "s": 2}),
     "window": formula("sum(x.at(i=i + r - 1, outside=0) * x.at(j=j + 1, outside=1), over=r)", "float32[i, j]", x="float32[i, j]", sizes={"r": 3}),
     "two_gradients": kgen.define("two_gradients", inputs={"x": "float16[n, d]", "w": "float16[v, d]", "label": "int8[n]"}, outputs={"a": "float32[n, d]", "b": "float32[v, d]"}, compute={"g": "float16(tanh(sum(x * w, over=d)) - (v == label))", "a": "sum(g * w, over=v)", "b": "sum(g * x, over=n)"}),
+    "filter_gradient": formula("sum(x.at(t=p + r - 1, outside=0) * g, over=(n, p))", "float32[r, c, o]", x="float16[n, t, c]", g="float16[n, p, o]", sizes={"r": 3, "c": 64}),
     **WINDOWS,
     **SLIDING,
     **SWEEPS,
@@ -259,6 +260,7 @@ CALLS = [
     call(OWN["binned_mean"], x="float32[2, 701]", index="int16[2, 701]", bins=40, cpu=True),
     call(OWN["counts"], x="uint8[1]", target={"tally_loss": 1e9}, cpu=True),
     call(OWN["two_gradients"], x="float16[40, 8]", w="float16[100, 8]", label="int8[40]", target={"stored_scores_bytes": 2**30}),
+    call(OWN["filter_gradient"], x="float16[3, 50, 64]", g="float16[3, 50, 16]", target={"engines": ("warpgroups",), "repacked_reuse": 10**9}),
 ]  # fmt: skip
 
 

@@ -7,11 +7,14 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+import kgen
 from kgen import ops
 from kgen.lang.spec import Schedule
+from kgen.schedule.contract import Contract
 from kgen.verify.check import Trial, View
 from kgen.verify.drawing import TOY
 from tests.helpers import array, formula, plan, product, tiling_of, whole_numbers
+from tests.named_calls import call
 
 
 def convolution(x, filter, views=None, dtype="float16", **params):
@@ -114,3 +117,63 @@ def test_a_large_convolution_is_loaded_by_the_copy_engine_alone():
     images, filter = array("bfloat16", 24, 30, 40, 96), array("bfloat16", 5, 3, 96, 256)
     (kernel,) = plan(ops.conv2d, images, filter, same=True).kernels
     assert [operand.loading for operand in kernel.tiling.operands] == ["tensor_map"] * 2
+
+
+def filter_gradient(x, grad_y, taps, stride=1, pad=0, dilation=1, groups="", layout=None):
+    place = f"h=p * {stride} + r * {dilation} - {pad}, w=q * {stride} + s * {dilation} - {pad}"
+    op = formula(
+        f"sum(x.at({place}, outside=0) * grad_y, over=(n, p, q))",
+        f"float32[{groups}r, s, c, o]",
+        x=layout or f"float16[n, h, w, {groups}c]",
+        grad_y=f"float16[n, p, q, {groups}o]",
+        sizes=dict(zip("rs", taps, strict=True)),
+    )
+    inputs = {"x": whole_numbers("f2", *x), "grad_y": whole_numbers("f2", *grad_y)}
+    return op, Trial(inputs, toy=TOY | {"engines": ("warpgroups",), "repacked_reuse": 10**9})
+
+
+FILTER_GRADIENTS = {
+    "padded": filter_gradient((3, 7, 9, 64), (3, 7, 9, 24), (3, 3), pad=1),
+    "strided": filter_gradient((2, 13, 11, 128), (2, 7, 6, 72), (3, 2), stride=2, pad=1),
+    "dilated": filter_gradient((2, 9, 9, 64), (2, 5, 7, 16), (3, 2), dilation=2),
+    "one image": filter_gradient((1, 11, 13, 64), (1, 11, 13, 16), (3, 3), pad=1),
+    "grouped": filter_gradient((2, 6, 7, 2, 64), (2, 6, 7, 2, 16), (3, 3), pad=1, groups="g, "),
+}
+
+
+@pytest.mark.parametrize("name", FILTER_GRADIENTS)
+def test_windows_whose_places_are_summed(device, name):
+    op, case = FILTER_GRADIENTS[name]
+    assert gathers(op, case)
+    assert_exact(device, op, case)
+
+
+def test_the_last_step_of_a_group_takes_nothing_from_the_next(device):
+    layout = "float16[g, n, h, w, c]"
+    op, case = filter_gradient((2, 2, 6, 7, 64), (2, 6, 7, 2, 16), (3, 3), pad=1, groups="g, ", layout=layout)
+    case.inputs["x"][1] = np.nan
+    assert_exact(device, op, case)
+
+
+def test_a_transposed_convolution_is_split_by_residues_beside_windows_along_the_same_axes():
+    op = kgen.define(
+        "both",
+        inputs={"x": "float16[n, t, c]", "f": "float16[r, c, o]", "g": "float16[n, p, o]"},
+        outputs={"grad_x": "float16[n, t, c]", "grad_f": "float16[r, c, o]"},
+        compute={
+            "grad_f": "sum(x.at(t=2 * p + r - 1, outside=0) * g, over=(n, p))",
+            "grad_x": "sum(g.at(p=(t + 1 - r) // 2, outside=0) * f, over=(r, o), where=(t + 1 - r) % 2 == 0)",
+        },
+    )
+    shapes = (64, 2048, 128), (4, 128, 128), (64, 1024, 128)
+    tilings = [kernel.tiling for kernel in plan(op, *(array("float16", *shape) for shape in shapes)).kernels]
+    loadings = [operand.loading for own in tilings if isinstance(own, Contract) for operand in own.operands]
+    assert loadings == ["tensor_map"] * 4
+    named = call(
+        op,
+        x="float16[2, 24, 16]",
+        f="float16[3, 16, 16]",
+        g="float16[2, 12, 16]",
+        target={"launch_cycles": 0},
+    )
+    assert named.problem() is None

@@ -25,16 +25,23 @@ def solve_residues(frame: Frame) -> Frame:
 
 
 def with_whole_residues(frame: Frame) -> Frame:
-    """Rounds up and splits each axis along which a large sum's results end inside a run of residues."""
-    for axis, run, lead in _ragged_runs(frame):
-        if rounded := in_whole_runs(frame, axis, run, lead):
+    """Splits each axis along which a large sum's results come in runs of residues.
+
+    It is first rounded up to whole runs, as an axis of those results alone. So it is no obstacle that
+    windows elsewhere slide along it, as they do in a filter's gradient.
+    """
+    for axis, run, lead in _runs(frame):
+        is_whole = frame.shapes.sizes[axis] % frame.algebra.value(run) == 0
+        if is_whole and axis not in split_divided_axes(frame).program.axes:
+            continue
+        if rounded := in_whole_runs(frame, axis, run, 0 if is_whole else lead):
             split = split_divided_axes(rounded)
             if {*split.program.axes}.isdisjoint({*rounded.program.axes} - {*frame.program.axes}):
                 return with_whole_residues(split)
     return frame
 
 
-def _ragged_runs(frame: Frame) -> Iterator[tuple[str, Node, int]]:
+def _runs(frame: Frame) -> Iterator[tuple[str, Node, int]]:
     """Each such axis, the length of a run, and how early runs start if all of one are to share a window."""
     costs, algebra = frame.costs, frame.algebra
     for node in _sums(frame):
@@ -45,7 +52,7 @@ def _ragged_runs(frame: Frame) -> Iterator[tuple[str, Node, int]]:
             steps = {t.axis: algebra.value(f) for t, f in dividend.terms.items() if isinstance(t, Index)}
             taps = [steps[axis] for axis in node.over if axis in steps]
             for axis in (axis for axis in steps if taps and axis in node.kept):
-                if 1 < by < (size := frame.shapes.sizes[axis]) // 2 and size % by:
+                if 1 < by < frame.shapes.sizes[axis] // 2:
                     # Along a run, its results' first taps then count up from 0, or down to it.
                     tap = 0 if taps[0] * steps[axis] < 0 else by - 1
                     rest = algebra.value(dividend.offset) + taps[0] * tap - algebra.value(wanted)

@@ -100,16 +100,40 @@ def join_same_axes(frame: Frame, changed: Collection[str]) -> Frame:
 
 def _reshapes(frame: Frame) -> Iterator[tuple[str, list[str]]]:
     """Each axis that is read at an index which counts its points in C order of some other axes."""
-    algebra, sizes = frame.algebra, frame.shapes.sizes
     for node in frame.program.nodes:
         for axis, index in zip(node.along, node.indices, strict=True) if isinstance(node, At) else ():
-            linear = algebra.linear(index)
-            steps = {t.axis: algebra.value(f) for t, f in linear.terms.items() if isinstance(t, Index)}
-            parts = sorted(steps, key=steps.__getitem__, reverse=True)
-            inside = [math.prod(sizes[part] for part in parts[i:]) for i in range(len(parts) + 1)]
-            counts = inside == [sizes[axis], *map(steps.get, parts)] and linear.offset is ZERO
-            if counts and 0 < len(parts) == len(linear.terms) and all(map(frame.is_plain, [axis, *parts])):
+            if parts := _counted_by(frame, axis, index):
                 yield axis, parts
+
+
+def _counted_by(frame: Frame, axis: str, index: Node) -> list[str]:
+    algebra, sizes = frame.algebra, frame.shapes.sizes
+    linear = algebra.linear(index)
+    steps = {t.axis: algebra.value(f) for t, f in linear.terms.items() if isinstance(t, Index)}
+    parts = sorted(steps, key=steps.__getitem__, reverse=True)
+    inside = [math.prod(sizes[part] for part in parts[i:]) for i in range(len(parts) + 1)]
+    counts = inside == [sizes[axis], *map(steps.get, parts)] and linear.offset is ZERO
+    is_whole = counts and len(parts) == len(linear.terms) and all(map(frame.is_plain, [axis, *parts]))
+    return parts if is_whole else []
+
+
+def _slides_in_a_depth(frame: Frame, axis: str) -> bool:
+    """Whether a product sums over the places of windows along it, or has it as their taps.
+
+    That is a filter's gradient. The copy engine gathers such windows only if their axes are whole.
+    """
+    algebra, sizes = frame.algebra, frame.shapes.sizes
+    for row in (node for node in frame.program.nodes if isinstance(node, Reduce)):
+        for at in (node for node in walk(row.args, lambda n: isinstance(n, RowOp)) if isinstance(node, At)):
+            for along, index in zip(at.along, at.indices, strict=True):
+                if axis not in (along, *index.axes) or len(index.axes) != 2:
+                    continue
+                tap, place = sorted(sorted(index.axes), key=sizes.__getitem__)
+                is_window = all(isinstance(term, Index) for term in algebra.linear(index).terms)
+                is_summed = is_window and place in row.over and tap in row.kept and axis != place
+                if is_summed and not _counted_by(frame, along, index) and has_matrix_product([row]):
+                    return True
+    return False
 
 
 def _meet(frame: Frame, axis: str, others: Sequence[str]) -> bool:
@@ -137,7 +161,7 @@ def _must_stay(frame: Frame, axis: str, parts: Sequence[str]) -> bool:
         return True
     tests = (n for n in nodes if isinstance(n, Apply) and n.function.rule is Rule.COMPARISON)
     compared = walk(tests, lambda n: not isinstance(n, Apply | Cast) or division_of(n) is not None)
-    return len(parts) > 1 and Index(INT64, axis) in compared
+    return len(parts) > 1 and (Index(INT64, axis) in compared or _slides_in_a_depth(frame, axis))
 
 
 def _replaced(frame: Frame, axis: str, parts: Sequence[str]) -> Frame | None:

@@ -134,7 +134,7 @@ class Option:
         least = SECTOR_BYTES // size if self.method.swizzled else 8
         asked = asked_side(self.job, self.product.depth)
         depth = max(min(LINE_BYTES // size, power_below(asked or power_above(self.lengths[3]))), least)
-        if any(source.windows for source in self.sources):
+        if any(source.windows and source.along_depth for source in self.sources):
             # A step stays within one tap.
             depth = gcd(depth, self.job.nest.extents[self.product.depth[-1]])
         registers = sum(source.registers_each * self.tile[source.side] for source in self.sources)

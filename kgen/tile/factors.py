@@ -15,7 +15,7 @@ from kgen.tile.job import Job, ceil_div, power_below
 from kgen.tile.operands import Loading, Operand, Sliding, TensorMap
 from kgen.tile.packing import WORD, Packing
 from kgen.tile.walks import Int, Walk
-from kgen.tile.windows import Windows, find_windows
+from kgen.tile.windows import Windows, find_summed_windows, find_windows
 
 _MOST_MAPPED_BATCHES = 2
 _MOST_MAPPED_STRIDE = 2**40
@@ -177,9 +177,11 @@ class Source:
     def _possible_windows(self) -> Windows | None:
         """Plain boxes come first, where the copy engine can take them."""
         lead = self.factor.lead
-        if lead is None or lead.gather or self.product.sections or self._whole_array or not self.along_depth:
+        if lead is None or lead.gather or self.product.sections or self._whole_array:
             return None
-        return find_windows(self.job, lead, self.factor.free, self.product.depth)
+        if self.along_depth:
+            return find_windows(self.job, lead, self.factor.free, self.product.depth)
+        return find_summed_windows(self.job, lead, self.product.depth, self.factor.free)
 
     @cached_property
     def tensor_map(self) -> TensorMap | None:

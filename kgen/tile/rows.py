@@ -80,6 +80,27 @@ def with_square_patches(job: Job) -> Job:
     return job
 
 
+def _taps(job: Job, short: list[str]) -> list[str]:
+    """Parallel loops that shift a window along the row, as in a filter's gradient.
+
+    A thread that takes them all finds each place once, and loads what they have in common once.
+    """
+    nest, found = job.nest, list[str]()
+    is_one_pass = len(nest.stages) == 1 and not (nest.row_stores or nest.cross_folds)
+    reads = [access for access in job.major if isinstance(access, Read) and nest.along_row(access)]
+    for read in reads if is_one_pass and not job.is_small else ():
+        at, size = where_of(read), read.buffer.dtype.size
+        if read.gather or nest.points(at.axes) * size < 2 * nest.footprint(read):
+            continue
+        for loop in sorted(
+            at.axes & {*nest.parallel} - {*short, *found}, key=lambda own: (abs(at.stride(own)), own)
+        ):
+            fits = nest.points([*short, *found, loop]) <= job.target.tap_results
+            if fits and any(loop not in other.axes for other in reads):
+                found.append(loop)
+    return found
+
+
 class Rows:
     def __init__(self, job: Job) -> None:
         job = in_position_order(job.with_nest(clamp_compared(job.nest, job.scalars)))
@@ -88,6 +109,8 @@ class Rows:
         short = short_loops(job, nest.parallel + nest.row)
         if set(nest.row) <= set(short):
             short = []
+        taps = _taps(job, short)
+        short, self.has_taps = short + taps, bool(taps)
         # The loops that threads share out, with the lane last.
         self.parallel = [loop for loop in nest.parallel if loop not in short]
         self.row = [loop for loop in nest.row if loop not in short]
@@ -120,7 +143,8 @@ class Rows:
             return
         # Results are stored one at a time, which suits only narrow packs if they are many.
         many = any(isinstance(a, Store) and not self.job.nest.along_row(a) for a in self.job.major)
-        for room in (_LIGHT_STATE_BYTES,) if self.cross_bytes else (_STATE_BYTES, _LIGHT_STATE_BYTES):
+        largest = self.job.target.tap_state_bytes if self.has_taps else _STATE_BYTES
+        for room in (_LIGHT_STATE_BYTES,) if self.cross_bytes else (largest, _LIGHT_STATE_BYTES):
             most = max(min(WORD if many else PACK_BYTES, room // (self.state_bytes * self.short_results)), 1)
             usual = best_packing(self.base, ragged=None if self.ends_along_row else "overlap", most=most)
             yield self._straddling(usual, most) or usual

@@ -2,7 +2,7 @@
 
 `x.at(h=p + r - 1, w=q + s - 1, outside=0)` slides along two dimensions. Each row of the product is a
 place (p, q) in some image, and each of its steps takes one tap (r, s) of neighbouring channels. Windows
-may slide along one to three dimensions.
+may slide along one to three dimensions. In a filter's gradient, the places are the terms instead.
 """
 
 import math
@@ -70,6 +70,17 @@ def find_windows(job: Job, read: Read, free: tuple[str, ...], depth: tuple[str, 
                 channels = math.floor(min(high, extents[channel]))
                 return _windows(job, read, slides, channel, channels, image, groups)
     return None
+
+
+def find_summed_windows(
+    job: Job, read: Read, depth: tuple[str, ...], free: tuple[str, ...]
+) -> Windows | None:
+    """Those whose places are a product's depth. A box is then a step's places, for a line of channels."""
+    if job.nest.extents[free[-1]] * read.buffer.dtype.size % LINE_BYTES:
+        return None
+    found = find_windows(job, read, depth, free)
+    # The last step runs past the last image, and must find zeros there, not the next group.
+    return found if found and found.image.axes <= {*depth} else None
 
 
 def _windows(

@@ -79,9 +79,6 @@ class Target:
     # What a thread asks for before it waits. Memory is busy at about 32 KB a multiprocessor.
     map_bytes: int = 16
     reduce_bytes: int = 64
-    # The most taps of a window that one thread has results for, and the bytes of all its states then.
-    tap_results: int = 9
-    tap_state_bytes: int = 160
     # A block, rather than a warp, takes a row of at least this many batches of loads.
     block_batches: int = 4
     # How wide a piece of each row a block reads, when its lanes run across the rows.

@@ -95,7 +95,7 @@ def _taps(job: Job, short: list[str]) -> list[str]:
         for loop in sorted(
             at.axes & {*nest.parallel} - {*short, *found}, key=lambda own: (abs(at.stride(own)), own)
         ):
-            fits = nest.points([*short, *found, loop]) <= job.target.tap_results
+            fits = nest.points([*short, *found, loop]) <= job.target.short_loop
             if fits and any(loop not in other.axes for other in reads):
                 found.append(loop)
     return found
@@ -109,8 +109,7 @@ class Rows:
         short = short_loops(job, nest.parallel + nest.row)
         if set(nest.row) <= set(short):
             short = []
-        taps = _taps(job, short)
-        short, self.has_taps = short + taps, bool(taps)
+        short += _taps(job, short)
         # The loops that threads share out, with the lane last.
         self.parallel = [loop for loop in nest.parallel if loop not in short]
         self.row = [loop for loop in nest.row if loop not in short]
@@ -143,8 +142,7 @@ class Rows:
             return
         # Results are stored one at a time, which suits only narrow packs if they are many.
         many = any(isinstance(a, Store) and not self.job.nest.along_row(a) for a in self.job.major)
-        largest = self.job.target.tap_state_bytes if self.has_taps else _STATE_BYTES
-        for room in (_LIGHT_STATE_BYTES,) if self.cross_bytes else (largest, _LIGHT_STATE_BYTES):
+        for room in (_LIGHT_STATE_BYTES,) if self.cross_bytes else (_STATE_BYTES, _LIGHT_STATE_BYTES):
             most = max(min(WORD if many else PACK_BYTES, room // (self.state_bytes * self.short_results)), 1)
             usual = best_packing(self.base, ragged=None if self.ends_along_row else "overlap", most=most)
             yield self._straddling(usual, most) or usual

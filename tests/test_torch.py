@@ -201,7 +201,7 @@ def test_tracers_and_transforms_follow_a_plain_call(normal):
     from torch.fx.experimental.proxy_tensor import make_fx
 
     def work(x):
-        return TRIPLE(x + 1)
+        return ops.cumsum(TRIPLE(x + 1))
 
     x, other = normal(2, 4), normal(2, 4)
     work(x), work(x[0])
@@ -212,7 +212,7 @@ def test_tracers_and_transforms_follow_a_plain_call(normal):
         make_fx(work, tracing_mode="symbolic")(x),
         torch.jit.trace(work, x),
     ):
-        close(followed(other), 3 * (other + 1))
+        close(followed(other), (3 * (other + 1)).cumsum(-1))
 
 
 @both_ways

@@ -39,7 +39,7 @@ LAYER = (ops.matmul, [(48, 40), (40, 32), (32,)], {"activation": "gelu"})
 
 
 def layer(a, b, bias, activation):
-    return F.gelu(a @ b + bias)
+    return getattr(F, activation)(a @ b + bias)
 
 
 @pytest.fixture
@@ -171,6 +171,27 @@ def test_an_input_that_has_changed_is_pytorchs_error(normal, way):
         y.sum().backward()
 
 
+def test_a_repeated_backward_pass_notices_what_has_changed(normal):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Names(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func.name())
+            return func(*args, **kwargs or {})
+
+    x, w, seen = normal(64, **WIDE), normal(64, **WIDE), []
+    seeds = normal(65, dtype=torch.float64)
+    for seed in seeds[:-1], seeds[:-1], seeds[1:], torch._neg_view(seeds[:-1]):
+        outputs = PAIR(x, w)
+        close(grad(outputs.product, (x, w), seed, retain_graph=True), (w * seed, x * seed))
+        close(grad(outputs.still, w, seed, retain_graph=True)[0], seed)
+    with Names():
+        grad(outputs.product, x, seeds[:-1], retain_graph=True)
+    assert any(name.startswith("kgen::pair_backward") for name in seen)
+    w.data = normal(64, 2, dtype=torch.float64)[:, 0]
+    close(grad(outputs.product, x, seeds[:-1])[0], w * seeds[:-1])
+
+
 def test_out_takes_no_gradient(normal):
     x, plain = normal(3, requires_grad=True), normal(3)
     for attempt in (
@@ -206,8 +227,9 @@ def test_to_second_order(normal, way, op, shapes, keywords):
 
 
 @both_ways
-def test_a_second_derivative_passes_through_what_was_kept(normal, way):
-    op, shapes, keywords = LAYER
+@pytest.mark.parametrize("activation", ["gelu", "sigmoid"], ids=["an extra output", "its own output"])
+def test_a_second_derivative_passes_through_what_was_kept(normal, way, activation):
+    op, shapes, keywords = *LAYER[:2], {"activation": activation}
     leaves = [normal(*shape, **WIDE) for shape in shapes]
 
     def penalty(function):

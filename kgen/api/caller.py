@@ -32,6 +32,7 @@ _serials = count()
 
 # Says that a remembered call cannot be repeated just now.
 Veto = Callable[[], bool] | None
+Launch = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 class Repeater(Protocol):
@@ -136,15 +137,15 @@ class Caller:
                 self._repeats[form] = runner, where, veto, weight
             return self._repeats[form][0]
 
-    def launcher(self, arguments: Mapping[str, Any]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-        """Runs any call of this form on tensors, given only those, in the order of the inputs."""
+    def launcher(self, arguments: Mapping[str, Any]) -> tuple[Launch, list[str]]:
+        """What runs any call of this form on tensors, given only those, and their names in its order."""
         views, exchange = self._exchanged(bound_arguments(self.spec, (), arguments))
         call, host_tensors = resolve(self.spec, (), views), exchange.reads_only_host_tensors
-        if prepared(call) is call and not self.spec.updates and (host_tensors or not exchange.borrowed):
-            return _launcher(call, host_tensors).run
         names = _array_names(call)
+        if prepared(call) is call and not self.spec.updates and (host_tensors or not exchange.borrowed):
+            return _launcher(call, host_tensors).run, names
         others = {name: value for name, value in arguments.items() if name not in names}
-        return lambda tensors: self.unpack(self(**others, **dict(zip(names, tensors, strict=True))))
+        return lambda tensors: self.unpack(self(**others, **dict(zip(names, tensors, strict=True)))), names
 
     def _veto(self, call: Call) -> Veto:
         """For a call on tensors."""

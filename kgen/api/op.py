@@ -25,7 +25,7 @@ from kgen.running import check_fit_on_host, delivered, prepared, run, target_of,
 from kgen.runtime.arrays import HOST, is_tensor
 from kgen.runtime.emulator import emulate
 from kgen.runtime.exchange import refuse_out
-from kgen.runtime.tensors import interception_test, is_old_batch, needs_gradient
+from kgen.runtime.tensors import interception_test, is_old_batch, needs_gradient, untraced
 from kgen.target import Target
 
 
@@ -68,15 +68,10 @@ class Op(Caller):
 
             if (result := plain_call(self, args, keywords)) is not None:
                 return result
-        # After a graph break, `torch.compile` would go on to trace kgen's own compiler.
-        set_tracer = torch._C._dynamo.eval_frame.set_eval_frame
-        tracer = set_tracer(None)
-        try:
+        with untraced():
             if any(is_tensor(value) and needs_gradient(value) for value in values):
                 return self._recorded_call(args, keywords, form)
             return super()._new_call(args, keywords, form)
-        finally:
-            set_tracer(tracer)
 
     def _recorded_call(self, args: tuple[Any, ...], keywords: Mapping[str, Any], form: object) -> Any:
         """A new call that autograd is to record."""

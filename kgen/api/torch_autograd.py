@@ -1,15 +1,21 @@
 """A call as a step in autograd's graph, and the quick way to take one in eager code."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, Protocol
 
 import torch
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from kgen.api.caller import Caller
 from kgen.api.saving import Saving, gradients_of, seeds_of
+from kgen.lang.parse import listed
 from kgen.lang.spec import Spec
 from kgen.runtime.exchange import refuse_update
+from kgen.runtime.tensors import interception_test, untraced, why_unreadable
+
+_MOST_PASSES = 4
 
 
 class Step(Protocol):
@@ -65,16 +71,22 @@ class Derived:
         return tuple(outputs[: self.count])
 
     def backward(self, ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
-        values = {name: grad for name, grad in zip(self.seeds, grads, strict=True) if grad is not None}
-        if not values:
-            return [None] * len(self.gradients)
-        values.update(zip(self.saved, ctx.saved_tensors, strict=True))
+        known = (*grads, *self.results(ctx.saved_tensors, grads))
+        return [None if place is None else known[place] for place in self.gradients]
+
+    def results(self, saved: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
+        """Those of the backward spec."""
+        if all(grad is None for grad in grads):
+            return [None] * len(self.saving.backward.outputs)
+        values = self.by_name(saved, grads)
         if again := self.is_followed(grads):
             for name in self.extras:
                 del values[name]
-        result = self.differentiate(values, again)
-        known = (*grads, *result) if isinstance(result, tuple | list) else (*grads, result)
-        return [None if place is None else known[place] for place in self.gradients]
+        return listed(self.differentiate(values, again))
+
+    def by_name(self, saved: Sequence[Any], grads: Sequence[Any]) -> dict[Any, Any]:
+        pairs = zip((*self.saved, *self.seeds), (*saved, *grads), strict=True)
+        return {name: tensor for name, tensor in pairs if tensor is not None}
 
     def is_followed(self, grads: Sequence[Any]) -> bool:
         """Whether the backward pass is being differentiated or transformed itself."""
@@ -100,8 +112,10 @@ class Recorder(Derived):
             if name in saving.unread
         }
         super().__init__(spec, saving, self.names, others | stand_ins)
-        self.launch = _caller(saving.forward).launcher(tensors | others)
+        self.launch, _ = op_of(saving.forward).launcher(tensors | others)
         self.apply, self.op_of, self.op = applier(spec.name), op_of, op_of(saving.backward)
+        # The backward passes that have been run, latest first.
+        self.passes: list[_BackwardPass] = []
 
     def run(self, tensors: Sequence[Any]) -> Sequence[Any]:
         return self.apply(self, *tensors)
@@ -109,8 +123,49 @@ class Recorder(Derived):
     def forward(self, ctx: Any, tensors: Sequence[Any]) -> tuple[Any, ...]:
         return self.save(ctx, tensors, self.launch(tensors))
 
+    def results(self, saved: Sequence[Any], grads: Sequence[Any]) -> Sequence[Any]:
+        if is_dynamo_compiling() or torch.is_grad_enabled() or forward_ad._current_level >= 0:
+            return super().results(saved, grads)
+        tensors = [tensor for tensor in (*saved, *grads) if tensor is not None]
+        absent = [grad is None for grad in grads]
+        for known in self.passes:
+            if known.absent == absent and known.fits(*tensors) and known.alignments == _alignments(tensors):
+                return known.run(tensors)
+        with untraced():
+            values = self.by_name(saved, grads)
+            if all(absent) or interception_test(autocast=False)() or any(map(why_unreadable, tensors)):
+                return super().results(saved, grads)
+            known = _BackwardPass(self.op, self.others, values, absent)
+            self.passes = [known, *self.passes][:_MOST_PASSES]
+            return known.run(tensors)
+
     def differentiate(self, values: dict[Any, Any], again: bool) -> Any:
         return (self.op_of(self.saving.again) if again else self.op)(**self.others, **values)
+
+
+class _BackwardPass:
+    """One form of a backward pass. PyTorch's own guards know it again in a fraction of a call's time."""
+
+    def __init__(
+        self, op: Caller, others: Mapping[str, Any], tensors: Mapping[str, Any], absent: list[bool]
+    ) -> None:
+        self.launch, names = op.launcher({**others, **tensors})
+        self.stand_ins = [others[name] for name in names if name not in tensors]
+        order = [*tensors, *(name for name in names if name not in tensors)]
+        self.places = [*map(order.index, names)]
+        self.absent, self.alignments = absent, _alignments([*tensors.values()])
+        # They see the types, dtypes, devices, shapes and strides, and any mode or transform.
+        guards = torch._C._dynamo.guards.TensorGuards
+        self.fits = guards(*tensors.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+    def run(self, tensors: list[Any]) -> Sequence[Any]:
+        tensors += self.stand_ins
+        return self.launch([tensors[place] for place in self.places])
+
+
+def _alignments(tensors: Sequence[Any]) -> list[int | None]:
+    """One with no storage has no address either."""
+    return [address & 15 if address else None for address in map(torch.Tensor.data_ptr, tensors)]
 
 
 class UpdatingRecorder(Recorder):
@@ -163,8 +218,3 @@ def _frozen(value: Any) -> Any:
 @cache
 def _unread(dtype: Any, device: Any) -> Any:
     return torch.empty((), dtype=dtype, device=device)
-
-
-@lru_cache(maxsize=1024)
-def _caller(spec: Spec) -> Caller:
-    return Caller(spec)

@@ -226,7 +226,7 @@ def _dispatched(key: str, backward_key: str, op: str, values: Mapping[str, Any])
     name, changes = _route(key, backward_key, _kinds(values), is_tracked)
     if not name:
         return None
-    values = {**values}
+    values = {**dict(_default_axis(key)), **values}
     for argument, change in changes:
         value = values[argument]
         if change == "tensor":
@@ -270,6 +270,13 @@ def _updated(key: str) -> tuple[str, ...]:
     """For each output, the input that it updates, or an empty name."""
     spec = specs[key]
     return tuple(spec.updates.get(name, "") for name in spec.outputs)
+
+
+@constant  # type: ignore[untyped-decorator]
+def _default_axis(key: str) -> tuple[tuple[str, Any], ...]:
+    """The schema's own default is a bare integer, on which `torch.jit.trace` fails."""
+    axis = specs[key].axis
+    return (("axis", axis.default),) if axis else ()
 
 
 @constant  # type: ignore[untyped-decorator]

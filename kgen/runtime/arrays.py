@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kgen.dtypes import BFLOAT16, Array, named
+from kgen.dtypes import BFLOAT16, Array, from_numpy, named
 
 HOST = -1
 # An aligned address that no real array has.
@@ -154,6 +154,12 @@ def numpy_as_tensor(array: Array) -> Any:
     if array.dtype.name == BFLOAT16.name:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def dense_tensor(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, ...]:
+    """Its shape, strides and dtype, as PyTorch has them."""
+    torch = sys.modules["torch"]
+    return shape, torch.empty(shape, device="meta").stride(), getattr(torch, from_numpy(dtype).name)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

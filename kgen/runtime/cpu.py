@@ -2,19 +2,21 @@
 
 import ctypes
 import os
+import struct
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from operator import attrgetter
+from operator import attrgetter, call
 from typing import Any
 
 import numpy as np
 
-from kgen.dtypes import Array, from_numpy
+from kgen.dtypes import Array
 from kgen.errors import Error
 from kgen.runtime import host_compiler
+from kgen.runtime.arrays import dense_tensor
 from kgen.runtime.executable import Executable
 
 _FLAGS = ("-O3", "-fno-math-errno", "-fno-trapping-math")
@@ -68,15 +70,18 @@ class Launcher:
     def __init__(
         self, executable: Executable, constants: Mapping[str, Array] | None = None, tensors: bool = False
     ) -> None:
-        self.constants, self.scratch = constants or {}, [*executable.scratch.values()]
+        self.constants = constants or {}
+        self.addresses = [*map(_address, self.constants.values())]
         self.pointer: Callable[[Any], int] = sys.modules["torch"].Tensor.data_ptr if tensors else _address
         new = _tensor_allocator if tensors else partial(partial, np.empty)
         self.allocators = [new(*form) for form in executable.outputs.values()]
+        self.scratch = [new((size,), np.dtype(np.uint8)) for size in executable.scratch.values()]
         given = [name for name in executable.inputs if name not in self.constants]
-        names = [*given, *executable.outputs, *self.constants, *executable.scratch]
+        names = [*given, *executable.outputs, *executable.scratch, *self.constants]
         self.steps = [
             (
                 _library(executable.source, executable.entries)[f"launch_{step.entry}"],
+                struct.Struct(f"{len(step.buffers) + len(step.numbers)}Q").pack,
                 [*map(names.index, step.buffers)],
                 step.slots,
                 step.threads > 1,
@@ -86,27 +91,27 @@ class Launcher:
 
     def run(self, inputs: Sequence[Any], outs: Sequence[Any] | None = None) -> Sequence[Any]:
         """`inputs` leaves the constants out."""
-        pairs = zip(outs or [None] * len(self.allocators), self.allocators, strict=True)
-        outputs = [new() if out is None else out for out, new in pairs]
-        own = [*self.constants.values(), *[np.empty(size, np.uint8) for size in self.scratch]]
-        pointers = [*map(self.pointer, (*inputs, *outputs)), *map(_address, own)]
-        for function, places, numbers, is_shared in self.steps:
-            slots = [pointers[place] for place in places] + numbers
-            arguments = (ctypes.c_uint64 * len(slots))(*slots)
+        if outs:
+            outputs = [new() if out is None else out for out, new in zip(outs, self.allocators, strict=True)]
+        else:
+            outputs = [*map(call, self.allocators)]
+        arrays = (*inputs, *outputs, *map(call, self.scratch))
+        pointers = [*map(self.pointer, arrays), *self.addresses]
+        for function, pack, places, numbers, is_shared in self.steps:
+            arguments = pack(*map(pointers.__getitem__, places), *numbers)
             if is_shared and _leaders:
-                _in_leader(_leaders, function, arguments, (inputs, outputs, own))
+                _in_leader(_leaders, function, arguments, (arrays, self.constants))
             else:
                 function(arguments, False)
         return outputs
 
 
 def _tensor_allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Any]:
-    torch = sys.modules["torch"]
-    kind, device = getattr(torch, from_numpy(dtype).name), torch.device("cpu")
+    empty, form = sys.modules["torch"]._C._dynamo.guards._empty_strided_cpu, dense_tensor(shape, dtype)
 
     def new() -> Any:
         try:
-            return torch.empty(shape, dtype=kind, device=device)
+            return empty(*form)
         except RuntimeError:
             raise MemoryError from None
 

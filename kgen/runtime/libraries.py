@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from kgen.dtypes import Array, from_numpy
+from kgen.dtypes import Array
 from kgen.errors import Error
-from kgen.runtime.arrays import is_tensor, tensor_as_numpy
+from kgen.runtime.arrays import dense_tensor, is_tensor, tensor_as_numpy
 from kgen.runtime.driver import beside_captures
 from kgen.runtime.nvrtc import INSTALL_HINT
 
@@ -156,10 +156,7 @@ class PyTorch:
         torch = self.module
         # Compiled PyTorch code allocates with this, on the current device, in half the time of `empty`.
         new = torch._C._dynamo.guards._empty_strided_cuda
-        described = [
-            (shape, torch.empty(shape, device="meta").stride(), getattr(torch, from_numpy(dtype).name))
-            for shape, dtype in forms
-        ]
+        described = [*starmap(dense_tensor, forms)]
         if len(forms) == 1:
             shape, strides, kind = described[0]
             return lambda: [new(shape, strides, kind)]

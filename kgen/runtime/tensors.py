@@ -1,7 +1,8 @@
 """What PyTorch can hide behind a tensor, or around a call, that a kernel given a pointer would miss."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -77,3 +78,14 @@ def interception_test(autocast: bool) -> Callable[[], bool]:
     return lambda: (
         modes() or tracing() or transforms() or forward_ad._current_level >= 0 or (autocast and casting())
     )
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """After a graph break, `torch.compile` would go on to trace kgen's own compiler."""
+    set_tracer = sys.modules["torch"]._C._dynamo.eval_frame.set_eval_frame
+    tracer = set_tracer(None)
+    try:
+        yield
+    finally:
+        set_tracer(tracer)

@@ -14,7 +14,7 @@ from functools import cached_property
 from kgen.call import Call
 from kgen.dtypes import BFLOAT16, DType
 from kgen.gradients.rows import half_type
-from kgen.gradients.tape import compares_floats
+from kgen.gradients.tape import STEPS, compares_floats
 from kgen.ir.nodes import Apply, At, Cast, Input, Node, Put, Reduce, RowOp, Scan, is_call, is_zero, walk
 from kgen.ir.products import has_matrix_product
 from kgen.ir.program import Output
@@ -26,8 +26,6 @@ from kgen.lang.program import BoundSpec, bind, bind_with_stops
 from kgen.lang.spec import Kept, Spec
 from kgen.passes.costs import Costs, instructions
 from kgen.target import Target
-
-_STEPS = ("sign", "copysign", "floor", "ceil", "round", "trunc", "floor_divide", "remainder")
 
 
 @dataclass(frozen=True)
@@ -179,7 +177,7 @@ class _Keeper:
                 is_call(node, "sign") or any(map(is_zero, node.children))
             )
             is_whole = isinstance(node, Cast) and node.value.dtype.is_float and not node.to.is_float
-            if is_whole or (not is_at_zero and (compares_floats(node) or is_call(node, *_STEPS))):
+            if is_whole or (not is_at_zero and (compares_floats(node) or is_call(node, *STEPS))):
                 return True
         return False
 

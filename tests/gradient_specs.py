@@ -82,6 +82,7 @@ SOFTMAXES = [
     "sum(exp(m - max(m, over=j)), over=j)",
     "exp(m - max(m, over=j)) / (sum(exp(m - max(m, over=j)), over=j) + 0.5)",
     "log(sum(exp(m - max(m, over=j)), over=j)) + 2 * max(m, over=j)",
+    "max(softmax(m, over=j), over=i) + median(softmax(m, over=j), over=i)",
     "logsumexp(m, over=i) - m.at(i=label, outside=0)",
 ]
 WINDOWS = [

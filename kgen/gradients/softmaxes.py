@@ -12,6 +12,7 @@ from fractions import Fraction
 
 from kgen.gradients.adjoints import Adjoint
 from kgen.gradients.pointwise import formula
+from kgen.gradients.tape import STEPS
 from kgen.ir.exponentials import is_minus_infinity, selected
 from kgen.ir.nodes import (
     Apply,
@@ -222,9 +223,20 @@ def with_reciprocals(roots: Sequence[Node], forward: set[Node], steadying: set[N
             )
         )
 
+    # What decides a tie, a test or a step must have the bits that it had in the forward pass.
+    exact = {*walk(node for node in walk(roots) if not node.dtype.is_float or is_call(node, *STEPS))}
+
     def change(old: Node, node: Node) -> Node:
-        if is_call(old, "divide") and is_total(total := old.children[1]) and old.axes != total.axes:
+        if (
+            old not in exact
+            and is_call(old, "divide")
+            and is_total(total := old.children[1])
+            and old.axes != total.axes
+        ):
             return formula("x * (1 / total)", old.dtype, x=node.children[0], total=total)
         return node
 
-    return rewrite(roots, change, lambda node: node in forward and not isinstance(node, Apply | Cast))
+    def is_kept(node: Node) -> bool:
+        return node in exact or (node in forward and not isinstance(node, Apply | Cast))
+
+    return rewrite(roots, change, is_kept)

@@ -26,6 +26,8 @@ from kgen.ir.nodes import (
 from kgen.ir.products import axes_of
 from kgen.ir.shapes import PART
 
+# The functions of floats that jump.
+STEPS = ("sign", "copysign", "floor", "ceil", "round", "trunc", "floor_divide", "remainder")
 # An operand, its adjoint, and the axes that the adjoint is yet to be summed over if the operand lacks them.
 Share = tuple[Node, Adjoint, frozenset[str]]
 

@@ -239,6 +239,18 @@ def test_a_second_derivative_passes_through_what_was_kept(normal, way, activatio
     same_gradients(penalty(way(op)), penalty(layer), leaves)
 
 
+def test_a_second_derivative_does_not_pass_through_a_stopped_copy(normal):
+    op = kgen.define(
+        "twice",
+        inputs={"a": "float64[m, k]", "b": "float64[k, n]"},
+        outputs={"stopped": "float64[m, n]", "y": "float64[m, n]"},
+        compute={"z": "sum(a * b, over=k)", "stopped": "stop_gradient(z)", "y": "sin(z)"},
+    )
+    a, b = (normal(*shape, **WIDE) for shape in LAYER[1][:2])
+    ours, theirs = (grad(y.sum(), a, create_graph=True)[0] for y in (op(a, b).y, (a @ b).sin()))
+    same_gradients(ours, theirs, [a, b])
+
+
 @both_ways
 def test_the_backward_op_is_an_op_like_any_other(normal, way):
     x, seed, backward = normal(2, 4, **WIDE), normal(2, 4, **WIDE), way(ops.rms_norm.backward())

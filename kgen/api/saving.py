@@ -44,9 +44,13 @@ def cheapest_saving(call: Call, arguments: Mapping[str, Any], wrt: tuple[str, ..
     shared = _shared(call.shapes, bind_with_stops(plain, whole.variant))
     distinct = [name for name in wrt if name not in shared] or [wrt[0]]
     pair = split(call, distinct)
-    # A second derivative reaches the inputs through a saved output's history. Extra outputs have none.
+    # A second derivative reaches the inputs through a saved output's history. Extra outputs have none, and
+    # `stop_gradient` can give two equal values different ones.
     again, reads = pair.backward, pair.reads
-    if not spec.outputs.keys() >= {*pair.kept}:
+    has_stops = any(
+        is_call(node, "stop_gradient") for node in bind_with_stops(spec, call.program.variant).nodes
+    )
+    if pair.kept and (has_stops or not spec.outputs.keys() >= {*pair.kept}):
         again, reads = backward_spec(spec, distinct), reads | _inputs(whole.nodes)
     inert = frozenset() if spec.origin else _inert(spec, call.program.variant, wrt)
     unread = frozenset(spec.inputs.keys() - reads)

@@ -105,6 +105,7 @@ WINDOWS = [
     "m.at(i=j, j=i, outside=0) * m",
     "m.at(i=j) + m.at(j=1) + m.at(j=j + i, outside=0)",
     "x.at(i=step * p + 1, outside=0) + x.at(i=none * p) + x.at(i=4 - step * p)",
+    *(f"m.at(i=i - 2, j=j + 1, outside={mode}) + x.at(i=i + 3, outside={mode})" for mode in MODES[2:5]),
     "x.at(i=i * i, outside='edge')",
     "x.at(i=start + s, outside=0)",
 ]

@@ -8,7 +8,7 @@ solved stays as a test that an index equals its axis, which the compiler makes a
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from kgen.dtypes import BOOL, INT64
@@ -21,7 +21,13 @@ from kgen.ir.ranges import within
 from kgen.ir.scalars import Scalars
 
 _EXACT = (-(2**60), 2**60)
-_MOST_WASTE = 8
+_MOST_WASTE, _SHORT_SHIFT = 8, 2
+# How far inside a border each mode reads, for an index that is so far outside.
+_TARGETS: dict[object, Callable[[int], int]] = {
+    "edge": lambda far: 0,
+    "reflect": lambda far: far,
+    "symmetric": lambda far: far - 1,
+}
 # The element that each padding mode reads for the index `u`, along an axis of length `n`.
 _PADDED = {
     "edge": "minimum(maximum(u, 0), n - 1)",
@@ -46,8 +52,6 @@ class Readers:
 
 @dataclass(frozen=True)
 class Inverse:
-    # Where the `.at` read, along each of its axes, before any padding.
-    targets: tuple[Node, ...]
     readers: Readers
     # For each padded axis, the kinds of place in the padded value that hold one element.
     folds: tuple[tuple[Readers, ...], ...] = ()
@@ -138,18 +142,36 @@ class _Solver:
             self.equations[position] = index, self.targets[position]
             return
         is_near = within((low, high), (1 - size, 2 * size - 2))
-        if (
-            mode in ("edge", "reflect", "symmetric")
-            and is_near
-            and all(isinstance(t, Index) for t in linear.terms)
-        ):
-            first, last = self._ends(linear)
-            before = minus(ZERO, first) if low < 0 else ZERO
-            after = minus(plus(last, ONE), Size(INT64, axis)) if high >= size else ZERO
-            padded = self._new(axis, "padded", plus(plus(before, Size(INT64, axis)), after))
-            self.targets[position] = Index(INT64, padded)
-            self.equations[position] = plus(index, before), self.targets[position]
-            self.folds.append(tuple(self._copies(axis, padded, str(mode), before, after)))
+        if mode not in _TARGETS or not is_near or not all(isinstance(t, Index) for t in linear.terms):
+            return
+        offset, own = algebra.value(linear.offset), self.twins.get(axis)
+        is_alone = sum(axis in other.axes for other in at.indices) == 1
+        if own and linear.terms == {own: ONE} and is_alone and abs(offset) <= _SHORT_SHIFT:
+            self.equations[position] = own, self.targets[position]
+            self.folds.append(tuple(self._shifts(axis, _TARGETS[mode], int(offset))))
+            return
+        first, last = self._ends(linear)
+        before = minus(ZERO, first) if low < 0 else ZERO
+        after = minus(plus(last, ONE), Size(INT64, axis)) if high >= size else ZERO
+        padded = self._new(axis, "padded", plus(plus(before, Size(INT64, axis)), after))
+        self.targets[position] = Index(INT64, padded)
+        self.equations[position] = plus(index, before), self.targets[position]
+        self.folds.append(tuple(self._copies(axis, padded, str(mode), before, after)))
+
+    def _shifts(self, axis: str, target_of: Callable[[int], int], offset: int) -> Iterator[Readers]:
+        """A short shift needs no padded copy. Each reader past the border is one more shift, at one place."""
+        here, inward = Index(INT64, axis), -1 if offset > 0 else 1
+
+        def readers(by: int, *tests: Node) -> Readers:
+            index = self.algebra.spelt(Linear({here: ONE}, constant(by)))
+            edges = tuple((axis, edge) for edge in self._inside(axis, index))
+            return Readers(((axis, index),) * (by != 0), (), tests, edges)
+
+        yield readers(-offset)
+        for reader in range(abs(offset)):
+            target = target_of(abs(offset) - reader)
+            place = minus(Size(INT64, axis), constant(target + 1)) if offset > 0 else constant(target)
+            yield readers(inward * (reader - target), apply("equal", BOOL, here, place))
 
     def _clamped(self, index: Node, size: int) -> Node | None:
         """What `clip(u, 0, size - 1)` clips, if this is that or does as much."""
@@ -341,4 +363,4 @@ class _Solver:
             tuple(item for item in edges if item[0] in self.sources),
             tuple(item for item in self.remainders.items() if item[0] in self.unknown),
         )
-        return Inverse(tuple(self.targets), readers, tuple(self.folds))
+        return Inverse(readers, tuple(self.folds))

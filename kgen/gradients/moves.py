@@ -1,6 +1,6 @@
 """The gradients of `.at` and `put`, and of sums that pick their terms by an index."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from kgen.dtypes import BOOL, INT64
@@ -9,17 +9,35 @@ from kgen.gradients.inverses import Inverse, Readers
 from kgen.gradients.tape import Share, adjoint_at, flat_index, moved
 from kgen.ir.algebra import ZERO
 from kgen.ir.bounds import all_of
-from kgen.ir.nodes import At, Cast, Index, Node, Put, Reduce, Size, apply, constant, is_call, is_zero
+from kgen.ir.nodes import (
+    Apply,
+    At,
+    Cast,
+    Index,
+    Node,
+    Put,
+    Reduce,
+    Size,
+    apply,
+    constant,
+    is_call,
+    is_zero,
+    walk,
+)
+from kgen.ir.products import axes_of
 
 
 def through_at(at: At, adjoint: Adjoint, inverse: Inverse) -> Iterator[Share]:
     if isinstance(at.outside, Node):
         yield at.outside, adjoint.where(opposite(_is_inside(at.along, at.indices)), soft=True), at.axes
-    is_padded = inverse.targets != tuple(Index(INT64, axis) for axis in at.along)
 
     def known(node: Node) -> Node | None:
         """The readers of an element have read that very element."""
-        if isinstance(node, At) and (node.along, node.indices) == (at.along, at.indices) and not is_padded:
+        if (
+            isinstance(node, At)
+            and (node.along, node.indices) == (at.along, at.indices)
+            and not inverse.folds
+        ):
             is_alike = node.outside == at.outside or not isinstance(at.outside, str)
             return node.value if is_alike and node.value.axes - {*at.along} <= at.value.axes else None
         return None
@@ -57,12 +75,34 @@ def _is_inside(along: Sequence[str], indices: Sequence[Node]) -> Node:
 
 def _gathered(adjoint: Adjoint, readers: Readers, known: Callable[[Node], Node | None]) -> Adjoint:
     places, overrun = dict(readers.places), {axis for axis, _ in readers.edges}
+    adjoint = _with_one_stage(adjoint, places, known)
     new = moved(adjoint.nodes, places, overrun, known)
     there = replace(adjoint, implied=adjoint.implied & {*adjoint.tests}).mapped(new.__getitem__)
     there = there.where(all_of([*readers.tests, *(edge for _, edge in readers.edges)]), soft=True)
     zeroed = {edge for axis, edge in readers.edges if _vanishes(there, axis, places[axis])}
     there = replace(there, implied=there.implied | (zeroed & there.soft))
     return _as_one_sum(there, readers.summed)
+
+
+def _with_one_stage(
+    adjoint: Adjoint, places: Mapping[str, Node], known: Callable[[Node], Node | None]
+) -> Adjoint:
+    """Multiplies what is the same for all of a reader's taps, so that the window slides over one value."""
+    beside = axes_of(places.values()) - places.keys()
+
+    def is_read(node: Node) -> bool:
+        parts = walk([node], lambda own: not isinstance(own, Apply | Cast))
+        return (
+            not node.axes.isdisjoint(places) and node.axes.isdisjoint(beside) and not any(map(known, parts))
+        )
+
+    steps = tuple(step for step in adjoint.steps if is_read(step[1]))
+    if not steps:
+        return adjoint
+    tests = [test for test in adjoint.tests if test in adjoint.soft and is_read(test)]
+    stage = replace(adjoint.only(tests), steps=steps, negative=False).value()
+    rest = (("multiply", stage), *(step for step in adjoint.steps if step not in steps))
+    return replace(adjoint.only({*adjoint.tests} - {*tests}), steps=rest)
 
 
 def _vanishes(adjoint: Adjoint, axis: str, index: Node) -> bool:

@@ -40,7 +40,7 @@ class Point(Evaluator):
 
     def results(self, names: Sequence[str]) -> list[Array]:
         outputs = self.arguments.program.outputs
-        values = self.of([outputs[name].value for name in names])
+        values = [x.astype(np.float64) for x in self.of([outputs[name].value for name in names])]
         return [self.grid.to_output(n, x, outputs[n].axes) for n, x in zip(names, values, strict=True)]
 
     def _evaluate(self, node: Node) -> Array:

@@ -7,7 +7,7 @@ from functools import cached_property, partial, reduce
 import numpy as np
 
 from kgen.dtypes import FLOAT32, Array, DType
-from kgen.ir.functions import FUNCTIONS
+from kgen.ir.functions import FUNCTIONS, Rule
 from kgen.ir.nodes import (
     Apply,
     At,
@@ -28,6 +28,7 @@ from kgen.verify import intervals, row_bounds
 from kgen.verify.bins import Bins
 from kgen.verify.intervals import Interval, anything, either, point, select
 from kgen.verify.orders import contenders, order_bounds, rank_ranges
+from kgen.verify.picks import Picks
 from kgen.verify.products import is_as_written, regrouped_total, subnormal_slack
 from kgen.verify.puts import putting
 from kgen.verify.reducers import fold_bounds
@@ -91,6 +92,7 @@ class _Bounder:
         self.arguments, self.grid = arguments, arguments.grid
         self.exponentials = arguments.exponentials
         self.values: dict[Node, Interval] = {}
+        self.picks = Picks(self.grid, self.values)
         self.rank_ranges: dict[Node, tuple[Array, Array]] = {}
 
     def bound(self, node: Node) -> Interval:
@@ -116,6 +118,8 @@ class _Bounder:
         if fusable.intersection(node.args):
             return intervals.fused_sum(node.function, args, node.dtype)
         result = intervals.call(node.function, args, node.dtype)
+        if node.function.rule is Rule.COMPARISON and args[0].is_float:
+            return self.picks.decided(node, result)
         return (
             intervals.union(result, intervals.unrounded_product(args[0], args[1], node.dtype))
             if node in fusable
@@ -124,9 +128,7 @@ class _Bounder:
 
     def _at(self, node: At) -> Interval:
         spans = [self.values[index] for index in node.indices]
-        indices = {axis: span.low for axis, span in zip(node.along, spans, strict=True)}
-        if isinstance(node.outside, str):
-            indices = {axis: self.grid.padded(axis, index, node.outside) for axis, index in indices.items()}
+        indices = self.grid.moved(node, [span.low for span in spans])
         value = self.values[node.value].map(lambda part: self.grid.take(part, indices))
         if isinstance(node.outside, Node):
             value = select(self.grid.inside(indices), value, self.values[node.outside])

@@ -378,9 +378,10 @@ class Checker:
         if spec.is_backward == self.spec.is_backward and all(
             np.isfinite(x).all() for x in call.arrays.values()
         ):
-            # A broadcast input repeats itself, so that ties are the rule.
+            # A broadcast input or a number repeats itself, so that ties and cancellations are the rule.
             read = {node.name for node in call.program.nodes if isinstance(node, Input)}
-            is_ordinary = accuracy and not any(view.broadcast for n, view in trial.views.items() if n in read)
+            repeated = {name for name, view in trial.views.items() if view.broadcast} | call.constants
+            is_ordinary = accuracy and read.isdisjoint(repeated)
             for tally in (self.finite, self.ordinary)[: 1 + is_ordinary]:
                 tally.add(judge)
         return None, results

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kgen.dtypes import Array
-from kgen.ir.nodes import RowOp, Scan
+from kgen.ir.nodes import At, RowOp, Scan
 from kgen.ir.shapes import Dim, Shapes
 
 
@@ -91,6 +91,12 @@ class Grid:
             own = np.arange(length).reshape([-1 if other == axis else 1 for other in self.axes])
             places.append(np.clip(indices[axis], 0, length - 1) if axis in indices else own)
         return np.asarray(value[tuple(places)])
+
+    def moved(self, at: At, indices: Sequence[Array]) -> dict[str, Array]:
+        """The index that it reads along each of its axes, given the values of its own."""
+        mode = at.outside if isinstance(at.outside, str) else None
+        pairs = zip(at.along, indices, strict=True)
+        return {axis: self.padded(axis, index, mode) if mode else index for axis, index in pairs}
 
     def padded(self, axis: str, index: Array, mode: str) -> Array:
         """The index that `numpy.pad` would read in place of one that is outside."""

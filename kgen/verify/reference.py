@@ -133,9 +133,7 @@ class Evaluator:
         return np.asarray(node.function.numpy(*(values[arg] for arg in node.args)))
 
     def _at(self, node: At) -> Array:
-        indices = {axis: self.values[index] for axis, index in zip(node.along, node.indices, strict=True)}
-        if isinstance(node.outside, str):
-            indices = {axis: self.grid.padded(axis, index, node.outside) for axis, index in indices.items()}
+        indices = self.grid.moved(node, [self.values[index] for index in node.indices])
         value = self.grid.take(self.values[node.value], indices)
         if isinstance(node.outside, Node):
             return np.where(self.grid.inside(indices), value, self.values[node.outside])

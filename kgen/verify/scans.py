@@ -56,17 +56,21 @@ def scan_bounds(how: str, x: Interval, mask: Interval, dtype: DType, start: Arra
         )
         error, trusted = error + ulp(low, dtype) + ulp(high, dtype), np.array(True)
     else:
-        # Any stretch of factors may be multiplied first, and none may leave the range.
+        # Any stretch of factors may be multiplied first, and none may overflow.
         least = np.where((x.low <= 0) & (x.high >= 0), 1, np.minimum(np.abs(x.low), np.abs(x.high)))
         logarithms = np.cumsum(np.log2(np.where(np.isfinite(least), least, 1)), -1)
         widest = np.maximum.accumulate(np.abs(logarithms), -1)
         growth = np.cumprod(np.where(least < sizes, sizes / least, 1), -1)
         spans_zero = _ever((x.low <= 0) & (x.high >= 0) & (sizes > 0))
         error = np.where(np.isfinite(low), np.abs(low), 0) * (growth * (1 + slack) - 1)
-        high, trusted = (
-            low,
-            (2 * widest + np.log2(growth) < np.log2(float(dtype.limits[1])) - 8) & ~spans_zero,
-        )
+        room = np.log2(float(dtype.limits[1])) - 8 - np.log2(growth)
+        in_range = 2 * widest < room
+        # A stretch may underflow instead. What it loses is then multiplied by a stretch on either side.
+        rise = np.maximum.accumulate(logarithms - np.minimum.accumulate(np.minimum(logarithms, 0), -1), -1)
+        lost = 2 * np.arange(1, sizes.shape[-1] + 1) * growth * 4**rise * dtype.tiniest
+        only_falls = (2 * rise < room) & ~_ever(np.isinf(x.magnitude))
+        high, error = low, error + np.where(in_range, 0, lost)
+        trusted = (in_range | only_falls) & ~spans_zero
     # An infinity may meet its opposite, or a zero, in only some of the values that are allowed.
     unsure = _ever(np.isinf(x.magnitude) & ~x.is_point) | (np.isnan(low) != np.isnan(high))
     low, high = low - error, high + error

@@ -90,6 +90,12 @@ def with_own_inner_loops(nest: Nest) -> Nest:
     return replace(nest.rewritten(change), extents=extents) if names else nest
 
 
+def with_numbered_loops(nest: Nest) -> Nest:
+    """A map whose loops are named by their order alone."""
+    names = {loop: f"loop#{number}" for number, loop in enumerate(nest.parallel)}
+    return replace(_renamed(nest, names), extents={new: nest.extents[old] for old, new in names.items()})
+
+
 def _another(loop: str, taken: Container[str]) -> str:
     names = (f"{loop.partition('#')[0]}#{ordinal}" for ordinal in count())
     return next(name for name in names if name not in taken)

@@ -149,6 +149,19 @@ def sparsity(costs: Costs, node: RowOp) -> Sparsity:
             dense = (n.axes for n in walk(node.args) if isinstance(n, Input) and axis in n.axes)
             operands = [*packed, *(axes & {axis, *bounds.axes} for axes in dense), [axis], bounds.axes]
             share = min(max(map(costs.size, operands)) / max(costs.size({axis, *bounds.axes}), 1), 1)
-            is_data = any(isinstance(n, Input) for n in walk([*bounds.lower, *bounds.upper]))
+            is_data = any(isinstance(n, Input | RowOp) for n in walk([*bounds.lower, *bounds.upper]))
             return Sparsity(axis, share, is_data and share * SPARSE < 1)
     return DENSE
+
+
+def are_ragged_apart(costs: Costs, a: Reduce, b: Reduce) -> bool:
+    """Whether data bounds each to a small part of its row, and they have no bound in common."""
+    if a.where is b.where:
+        return False
+    own = [sparsity(costs, node) for node in (a, b)]
+    if not all(found.axis and found.is_data for found in own):
+        return False
+    first, second = (
+        bounds_of(costs, node, found.axis or "") for node, found in zip((a, b), own, strict=True)
+    )
+    return {*first.lower, *first.upper}.isdisjoint({*second.lower, *second.upper})

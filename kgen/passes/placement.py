@@ -13,7 +13,7 @@ from functools import cached_property
 from kgen.dtypes import DType
 from kgen.ir.nodes import Apply, At, Cast, Index, Input, Node, Reduce, RowOp, conjuncts, is_zero, walk
 from kgen.ir.products import is_matrix_product
-from kgen.passes.bounds import DENSE, Sparsity, sparsity
+from kgen.passes.bounds import DENSE, Sparsity, are_ragged_apart, sparsity
 from kgen.passes.costs import Costs, instructions
 from kgen.passes.forms import Axes, Form, Result
 
@@ -146,7 +146,7 @@ class Placement:
         tile = _PRODUCT_TILE if is_plain_product(node) else _REGISTER_TILE
         return _Use(
             (*around, around[-1] | over),
-            tile=tile if node in self.tiled else 0,
+            tile=tile if node in self.tiled or _has_residues(self.costs, node) else 0,
             in_lead=use.in_lead or not isinstance(node, Reduce),
             in_row=use.in_row or is_shared,
             sparse=use.sparse if use.sparse.axis in node.kept else sparsity(self.costs, node),
@@ -220,6 +220,9 @@ class Placement:
         tiled = is_tiled(costs, node) and not stores_rows and self.fits_in_memory(node)
         if self._shared:
             first = self._shared[0]
+            # A loop can follow the bounds of only one ragged mask.
+            if are_ragged_apart(costs, node, first) and self.fits_in_memory(node):
+                return False
             if first in self.tiled or tiled:
                 alike = (first in self.tiled, is_plain_product(first)) == (tiled, is_plain_product(node))
                 if not alike or any(use.in_row for use in uses) or node.axes != first.axes:
@@ -363,6 +366,18 @@ def is_tiled(costs: Costs, node: Reduce) -> bool:
         if n.axes & over and (is_plain_product(node) or isinstance(n, Input | At | RowOp))
     }
     return any(min(costs.size(a - b), costs.size(b - a)) >= least for a in sides for b in sides)
+
+
+def _has_residues(costs: Costs, node: RowOp) -> bool:
+    """Whether it is a deep product of windows under a test of their taps, as a transposed convolution is.
+
+    However few its columns, it goes in tiles, whose schedule needs to see that test and the weights' indices.
+    """
+    if costs.target.is_cpu or not (node.where and is_plain_product(node)):
+        return False
+    is_of_indices = not any(isinstance(part, Input | RowOp) for part in walk([node.where]))
+    has_windows = any(isinstance(factor, At) and _is_window(factor) for factor in node.args)
+    return is_of_indices and has_windows and costs.size(node.over) > costs.target.unrolled_points
 
 
 def _is_window(node: At) -> bool:

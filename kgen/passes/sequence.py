@@ -19,7 +19,9 @@ from kgen.passes.owners import bound_by_owners
 from kgen.passes.picks import pick_while_reducing
 from kgen.passes.scatter_methods import choose_scatter_methods
 from kgen.passes.scatters import find_scatters
+from kgen.passes.shared_factors import share_masked_factors
 from kgen.passes.short_axes import unroll_short_axes
+from kgen.passes.single_terms import read_single_terms
 
 Pass = Callable[[Program, Costs], Program]
 
@@ -27,6 +29,7 @@ PASSES: tuple[Pass, ...] = (
     canonical,
     means_to_sums,
     decide_conditions,
+    read_single_terms,
     gather_masks,
     find_scatters,
     order_within_bins,
@@ -34,6 +37,7 @@ PASSES: tuple[Pass, ...] = (
     group_gathered_factors,
     pick_while_reducing,
     normalise_contractions,
+    share_masked_factors,
     defer_normalising,
     split_large_boxes,
     unroll_short_axes,

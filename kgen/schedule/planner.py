@@ -1,5 +1,6 @@
 """Nests to a Plan."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ from kgen.ir.scalars import Scalars
 from kgen.lang.spec import Schedule
 from kgen.lower.crossing import is_separable, split_cross_folds, split_row_stores, transposed
 from kgen.lower.loops import with_own_inner_loops
-from kgen.lower.nest import Nest, Store, SweptNest, where_of
+from kgen.lower.nest import Fold, Nest, Store, SweptNest, where_of
 from kgen.lower.online import with_online_sums
 from kgen.lower.products import find_product
 from kgen.lower.puts import Contest
@@ -32,6 +33,7 @@ from kgen.schedule.reductions import plan_rows
 from kgen.schedule.scans import plan_scan
 from kgen.schedule.stencil_loops import plan_stencil_loops
 from kgen.schedule.stencils import plan_stencil
+from kgen.schedule.stored_factors import still_stored
 from kgen.schedule.tallies import plan_cells
 from kgen.target import Target
 from kgen.tile.job import Job, Launch, Step
@@ -61,10 +63,15 @@ def plan(
     """`misalignment` has the address of every argument, modulo 16."""
     launches: list[Launch] = []
     scratch: dict[str, int] = {}
+    # Each slab has its own, since the next writes buffers of the same names.
+    factors = defaultdict[int | None, list[Nest]](list)
     for number, nest in enumerate(nests):
         tag = nest.slab.tag if nest.slab else str(number)
-        for more, needs in _steps(Job(nest, scalars, misalignment, schedule, target), tag):
+        stored = factors[nest.slab.number if nest.slab else None]
+        for more, needs in _steps(Job(nest, scalars, misalignment, schedule, target, stored=stored), tag):
             launches += more
+            for own in factors.values():
+                own[:] = still_stored(own, {b.name for launch in more for b in launch.kernel.writes})
             # Kernels run one after another, so they can share what they use for combining.
             scratch |= {name: max(size, scratch.get(name, 0)) for name, size in needs.items()}
     return Plan(tuple(launches), scratch)
@@ -144,6 +151,7 @@ def _steps_of_work(job: Job, work: Work, tag: str, stored: Mapping[str, int]) ->
     for number, item in enumerate(work):
         if isinstance(item, Nest):
             yield from _steps(job.with_nest(item), f"{tag}p{number}")
+            job.stored.extend([item] * (not any(isinstance(node, Fold) for node in item.nodes)))
         else:
             yield item[0], {**item[1], **_scratch_stored(item[0][0].job.nest, job.misalignment), **stored}
 

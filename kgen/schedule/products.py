@@ -8,7 +8,7 @@ from functools import cached_property
 from kgen.ir.nodes import Node, walk
 from kgen.lower.masked_products import with_mask, with_masked_factors
 from kgen.lower.nest import Fold, Nest
-from kgen.lower.parts import Parted, store_parts
+from kgen.lower.parts import store_parts
 from kgen.lower.products import (
     Product,
     factors_of,
@@ -19,6 +19,7 @@ from kgen.lower.repacking import with_stored_factors
 from kgen.lower.splits import split_depth, split_fold, split_row, storing_fold
 from kgen.schedule.contract import plan_contract
 from kgen.schedule.repacking import in_batches, repackings
+from kgen.schedule.stored_factors import unless_stored
 from kgen.schedule.window_products import plan_window_product
 from kgen.tile.costs import cycles, least_cycles, with_passes
 from kgen.tile.engines import Option, asked_side, options
@@ -221,12 +222,12 @@ def _best_option(job: Job, product: Product, allowed: Iterable[Method]) -> _Choi
 def _with_stored_parts(option: Option, tag: str) -> _Choice | None:
     """Works out and splits each factor once, in a kernel of its own, and not in every tile that loads it."""
     job, product, nest = option.job, option.product, option.job.nest
-    before, sizes, parted = list[Nest](), list[int](), dict[Node, Parted]()
+    before, parts = list[Nest](), dict[Node, tuple[Node, ...]]()
     for source in filter(_may_store, option.sources):
         factor = source.factor
         outer, line = (factor.free, product.depth)[:: 1 if source.depth_major else -1]
-        name = f"{('row', 'column')[source.side]} part{{}} {tag}" + "+" * len(before)
-        storing, parted[factor.value] = store_parts(
+        name = f"{('row', 'column')[source.side]} part{{}} {tag}" + "+" * len(parts)
+        storing, parted = store_parts(
             nest,
             factor.value,
             product.batch + product.sections + outer,
@@ -235,11 +236,11 @@ def _with_stored_parts(option: Option, tag: str) -> _Choice | None:
             source.parts,
             name,
         )
-        before.append(storing)
-        sizes.append(sum(map(storing.footprint, storing.accesses)))
-    if not before:
+        needed, parts[factor.value] = unless_stored(job, storing, parted.parts)
+        before += needed
+    if not parts:
         return None
-    parts = {value: own.parts for value, own in parted.items()}
+    sizes = [sum(map(storing.footprint, storing.accesses)) for storing in before]
     job = job.with_nest(with_stored_factors(nest, product, parts, option.method.products > 1))
     found = tileable_product(job)
     best = _best_option(job, found, methods(job, found)) if found else None

@@ -23,7 +23,7 @@ from kgen.tile.combining import (
 from kgen.tile.job import Job, Launch, Step, ceil_div, power_above
 from kgen.tile.kernel import CELLS, COUNTERS, PARTIALS, Needs, Tiling
 from kgen.tile.packing import WORD, Packing
-from kgen.tile.rows import Rows, with_square_patches
+from kgen.tile.rows import Rows, with_short_taps, with_square_patches
 from kgen.tile.skips import Skip, skip_for
 from kgen.tile.teams import FEWEST_GROUPED_MEMBERS, Teams, choose_teams
 from kgen.tile.walks import WARP, Int, Walk
@@ -97,7 +97,7 @@ class TeamReduce(Tiling):
 
 def plan_rows(job: Job, most_members: float = math.inf) -> Step | None:
     """None if the row is needed again, and is too long to hold: at all, or with ease in `most_members`."""
-    rows = Rows(with_square_patches(job))
+    rows = Rows(with_square_patches(with_short_taps(job)))
     for packing in rows.packings():
         teams = choose_teams(rows, packing, hold=rows.revisits)
         if teams and most_members < math.inf and (teams.members > most_members or teams.full):

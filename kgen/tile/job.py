@@ -61,6 +61,8 @@ class Job:
     misalignment: Mapping[str, int]
     schedule: Schedule
     target: Target
+    # The maps that have stored factors for earlier products, and whose results still hold.
+    stored: list[Nest] = field(default_factory=list, kw_only=True)
     # The most that the kernel counts up to, if it does not number the nest's points one by one.
     counts: tuple[int, ...] = ()
     # Strides up to this are written into the kernel.

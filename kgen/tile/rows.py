@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from kgen.formulas import gcd
-from kgen.ir.nodes import Node
+from kgen.ir.nodes import Node, walk
 from kgen.lower.comparisons import clamp_compared
 from kgen.lower.loops import split_loop
 from kgen.lower.narrow import narrow
@@ -69,7 +69,12 @@ def with_square_patches(job: Job) -> Job:
     nest, loops = job.nest, job.nest.parallel + job.nest.row
     reads = [access for access in job.major if isinstance(access, Read) and nest.along_row(access)]
     is_one_pass = len(nest.stages) == 1 and not (nest.row_stores or nest.cross_folds)
-    if job.is_small or not (is_one_pass and reads) or not (lane := fastest(job, reads[0], loops)):
+    if (
+        job.is_small
+        or not (is_one_pass and reads)
+        or _taps(job)
+        or not (lane := fastest(job, reads[0], loops))
+    ):
         return job
     for read in reads[1:]:
         own, at, size = fastest(job, read, loops), where_of(read), read.buffer.dtype.size
@@ -80,25 +85,41 @@ def with_square_patches(job: Job) -> Job:
     return job
 
 
-def _taps(job: Job, short: list[str]) -> list[str]:
-    """Parallel loops that shift a window along the row, as in a filter's gradient.
+def _taps(job: Job) -> list[str]:
+    """The parallel loops that only shift a window along the row, as in a filter's gradient.
 
-    A thread that takes them all finds each place once, and loads what they have in common once.
+    The nearest comes first. A thread that has several of their results works out what those share once.
     """
-    nest, found = job.nest, list[str]()
-    is_one_pass = len(nest.stages) == 1 and not (nest.row_stores or nest.cross_folds)
-    reads = [access for access in job.major if isinstance(access, Read) and nest.along_row(access)]
-    for read in reads if is_one_pass and not job.is_small else ():
-        at, size = where_of(read), read.buffer.dtype.size
-        if read.gather or nest.points(at.axes) * size < 2 * nest.footprint(read):
+    nest = job.nest
+    if job.is_small or len(nest.stages) != 1 or nest.row_stores or nest.cross_folds:
+        return []
+    reads = [access for access in nest.accesses if isinstance(access, Read) and nest.along_row(access)]
+    found: dict[str, int] = {}
+    for read in reads:
+        at, mirrored = where_of(read), walk([read.gather] if read.gather else [])
+        if any(isinstance(node, Read) for node in mirrored):
             continue
-        for loop in sorted(
-            at.axes & {*nest.parallel} - {*short, *found}, key=lambda own: (abs(at.stride(own)), own)
-        ):
-            fits = nest.points([*short, *found, loop]) <= job.target.short_loop
-            if fits and any(loop not in other.axes for other in reads):
-                found.append(loop)
-    return found
+        indices = [node for node in mirrored if isinstance(node, Position) and nest.along_row(node)]
+        if nest.points(at.axes) * read.buffer.dtype.size >= 2 * nest.footprint(read) and not read.gather:
+            indices.append(at)
+        for index in indices:
+            found |= {loop: abs(step) for loop, step in index.strides if loop in nest.parallel}
+    taps = (loop for loop in found if any(loop not in read.axes and read in job.major for read in reads))
+    return sorted(taps, key=lambda loop: (found[loop], loop))
+
+
+def with_short_taps(job: Job) -> Job:
+    """A long loop of taps is split, so that a thread can take its inner part."""
+    for loop in _taps(job)[:1]:
+        length = job.nest.extents[loop]
+        parts = [
+            n
+            for n in range(job.target.short_loop, 2, -1)
+            if length > job.target.short_loop and length % n == 0
+        ]
+        if parts:
+            return job.with_nest(split_loop(job.nest, loop, parts[0]))
+    return job
 
 
 class Rows:
@@ -109,7 +130,8 @@ class Rows:
         short = short_loops(job, nest.parallel + nest.row)
         if set(nest.row) <= set(short):
             short = []
-        short += _taps(job, short)
+        for tap in _taps(job):
+            short += [tap] * (tap not in short and nest.points([*short, tap]) <= job.target.short_loop)
         # The loops that threads share out, with the lane last.
         self.parallel = [loop for loop in nest.parallel if loop not in short]
         self.row = [loop for loop in nest.row if loop not in short]

@@ -214,3 +214,20 @@ def test_a_product_that_a_serial_loop_runs_along():
         "r": "bfloat16[24, 24]",
     }
     assert not named_call(op, **arrays, real=True, target={"small_points": 0}).problem()
+
+
+@pytest.mark.parametrize("cpu", [False, True], ids=["emulator", "cpu"])
+def test_a_serial_fold_along_the_row_inside_a_store_along_it(cpu):
+    op = kgen.define(
+        "again",
+        inputs={"q": "float64[i, d]", "k": "float64[j, d]", "v": "float64[j, e]", "g": "float64[i, e]"},
+        outputs={"s": "float64[i, j]", "top": "float64[i]", "z": "float64[i, j]"},
+        compute={
+            "s": "sum(q * k, over=d)",
+            "top": "max(s, over=j)",
+            "y": "sum(tanh(s - top) * v, over=j)",
+            "z": "sum(g * v, over=e) - sum(abs(y) * g, over=e)",
+        },
+    )
+    arrays = {"q": "float64[72, 8]", "k": "float64[11, 8]", "v": "float64[11, 6]", "g": "float64[72, 6]"}
+    assert not named_call(op, **arrays, real=True, cpu=cpu).problem()

@@ -10,10 +10,9 @@ from kgen.emit.parts import Lane, bare
 from kgen.emit.printer import Scope, State, invariants
 from kgen.emit.reductions import Hoisted, hoist_into_arrays
 from kgen.emit.spelling import SUM, Code, c_type, spell_element
-from kgen.ir.nodes import Const, Node, Reducer, Slot
-from kgen.lower.nest import Field, Fold, Scalar
+from kgen.ir.nodes import Node, Reducer, Slot
+from kgen.lower.nest import Fold
 from kgen.schedule.loops import Loops, Turn
-from kgen.tile.walks import Address
 
 
 @dataclass
@@ -65,7 +64,7 @@ class _Describer:
         nodes = [
             node
             for node in invariants(roots, self.nest.row)
-            if not (isinstance(node, Const | Scalar | Address | Field | Fold) or node in scope.known)
+            if not (isinstance(node, Fold) or scope.is_known(node))
         ]
         return hoist_into_arrays(scope, self.per_result(), nodes, "LANES", "[v]", f"[{self.result_lane}]")
 

@@ -346,7 +346,7 @@ class Scope:
                 for fold, state in zip(folds, states, strict=True)
                 for sweep in (fold.reducer.sweeps or (None,))[i : i + 1]
             ]
-            inner = self.block()
+            inner = self._within(loops)
             if len(now) > 1:
                 inner.values([child for fold, _, _ in now for child in fold.children], keep=True)
             for fold, sweep, state in now:
@@ -359,6 +359,21 @@ class Scope:
                     self.update(fold.reducer, sweep.then, state, {})
         named = zip(results, states, labels, strict=True)
         return {result: Code(state[result.name]) for result, state, label in named if label}
+
+    def _within(self, loops: Sequence[str]) -> "Scope":
+        """The body of serial loops. If one hides a loop that threads share, its values are stale there."""
+        inner, symbols = self.block(), self.symbols
+        shared = (*symbols.kernel.parallel, *symbols.kernel.row)
+        hidden = {loop for loop in loops if loop in shared and not isinstance(symbols.serial[loop], int)}
+        if not hidden:
+            return inner
+        return replace(
+            inner,
+            known=ChainMap({node: code for node, code in self.known.items() if not node.axes & hidden}),
+            states=ChainMap({fold: state for fold, state in self.states.items() if not fold.axes & hidden}),
+            indices={loop: code for loop, code in self.indices.items() if loop not in hidden},
+            starts={at: start for at, start in self.starts.items() if hidden.isdisjoint(start[1])},
+        )
 
     def start(self, reducer: Reducer, label: str | None = None) -> State:
         """Declares an empty state as local variables. A label names the first."""

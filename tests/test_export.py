@@ -46,6 +46,14 @@ CALLS = {
         )
         for name, queries in (("attention", 3000), ("decoding", 1))
     },
+    "gradient": (
+        ops.layer_norm.backward(),
+        {
+            "x": array("bfloat16", 3000, 768),
+            **dict.fromkeys(["weight", "bias"], array("bfloat16", 768)),
+            "grad_y": array("bfloat16", 3000, 768),
+        },
+    ),
     "put": (
         ROWS,
         {"x": array("float32", 9000, 64), "place": array("int64", 20_000), "v": array("float32", 20_000, 64)},

@@ -1,6 +1,7 @@
 """Fuzzes the compiler itself. `--hypothesis-profile long` runs 2,000 specs of each kind."""
 
 import contextlib
+from functools import reduce
 
 from hypothesis import given, note, reject, settings
 from hypothesis import strategies as st
@@ -8,16 +9,35 @@ from hypothesis import strategies as st
 import kgen
 from kgen.verify.check import Checker, NoValidCall, check_sequences
 from kgen.verify.devices import find_device
+from kgen.verify.gradients import check_gradient
+from tests.ragged_specs import ragged_specs
 from tests.random_axes import axes_specs
+from tests.random_gradients import gradient_specs
 from tests.random_scatters import scatter_specs
 from tests.random_specs import as_toml, damaged_specs, pair_specs, product_specs, specs
 from tests.random_sweeps import sweep_specs
 from tests.spellings import contraction_specs
+from tests.update_specs import update_specs
+
+OTHERS = st.one_of(
+    specs(varied=True), axes_specs(), product_specs(), pair_specs(), scatter_specs(), contraction_specs(),
+    sweep_specs(), ragged_specs(), update_specs(),
+)  # fmt: skip
+# Half are of floats throughout.
+DIFFERENTIATED = st.booleans().flatmap(lambda is_other: OTHERS if is_other else gradient_specs())
 
 
-def runs_and_is_right(keys, seed, device):
+def loaded(keys, order=0):
     note(as_toml(keys))
     op = kgen.loads(as_toml(keys))
+    try:
+        return reduce(lambda own, _: own.backward(), range(order), op)
+    except kgen.CallError:  # It takes no floats.
+        reject()
+
+
+def runs_and_is_right(keys, seed, device, order=0):
+    op = loaded(keys, order)
     try:
         # A random formula is often ill-conditioned, which is no fault of the compiler's.
         report = Checker(op.spec, find_device(device), most_undecided=1, shrinks=False).run(8, seed)
@@ -52,6 +72,17 @@ def test_calls_in_a_row_on_a_well_typed_spec_are_right(keys, seed):
     note(as_toml(keys))
     if not check_sequences(kgen.loads(as_toml(keys)), find_device(None), 1, seed):
         reject()
+
+
+@given(DIFFERENTIATED, st.integers(0, 1000), st.sampled_from([1, 1, 2]))
+def test_every_gradient_agrees_with_differences(keys, seed, order):
+    assert check_gradient(loaded(keys, order).spec, 6, seed).wrong is None
+
+
+@settings(max_examples=settings().max_examples // 8)
+@given(DIFFERENTIATED, st.integers(0, 1000), st.sampled_from([None, "cpu"]), st.sampled_from([1, 1, 1, 2]))
+def test_every_gradient_runs_and_is_right(keys, seed, device, order):
+    runs_and_is_right(keys, seed, device, order)
 
 
 @settings(max_examples=max(settings().max_examples, 500))

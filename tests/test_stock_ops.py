@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import kgen
 from kgen.dtypes import convert, from_numpy
 from kgen.verify.check import EXAMPLES
-from tests.helpers import STOCK
+from tests.helpers import STOCK, only_in_long_runs
 
 
 def wide(x):
@@ -267,3 +267,9 @@ def test_quantized_reduce_dequantizes_first():
     for op in ("sum", "mean", "prod", "min", "max"):
         expected = np.clip(np.rint(getattr(np, op)((x - 10.0) * 0.5, axis=1) / 0.5) + 10, 0, 255)
         np.testing.assert_array_equal(kgen.ops.quantized_reduce(x, op, 0.5, 10, axis=1), expected)
+
+
+@only_in_long_runs
+@pytest.mark.parametrize("name", [name for name in STOCK if name != "quantized_reduce"])
+def test_its_gradient_passes_its_check(name, device):
+    assert kgen.check(getattr(kgen.ops, name).backward(), device=device, seed=1).differences.judged > 0

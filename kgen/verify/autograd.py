@@ -7,7 +7,7 @@ import numpy as np
 
 from kgen.call import Call
 from kgen.dtypes import Array
-from kgen.ir.nodes import Node, cast
+from kgen.ir.nodes import Cast, Node, cast
 from kgen.keeping import Split, split
 from kgen.lang.spec import Spec
 from kgen.target import Target
@@ -54,10 +54,14 @@ class Passes:
         return [forward, self.backward(blank).call(self.specs.backward)]
 
     def judge(self, plain: Call) -> Judge:
-        """Of the two together. A kept value may be rounded, but only to a type that one of the inputs has."""
+        """Of the two together. A kept value may be rounded, but only to a type that the spec uses."""
         origin, program = self.specs.backward.origin, plain.program
-        assert origin
-        rounded = {own.value: own.dtype for own in origin.kept if own.dtype in program.inputs.values()}
+        assert origin and program.source
+        used = {
+            *program.inputs.values(),
+            *(node.to for node in program.source.nodes if isinstance(node, Cast)),
+        }
+        rounded = {own.value: own.dtype for own in origin.kept if own.dtype in used}
 
         def change(old: Node, node: Node) -> Node:
             return (

@@ -164,7 +164,7 @@ class Checker:
     ordinary: _Tally = field(default_factory=_Tally)
 
     def run(self, examples: int, seed: int, progress: Callable[[int], object] | None = None) -> Report:
-        differences = self._differences(examples, seed) if self.spec.origin else None
+        differences = self._differences(examples, seed)
         chosen = self.choose(examples, seed)
         random, done, sources = Random(seed), 0, set[str]()
         pool = ThreadPoolExecutor(os.cpu_count())
@@ -199,6 +199,16 @@ class Checker:
                 "results almost anywhere, so the kernel cannot be shown to be right. "
                 "Look for a cancellation in the spec, or compute in float64."
             )
+        if (
+            differences
+            and self.most_undecided < 1
+            and differences.judged <= _LEAST_JUDGED * differences.elements
+        ):
+            raise Mismatch(
+                f"{self.spec.name}: differences could judge only {differences.judged:,} of "
+                f"{differences.elements:,} elements, so the gradient cannot be shown to be right. On small "
+                "calls of random values, the spec's results are nearly never finite and smooth."
+            )
         elements, undecided = astuple(self.finite)
         covered = frozenset().union(*(found for _, found in chosen))
         return Report(
@@ -213,16 +223,12 @@ class Checker:
             differences,
         )
 
-    def _differences(self, examples: int, seed: int) -> Verdict:
+    def _differences(self, examples: int, seed: int) -> Verdict | None:
+        """None unless it is the gradient of some float output."""
+        if not (self.spec.origin and self.spec.origin.given):
+            return None
         count = max(examples // _CALLS_FOR_EACH_DIFFERENCE, _FEWEST_DIFFERENCES)
-        found = check_gradient(self.spec, count, seed, self.shrinks)
-        if found.judged <= _LEAST_JUDGED * found.elements and self.most_undecided < 1:
-            raise Mismatch(
-                f"{self.spec.name}: differences could judge only {found.judged:,} of {found.elements:,} "
-                "elements, so the gradient cannot be shown to be right. On small calls of random values, "
-                "the spec's results are nearly never finite and smooth."
-            )
-        return found
+        return check_gradient(self.spec, count, seed, self.shrinks)
 
     def _calls(self, trial: Trial) -> list[Call]:
         """The one that a trial makes, or the two of a gradient under autograd."""
@@ -389,6 +395,9 @@ class Checker:
     def _disagreement(self, judge: Judge, trial: Trial) -> str | None:
         reference, arrays = self.reference, judge.arguments.arrays
         if reference is None:
+            return None
+        gradients = self.spec.inputs.keys() - self.spec.written.inputs.keys()
+        if gradients.intersection(self._passable() or ()) - arrays.keys():  # It may have no default for one.
             return None
 
         def attempt(convert: Callable[[Array], Array]) -> str | None:

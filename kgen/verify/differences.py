@@ -14,7 +14,7 @@ from kgen.dtypes import Array
 from kgen.verify.nearby import Nearby, Point, Shaken, Singular
 from kgen.verify.reference import Arguments
 
-# For inputs of about 1.
+# As a share of an input's usual size, or of 1 if that is more.
 _STEP = 2.0**-19
 _SHAKES = 3
 # Two slopes differ if they are this many times further apart than either is estimated to be off.
@@ -158,14 +158,15 @@ class Differences:
             halves = (own for own in np.array_split(elements, 2) if self._slopes(name, own).differ)
             return next(filter(None, (self._culprit(name, own) for own in halves)), None)
         # Kinks that hide each other at one length of step do not at another.
-        tries = [self._slopes(name, elements, step) for step in (_STEP / 3, _STEP)]
+        tries = [self._slopes(name, elements, share) for share in (_STEP / 3, _STEP)]
         if not all(own.differ for own in tries):
             return None
         slopes, at = tries[-1], np.unravel_index(elements[0], self.point.floats[name].shape)
         derived, length = self.gradients[name][0, elements[0]], slopes.direction[0]
         return Wrong(name, tuple(map(int, at)), derived, slopes.measured / length, slopes.doubt / abs(length))
 
-    def _slopes(self, name: str, elements: Array, step: float = _STEP) -> _Slopes:
+    def _slopes(self, name: str, elements: Array, share: float = _STEP) -> _Slopes:
+        step = share * max(1.0, float(np.median(np.abs(self.point.floats[name]))))
         direction = self.random.uniform(0.5, 1.5, elements.size) * self.random.choice([-1, 1], elements.size)
 
         def changes(steps: float) -> list[Array]:

@@ -1,5 +1,6 @@
 """Draws small calls of a gradient, and holds each to differences of the op that it came from."""
 
+from contextlib import suppress
 from dataclasses import replace
 from random import Random
 
@@ -22,7 +23,7 @@ from kgen.verify.shrink import shrink
 from kgen.verify.trial import Trial
 from kgen.verify.values import draw_values
 
-_MOST_POINTS = 2**9
+_FEW_POINTS, _MOST_POINTS = 2**9, 2**15
 # Some functions have their bends far from 0, and others are defined only there or only close to it.
 _SCALES = (1, 1, 1, 0.3, 4, 4, 30)
 
@@ -31,11 +32,8 @@ def check_gradient(spec: Spec, count: int, seed: int, shrinks: bool = True) -> V
     """Of all the calls together. Raises Mismatch if the gradient is wrong in one."""
     choose, elements, judged = Choices(Random(seed).randrange), 0, 0
     for _ in range(count):
-        try:
-            trial = Drawer(spec, choose, _MOST_POINTS, short=choose.chance(0.8)).call(out=False)
-        except (CallError, SpecError):  # The spec takes no call so small.
+        if not (trial := _drawn(spec, choose)):
             continue
-        trial = _filled(spec, trial, choose)
         found = verdict(spec, trial)
         if found.wrong:
             if shrinks:
@@ -45,6 +43,17 @@ def check_gradient(spec: Spec, count: int, seed: int, shrinks: bool = True) -> V
             raise Mismatch(describe_failure(spec, trial, problem, None, seed, script))
         elements, judged = elements + found.elements, judged + found.judged
     return Verdict(elements, judged)
+
+
+def _drawn(spec: Spec, choose: Choices) -> Trial | None:
+    """A small call, if the spec takes one, that passes the gradient of some output."""
+    assert spec.origin
+    for most, short in ((_FEW_POINTS, choose.chance(0.8)), (_MOST_POINTS, False)):
+        with suppress(CallError, SpecError):
+            trial = Drawer(spec, choose, most, short=short).call(out=False)
+            is_idle = trial.inputs.keys().isdisjoint(spec.origin.given.values())
+            return None if is_idle else _filled(spec, trial, choose)
+    return None
 
 
 def _filled(spec: Spec, trial: Trial, choose: Choices) -> Trial:

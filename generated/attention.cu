@@ -278,6 +278,20 @@ struct Ring {
 };
 
 #ifdef __CUDACC__
+// Four 8 x 8 matrices of 16-bit elements. Each lane names one row, and gets two elements of each matrix.
+template <bool TRANSPOSED>
+__device__ inline void load_matrices(uint32 (&words)[4], const void* row) {
+  if constexpr (TRANSPOSED) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(row)) : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(shared_address(row)) : "memory");
+  }
+}
+#endif
+
+#ifdef __CUDACC__
 // A warpgroup starts a 64 x 2N product that is 32 bytes deep, from two descriptors of shared memory.
 template <typename A, typename B, bool A_DEPTH_MAJOR, bool B_DEPTH_MAJOR, typename Sum, int N>
 __device__ inline void wgmma(Sum (&sums)[N], uint64 a, uint64 b, bool add);
@@ -343,6 +357,14 @@ __device__ inline int multiply_add(int a, int b, int sum) { return a * b + sum; 
 template <typename A, typename B, typename Sum>
 __device__ inline Sum multiply_add(A a, B b, Sum sum) { return uint64(a) * uint64(b) + uint64(sum); }
 
+// 16 rows or columns of a tile, 32 bytes deep.
+template <typename Tile>
+__device__ inline void load_fragment(uint32 (&words)[4], Tile& tile, int side, int depth) {
+  const uint32 lane = threadIdx.x % 32, chunk = 16 / sizeof(typename Tile::Element);
+  load_matrices<!Tile::DEPTH_MAJOR>(words, Tile::DEPTH_MAJOR ? tile.at(side + lane % 16, depth + lane / 16 * chunk)
+                                                             : tile.at(side + (lane & 8), depth + lane / 16 * 8 + lane % 8));
+}
+
 // A tile from some point on, as wgmma names it: address, distances between panels and between
 // groups of eight lines, and swizzle.
 template <typename Tile>
@@ -351,18 +373,6 @@ __device__ inline uint64 descriptor(Tile& tile, int side, int depth) {
   constexpr uint64 LAYOUT = Tile::LINES * Tile::WIDTH / 16 << 16 | uint64(8 * Tile::WIDTH / 16) << 32 | SWIZZLE << 62;
   const uint32 start = shared_address(&tile) % (1 << 18) / 16;
   return LAYOUT | (start + uint32(reinterpret_cast<uint8*>(tile.at(side, depth)) - tile.bytes) / 16);
-}
-// Starts the products, and does not wait. Without `add`, they replace the sums.
-template <typename Sum, int DOWN, int SUMS, typename A, typename B>
-__device__ inline void multiply_in_warpgroup(Sum (&sums)[DOWN][SUMS], A& a, B& b, int row, bool add = true) {
-  #pragma unroll
-  for (int depth = 0; depth < A::DEPTH; depth += 32 / sizeof(typename A::Element)) {
-    #pragma unroll
-    for (int down = 0; down < DOWN; ++down) {
-      wgmma<typename A::Element, typename B::Element, A::DEPTH_MAJOR, B::DEPTH_MAJOR>(
-          sums[down], descriptor(a, row + down * 64, depth), descriptor(b, 0, depth), add || depth > 0);
-    }
-  }
 }
 
 // Where a lane's sums lie among its warp's. They come in runs along a row: four from the lanes' own
@@ -462,7 +472,7 @@ __device__ inline void erase(T* shared, const bool (&kept)[N]) {
 struct Tickets {
   Barrier posted, taken;
   uint32 number;
-  __device__ void start(int warps) { start_barrier(posted, 1), start_barrier(taken, warps); }
+  __device__ void start(int warps) { start_barrier(posted, 1), start_barrier(taken, 32 * warps); }
   __device__ uint32 next(uint32& lap, uint32* counter, uint32 draws, bool is_drawer) {
     if (is_drawer) {
       const uint32 drawn = atomicInc(counter, draws - 1);
@@ -473,8 +483,7 @@ struct Tickets {
     __syncwarp();
     await_phase(posted, lap);
     const uint32 own = __shfl_sync(0xffffffff, number, 0);
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive(taken);
+    arrive(taken);
     lap ^= 1;
     return own;
   }
@@ -491,8 +500,9 @@ struct Steps {
 };
 
 // A warp zeroes a tile's terms from `first` on.
-template <int SIDE, typename Tile>
+template <typename Tile>
 __device__ inline void erase_terms(Tile& tile, uint32 first) {
+  constexpr uint32 SIDE = Tile::BYTES / sizeof(typename Tile::Element) / Tile::DEPTH;
   constexpr uint32 LENGTH = Tile::DEPTH_MAJOR ? Tile::DEPTH : SIDE;
   #pragma unroll 1
   for (uint32 item = (Tile::DEPTH_MAJOR ? 0 : first * SIDE) + threadIdx.x % 32 * 8; item < SIDE * Tile::DEPTH; item += 32 * 8) {
@@ -560,6 +570,19 @@ __device__ inline void pack_weights(uint32 (&words)[DOWN][STEPS][4], const float
   }
 }
 
+// A warp's 16 rows of a tile, as a product takes its first factor from registers.
+template <int STEPS, typename Tile>
+__device__ inline void load_words(uint32 (&words)[1][STEPS][4], Tile& tile, int row) {
+  #pragma unroll
+  for (int step = 0; step < STEPS; ++step) load_fragment(words[0][step], tile, row, step * 16);
+}
+
+#ifdef __CUDACC__
+// Each of two warpgroups waits until the other passes it the turn. No result depends on that order.
+__device__ inline void await_turn(uint32 group) { asm volatile("bar.sync %0, 256;" ::"r"(group + 1) : "memory"); }
+__device__ inline void pass_turn(uint32 group) { asm volatile("bar.arrive %0, 256;" ::"r"(group + 1) : "memory"); }
+#endif
+
 // Starts the products, and does not wait. Without `add`, they replace the sums.
 template <int SUMS, int STEPS, typename B>
 __device__ inline void multiply_words_in_warpgroup(float (&sums)[1][SUMS], const uint32 (&words)[1][STEPS][4], B& b, bool add = true) {
@@ -571,19 +594,19 @@ __device__ inline void multiply_words_in_warpgroup(float (&sums)[1][SUMS], const
 
 #ifdef __CUDACC__
 template <>
-__device__ inline void wgmma<bfloat16, bfloat16, true, true>(float (&sums)[64], uint64 a, uint64 b, bool add) {
+__device__ inline void wgmma_from_registers<bfloat16, true>(float (&sums)[64], const uint32 (&a)[4], uint64 b, bool add) {
 #define EIGHT(i) "+f"(sums[i + 0]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), \
                  "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
   asm volatile(
-      "{ .reg .pred add; setp.ne.b32 add, %66, 0;\n"
+      "{ .reg .pred add; setp.ne.b32 add, %69, 0;\n"
       "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
       "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
       "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"
       "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"
       "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63},"
-      " %64, %65, add, 1, 1, 0, 0; }"
+      " {%64,%65,%66,%67}, %68, add, 1, 1, 0; }"
       : EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24), EIGHT(32), EIGHT(40), EIGHT(48), EIGHT(56)
-      : "l"(a), "l"(b), "r"(int(add)));
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)));
 #undef EIGHT
 }
 #endif
@@ -651,7 +674,6 @@ attention_kernel(
     Barrier rhs_emptied[STAGES];
     Barrier next_rhs_filled[STAGES];
     Barrier next_rhs_emptied[STAGES];
-    Barrier turns[2];
     Barrier tail;
     Tickets tickets;
   };
@@ -665,13 +687,12 @@ attention_kernel(
   if (threadIdx.x == WARPS * 32) prefetch_map(query_map), prefetch_map(key_map),
       prefetch_map(value_map);
   if (threadIdx.x == 0) {
-    start_barrier(shared.lhs_filled[0], 1), start_barrier(shared.lhs_emptied[0], WARPS);
+    start_barrier(shared.lhs_filled[0], 1), start_barrier(shared.lhs_emptied[0], WARPS * 32);
     for (int slot = 0; slot < STAGES; ++slot) {
       start_barrier(shared.rhs_filled[slot], 1), start_barrier(shared.rhs_emptied[slot], WARPS);
       start_barrier(shared.next_rhs_filled[slot], 1),
           start_barrier(shared.next_rhs_emptied[slot], WARPS);
     }
-    start_barrier(shared.turns[0], 4), start_barrier(shared.turns[1], 4);
     start_barrier(shared.tail, 1);
     shared.tickets.start(WARPS + 1);
     fence_for_async();
@@ -759,34 +780,33 @@ attention_kernel(
               __syncwarp();
               await_phase(shared.tail, tail_lap);
               tail_lap ^= 1;
-              erase_terms<OUTPUTS>(shared.next_rhs[next_ring.slot], end_column - first_column);
+              erase_terms(shared.next_rhs[next_ring.slot], end_column - first_column);
               fence_for_async();
               __syncwarp();
               if (lane == 0) arrive(shared.next_rhs_filled[next_ring.slot]);
             }
-            continue;
-          }
-          if (threadIdx.x == WARPS * 32) {
-            await_phase(shared.next_rhs_emptied[next_ring.slot], next_ring.lap ^ 1);
-            arrive_expecting(shared.next_rhs_filled[next_ring.slot], 32768);
-            #pragma unroll
-            for (int u = 0; u < 2; ++u) {
-              const uint32 side = u * 64;
-              copy_box<1>(shared.next_rhs[next_ring.slot].at(side, 0), value_map,
-                  shared.next_rhs_filled[next_ring.slot], first_output + side, first_column,
-                  batch_kv);
+          } else {
+            if (threadIdx.x == WARPS * 32) {
+              await_phase(shared.next_rhs_emptied[next_ring.slot], next_ring.lap ^ 1);
+              arrive_expecting(shared.next_rhs_filled[next_ring.slot], 32768);
+              #pragma unroll
+              for (int u = 0; u < 2; ++u) {
+                const uint32 side = u * 64;
+                copy_box<1>(shared.next_rhs[next_ring.slot].at(side, 0), value_map,
+                    shared.next_rhs_filled[next_ring.slot], first_output + side, first_column,
+                    batch_kv);
+              }
             }
+            __syncwarp();
           }
-          __syncwarp();
         }
       }
     }
   } else {
     // These multiply. A warpgroup takes 64 rows, 16 to each warp.
     take_registers<232>();
-    const uint32 group_row = warp / 4 * 64;
     const uint32 warp_row = warp * 16;
-    uint32 turn = warp < 4;
+    if (warp >= 4) pass_turn(0);
 
     // Tiles take different times, so each goes to the first block that is ready for another.
     uint32 ticket_lap = 0;
@@ -860,18 +880,23 @@ attention_kernel(
       };
       if (first_step.exists()) {
         await_phase(shared.lhs_filled[held.slot], held.lap);
+
+        // From registers, they leave shared memory to the other factors.
+        uint32 lhs_words[DOWN][8][4];
+        load_words(lhs_words, shared.lhs[0], warp_row);
+        settle_words(lhs_words);
+        arrive(shared.lhs_emptied[0]);
         auto step = first_step;
         await_phase(shared.rhs_filled[ring.slot], ring.lap);
         settle(products);
         begin_products();
-        multiply_in_warpgroup(products, shared.lhs[0], shared.rhs[ring.slot], group_row, false);
+        multiply_words_in_warpgroup(products, lhs_words, shared.rhs[ring.slot], false);
         commit_products();
         await_products<0>();
         settle(products);
         if (lane == 0) arrive(shared.rhs_emptied[ring.slot]);
         weigh(step.column, false);
         pack_weights<bfloat16>(words, weights);
-        settle(sums);
         settle_words(words);
         ring.advance();
 
@@ -881,17 +906,21 @@ attention_kernel(
           await_phase(shared.rhs_filled[ring.slot], ring.lap);
 
           // The warpgroups take turns, so that one weighs while the other's products run.
-          await_phase(shared.turns[warp / 4], turn);
-          turn ^= 1;
+          await_turn(warp / 4);
           settle(products);
           begin_products();
-          multiply_in_warpgroup(products, shared.lhs[0], shared.rhs[ring.slot], group_row, false);
+          multiply_words_in_warpgroup(products, lhs_words, shared.rhs[ring.slot], false);
           commit_products();
+          #pragma unroll
+          for (int r = 0; r < 2 * DOWN; ++r) {
+            scale_row(sums, r, repair[r]);
+          }
+          settle(sums);
           await_phase(shared.next_rhs_filled[next_ring.slot], next_ring.lap);
           begin_products();
           multiply_words_in_warpgroup(sums, words, shared.next_rhs[next_ring.slot]);
           commit_products();
-          if (lane == 0) arrive(shared.turns[warp / 4 ^ 1]);
+          pass_turn(warp / 4 ^ 1);
           await_products<1>();
           settle(products);
           if (lane == 0) arrive(shared.rhs_emptied[ring.slot]);
@@ -906,15 +935,14 @@ attention_kernel(
           settle_words(words);
           if (lane == 0) arrive(shared.next_rhs_emptied[next_ring.slot]);
           next_ring.advance();
-          #pragma unroll
-          for (int r = 0; r < 2 * DOWN; ++r) {
-            scale_row(sums, r, repair[r]);
-          }
           pack_weights<bfloat16>(words, weights);
-          settle(sums);
           settle_words(words);
         }
-        if (lane == 0) arrive(shared.lhs_emptied[held.slot]);
+        #pragma unroll
+        for (int r = 0; r < 2 * DOWN; ++r) {
+          scale_row(sums, r, repair[r]);
+        }
+        settle(sums);
         await_phase(shared.next_rhs_filled[next_ring.slot], next_ring.lap);
         begin_products();
         multiply_words_in_warpgroup(sums, words, shared.next_rhs[next_ring.slot]);

@@ -315,6 +315,7 @@ __device__ inline uint64 descriptor(Tile& tile, int side, int depth) {
   const uint32 start = shared_address(&tile) % (1 << 18) / 16;
   return LAYOUT | (start + uint32(reinterpret_cast<uint8*>(tile.at(side, depth)) - tile.bytes) / 16);
 }
+
 // Starts the products, and does not wait. Without `add`, they replace the sums.
 template <typename Sum, int DOWN, int SUMS, typename A, typename B>
 __device__ inline void multiply_in_warpgroup(Sum (&sums)[DOWN][SUMS], A& a, B& b, int row, bool add = true) {

@@ -235,8 +235,6 @@ class Target:
     # column, and this many for each of the mask's own.
     marked_pairs: int = 2**24
     marked_reuse: int = 4
-    # Its warpgroups take turns at the tensor cores, so that one weighs while the other multiplies.
-    takes_turns: bool = True
 
     # Any other function of a row and a column is tiled if it has this many of each, and if that is
     # estimated to take less than this many times as long as another way.

@@ -117,6 +117,7 @@ _OTHERS = [
     "where(keep, s, 0) / (1 + max(abs(s), over=j, where=keep, empty=0))",
     "softmax(x, over=i)",
     "exp(x - of_row)",
+    "exp(x - of_column) * (second - of_column)",
     "exp(s - max(x, over=j, empty=0))",
     "softmax(x, over=j) * ((i * 7 + j) % 5 != 0) / 0.8",
 ]
@@ -151,6 +152,7 @@ _BESIDE = [
     ("sum(keep * s, over=j)", "bgi"),
     ("sum(w * of_column, over=j)", "bgi"),
     ("sum(w * v2, over=j)", "bgie"),
+    ("sum(T(w * second) * k, over=j)", "bgid"),
     ("sum(T(softmax(second, over=j)) * v, over=j)", "bgie"),
     ("sum(w * residual, over=i)", "bgje"),
     ("w", "bgij"),

@@ -53,5 +53,15 @@ SWEEPS = {
             "sum(T(softmax(s, over=j)) * v, over=j) - sum(T(sigmoid(sum(q * k2, over=d))) * v, over=j)",
             {"k2": "T[h, j, d]"},
         ),
+        # As for the gradients of attention's keys and values, but with `i` and `j` changed over.
+        swept(
+            "two_results",
+            "sum(T(p) * v, over=j, where=keep)",
+            {"u": "T[h, i, e]", "shift": "float32[h, j]", "bias": "T[h, j]"},
+            {"z": "T[h, i, d]"},
+            keep="(j >= i) & (j < i + 9)",
+            p="exp(s / 4 - shift)",
+            z="sum(T(p * (sum(u * v, over=e) - bias)) * k, over=j, where=keep)",
+        ),
     )
 }  # fmt: skip

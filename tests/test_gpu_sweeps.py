@@ -1,6 +1,7 @@
 """A product that feeds a product through a softmax, on a real GPU."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -97,6 +98,46 @@ def test_masked_nans_rows_with_no_key_and_huge_scores(engine):
         inputs[name][:, :, ~mask | (np.arange(777) >= 333 - 40)] = np.nan
     inputs["mask"] = np.broadcast_to(mask, (2, 4, 333, 777))
     assert_right(Trial(inputs, keywords, toy={"engines": (engine,)}), exact)
+
+
+@pytest.mark.parametrize(
+    ("engine", "dtype", "d", "e", "group"),
+    [
+        ("warpgroups", "bfloat16", 128, 128, 1),
+        ("warpgroups", "float16", 64, 64, 2),
+        ("warpgroups", "bfloat16", 192, 128, 1),
+        ("warpgroups", "float32", 64, 64, 2),
+        ("warps", "bfloat16", 128, 128, 2),
+        ("warps", "float16", 40, 24, 1),
+    ],
+)
+def test_gradients_are_right(engine, dtype, d, e, group):
+    inputs = drawn(dtype, 328, 776, d, e, group)
+    given = drawn(dtype, 328, d=e, group=group)["query"][..., ::-1, :]
+    leaves = [wide(values).requires_grad_() for values in inputs.values()]
+    exact = torch.autograd.grad(written_out(*leaves, keep=band(448)), leaves, wide(given))
+    trial = Trial(inputs | {"grad_y": given}, {"causal": True, "offset": 448}, toy={"engines": (engine,)})
+    results = find_device("gpu").run(attention.backward(tuple(inputs)).spec, trial)
+    for result, own in zip(results, exact, strict=True):
+        assert relative_error(wide(result), own) <= 2 * ALLOWED[dtype]
+
+
+@pytest.mark.parametrize(("dtype", "depth"), [("bfloat16", 128), ("float16", 64)])
+def test_gradients_repeat_and_are_as_accurate_as_pytorchs(dtype, depth):
+    *tensors, given = (
+        torch.randn(2, 4, 2048, depth, device="cuda").to(getattr(torch, dtype)) for _ in "qkvg"
+    )
+
+    def gradients(function, kind=given.dtype):
+        leaves = [x.to(kind).detach().requires_grad_() for x in tensors]
+        return torch.autograd.grad(function(*leaves), leaves, given.to(kind))
+
+    exact = gradients(partial(written_out, keep=band(0)), torch.float64)
+    theirs = gradients(partial(fused, SDPBackend.FLASH_ATTENTION, causal=True))
+    ours, again = (gradients(partial(attention, causal=True)) for _ in range(2))
+    assert all(map(torch.equal, ours, again))
+    for own, other, right in zip(ours, theirs, exact, strict=True):
+        assert relative_error(own, right) <= 1.5 * relative_error(other, right)
 
 
 @pytest.mark.parametrize("name", SWEEPS)

@@ -53,6 +53,7 @@ def attention(dtype="float16", engine="warps", **more):
 
 
 STAGGERED = swept("staggered", "sum(T(s) * v, over=j, where=(i % 16 > 12) | (j % 64 < 32))")
+TWO_RESULTS = call(OWN["two_results"], q="float16[1, 130, 32]", k="float16[1, 176, 32]", v="float16[1, 176, 32]", u="float16[1, 130, 32]", shift="float32[1, 176]", bias="float16[1, 176]", target={"engines": ("warpgroups",)})  # fmt: skip
 WRAPPED = pipeline("float32", "h, w", y="sum(x.at(w=w + s - 2, outside='wrap'), over=s)")
 OPENING = call(OWN["opening"], x="uint8[20, 64]", target={"staging_cost": 0})
 HARRIS, DESPECKLE = call(OWN["harris"], x="float32[10, 22]"), call(OWN["despeckle"], x="uint8[7, 21, 3]")
@@ -178,6 +179,11 @@ BUGS = {
     "a step that two parts take": Bug(r"min\(share, steps - before\)", "min(share + 1, steps - before)", attention()),
     "a partial step marked as empty": Bug(r"FULL_STEP : PARTIAL_STEP", "FULL_STEP : EMPTY_STEP", attention(mask="bool[40, 200]")),
     "a partial step marked as full": Bug(r"FULL_STEP : PARTIAL_STEP", "FULL_STEP : FULL_STEP", attention(mask="bool[40, 200]")),
+    "a column's value in another lane's place": Bug(r"fours\[u / 4\]\[threadIdx.x % 4\]", "fours[u / 4][u % 4]", TWO_RESULTS),
+    "columns' values that are read too soon": Bug(r"await_phase\(shared.between_filled[^;]*;", "", TWO_RESULTS),
+    "a tile that is freed before its second product": Bug(r"(?s)(await_products<1>\(\);)(.*?)if \(lane == 0\) arrive\(shared.rhs_emptied\[next_ring.slot\]\);", r"\1 if (lane == 0) arrive(shared.rhs_emptied[next_ring.slot]);\2", TWO_RESULTS),
+    "an exponent whose shift is not scaled": Bug(r"(shift\[[^;]*) \* 1.442695f", r"\1 * 1.44f", TWO_RESULTS),
+    "rows that are freed before they are loaded": Bug(r"(?s)(load_words\(lhs_words.*?)(arrive\(shared.lhs_emptied\[0\]\);)", r"\2 \1", call("attention", query="float16[3, 130, 16]", key="float16[3, 40, 16]", value="float16[3, 40, 16]", target={"engines": ("warpgroups",)})),
     "a step marked by its first rows": Bug(r"side < ROWS &&", "side < 8 &&", call(STAGGERED, q="float16[2, 40, 16]", k="float16[2, 70, 16]", v="float16[2, 70, 16]")),
     "an edge that repeats its neighbour": Bug(r"min\(i, size - 1\)", "min(i, size - 2)", HARRIS),
     "a reflection that repeats its edge": Bug(r"i < 0 \? -i :", "i < 0 ? ~i :", call(OWN["blur"], x="float32[9, 24]", taps="float32[5]")),

@@ -46,7 +46,7 @@ extern "C" __global__ void kernel(const float* x, float* y) {
 
 def source_of(kernel, *forms):
     instructions = [environment().get_template("wgmma.cu.j2").render(form) for form in forms]
-    needed = primitives_for(kernel + "multiply_in_warpgroup" * ("descriptor" in kernel))
+    needed = primitives_for(kernel)
     return "\n".join([*needed, *instructions, kernel])
 
 

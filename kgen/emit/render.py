@@ -27,7 +27,7 @@ from kgen.tile.walks import Patch, parts_of
 # What stands in for each way of multiplying, where it is built without wgmma.
 _WITHOUT_WGMMA = {
     "multiply_in_warpgroup": "multiply_without_wgmma",
-    "multiply_words_in_warpgroup": "multiply_words_without_wgmma",
+    "multiply_words_in_warpgroup": "multiply_without_wgmma multiply_words_without_wgmma",
 }
 
 

@@ -52,9 +52,9 @@ _PRODUCT = """
 """
 _SWEEP = """
     ahead column corner depth end_column factor first_column first_output first_row first_step group_row held
-    is_exact is_full is_trusted kept later lead matrices matrix matrix_tiles next_ring offset output present
-    ring side steps stretch sum_row tail_lap teammate term ticket_lap tiles turn until values wanted warp
-    warp_row
+    is_exact is_full is_trusted kept later lead matrices matrix matrix_tiles next_ring offset output place
+    present ring run side steps stretch sum_row tail_lap teammate term ticket_lap tiles turn until values
+    wanted warp warp_row
 """
 _MARKS = "column first_column first_row is_every is_some kept side"
 _SWEEP_LOOPS = """

@@ -78,6 +78,7 @@ def describe_sweep(scope: Scope, tiling: SweepTiles) -> dict[str, Any]:
     tile_setup, limits = scope.text(), span_of(scope, tiling.limits, tiling.columns)
     if limits:
         scope.variables |= identifiers(limits.setup)
+    lines = [found_value(scope, line) for line in tiling.lines]
     places, rounds = dict[Fold, State](), list[Taken]()
     for own, kept, suffix in zip(tiling.rounds, states, suffixes, strict=True):
         places |= {fold: kept.places(fold, f"{kept.state}[r]") for fold in own.statistics if kept}
@@ -98,6 +99,7 @@ def describe_sweep(scope: Scope, tiling: SweepTiles) -> dict[str, Any]:
         "sides": sides,
         "batch": bare(scope, tiling.batch),
         "staged": staged,
+        "lines": lines,
         "together": {factor.operand.tile: factor.together for factor in tiling.staged},
         "rounds": rounds,
         "states": [*filter(None, states)],
@@ -187,8 +189,10 @@ def _wgmma_forms(tiling: SweepTiles) -> Iterator[dict[str, Any]]:
     for link in (*tiling.firsts, *tiling.seconds):
         *lhs, rhs = (operands[tile] for tile in link.tiles)
         columns = tiling.tile[1 if lhs else 2]
+        if tiling.reuses and not lhs:
+            rhs = replace(rhs, depth_major=not rhs.depth_major)
         yield {
-            "lhs": lhs[0] if lhs else None,
+            "lhs": lhs[0] if lhs and not tiling.holds_rows else None,
             "rhs": rhs,
             "columns": columns,
             "total": link.total.value.dtype,

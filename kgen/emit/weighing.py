@@ -9,10 +9,10 @@ from kgen.emit.printer import Scope, State, invariants
 from kgen.emit.spelling import CHOICE, SUM, Code, c_type, spell_element
 from kgen.ir.bounds import all_of
 from kgen.ir.nodes import TRUE, Cast, Node, Slot, apply, constant, walk
-from kgen.lower.nest import Fold, Store
+from kgen.lower.nest import Field, Fold, Read, Store
 from kgen.lower.weighing import IS_EXACT, Decay, Intake, Peak, Weighing, gap
 from kgen.schedule.sweeps import Link, Round, SweepTiles
-from kgen.tile.sweeps import BETWEEN
+from kgen.tile.sweeps import BETWEEN, LINES
 
 KEPT = Slot(BOOL, "arg", "is kept")
 
@@ -46,6 +46,8 @@ class Weighed:
     """Statements, in the order that they run: for the tile, for a row, and in two passes over its columns."""
 
     setup: str
+    # What a row works out as its round starts, and keeps in arrays that `setup` declares.
+    keeping: str
     row_setup: str
     test: Found | None
     scoring: str
@@ -55,18 +57,25 @@ class Weighed:
     after: str
     # Whether a quick division may doubt its quotient.
     doubts: bool
+    # Whether it takes the columns a few at a time, which a running maximum rules out.
+    by_runs: bool
     # In the plain form, for each second product: a weight, whether it counts, and the other factor.
     terms: list[tuple[str, str, Found]]
 
 
 def hoist(scope: Scope, roots: Sequence[Node], loops: Collection[str]) -> None:
-    """Works out what stays the same along these loops, and needs nothing that the kernel has yet to find."""
+    """Works out what stays the same along these loops, where it can."""
+    scope.values(_ready(scope, invariants(roots, loops)), keep=True)
+
+
+def _ready(scope: Scope, roots: Sequence[Node]) -> list[Node]:
+    """Those that need nothing that the kernel has yet to find."""
 
     def is_ready(root: Node) -> bool:
         below = walk([root], scope.is_known)
         return not any(isinstance(node, Fold | Slot) and not scope.is_known(node) for node in below)
 
-    scope.values([node for node in invariants(roots, loops) if is_ready(node)], keep=True)
+    return [node for node in roots if is_ready(node)]
 
 
 def finish_row(row: Scope, outputs: Collection[str]) -> tuple[str, str, list[Node]]:
@@ -115,13 +124,15 @@ class Weigher:
         rates = (
             tile.values([decay.rate for decay in decays], keep=True) if is_quick else [Code("")] * len(decays)
         )
-        setup, row = tile.text(), tile.block()
+        row = tile.block()
         self.scope.variables |= tile.variables
         # The row's limits are declared beside these.
         row.variables |= self.scope.variables
         row.states.update(
             {fold: own for fold, own in self.places.items() if fold not in self.round.statistics}
         )
+        keeping = self._keep(tile, row, roots, {decay.node for decay in decays}) if is_quick else ""
+        setup = tile.text()
         hoist(row, roots, tiling.columns.loops)
         row_setup = row.text()
 
@@ -131,6 +142,8 @@ class Weigher:
         for staged in (factor.operand for factor in tiling.group(BETWEEN) if is_quick):
             element = f"own_element(shared.{staged.tile}[slot], warp_row + Own::row(r), u)"
             row.known[staged.value] = spell_element(element, staged.stored, staged.value.dtype)
+        for number, line in enumerate(tiling.lines if is_quick else ()):
+            row.known[line] = Code(f"shared.{LINES}[slot][{number}].own(u)")
         # What needs no weight is taken in at once, so that the mask need not be kept for it.
         fresh = {own: row.start(own.fold.reducer) for own in weighing.statistics}
         row_setup += "\n" + row.text()
@@ -152,6 +165,8 @@ class Weigher:
         self._weigh(second, weighing, peaks, is_quick)
         for own in (own for own in weighing.statistics if own.decay):
             take_in(second, own, fresh[own])
+        if is_quick and weighing.weights[1:]:
+            second.values([own.terms[0] for own in weighing.weights], keep=True)
         terms = [
             self._term(second, link, own, is_quick)
             for link, own in zip(self.round.seconds, weighing.weights, strict=True)
@@ -164,6 +179,7 @@ class Weigher:
         doubts = IS_EXACT in walk(weighing.nodes)
         return Weighed(
             setup,
+            keeping,
             row_setup,
             found,
             scoring,
@@ -172,8 +188,23 @@ class Weigher:
             statements,
             row.text(),
             doubts,
+            bool(tiling.lines) and not peaks,
             [*filter(None, terms)],
         )
+
+    def _keep(self, tile: Scope, row: Scope, roots: Sequence[Node], weights: Collection[Node]) -> str:
+        """A row's loads, and what follows from an earlier round, are too slow to repeat in each step."""
+        once = row.block()
+        for node in _ready(row, invariants(roots, self.tiling.columns.loops, weights.__contains__)):
+            if not row.is_known(node) and any(isinstance(own, Read | Field) for own in walk([node])):
+                name = self.names.of(
+                    (node, self.round.statistics, "kept"), f"row_{row.label(node) or 'value'}"
+                )
+                tile.lines.append(f"{c_type(node.dtype)} {name}[2 * DOWN];")
+                (code,) = once.values([node], keep=True)
+                once.lines.append(f"{name}[r] = {code};")
+                row.known[node] = Code(f"{name}[r]")
+        return once.text()
 
     def _peak(
         self, column: Scope, weighing: Weighing, peak: Peak, rates: dict[Decay, Code], is_quick: bool

@@ -11,7 +11,7 @@ from kgen.ir.scalars import Scalars
 from kgen.ir.shapes import Dim, Piece, Shapes
 from kgen.ir.stencils import is_tap
 from kgen.lower.inline import Inliner, View
-from kgen.lower.loops import simplify_loops
+from kgen.lower.loops import simplify_loops, with_shared_loops
 from kgen.lower.nest import Buffer, Nest, Store, SweptNest, dense_strides, pitch
 from kgen.lower.puts import nest_of_writes
 from kgen.lower.slabs import slab_of
@@ -102,6 +102,8 @@ def _nest(group: Group, inliner: Inliner) -> Nest:
         inliner.labels,
         hints=inliner.hints,
     )
+    if isinstance(group, Swept) and group.alike:
+        return with_shared_loops(nest, [inliner.loops([axis]) for axis in group.alike])
     if any(isinstance(node, Scan | Ordering) for node in group.nodes) and not (nest.scans or nest.sorted):
         # An empty row has a constant result.
         axes = {axis for output in group.outputs.values() for axis in output.axes}

@@ -96,6 +96,22 @@ def with_numbered_loops(nest: Nest) -> Nest:
     return replace(_renamed(nest, names), extents={new: nest.extents[old] for old, new in names.items()})
 
 
+def with_shared_loops(nest: Nest, alike: Sequence[Sequence[str]]) -> Nest:
+    """The first of these runs of parallel loops serves for all. No store may have two of them."""
+    nest, names = with_own_inner_loops(nest), dict[str, str]()
+    for own in alike[1:]:
+        names.update(zip(own, alike[0], strict=True))
+
+    def change(_: Node, node: Node) -> Node:
+        if isinstance(node, Position):
+            return position(node.offset, ((names.get(loop, loop), step) for loop, step in node.strides))
+        return node
+
+    return replace(
+        nest.rewritten(change), parallel=tuple(loop for loop in nest.parallel if loop not in names)
+    )
+
+
 def _another(loop: str, taken: Container[str]) -> str:
     names = (f"{loop.partition('#')[0]}#{ordinal}" for ordinal in count())
     return next(name for name in names if name not in taken)

@@ -45,6 +45,7 @@ class Chained:
     rescaled: tuple[Rescaled, ...]
     # Where one of these fails, no fold takes anything in.
     tests: tuple[Node, ...]
+    is_positive: IsPositive
 
     def rescaling(self, fold: Fold) -> Rescaled | None:
         return next((own for own in self.rescaled if own.fold is fold), None)
@@ -161,6 +162,7 @@ def find_chained(nest: Nest, scalars: Scalars) -> Chained:
         statistics,
         rescaled,
         tests,
+        positive_by(scalars),
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kgen.dtypes import BOOL, FLOAT32, DType
-from kgen.ir.exponentials import Exponential
+from kgen.ir.exponentials import Exponential, scaled, unscaled
 from kgen.ir.nodes import TRUE, Cast, Const, Node, Slot, apply, constant, is_call, is_zero, rewrite, walk
 from kgen.lower.nest import Field, Fold, Read, where_of
 from kgen.lower.online import assuming
@@ -86,7 +86,9 @@ def weighing_of(chained: Chained, packed: tuple[DType | None, ...] | None = None
 
     def shown(root: Node) -> Node:
         node = assuming(chained.tests, [root], weights)[root]
-        return node if packed is None else _with_quick_divisions(chained, node, weights)
+        if packed is None:
+            return node
+        return _with_quick_divisions(chained, _with_quick_exponentials(chained, node, weights), weights)
 
     def intake(fold: Fold, *terms: Node) -> Intake:
         own, where = chained.rescaling(fold), shown(fold.where or TRUE)
@@ -122,6 +124,23 @@ def matrices_in(chained: Chained, roots: Sequence[Node]) -> tuple[Read, ...]:
     return tuple(found)
 
 
+def lines_in(chained: Chained, roots: Sequence[Node]) -> tuple[Node, ...]:
+    """The largest floats that are read from memory, and are the same down each column."""
+    weights = {own.weight.node for own in chained.rescaled}
+
+    def is_whole(node: Node) -> bool:
+        return node in weights or isinstance(node, Field | Read)
+
+    def is_line(node: Node) -> bool:
+        if node.dtype is not FLOAT32 or node.axes & {*chained.rows} or node.axes.isdisjoint(chained.columns):
+            return False
+        below = walk([node])
+        is_read = any(isinstance(own, Read) and own.axes & {*chained.columns} for own in below)
+        return is_read and not any(isinstance(own, Field | Slot) for own in below)
+
+    return tuple(filter(is_line, walk(roots, lambda node: is_whole(node) or is_line(node))))
+
+
 def _biases(score: Node) -> Iterator[Node]:
     """What may put a huge number in a score's place, as a mask that is added does."""
     below = walk([score], lambda node: isinstance(node, Field))
@@ -135,6 +154,37 @@ def _unrounded(weight: Node, to: DType | None) -> Node:
         keep, value, zero = weight.children
         return apply("where", weight.dtype, keep, _unrounded(value, to), zero)
     return weight
+
+
+def _with_quick_exponentials(chained: Chained, root: Node, whole: dict[Node, Exponential]) -> Node:
+    """`exp(score - shift)` in base 2. One instruction scales a score, and takes a given shift from it."""
+    totals = {own.totals[0] for own in chained.firsts}
+
+    def fields_in(node: Node) -> set[Node]:
+        return {own for own in walk([node], lambda own: isinstance(own, Field)) if isinstance(own, Field)}
+
+    def change(_: Node, node: Node) -> Node:
+        if not (is_call(node, "exp", "exp2") and node.dtype is FLOAT32) or node in whole:
+            return node
+        difference, scales = unscaled(node.children[0], chained.is_positive)
+        if not (sides := _score_and_shift(difference)) or totals.isdisjoint(fields_in(sides[0])):
+            return node
+        (score, own), shift = unscaled(sides[0], chained.is_positive), sides[1]
+        rate = scaled(constant(math.log2(math.e) if is_call(node, "exp") else 1, FLOAT32), scales)
+        # A score less its own maximum must be exactly 0.
+        if not own or fields_in(shift) or any(_biases(score)):
+            return apply("quick_exp2", FLOAT32, apply("multiply", FLOAT32, difference, rate))
+        shift = apply("negative", FLOAT32, apply("multiply", FLOAT32, shift, rate))
+        return apply("quick_exp2", FLOAT32, apply("fma", FLOAT32, score, scaled(rate, own), shift))
+
+    return rewrite([root], change, lambda node: node in whole or isinstance(node, Read | Field))[root]
+
+
+def _score_and_shift(difference: Node) -> Sequence[Node]:
+    if is_call(difference, "fma") and is_call(difference.children[2], "negative"):
+        *factors, minus = difference.children
+        return apply("multiply", FLOAT32, *factors), minus.children[0]
+    return difference.children if is_call(difference, "subtract") else ()
 
 
 def _with_quick_divisions(chained: Chained, root: Node, whole: dict[Node, Exponential]) -> Node:
@@ -153,6 +203,11 @@ def _with_quick_divisions(chained: Chained, root: Node, whole: dict[Node, Expone
             return node
         if _is_rounded(dividend):
             reciprocal = apply("normal_reciprocal", FLOAT32, divisor)
+            if is_call(dividend, "quick_exp2"):
+                return apply("divide_loosely", FLOAT32, dividend, reciprocal, IS_EXACT)
+            if is_call(dividend, "divide_rounded"):
+                # The NaN that would clear its flag clears this one's too.
+                dividend = apply("corrected_quotient", FLOAT32, *dividend.children[:3])
             return apply("divide_rounded", FLOAT32, dividend, divisor, reciprocal, IS_EXACT)
         reciprocal = apply("divide", FLOAT32, constant(1, FLOAT32), divisor)
         least = apply("least_corrected", FLOAT32, divisor, reciprocal)
@@ -167,4 +222,4 @@ def _is_rounded(node: Node) -> bool:
         return any(map(_is_rounded, node.children[: 1 + is_call(node, "multiply")]))
     if isinstance(node, Field) and isinstance(node.fold, Fold):
         return is_dot(node.fold)
-    return is_call(node, "exp", "exp2")
+    return is_call(node, "exp", "exp2", "quick_exp2")

@@ -11,7 +11,7 @@ Every sum then waits for the maximum alone, in a way that a kernel can repair as
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeGuard
 
@@ -35,6 +35,7 @@ from kgen.ir.program import Program
 from kgen.passes.canonical import in_order
 from kgen.passes.costs import Costs
 from kgen.passes.factor_masks import selects_any
+from kgen.passes.placement import is_plain_product
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,9 @@ def defer_normalising(program: Program, costs: Costs) -> Program:
         if (found := finder.weighted(node))
     }
     # A softmax that weighs nothing is left as it is, since its exponentials are wanted one by one.
+    between = {node: own for node in _between_products(program) if (own := finder.shifted(node))}
     rows = {finder.scores(own.source) for node, (_, own) in sums.items() if own.has_factors or node.args[1:]}
+    rows |= {finder.scores(own.source) for own in between.values()}
     if not rows:
         return program
     rewriter = _Rewriter(program, costs, finder)
@@ -89,12 +92,23 @@ def defer_normalising(program: Program, costs: Costs) -> Program:
     def change(old: Node, node: Node) -> Node:
         if old in sums and finder.scores(sums[old][1].source) in rows:
             node = rewriter.total(old, *sums[old])
+        elif old in between:
+            node = rewriter.exponential(between[old])
         elif _is_extreme(old) and (scores := finder.scores(old)) in rows and is_replaceable(old):
             node = rewriter.maximum(scores) if old.how == "max" else rewriter.logsumexp(scores)
         rewriter.new[old] = node
         return node
 
     return program.rewritten(change).labelled(rewriter.labels)
+
+
+def _between_products(program: Program) -> Iterator[Node]:
+    """The exponentials that are made from one product pointwise, and go into another."""
+    for total in (node for node in program.nodes if isinstance(node, Reduce) and is_plain_product(node)):
+        below = walk(total.args, lambda node: not isinstance(node, Apply | Cast))
+        for node in (own for own in below if is_call(own, "exp", "exp2") and own.axes & {*total.over}):
+            if total.axes - node.axes and any(is_plain_product(own) for own in _reductions_in([node])):
+                yield node
 
 
 def _is_extreme(node: Node) -> TypeGuard[Reduce]:
@@ -144,6 +158,15 @@ class _Finder:
                 ):
                     return i, found
         return None
+
+    def shifted(self, node: Node) -> _Weighted | None:
+        """If it is taken against the maximum of its own scores, which have the same masks."""
+        weight = exponential(node, self.is_positive)
+        if not (weight and isinstance(peak := weight.reference, Reduce) and peak.how == "max"):
+            return None
+        if peak.args != (weight.score,) or peak.where or self._source(weight, peak.over) is not peak:
+            return None
+        return None if self.adds_a_mask(weight.score) else _Weighted(weight, peak, lambda new, _: new)
 
     def _factor(self, node: Node, over: tuple[str, ...], is_rounded: bool) -> _Weighted | None:
         if weight := exponential(node, self.is_positive):
@@ -251,6 +274,11 @@ class _Rewriter:
         peak = self._peak(scores)
         return scaled(apply("subtract", peak.dtype, peak.args[0], peak), scores.scales)
 
+    def exponential(self, found: _Weighted) -> Node:
+        weight = found.weight.of(self._difference(self.finder.scores(found.source)))
+        self.labels[weight] = "weight"
+        return weight
+
     def _normaliser(self, scores: _Scores) -> Node:
         weight = apply("exp", scores.core.dtype, self._difference(scores))
         self.labels[weight] = "weight"
@@ -265,10 +293,8 @@ class _Rewriter:
         assert isinstance(old, Reduce)
         weight, dtype, scores = found.weight, old.dtype, self.finder.scores(found.source)
         own = self._tests({*self.finder.unmasked(weight.score)[0]} - scores.tests)
-        factor = weight.of(self._difference(scores))
-        self.labels[factor] = "weight"
         args = [*map(self.latest, old.args)]
-        args[operand] = found.rebuilt(_zero_unless(own, factor), self.latest)
+        args[operand] = found.rebuilt(_zero_unless(own, self.exponential(found)), self.latest)
         total = replace(old, args=tuple(args), where=old.where and self.latest(old.where))
         value: Node = total
 

@@ -12,7 +12,7 @@ wants stored. Those become results in their turn, until no kernel asks for more.
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from graphlib import TopologicalSorter
 
 from kgen.dtypes import DType
@@ -22,7 +22,7 @@ from kgen.passes.costs import Costs
 from kgen.passes.forms import Result, forms_for
 from kgen.passes.placement import Placement, is_plain_product
 from kgen.passes.stencils import stencil_for, stencils_below
-from kgen.passes.sweeps import Sweeping, roles_of, sweep_for
+from kgen.passes.sweeps import Sweeping, may_repeat, roles_of, sweep_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +37,12 @@ class Group(Program):
     aligned: frozenset[str]
 
 
+@dataclass(frozen=True, eq=False)
 class Swept(Group):
     """A group in which products along the row are made of other products, which are never stored."""
+
+    # Output axes of one length, which no result has two of. They share their loops.
+    alike: tuple[str, ...]
 
 
 def partition(program: Program, costs: Costs) -> list[Group]:
@@ -161,6 +165,7 @@ class _Cutter:
         # Two copies of a reduction could round differently, and a value must be the same everywhere.
         homes = Counter(row for kernel in kernels for row in kernel.rows)
         repeated = [node for node in self.program.nodes if isinstance(node, RowOp) and homes[node] > 1]
+        repeated = [row for row in repeated if not may_repeat(row, [k for k in kernels if row in k.rows])]
         return wanted or {
             node: self.costs.widths.holders(node)[0] for node in map(self._with_epilogue, repeated[-1:])
         }
@@ -269,7 +274,7 @@ class _Cutter:
             if result.name or result.value in temporaries
         }
         read = (node for node in walk(output.value for output in outputs.values()) if isinstance(node, Input))
-        return (Swept if isinstance(kernel, Sweeping) else Group)(
+        return (partial(Swept, alike=kernel.alike) if isinstance(kernel, Sweeping) else Group)(
             name=program.name,
             axes=program.axes,
             inputs={node.name: node.stored for node in read},

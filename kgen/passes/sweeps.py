@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeGuard
 
-from kgen.dtypes import FLOAT32, FLOAT64, DType
+from kgen.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from kgen.ir.exponentials import is_positive_constant, repairable
 from kgen.ir.nodes import Apply, At, Cast, Node, Reduce, RowOp, is_call, is_zero, walk
 from kgen.passes.costs import Costs
@@ -46,6 +46,13 @@ class Roles:
     # Those of the rows and of the batch.
     kept: Axes
 
+    def suits(self, costs: Costs, axes: Axes) -> bool:
+        """Whether a result with these axes can share its kernel. Outputs of one length share their loop."""
+        own, lengths = axes - self.kept, costs.shapes.lengths
+        if own == self.outputs or not (axes > self.kept and own.isdisjoint(self.columns)):
+            return axes == self.kept | self.outputs
+        return len(own) == len(self.outputs) == 1 and lengths[min(own)] == lengths[min(self.outputs)]
+
 
 def sweep_for(
     costs: Costs, stored: Mapping[Node, DType], results: Sequence[Result], least: float
@@ -54,7 +61,8 @@ def sweep_for(
     below = _pointwise_below([result.value for result in results], lambda n: n in stored and n not in own)
     for roles in filter(None, (roles_of(costs, stored, node) for node in below)):
         shapes = {costs.shapes.spanning(result.axes) for result in results}
-        if (shapes - {roles.kept} or shapes) == {roles.kept | roles.outputs}:
+        shapes = shapes - {roles.kept} or shapes
+        if roles.kept | roles.outputs in shapes and all(roles.suits(costs, shape) for shape in shapes):
             sweep = Sweeping(costs, stored, results, least, roles)
             # With one output, a second product is one more statistic of its row.
             has_parts = sweep.firsts and (sweep.seconds or not roles.outputs)
@@ -78,6 +86,29 @@ def roles_of(costs: Costs, stored: Mapping[Node, DType], node: Node) -> Roles | 
         if rows and is_wide and costs.size(columns) >= least:
             return Roles(max(rows, key=costs.size), columns, outputs, spanning(node.axes) - outputs)
     return None
+
+
+def may_repeat(node: RowOp, homes: Sequence[Placement]) -> bool:
+    """Whether these kernels may each work out a first product, or a statistic of one, for themselves.
+
+    They may round it differently, so none may compare it with what another has made of it.
+    """
+    sweeps = [home for home in homes if isinstance(home, Sweeping)]
+    if any(node in sweep.statistics for sweep in sweeps):
+        return sweeps == homes and all(node in sweep.statistics for sweep in sweeps)
+    pairs = homes[0].spanning(node.axes)
+    return (
+        any(node in sweep.firsts for sweep in sweeps)
+        and not any(pairs <= home.spanning(result.axes) for home in homes for result in home.results)
+        and not any(_compares(home, node) for home in homes)
+    )
+
+
+def _compares(kernel: Placement, first: Node) -> bool:
+    made = {node for node in kernel.reads if first in walk([node])}
+    tests = (node for node in walk(kernel.values, kernel.reads.__contains__) if node.dtype is BOOL)
+    operands = (walk(test.children, kernel.reads.__contains__) for test in tests)
+    return any(first in own and not made.isdisjoint(own) for own in operands)
 
 
 def _is_product(node: Node) -> TypeGuard[Reduce]:
@@ -113,7 +144,13 @@ class Sweeping(Placement):
         self.statistics: list[Reduce] = []
         # The reductions of the row that some term waits for, and that no sum can be repaired for.
         self.awaited: list[RowOp] = []
-        super().__init__(costs, stored, results, Form(roles.kept | roles.outputs, roles.columns), least)
+        parallel = roles.kept.union(roles.outputs, *(costs.shapes.spanning(own.axes) for own in results))
+        self.outputs = parallel - roles.kept
+        super().__init__(costs, stored, results, Form(parallel, roles.columns), least)
+
+    @property
+    def alike(self) -> tuple[str, ...]:
+        return tuple(sorted(self.outputs)) if self.outputs != self.roles.outputs else ()
 
     def _is_leaf(self, node: Node) -> bool:
         return node in self.wanted or super()._is_leaf(node)
@@ -185,14 +222,13 @@ class Sweeping(Placement):
         return [peak] * ((peak.how, peak.args, peak.where) == ("max", (weight.score,), None))
 
     def _as_second(self, node: Reduce) -> tuple[Node, Node] | None:
-        roles = self.roles
-        weight, value = sorted(node.args, key=lambda factor: bool(factor.axes & roles.outputs))
-        fits = self.spanning(node.axes) == self.form.parallel and value.axes.isdisjoint(roles.rows)
-        return (
-            (weight, value)
-            if fits and roles.outputs.isdisjoint(weight.axes | (node.where or weight).axes)
-            else None
+        roles, axes = self.roles, self.spanning(node.axes)
+        weight, value = sorted(node.args, key=lambda factor: bool(factor.axes & self.outputs))
+        fits = (
+            axes <= self.form.parallel and roles.suits(self.costs, axes) and value.axes.isdisjoint(roles.rows)
         )
+        is_shared = self.outputs.isdisjoint(weight.axes | (node.where or weight).axes)
+        return (weight, value) if fits and is_shared else None
 
     def _is_first(self, node: Reduce, moving: Node) -> bool:
         roles = self.roles
@@ -241,8 +277,9 @@ class Sweeping(Placement):
 
     @cached_property
     def _fused_cycles(self) -> float:
-        target, repeats = self.costs.target, -(-self.costs.size(self.roles.outputs) // _WIDEST)
-        is_narrow = all(map(self._is_narrow, self._streamed))
+        target, is_narrow = self.costs.target, all(map(self._is_narrow, self._streamed))
+        widest = _WIDEST if target.is_cpu else _WIDEST // (2 - is_narrow) // max(len(self.seconds), 1)
+        repeats = -(-self.costs.size(self.roles.outputs) // max(widest, 1))
         has_cores = not self._is_in_lanes and (is_narrow or target.fast_tensor_cores)
         slower = _SLOWER_IF_DEEP if self._depth > _ROOMY_DEPTH else _SLOWER
         repeats *= 1 + bool(self.awaited)

@@ -7,7 +7,7 @@ from kgen.dtypes import UINT32, DType
 from kgen.formulas import gcd
 from kgen.ir.bounds import all_of
 from kgen.ir.nodes import Node, walk
-from kgen.lower.limits import Limits, flat_limits_of
+from kgen.lower.limits import Limits, flat_limits_of, limits_of
 from kgen.lower.nest import Buffer, Field, Fold, Nest, Read, Store
 from kgen.lower.products import Product
 from kgen.lower.splits import PART
@@ -19,7 +19,7 @@ from kgen.lower.sweeps import (
     with_copied_factors,
     with_nan_rows,
 )
-from kgen.lower.weighing import IS_EXACT, Weighing, matrices_in, weighing_of
+from kgen.lower.weighing import IS_EXACT, Weighing, weighing_of
 from kgen.schedule.contract import ENGINES, LOADINGS
 from kgen.schedule.marks import ROW_TILE, is_worth_marking, plan_marks
 from kgen.schedule.products import Work
@@ -29,10 +29,10 @@ from kgen.tile.job import Job, Step, ceil_div, power_below
 from kgen.tile.kernel import COUNTERS, Moves, Needs, Tiling
 from kgen.tile.masks import growth
 from kgen.tile.methods import Method, Total
-from kgen.tile.operands import PIECE, Operand, TensorMap, arrivals
+from kgen.tile.operands import PIECE, Operand, TensorMap
 from kgen.tile.packing import Packing
 from kgen.tile.shared import Member, Named, total_bytes
-from kgen.tile.sweeps import SECOND, Feed, Multiplying, SweepOption, best_sweep
+from kgen.tile.sweeps import BETWEEN, FIRST, SECOND, Feed, Multiplying, SweepOption, best_sweep
 from kgen.tile.walks import WARP, Int, Walk
 
 # Blocks that share rows make this many waves, unless they nearly fill one.
@@ -97,6 +97,8 @@ class SweepTiles(Tiling):
     stages: int
     shared: tuple[Member, ...]
     staged: tuple[StagedFactor, ...]
+    # The values for each column that pass through with the tiles of BETWEEN.
+    lines: tuple[Node, ...]
     firsts: tuple[Link, ...]
     rounds: tuple[Round, ...]
     # The columns that count for each row, and whether that differs from row to row.
@@ -113,12 +115,19 @@ class SweepTiles(Tiling):
     # Along the rows and along the outputs, and the blocks that share each tile's columns.
     tiles: tuple[Int, Int]
     parts: Int | None
-    # The deepest tiles go first, in bands of this many matrices.
+    # The deepest tiles go first, in bands of this many matrices. They have the last rows, or the first.
     band: int | None
+    is_deepening: bool
     # With warpgroups, this many blocks stay resident. They may draw their tiles from a counter.
     blocks: Int | None
     draws: bool
     takes_turns: bool
+    # A step is weighed while the tensor cores take the weights of the step before.
+    overlaps: bool
+    # The second products take their factors from the first ones' tiles.
+    reuses: bool
+    # The rows' own factors go on from shared memory into registers.
+    holds_rows: bool
     # The copy engine brings the second factors, and the loading warp erases what lies past the last column.
     clears_tail: bool
 
@@ -139,7 +148,10 @@ class SweepTiles(Tiling):
         return [own for own in self.staged if own.group == name]
 
     def arrivals(self, name: str) -> int:
-        return arrivals([own.operand for own in self.group(name)], self.loaders)
+        """Each thread arrives for its own stores, or compute-sanitizer would not see their order."""
+        loadings = {own.operand.loading for own in self.group(name)}
+        loadings.update(["registers"] * bool(name == BETWEEN and self.lines))
+        return sum(1 if loading == "tensor_map" else self.loaders for loading in loadings)
 
     def mapped_bytes(self, name: str) -> int:
         """What the copy engine puts in a stage."""
@@ -195,8 +207,7 @@ def _tiled(job: Job) -> tuple[SweepOption, Limits]:
     chained = find_chained(job.nest, job.scalars)
     limits = flat_limits_of(chained.tests, chained.columns, job.nest, job.ranges)
     tested = () if is_worth_marking(job, chained, limits) else limits.unsolved
-    weighed = (node for own in chained.rounds for node in weighing_of(own).nodes)
-    return best_sweep(job, chained, matrices_in(chained, [*weighed, *tested])), limits
+    return best_sweep(job, chained, tested), limits
 
 
 def _slowly_loaded(option: SweepOption) -> dict[Product, DType]:
@@ -249,11 +260,8 @@ def _launch(job: Job, option: SweepOption, limits: Limits, parts: int, marks: Re
     }
     staged = [_staged(job, option, feed, walks) for feed in option.feeds]
     by_rows = any(node.axes & {*chained.rows} for node in limits.nodes)
-    # A mask that cannot be solved is more often like a lower triangle than like an upper one.
-    is_deepening = (
-        growth(limits.stop) > growth(limits.start) if by_rows else bool(marks and ROW_TILE in marks.axes)
-    )
-    late = [own.operand for own, _ in staged if own.group == SECOND]
+    deepening = _deepening(job, chained, limits, marks)
+    late = [own.operand for own, _ in staged if own.group == (FIRST if multiplying.reuses else SECOND)]
     is_uneven = bool(marks) or any(node.axes for node in limits.nodes)
     draws = option.by_warpgroups and is_uneven and tiles > target.multiprocessors
     blocks = min(tiles, target.multiprocessors, target.max_blocks) if option.by_warpgroups else tiles
@@ -266,6 +274,7 @@ def _launch(job: Job, option: SweepOption, limits: Limits, parts: int, marks: Re
         stages=option.stages,
         shared=tuple(sorted(option.members(option.stages), key=lambda member: -gcd(member.bytes_each, 1024))),
         staged=tuple(own for own, _ in staged),
+        lines=multiplying.lines,
         firsts=tuple(_link(option, own) for own in chained.firsts),
         rounds=_rounds(option),
         limits=limits,
@@ -278,10 +287,14 @@ def _launch(job: Job, option: SweepOption, limits: Limits, parts: int, marks: Re
         pairs=_pairs(job, chained),
         tiles=(job.arg("row_tiles", down), job.number("output_tiles", across)),
         parts=job.arg("parts", parts) if parts > 1 else None,
-        band=_BAND if is_deepening else None,
+        band=_BAND if deepening else None,
+        is_deepening=deepening > 0,
         blocks=job.arg("blocks", blocks) if option.by_warpgroups else None,
         draws=draws,
-        takes_turns=target.takes_turns and bool(option.register_shares),
+        takes_turns=bool(option.register_shares) and option.overlaps and not chained.firsts[1:],
+        overlaps=option.overlaps,
+        reuses=multiplying.reuses,
+        holds_rows=option.holds_rows,
         clears_tail=bool(limits.stop and late) and all(operand.box for operand in late),
     )
     launches = job.launches(
@@ -294,6 +307,16 @@ def _launch(job: Job, option: SweepOption, limits: Limits, parts: int, marks: Re
     )
     maps = tuple(found for _, found in staged if found)
     return [replace(launch, maps=maps) for launch in launches], {COUNTERS: UINT32.size} if draws else {}
+
+
+def _deepening(job: Job, chained: Chained, limits: Limits, marks: Read | None) -> int:
+    """Above 0 if later rows have more columns, and below if they have fewer."""
+    inner = limits_of(chained.tests, chained.columns[-1:], job.nest, job.ranges) if marks else limits
+    for own in (limits, inner):
+        if any(node.axes & {*chained.rows} for node in own.nodes):
+            return growth(own.stop) - growth(own.start)
+    # A mask that cannot be solved is more often like a lower triangle than like an upper one.
+    return int(bool(marks and ROW_TILE in marks.axes))
 
 
 def _rounds(option: SweepOption) -> tuple[Round, ...]:

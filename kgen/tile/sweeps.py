@@ -1,14 +1,16 @@
 """The tilings of a sweep, with their threads, registers and shared memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.dtypes import FLOAT32, DType
-from kgen.lower.nest import Read
+from kgen.ir.nodes import Node
+from kgen.lower.nest import Field, Read
 from kgen.lower.products import Factor, Product, factor_of
 from kgen.lower.sweeps import Chained
+from kgen.lower.weighing import lines_in, matrices_in, weighing_of
 from kgen.target import REGISTERS, Engine
 from kgen.tile.engines import RESERVED_BYTES, WARPGROUP_ROWS, asked_side
 from kgen.tile.factors import Source
@@ -21,11 +23,12 @@ from kgen.tile.walks import WARP, WARPGROUP
 # The factors that a tile holds throughout, and what passes through it: for the first products, for the maths
 # between, and for the second products.
 HELD, FIRST, BETWEEN, SECOND = "lhs", "rhs", "between", "next_rhs"
+LINES = "lines"
 # The terms of one matrix instruction, and the most outputs that a lane has registers for.
 _INSTRUCTION_DEPTH, _WIDEST = 16, 256
 _MOST_BOX_LINES = 256
-# The registers that sums and weights may take, of about 240.
-_MOST_SUM_REGISTERS = 176
+# The registers that sums and weights may take, of about 240, and how many more what is simpler to keep may.
+_MOST_SUM_REGISTERS, _SPARE_REGISTERS = 176, 16
 # The rows of a tile and the warps that share them.
 _WARPGROUP_ROWS = (128, 8), (64, 4)
 _WARP_ROWS = (128, 4), (128, 8), (64, 4), (32, 2), (16, 1)
@@ -34,6 +37,8 @@ _LANE_ROWS = 64, 4
 _STEP_COLUMNS, _TILE_COLUMNS, _LOADING_ROWS = 24, 128, 16
 # With one stage nothing is loaded ahead. With too few warps, time grows as this power of the shortfall.
 _UNBUFFERED, _THIN = 1.3, 0.6
+# Warpgroups whose steps do not overlap are slower, and tiles that serve both products are quicker.
+_IN_ORDER, _REUSING = 1.2, 0.95
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,12 @@ class Multiplying:
     methods: tuple[Method, ...]
     # The arrays with an element for each row and column that are staged too.
     matrices: tuple[Read, ...] = ()
+    # The values with one for each column, which the warps that load work out.
+    lines: tuple[Node, ...] = ()
+    # The second products take their factors from the first ones' tiles.
+    reuses: bool = False
+    # Its scores are its first products and take no tests, so weighing them needs few registers.
+    is_light: bool = False
 
     @property
     def products(self) -> list[tuple[Product, Method]]:
@@ -83,8 +94,15 @@ class Multiplying:
                 )
                 name = numbered(group, sum(feed.group == group for feed in found.values()))
                 key = group, source.factor, source.stored, source.parts
-                feeds[product, side] = found.setdefault(key, Feed(source, group, name))
+                twin = self.reuses and group == SECOND and _twin(source, found.values())
+                feeds[product, side] = twin or found.setdefault(key, Feed(source, group, name))
         return feeds
+
+    @property
+    def can_reuse(self) -> bool:
+        feeds = [feed for feed in self.feeds.values() if feed.group != HELD]
+        is_mapped = all(feed.source.loading == "tensor_map" for feed in feeds) and not self.chained.rounds[1:]
+        return is_mapped and all(_twin(feed.source, feeds) for feed in feeds if feed.group == SECOND)
 
     @cached_property
     def between(self) -> list[Feed]:
@@ -110,6 +128,16 @@ class Multiplying:
         return int(ceil_div(self.job.nest.points(product.depth), _INSTRUCTION_DEPTH)) * _INSTRUCTION_DEPTH
 
 
+def _twin(second: Source, feeds: Iterable[Feed]) -> Feed | None:
+    """A first product's factor that the copy engine brings from the same place."""
+
+    def place(own: Source) -> object:
+        return own.tensor_map, own.mapped_batch, own.picks
+
+    firsts = (feed for feed in feeds if feed.group == FIRST and feed.source.depth_major != second.depth_major)
+    return next((feed for feed in firsts if place(feed.source) == place(second)), None)
+
+
 @dataclass(frozen=True)
 class SweepOption:
     multiplying: Multiplying
@@ -118,6 +146,8 @@ class SweepOption:
     # The outputs of a tile.
     width: int
     warps: int
+    # One step's weights are multiplied while the next one's scores are, which takes registers for both.
+    overlaps: bool = False
 
     @property
     def by_warpgroups(self) -> bool:
@@ -147,12 +177,18 @@ class SweepOption:
             members.append(
                 swizzled_tiles(feed.name, source.stored, *self.shape_of(feed), source.depth_major, *counts)
             )
-        for group in dict.fromkeys(feed.group for feed in self.feeds if self.by_warpgroups):
+        lines, columns = len(self.multiplying.lines), Named("COLUMNS", self.columns)
+        members += [Member(LINES, "ColumnLine", (columns,), (count, lines), 4 * self.columns)] * bool(lines)
+        groups = [feed.group for feed in self.feeds] + [BETWEEN] * bool(lines)
+        for group in dict.fromkeys(groups) if self.by_warpgroups else ():
             members += [
                 barriers(f"{group}_{word}", 1 if group == HELD else count) for word in ("filled", "emptied")
             ]
         if self.by_warpgroups:
-            members += [barriers("turns", 2), barriers("tail"), Member("tickets", "Tickets", (), (), 24)]
+            members += [
+                barriers("tail"),
+                Member("tickets", "Tickets", (), (), 24),
+            ]
         return members
 
     @cached_property
@@ -191,20 +227,36 @@ class SweepOption:
 
     @property
     def sum_registers(self) -> int:
-        """With wgmma, one step's weights are multiplied while the next one's scores are."""
         chained, count = self.multiplying.chained, 0
         for product, method in self.multiplying.products:
             if product in chained.firsts:
                 count += self.columns // 2
             else:
                 count += self.width // 2 * (1 + method.adds_outside)
-                count += self.columns // 4 * (method.parts[0] - (not self.by_warpgroups))
+                count += self.columns // 4 * (method.parts[0] - (not self.overlaps))
         return count * self.rows // (self.warps * PIECE[0])
 
     @property
+    def holds_rows(self) -> bool:
+        """Whether registers have room for the rows' own factors too."""
+        multiplying, firsts = self.multiplying, len(self.multiplying.chained.firsts)
+        if not self.by_warpgroups or any(method.products > 1 for method in multiplying.methods[:firsts]):
+            return False
+        words = sum(multiplying.depth_of(own.source.product) // 4 for own in self.feeds if own.group == HELD)
+        return self.sum_registers + words <= self._most_registers(_SPARE_REGISTERS * multiplying.is_light)
+
+    def _most_registers(self, more: int) -> int:
+        return _MOST_SUM_REGISTERS + more - 8 * (self.register_shares == (216, 72))
+
+    @property
     def is_legal(self) -> bool:
-        spare = 8 * (self.register_shares == (216, 72))
-        return self.sum_registers <= _MOST_SUM_REGISTERS - spare and self.stages >= 2 - self.by_warpgroups
+        most = self._most_registers(_SPARE_REGISTERS * (self.by_warpgroups and not self.overlaps))
+        multiplying = self.multiplying
+        twins = (multiplying.feeds[own, 1] for own in multiplying.chained.seconds if multiplying.reuses)
+        is_whole = all(multiplying.depth_of(feed.source.product) == self.width for feed in twins)
+        # A tile that serves both products is needed in two steps if they overlap.
+        least = 1 + ((self.overlaps and multiplying.reuses) or not self.by_warpgroups)
+        return is_whole and self.sum_registers <= most and self.stages >= least
 
     @property
     def tile_counts(self) -> tuple[int, int]:
@@ -230,6 +282,9 @@ class SweepOption:
         is_streaming = multiplying.lengths[1] <= PIECE[0]
         shortfall = max((4 if is_streaming else 8) / (self.warps * self.resident), 1)
         slower = (_UNBUFFERED if self.stages == 1 else 1) * shortfall ** (1 if is_streaming else _THIN)
+        slower *= (_IN_ORDER if self.by_warpgroups and not self.overlaps else 1) * (
+            _REUSING if multiplying.reuses else 1
+        )
         return down * across * rows * columns * depth * float(slower)
 
     @property
@@ -241,16 +296,22 @@ class SweepOption:
         return sum(abs(math.log2(side / own)) for side, own in asked if side), self.cost
 
 
-def best_sweep(job: Job, chained: Chained, matrices: tuple[Read, ...]) -> SweepOption:
-    """Lanes take what tensor cores cannot, straight from memory."""
+def best_sweep(job: Job, chained: Chained, tested: Sequence[Node]) -> SweepOption:
+    """Lanes take what tensor cores cannot, straight from memory. Every step makes the tests in `tested`."""
+    quick = [weighing_of(own, (None,) * len(own.seconds)) for own in chained.rounds]
+    weighed = [node for own in quick for node in own.nodes]
+    matrices, lines = matrices_in(chained, [*weighed, *tested]), lines_in(chained, weighed)
+    peaks = [peak for own in quick for peak in own.peaks]
+    is_light = not (tested or matrices) and all(isinstance(peak.score, Field) for peak in peaks)
     target, rows = job.target, job.nest.points(chained.rows)
     engines: list[Engine] = ["warpgroups", "warps"]
     for engine in engines[:: 1 if rows > target.sweep_warp_rows else -1]:
-        multiplying = _multiplying(job, chained, engine)
-        for staged in dict.fromkeys([matrices, ()]) if multiplying else ():
-            if multiplying and (
-                legal := [own for own in _options(replace(multiplying, matrices=staged)) if own.is_legal]
-            ):
+        if not (bare := _multiplying(job, chained, engine)):
+            continue
+        for staged in dict.fromkeys([matrices, ()]):
+            ways = [replace(bare, matrices=staged, lines=lines * (engine == "warpgroups"), is_light=is_light)]
+            ways += [replace(own, reuses=True) for own in ways if own.can_reuse]
+            if legal := [option for own in ways for option in _options(own) if option.is_legal]:
                 return min(legal, key=lambda option: option.rank)
     lanes = Multiplying(job, chained, "lanes", ())
     size = sum(second.totals[0].dtype.size for second in chained.seconds)
@@ -281,7 +342,8 @@ def _options(multiplying: Multiplying) -> Iterator[SweepOption]:
         for columns in (128, 64, 32):
             if rows <= max(target.sweep_rows, WARPGROUP_ROWS) and columns <= target.sweep_columns:
                 for width in _widths(multiplying.lengths[3], _WIDEST):
-                    yield SweepOption(multiplying, rows, columns, width, warps)
+                    for overlaps in dict.fromkeys([multiplying.engine == "warpgroups", False]):
+                        yield SweepOption(multiplying, rows, columns, width, warps, overlaps)
 
 
 def _widths(outputs: int, widest: int) -> Iterator[int]:

@@ -34,7 +34,7 @@ from kgen.verify.puts import putting
 from kgen.verify.reducers import fold_bounds
 from kgen.verify.reference import Arguments
 from kgen.verify.scans import scan_bounds
-from kgen.verify.weights import WeightedSum, folded_logsumexp, or_left_out
+from kgen.verify.weights import WeightedSum, folded_exponential, folded_logsumexp, or_left_out
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,9 @@ class _Bounder:
 
     def bound(self, node: Node) -> Interval:
         found, masks = self._as_written(node), self.exponentials.masked.get(node)
+        if shifted := self.exponentials.shifted_scores(node):
+            scores, shift, rate = shifted
+            found = folded_exponential(found, self._known(scores), self._known(shift), rate, node.dtype)
         return or_left_out(found, map(self._known, masks)) if masks else found
 
     def _as_written(self, node: Node) -> Interval:

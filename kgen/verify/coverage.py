@@ -56,6 +56,7 @@ PATHS = (
     "sweep in lanes", "sweep in warps", "sweep in warpgroups", "running maxima", "sweep in parts",
     "sweep within bounds", "sweep under a mask", "weights in parts", "sweep by turns",
     "marks", "staged biases", "cleared tails", "sweep in rounds",
+    "staged lines", "tiles for both products", "rows in registers",
     "sweep in the cache", "sweep of one output", "maxima in the cache", "cached sweep in parts",
     "cached sweep within bounds", "cached sweep under a mask", "cached sweep in rounds",
     "turned factors", "prefetched factors",
@@ -274,6 +275,9 @@ def _sweep_paths(tiling: SweepTiles) -> Iterator[str]:
         "weights in parts": any(link.method and link.method.parts[0] > 1 for link in tiling.seconds),
         "sweep by turns": tiling.takes_turns,
         "staged biases": tiling.group(BETWEEN),
+        "staged lines": tiling.lines,
+        "tiles for both products": tiling.reuses,
+        "rows in registers": tiling.holds_rows,
         "cleared tails": tiling.clears_tail,
         "drawn tiles": tiling.draws,
     }

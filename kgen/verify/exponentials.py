@@ -151,6 +151,19 @@ class Exponentials:
         nodes = [scores.node for scores in every] + [node.children[0] for node in self.logsumexps]
         return {node: masks for node in nodes if (masks := self.scores(node).masks)}
 
+    def shifted_scores(self, node: Node) -> tuple[Node, Node, float] | None:
+        """If it is `exp(rate * (scores - shift))` between two products: those three."""
+        if not is_call(node, "exp", "exp2"):
+            return None
+        exponent, rate, _ = self._peeled(node.children[0])
+        sides, sums = _difference(exponent), {*self._reductions("sum", "mean")}
+        is_fed = sides and not sums.isdisjoint(
+            walk(sides[:1], lambda part: not isinstance(part, Apply | Cast))
+        )
+        if not (is_fed and any(node.axes & {*total.over} and total.axes - node.axes for total in sums)):
+            return None
+        return sides[0], sides[1], rate * (math.log(2) if is_call(node, "exp2") else 1)
+
     def normaliser_of(self, weight: Weight, divisors: Sequence[Node]) -> tuple[Node, Product] | None:
         """The divisor that is the sum of these very weights, and its term."""
         for node in divisors:

@@ -60,6 +60,19 @@ def or_left_out(scores: Interval, masks: Iterable[Interval]) -> Interval:
     return select(_all_of(masks).low, scores, intervals.union(scores, _NOTHING))
 
 
+def folded_exponential(
+    found: Interval, scores: Interval, shift: Interval, rate: float, dtype: DType
+) -> Interval:
+    """Its exponent may be off by ulps of both terms, and a subnormal result may be 0."""
+    slack = (_finite_size(scores) + _finite_size(shift)) * (_epsilon(dtype) * _EXPONENT_ROUNDINGS * rate)
+    gap = intervals.call(FUNCTIONS["subtract"], [scores, shift], FLOAT64)
+    low, high = np.exp(gap.low * rate - slack), np.exp(gap.high * rate + slack)
+    share, normal = _EXPONENT_ROUNDINGS * _epsilon(dtype), dtype.tiniest * 2.0 ** (dtype.precision - 1)
+    folded = interval(np.where(low < 2 * normal, 0, low * (1 - share)), high * (1 + share), gap.maybe_nan)
+    overflows = _finite_size(shift) * (rate / math.log(2)) > dtype.limits[1]
+    return select(overflows, anything(dtype), intervals.union(found, intervals.cast(folded, dtype)))
+
+
 def folded_logsumexp(x: Interval, mask: Interval, dtype: DType) -> Interval:
     """Of rows, as their maximum plus the logarithm of a normaliser whose exponents are folded."""
     x, epsilon = either(mask, x, _NOTHING), _epsilon(dtype)

@@ -35,6 +35,9 @@ inline void take_registers(int line = __builtin_LINE()) {
   kgen::kgen_move_registers(SIGN * COUNT, line);
 }
 template <int COUNT> inline void give_up_registers(int line = __builtin_LINE()) { take_registers<COUNT, -1>(line); }
+// Turns decide only the speed, so any order must be right. All of a warp's lanes must come together.
+inline void await_turn(unsigned, int line = __builtin_LINE()) { kgen::kgen_warp_barrier(line); }
+inline void pass_turn(unsigned, int line = __builtin_LINE()) { kgen::kgen_warp_barrier(line); }
 inline void await_earlier_kernels() { kgen::kgen_await_earlier_kernels(); }
 
 template <typename T, typename Value>

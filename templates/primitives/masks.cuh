@@ -86,7 +86,7 @@ __device__ inline void meet(Barrier& barrier, uint32& lap) {
 struct Tickets {
   Barrier posted, taken;
   uint32 number;
-  __device__ void start(int warps) { start_barrier(posted, 1), start_barrier(taken, warps); }
+  __device__ void start(int warps) { start_barrier(posted, 1), start_barrier(taken, 32 * warps); }
   __device__ uint32 next(uint32& lap, uint32* counter, uint32 draws, bool is_drawer) {
     if (is_drawer) {
       const uint32 drawn = atomicInc(counter, draws - 1);
@@ -97,8 +97,7 @@ struct Tickets {
     __syncwarp();
     await_phase(posted, lap);
     const uint32 own = __shfl_sync(0xffffffff, number, 0);
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive(taken);
+    arrive(taken);
     lap ^= 1;
     return own;
   }

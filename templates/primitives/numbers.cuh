@@ -247,11 +247,17 @@ __device__ inline float divide_or_doubt(float a, float b, float reciprocal, floa
 // NaN in place of a subnormal one.
 __device__ inline float normal_reciprocal(float b) { return fabsf(b) <= 0x1p126f ? 1 / b : NAN; }
 
+//: corrected_quotient
+__device__ inline float corrected_quotient(float a, float b, float reciprocal) {
+  const float guess = a * reciprocal;
+  return fmaf(-fmaf(guess, b, -a), reciprocal, guess);
+}
+
 //: divide_rounded
 // a / b, where a is rounded already, as a sum of products is. A remainder that underflows moves it by less than
 // that rounding may, so `is_exact` is cleared only for NaN.
 __device__ inline float divide_rounded(float a, float b, float reciprocal, bool& is_exact) {
-  const float guess = a * reciprocal, quotient = fmaf(-fmaf(guess, b, -a), reciprocal, guess);
+  const float quotient = corrected_quotient(a, b, reciprocal);
   is_exact &= quotient == quotient;
   return quotient;
 }

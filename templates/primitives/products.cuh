@@ -101,7 +101,7 @@ __device__ inline void multiply_doubles_in_warp(double (&sums)[DOWN][SUMS], A& a
   }
 }
 
-//: multiply_in_warpgroup
+//: descriptor
 // A tile from some point on, as wgmma names it: address, distances between panels and between
 // groups of eight lines, and swizzle.
 template <typename Tile>
@@ -111,6 +111,8 @@ __device__ inline uint64 descriptor(Tile& tile, int side, int depth) {
   const uint32 start = shared_address(&tile) % (1 << 18) / 16;
   return LAYOUT | (start + uint32(reinterpret_cast<uint8*>(tile.at(side, depth)) - tile.bytes) / 16);
 }
+
+//: multiply_in_warpgroup
 // Starts the products, and does not wait. Without `add`, they replace the sums.
 template <typename Sum, int DOWN, int SUMS, typename A, typename B>
 __device__ inline void multiply_in_warpgroup(Sum (&sums)[DOWN][SUMS], A& a, B& b, int row, bool add = true) {

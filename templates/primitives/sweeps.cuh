@@ -48,10 +48,31 @@ __device__ inline typename Tile::Element own_element(Tile& tile, uint32 row, int
   return two.elements[u % 2];
 }
 
+//: ColumnLine
+// A value for each of a step's columns. Those of one lane lie together, and come four to a load.
+template <int COLUMNS>
+struct ColumnLine {
+  struct alignas(16) Four { float values[4]; } fours[COLUMNS / 16][4];
+
+  __device__ float& at(uint32 column) { return fours[column / 16][column / 2 % 4].values[column / 8 % 2 * 2 + column % 2]; }
+  __device__ float own(int u) const {
+    const Four four = fours[u / 4][threadIdx.x % 4];
+    return four.values[u % 4];
+  }
+};
+
+//: turned_tile
+// The same bytes, as the factor of a product that sums along their other side.
+template <typename T, int SIDE, int DEPTH, bool ALONG_DEPTH>
+__device__ inline auto& turned_tile(SwizzledTile<T, SIDE, DEPTH, ALONG_DEPTH>& tile) {
+  return reinterpret_cast<SwizzledTile<T, DEPTH, SIDE, !ALONG_DEPTH>&>(tile);
+}
+
 //: erase_terms
 // A warp zeroes a tile's terms from `first` on.
-template <int SIDE, typename Tile>
+template <typename Tile>
 __device__ inline void erase_terms(Tile& tile, uint32 first) {
+  constexpr uint32 SIDE = Tile::BYTES / sizeof(typename Tile::Element) / Tile::DEPTH;
   constexpr uint32 LENGTH = Tile::DEPTH_MAJOR ? Tile::DEPTH : SIDE;
   #pragma unroll 1
   for (uint32 item = (Tile::DEPTH_MAJOR ? 0 : first * SIDE) + threadIdx.x % 32 * 8; item < SIDE * Tile::DEPTH; item += 32 * 8) {
@@ -80,6 +101,13 @@ struct Decay {
   // With a larger shift, the excess could take a weight out of range.
   __device__ bool is_near() const { return !(fabsf(shift()) > 0x1p22f); }
 };
+
+//: divide_loosely
+// For a weight whose last bits are left open.
+__device__ inline float divide_loosely(float weight, float reciprocal, bool& is_exact) {
+  is_exact &= fabsf(reciprocal) < INFINITY;
+  return weight * reciprocal;
+}
 
 //: row_maximum
 // The largest of a running peak, a lane's scores, and those of the three lanes that share its row.
@@ -152,6 +180,21 @@ __device__ inline void pack_weight_parts(uint32 (&words)[PARTS][DOWN][STEPS][4],
     }
   }
 }
+
+//: load_words
+// A warp's 16 rows of a tile, as a product takes its first factor from registers.
+template <int STEPS, typename Tile>
+__device__ inline void load_words(uint32 (&words)[1][STEPS][4], Tile& tile, int row) {
+  #pragma unroll
+  for (int step = 0; step < STEPS; ++step) load_fragment(words[0][step], tile, row, step * 16);
+}
+
+//: await_turn pass_turn
+#ifdef __CUDACC__
+// Each of two warpgroups waits until the other passes it the turn. No result depends on that order.
+__device__ inline void await_turn(uint32 group) { asm volatile("bar.sync %0, 256;" ::"r"(group + 1) : "memory"); }
+__device__ inline void pass_turn(uint32 group) { asm volatile("bar.arrive %0, 256;" ::"r"(group + 1) : "memory"); }
+#endif
 
 //: multiply_words_in_warp
 template <int DOWN, int SUMS, int STEPS, typename B>

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kgen.dtypes import BOOL, INT64
 from kgen.gradients.adjoints import Adjoint, added, opposite
-from kgen.gradients.inverses import Inverse, Readers
+from kgen.gradients.readers import Inverse, Readers
 from kgen.gradients.tape import Share, adjoint_at, flat_index, moved
 from kgen.ir.algebra import ZERO
 from kgen.ir.bounds import all_of

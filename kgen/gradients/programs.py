@@ -6,7 +6,8 @@ from typing import TypeVar
 
 from kgen.gradients.adjoints import Adjoint
 from kgen.gradients.broadcasts import Broadcasts, broadcasts_of, dimension_axis
-from kgen.gradients.inverses import Inverse, inverse_of
+from kgen.gradients.inverses import inverse_of
+from kgen.gradients.readers import Inverse
 from kgen.gradients.reverse import Reverse, with_plain_reducers
 from kgen.gradients.softmaxes import with_reciprocals
 from kgen.gradients.tape import Axes, adjoint_at, flat_index

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kgen.gradients.adjoints import Adjoint, added
-from kgen.gradients.inverses import Inverse, inverse_of
+from kgen.gradients.inverses import inverse_of
 from kgen.gradients.moves import summed_by_index, through_at, through_put
 from kgen.gradients.pointwise import through_call
+from kgen.gradients.readers import Inverse
 from kgen.gradients.rows import through_ordering, through_reduction
 from kgen.gradients.scans import in_built_ins, through_reducer, through_scan
 from kgen.gradients.softmaxes import normalisers, row_is_used, steadying_values

@@ -18,7 +18,7 @@ from kgen.ir.widths import Widths
 
 ZERO, ONE, _MINUS_ONE = constant(0), constant(1), constant(-1)
 # Sums and products that wrap have the low bits of the true ones, so only the whole must be within these.
-_EXACT = (-(2**60), 2**60)
+EXACT = (-(2**60), 2**60)
 
 
 def plus(a: Node, b: Node) -> Node:
@@ -162,14 +162,14 @@ class Algebra:
 
     def exactly_divided(self, x: Linear, divisor: Node) -> tuple[Linear, Linear] | None:
         """The quotient and the remainder, if neither needs a division."""
-        if not within(self.range(x), _EXACT):
+        if not within(self.range(x), EXACT):
             return None
         quotient, rest = self.divided(x, divisor)
         return (quotient, rest) if within(self.range(rest), (0, self.value(divisor) - 1)) else None
 
     def is_tractable(self, division: Division) -> bool:
         by = self.value(division.divisor)
-        return 0 < by <= _EXACT[1] and within(self.range(self.linear(division.dividend)), _EXACT)
+        return 0 < by <= EXACT[1] and within(self.range(self.linear(division.dividend)), EXACT)
 
     def simplified(self, old: Node, node: Node) -> Node:
         """A node whose operands have been simplified."""

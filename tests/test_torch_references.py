@@ -304,9 +304,8 @@ def test_the_gradient_is_pytorchs(op, makers, keywords, reference, device):
     ours, theirs = floats(op), floats(reference)
     seeds = [torch.randn_like(y) for y in theirs]
     tolerance = 1e-9 if leaves[0].dtype is torch.float64 else 1e-4
-    torch.testing.assert_close(
-        (ours, torch.autograd.grad(ours, leaves, seeds)),
-        (theirs, torch.autograd.grad(theirs, leaves, seeds)),
-        rtol=tolerance,
-        atol=tolerance,
-    )
+    expected = theirs, torch.autograd.grad(theirs, leaves, seeds)
+    # A gradient that is to be differentiated again uses no extra value that the forward pass kept.
+    for again in False, True:
+        gradients = torch.autograd.grad(ours, leaves, seeds, retain_graph=True, create_graph=again)
+        torch.testing.assert_close((ours, gradients), expected, rtol=tolerance, atol=tolerance)

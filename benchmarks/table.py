@@ -126,6 +126,37 @@ for name in ("sum", "softmax"):
 """
 
 
+class _Product(torch.autograd.Function):
+    """One eager op each way."""
+
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(w)
+        return x * w
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0], None
+
+
+def compare_both_ways():
+    x, w, seed = (torch.ones(shape, device="cuda") for shape in [(8, 64), (64,), (8, 64)])
+    x, gain = x.requires_grad_(), w.clone().requires_grad_()
+    inputs = {"x": "float32[i, k]", "w": "float32[k]"}
+    product = kgen.define("product", inputs=inputs, outputs={"y": "float32[i, k]"}, compute={"y": "x * w"})
+    steps = {
+        "`x * w` as a `torch.autograd.Function`": lambda: torch.autograd.grad(_Product.apply(x, w), x, seed),
+        "`x * w` as a spec": lambda: torch.autograd.grad(product(x, w), x, seed),
+        "`rms_norm`, with its weight's gradient": lambda: torch.autograd.grad(
+            kgen.ops.rms_norm(x, gain), (x, gain), seed
+        ),
+    }
+    times = side_by_side([(step, [()]) for step in steps.values()], round_seconds=0.01)
+    print("\n| forward and backward | time |\n| --- | --: |")
+    for name, time in zip(steps, times, strict=True):
+        print(f"| {name} | {time:.1f} |")
+
+
 def compare_calls():
     """What a call costs the host: repeated, and the first two of a process with an empty cache."""
     add = kgen.define("add", inputs={"x": "float32[i]"}, outputs={"y": "float32[i]"}, compute={"y": "x + x"})
@@ -133,6 +164,7 @@ def compare_calls():
     for name, x in (("CuPy", cupy.ones(1000, cupy.float32)), ("PyTorch", torch.ones(1000, device="cuda"))):
         ours, theirs = side_by_side([(add, [(x,)]), (x.__add__, [(x,)])], round_seconds=0.002)
         print(f"| {name} | {ours:.1f} | {theirs:.1f} |")
+    compare_both_ways()
     with tempfile.TemporaryDirectory() as empty:
         environment = os.environ | {"KGEN_CACHE_DIR": empty}
         seconds = subprocess.check_output([sys.executable, "-c", _FIRST_CALLS], env=environment, text=True)

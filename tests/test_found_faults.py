@@ -231,3 +231,18 @@ def test_a_serial_fold_along_the_row_inside_a_store_along_it(cpu):
     )
     arrays = {"q": "float64[72, 8]", "k": "float64[11, 8]", "v": "float64[11, 6]", "g": "float64[72, 6]"}
     assert not named_call(op, **arrays, real=True, cpu=cpu).problem()
+
+
+def test_joining_two_kernels_makes_no_cycle():
+    op = kgen.define(
+        "weighted",
+        inputs={"v": "bfloat16[e, j]", "s": "bfloat16[j, i, g]", "keep": "bool[j]"},
+        outputs={"y": "bfloat16[g, i, e]"},
+        compute={
+            "x": "where(j != 1, where(keep, s, -inf), -inf)",
+            "p": "exp(x - max(x, over=j, empty=-inf))",
+            "y": "sum(bfloat16(1 / sum(p, over=j) * p) * v, over=j, where=keep)",
+        },
+    ).backward()
+    call = op.resolve(array("bfloat16", 18, 67), array("bfloat16", 67, 18, 5), array("bool", 67), grad_y=1)
+    assert compile_call(call, CPU).steps

@@ -95,6 +95,10 @@ class _Cutter:
                 if not any(kernel in _earlier(kernels, other) for other in before)
                 and (both := self._joined(kernel, alone))
                 and (stores_and_folds or not _stores_and_folds(both))
+                # Together they may work out a value that one alone wants stored, and so read what is under it.
+                and not any(
+                    both.own & other.reads for other in _earlier(kernels, both) if other is not kernel
+                )
             }
             gains = {i: kernels[i].cycles + alone.cycles - both.cycles for i, both in joined.items()}
             if gains and gains[best := max(gains, key=gains.__getitem__)] >= 0:

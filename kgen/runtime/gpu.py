@@ -114,6 +114,10 @@ class Launcher:
             executable.inputs.index(n): _upload(a, library, device) for n, a in (constants or {}).items()
         }
         self.needs_memory = bool(executable.scratch or executable.zeroed or constants)
+        # Then it is the same in a capture, which is slow to ask about.
+        self.needs_only_own_scratch = library.graphs_own_memory and not (
+            self.shares_scratch or executable.zeroed or constants
+        )
         self.pointer, self.stream = library.pointer, library.stream
         self.current_device, self.may_be_elsewhere = library.current_device, _device_count() > 1
 
@@ -150,6 +154,10 @@ class Launcher:
     def _add_memory(self, pointers: list[int], stream: int) -> object:
         """Adds the addresses of the constants and of the scratch, and returns what keeps that."""
         library, device = self.library, self.device
+        if self.needs_only_own_scratch:
+            scratch = library.reserve(self.scratch_bytes)
+            pointers += map(scratch[1].__add__, self.scratch_offsets)
+            return scratch
         for place, (_, address) in self.constants.items():
             pointers.insert(place, address)
         if library.is_capturing(device):

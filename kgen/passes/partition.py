@@ -95,7 +95,7 @@ class _Cutter:
                 if not any(kernel in _earlier(kernels, other) for other in before)
                 and (both := self._joined(kernel, alone))
                 and (stores_and_folds or not _stores_and_folds(both))
-                # Together they may work out a value that one alone wants stored, and so read what is under it.
+                # Together they may work out what one alone wants stored, and so read more.
                 and not any(
                     both.own & other.reads for other in _earlier(kernels, both) if other is not kernel
                 )

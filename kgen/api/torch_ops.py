@@ -83,7 +83,7 @@ class Operator:
         unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
         options = {"tags": [unsafe]} if self.passing.in_tensors and unsafe is not None else {}
         custom = kind("kgen", name, schema, run, **options)
-        custom.register_kernel(None)(lambda *args: run(*args))
+        custom.register_kernel(None)(run)
         custom.register_fake(fake)
         return custom
 

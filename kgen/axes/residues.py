@@ -16,7 +16,7 @@ from kgen.axes.substitution import substituted
 from kgen.dtypes import BOOL, INT64
 from kgen.ir.algebra import ONE, ZERO, Division, Linear, division_of, minus, over, plus, times
 from kgen.ir.nodes import TRUE, Index, Node, Reduce, apply, conjuncts, constant, is_call, is_zero, walk
-from kgen.ir.products import is_indicator
+from kgen.ir.products import has_matrix_product, is_indicator
 
 
 def solve_residues(frame: Frame) -> Frame:
@@ -34,7 +34,7 @@ def with_whole_residues(frame: Frame) -> Frame:
         is_whole = frame.shapes.sizes[axis] % frame.algebra.value(run) == 0
         if is_whole and axis not in split_divided_axes(frame).program.axes:
             continue
-        if rounded := in_whole_runs(frame, axis, run, 0 if is_whole else lead):
+        if rounded := in_whole_runs(frame, axis, run, lead):
             split = split_divided_axes(rounded)
             if {*split.program.axes}.isdisjoint({*rounded.program.axes} - {*frame.program.axes}):
                 return with_whole_residues(split)
@@ -56,7 +56,9 @@ def _runs(frame: Frame) -> Iterator[tuple[str, Node, int]]:
                     # Along a run, its results' first taps then count up from 0, or down to it.
                     tap = 0 if taps[0] * steps[axis] < 0 else by - 1
                     rest = algebra.value(dividend.offset) + taps[0] * tap - algebra.value(wanted)
-                    yield axis, division.divisor, int(rest * steps[axis] % by)
+                    # A product's schedule shifts whole runs itself, if that pays.
+                    is_shifted = frame.shapes.sizes[axis] % by or not has_matrix_product([node])
+                    yield axis, division.divisor, int(rest * steps[axis] % by) if is_shifted else 0
 
 
 def _congruence(frame: Frame, test: Node) -> tuple[Division, Node] | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from kgen.formulas import gcd
-from kgen.ir.nodes import Node, walk
+from kgen.ir.nodes import Node
 from kgen.lower.comparisons import clamp_compared
 from kgen.lower.loops import split_loop
 from kgen.lower.narrow import narrow
@@ -93,19 +93,15 @@ def _taps(job: Job) -> list[str]:
     nest = job.nest
     if job.is_small or len(nest.stages) != 1 or nest.row_stores or nest.cross_folds:
         return []
-    reads = [access for access in nest.accesses if isinstance(access, Read) and nest.along_row(access)]
-    found: dict[str, int] = {}
-    for read in reads:
-        at, mirrored = where_of(read), walk([read.gather] if read.gather else [])
-        if any(isinstance(node, Read) for node in mirrored):
-            continue
-        indices = [node for node in mirrored if isinstance(node, Position) and nest.along_row(node)]
-        if nest.points(at.axes) * read.buffer.dtype.size >= 2 * nest.footprint(read) and not read.gather:
-            indices.append(at)
-        for index in indices:
-            found |= {loop: abs(step) for loop, step in index.strides if loop in nest.parallel}
-    taps = (loop for loop in found if any(loop not in read.axes and read in job.major for read in reads))
-    return sorted(taps, key=lambda loop: (found[loop], loop))
+    reads = [access for access in job.major if isinstance(access, Read) and nest.along_row(access)]
+    steps = {
+        loop: abs(step)
+        for read in reads
+        if not read.gather and nest.points(read.at.axes) * read.buffer.dtype.size >= 2 * nest.footprint(read)
+        for loop, step in where_of(read).strides
+        if loop in nest.parallel and any(loop not in other.axes for other in reads)
+    }
+    return sorted(steps, key=lambda loop: (steps[loop], loop))
 
 
 def with_short_taps(job: Job) -> Job:

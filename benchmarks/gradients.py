@@ -1,9 +1,14 @@
-"""Times a forward and a backward pass under autograd beside PyTorch's, after comparing the results."""
+"""Times a forward and a backward pass under autograd beside PyTorch's, after comparing the results.
+
+Compiling takes far longer than timing. So several processes compile side by side, and then take turns.
+"""
 
 import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import ExitStack
 from functools import partial
+from itertools import cycle, islice
 
 import torch
 
@@ -12,27 +17,29 @@ from benchmarks.timing import floor_microseconds, free_memory, side_by_side, ver
 from benchmarks.training_steps import STEPS, both_ways, compiled
 
 PEERS = ("eager", "compile")
-_MOST_WORKERS = 12
+_MOST_WORKERS = 16
 _ROUND_SECONDS = 0.012
 
 
-def _prepared(step, peers):
-    """The arguments of `both_ways` after the first, and the forward pass of kgen and of each peer."""
-    torch.compiler.reset()
+def _arguments(step):
+    """The gradient of the result, and then the inputs."""
     tensors = step.tensors()
     with torch.no_grad():
-        grad_y = torch.randn_like(step.op(*tensors))
-    forwards = {"kgen": step.op, "eager": step.eager, "compile": compiled(step, tensors)}
-    return [grad_y, *tensors], {name: f for name, f in forwards.items() if f and name in ("kgen", *peers)}
+        return [torch.randn_like(step.op(*tensors)), *tensors]
 
 
-def _fill_caches(number, peers):
-    """Both compilers keep what they build on disk, so other processes can build it side by side."""
-    arguments, forwards = _prepared(STEPS[number], peers)
-    for forward in forwards.values():
-        both_ways(forward, *arguments)
-    del arguments, forwards
-    free_memory()
+def _checked_runs(step, peers):
+    """Both passes, as kgen and as each peer runs them."""
+    arguments = _arguments(step)
+    forwards = {"eager": step.eager, "compile": "compile" in peers and compiled(step, arguments[1:])}
+    runs = {
+        name: partial(both_ways, forward) for name, forward in forwards.items() if forward and name in peers
+    }
+    results = both_ways(step.op, *arguments)
+    for name, run in runs.items():
+        error = max(map(relative_error, results, (x.float() for x in run(*arguments))))
+        assert error <= step.most_error, f"{step.title}: kgen and {name} differ by {error:.1e}"
+    return {"kgen": partial(both_ways, step.op), **runs}
 
 
 def _extra_bytes(run, arguments):
@@ -40,39 +47,57 @@ def _extra_bytes(run, arguments):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     results = run(*arguments)
-    return torch.cuda.max_memory_allocated() - before - sum(result.nbytes for result in results)
+    return max(torch.cuda.max_memory_allocated() - before - sum(result.nbytes for result in results), 0)
 
 
-def _row(step, peers):
-    arguments, forwards = _prepared(step, peers)
-    runs = {name: partial(both_ways, forward) for name, forward in forwards.items()}
-    results = runs["kgen"](*arguments)
-    for name in runs.keys() - {"kgen"}:
-        error = max(map(relative_error, results, (x.float() for x in runs[name](*arguments))))
-        assert error <= step.most_error, f"{step.title}: kgen and {name} differ by {error:.1e}"
+def _row(step, runs):
+    arguments = _arguments(step)
     times = dict(
         zip(runs, side_by_side([(f, [arguments]) for f in runs.values()], _ROUND_SECONDS), strict=True)
     )
     best = min(runs.keys() - {"kgen"}, key=times.get, default=None)
-    bases = {"floor": floor_microseconds([*arguments, *results]), "peer": times.get(best)}
+    bases = {"floor": floor_microseconds([*arguments, *runs["kgen"](*arguments)]), "peer": times.get(best)}
     figures = (times["kgen"], bases["floor"], *map(times.get, PEERS))
-    return [
+    cells = [
         step.title,
         *(f"{time:,.0f}" if time else "" for time in figures),
         verdict(times["kgen"], step.target, bases) if step.target and bases[step.target[1]] else " | ",
         *(f"{_extra_bytes(runs[name], arguments) / 1e6:,.0f}" if name else "" for name in ("kgen", best)),
     ]
+    return f"| {' | '.join(cells)} |"
+
+
+# In each worker: the steps that it has compiled, by their numbers.
+_ready = {}
+
+
+def _compile(number, peers):
+    # Several peers have the same code, and past this limit it would quietly run eagerly.
+    torch._dynamo.config.recompile_limit = len(STEPS)
+    _ready[number] = _checked_runs(STEPS[number], peers)
+    free_memory()
+
+
+def _time(number):
+    row = _row(STEPS[number], _ready[number])
+    free_memory()
+    return row
 
 
 def run(only, peers):
     numbers = [number for number, step in enumerate(STEPS) if only in step.title]
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    with ProcessPoolExecutor(
-        min(os.cpu_count(), _MOST_WORKERS), multiprocessing.get_context("spawn")
-    ) as pool:
-        list(pool.map(partial(_fill_caches, peers=peers), numbers[::-1]))
-    columns = ["bfloat16, both ways", "kgen", "floor", *PEERS, "target", "met", "extra MB", "best peer's"]
-    print(f"| {' | '.join(columns)} |\n| --- |" + " --: |" * (len(columns) - 1))
-    for number in numbers:
-        print(f"| {' | '.join(_row(STEPS[number], peers))} |", flush=True)
-        free_memory()
+    spawn, count = multiprocessing.get_context("spawn"), min(os.cpu_count(), _MOST_WORKERS, len(numbers))
+    with ExitStack() as stack:
+        pools = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(count)]
+        # The last steps take longest to compile, so they get the workers that have no other.
+        workers = dict(zip(numbers, [*islice(cycle(pools), len(numbers) - count), *pools], strict=True))
+        compiling = {number: pool.submit(_compile, number, peers) for number, pool in workers.items()}
+        wait(compiling.values())
+        columns = ["bfloat16, both ways", "kgen", "floor", *PEERS, "target", "met", "extra MB", "best peer's"]
+        print(f"| {' | '.join(columns)} |\n| --- |" + " --: |" * (len(columns) - 1))
+        for number, pool in workers.items():
+            if not compiling[number].exception():
+                print(pool.submit(_time, number).result(), flush=True)
+    for future in compiling.values():
+        future.result()

@@ -196,6 +196,9 @@ class Target:
     # that is estimated to be this many times as fast. Threads gather windows more slowly than is estimated.
     repacked_reuse: int = 32
     repacking_gain: float = 0.85
+    # Narrow groups that lie side by side are one wide product, if that is estimated to take less than this
+    # many times as long.
+    joined_groups_loss: float = 1
     # A transposed convolution with strides up to this is one product, whose columns are all its residues'.
     shifted_residues: int = 16
     # A mask on the outer loops of a depth cuts it into sections, if those have this many terms.

@@ -8,7 +8,7 @@ import pytest
 import kgen
 from kgen.call import resolve
 from kgen.dtypes import FLOAT32, INT64
-from kgen.ir.nodes import Apply, Reduce, constant
+from kgen.ir.nodes import Apply, Reduce, constant, is_call
 from kgen.ir.printer import show
 from kgen.ir.validity import violations
 from kgen.passes.canonical import canonical
@@ -20,6 +20,7 @@ from kgen.passes.multiply_adds import fuse_multiply_adds
 from kgen.passes.partition import partition
 from kgen.passes.sequence import optimised
 from kgen.passes.short_axes import unroll_short_axes
+from kgen.passes.single_terms import read_single_terms
 from kgen.planning import Request
 from kgen.target import CPU, Target
 from tests.helpers import array
@@ -277,3 +278,26 @@ def test_a_broken_program_is_not_valid():
     ]:
         (found,) = violations(replace(program, outputs={"y": replace(output, value=value)}))
         assert problem in found
+
+
+@pytest.mark.parametrize(
+    ("before", "expected"),
+    [
+        ("sum(z, over=part, where=part > 0)", "z.at(part=1) + 0.0"),
+        ("where(any(True, over=part, where=part > 1), x, u)", "u"),
+        ("sum(z, over=part, where=part < 2)", "sum(z, over=part, where=part < 2)"),
+        ("sum(z, over=part, where=part > s)", "sum(z, over=part, where=float32(part) > float32(s))"),
+    ],
+)
+def test_single_terms(before, expected):
+    assert after(read_single_terms, f"t = z; y[m, k] = {before}") == expected
+
+
+@pytest.mark.parametrize(("used", "masks"), [("where(u > 0, t, 0)", 2), ("where(u > 0, 0, t)", 1), ("t", 1)])
+def test_a_masked_factor_serves_only_where_its_mask_discards_the_sums(used, masks):
+    call = request(
+        f"f = bfloat16(tanh(a)); t = sum(f * b, over=k); y[m, n] = {used}; r[k, n] = sum(f * bfloat16(y), over=m, where=u > 0)"
+    )
+    program = optimised(call.program, call.costs)
+    factors = [arg for node in program.nodes if isinstance(node, Reduce) for arg in node.args]
+    assert sum(is_call(factor, "where") and factor.axes == {"m", "k"} for factor in factors) == masks

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from kgen.formulas import gcd
 from kgen.ir.nodes import Node, walk
+from kgen.lower.diagonals import interleaved_batch, with_joined_groups
 from kgen.lower.masked_products import with_mask, with_masked_factors
 from kgen.lower.nest import Fold, Nest
 from kgen.lower.parts import store_parts
@@ -21,6 +23,7 @@ from kgen.schedule.contract import plan_contract
 from kgen.schedule.repacking import in_batches, repackings
 from kgen.schedule.stored_factors import unless_stored
 from kgen.schedule.window_products import plan_window_product
+from kgen.target import LINE_BYTES
 from kgen.tile.costs import cycles, least_cycles, with_passes
 from kgen.tile.engines import Option, asked_side, options
 from kgen.tile.factors import Source
@@ -107,12 +110,35 @@ def plan_products(job: Job, tag: str) -> Work | None:
     most = job.target.sliding_loss * choice.window_cycles if choice else math.inf
     if _is_single(product) and (sliding := best_window_tiles(job, product, most)):
         return [plan_window_product(sliding)]
+    if choice and _is_single(product) and (joined := _with_joined_groups(choice, tag)):
+        return [*joined]
     apart = None if _is_single(product) else _cycles_apart(job, product, tag)
     shares = product.reduced or any(len(product.factors(side)) < len(product.totals) for side in range(2))
     loss = job.target.fused_product_loss if shares else job.target.unrelated_product_loss
     if apart and (choice is None or choice.cycles > loss * apart):
         return [*split_fold(job.nest, product.folds[0], tag)]
     return _work(choice, tag) if choice else None
+
+
+def _with_joined_groups(choice: _Choice, tag: str) -> tuple[Nest, Nest] | None:
+    """If groups that are narrower than a line of the cache are quicker to multiply with their neighbours."""
+    job, product, method = choice.option.job, choice.option.product, choice.option.method
+    if choice.before or product.folds[0].where or product.mask or "warpgroups" not in job.target.engines:
+        return None
+    if not (loop := interleaved_batch(job.nest, product)):
+        return None
+    narrowest = min(job.nest.extents[side[-1]] for side in product.sides)
+    count = LINE_BYTES // gcd(narrowest * method.stored[0].size, LINE_BYTES)
+    if count == 1 or job.nest.extents[loop] % count:
+        return None
+    wide, rest = with_joined_groups(job.nest, product, loop, count, tag)
+    found, size = (
+        tileable_product(job.with_nest(wide)),
+        wide.points(wide.parallel) * wide.stores[0].dtype.size,
+    )
+    own = _choose(job.with_nest(wide), found, tag) if found and size <= job.target.slab_bytes else None
+    is_quicker = own and with_passes(job, own.cycles, [size]) < job.target.joined_groups_loss * choice.cycles
+    return (wide, rest) if is_quicker else None
 
 
 def _is_single(product: Product) -> bool:

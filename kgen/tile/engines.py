@@ -336,12 +336,22 @@ def options(job: Job, product: Product, method: Method) -> Iterator[Option]:
             for side in range(2)
             for factor in product.factors(side)
         )
-        for tile in tiles + _WINDOW_TILES * any(source.windows for source in sources):
+        has_windows = any(source.windows for source in sources)
+        for tile in tiles + (_WINDOW_TILES if has_windows else _filling_tiles(job, product, method)):
             whole = Option(job, product, method, sources, outlet, tile)
             if whole.sum_registers <= _MOST_SUM_REGISTERS:
                 found = _runs(whole) if product.reduced else _splits(whole)
                 yield from (option for option in found if option.is_legal)
         product, method = product.transposed(), method.transposed()
+
+
+def _filling_tiles(job: Job, product: Product, method: Method) -> tuple[tuple[int, int], ...]:
+    """One more size, where the largest would leave much of the GPU without a tile, as a layer's weights do."""
+    if method.engine != "warpgroups" or product.reduced:
+        return ()
+    rows, columns = map(job.nest.points, product.sides)
+    tiles = job.nest.points(product.batch) * ceil_div(rows, 128) * ceil_div(columns, 256)
+    return ((128, 192),) * (job.target.multiprocessors < 2 * tiles < 1.5 * job.target.multiprocessors)
 
 
 def _splits(whole: Option) -> list[Option]:

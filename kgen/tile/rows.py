@@ -69,12 +69,7 @@ def with_square_patches(job: Job) -> Job:
     nest, loops = job.nest, job.nest.parallel + job.nest.row
     reads = [access for access in job.major if isinstance(access, Read) and nest.along_row(access)]
     is_one_pass = len(nest.stages) == 1 and not (nest.row_stores or nest.cross_folds)
-    if (
-        job.is_small
-        or not (is_one_pass and reads)
-        or _taps(job)
-        or not (lane := fastest(job, reads[0], loops))
-    ):
+    if job.is_small or not (is_one_pass and reads) or not (lane := fastest(job, reads[0], loops)):
         return job
     for read in reads[1:]:
         own, at, size = fastest(job, read, loops), where_of(read), read.buffer.dtype.size

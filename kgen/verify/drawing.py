@@ -77,6 +77,7 @@ TOY = {
     "stored_parts_reuse": 64,
     "stored_parts_gain": 0.0,
     "repacking_gain": 0.0,
+    "joined_groups_loss": 100.0,
     "stored_scores_bytes": 0,
     "slab_bytes": 1024,
     "slab_growth": 1.5,

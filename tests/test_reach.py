@@ -60,7 +60,7 @@ OWN = {
     "upsample": formula("sum(where((q + 1 - s) % 2 == 0, x.at(w=(q + 1 - s) // 2, outside=0), 0) * k, over=(c, s))", "T[n, o, q]", x="T[n, c, w]", k="T[c, o, s]", sizes={"s": 4, "q": "2 * size(w)"}, types={"T": "floats"}),
     "volume": formula("sum(x.at(d=d + t - 1, h=h + r - 1, w=w + s - 1, outside=0) * k, over=(c, t, r, s))", "float16[o, d, h, w]", x="float16[c, d, h, w]", k="float16[o, c, t, r, s]", sizes={"t": 2, "r": 3, "s": 2}),
     "window": formula("sum(x.at(i=i + r - 1, outside=0) * x.at(j=j + 1, outside=1), over=r)", "float32[i, j]", x="float32[i, j]", sizes={"r": 3}),
-    "two_gradients": kgen.define("two_gradients", inputs={"x": "float16[n, d]", "w": "float16[v, d]", "label": "int8[n]"}, outputs={"a": "float32[n, d]", "b": "float32[v, d]"}, compute={"g": "float16(tanh(sum(x * w, over=d)) - (v == label))", "a": "sum(g * w, over=v)", "b": "sum(g * x, over=n)"}),
+    "two_gradients": kgen.define("two_gradients", inputs={"x": "float16[n, d]", "w": "float16[v, d]", "label": "int8[n]"}, outputs={"a": "float32[n, d]", "b": "float32[v, d]"}, compute={"g": "float16(tanh(cumsum(sum(x * w, over=d), over=n)) - (v == label))", "a": "sum(g * w, over=v)", "b": "sum(g * x, over=n)"}),
     "filter_gradient": formula("sum(x.at(t=p + r - 1, outside=0) * g, over=(n, p))", "float32[r, c, o]", x="float16[n, t, c]", g="float16[n, p, o]", sizes={"r": 3, "c": 64}),
     **WINDOWS,
     **SLIDING,

@@ -29,6 +29,13 @@ GRADIENTS = over_scores(
     a="sum(g * w, over=v)",
     b="sum(g * x, over=n)",
 )
+# The same around a scan, which no sweep takes, however shallow the products are.
+SCANNED = over_scores(
+    {"a": "T[n, d]", "b": "T[v, d]"},
+    g="T(tanh(cumsum(z, over=n)) - (v == label))",
+    a="sum(g * w, over=v)",
+    b="sum(g * x, over=n)",
+)
 LOSS = over_scores({"y": "T[n]"}, y="logsumexp(z, over=v) - z.at(v=label, outside=nan)")
 
 
@@ -76,7 +83,7 @@ def test_explain_lists_each_kernel_once():
 @pytest.mark.parametrize(("rows", "columns"), [(40, 100), (97, 33)])
 def test_sums_are_carried_from_slab_to_slab(rows, columns, cpu):
     arrays = {"x": f"float16[{rows}, 8]", "w": f"float16[{columns}, 8]", "label": f"int32[{rows}]"}
-    named = call(GRADIENTS, **arrays, outs={"b": View(reverse=(0,))}, target=STORED, cpu=cpu)
+    named = call(SCANNED, **arrays, outs={"b": View(reverse=(0,))}, target=STORED, cpu=cpu)
     assert slabs_in(named) > 2
     assert named.problem() is None
 
@@ -105,11 +112,11 @@ def test_what_needs_other_slabs_is_not_cut(expression):
 
 def test_a_gradient_may_overwrite_its_input():
     x, w = (np.random.default_rng(n).standard_normal((n, 4), np.float32) for n in (40, 100))
-    named = call(GRADIENTS, x="float32[40, 4]", w="float32[100, 4]", label="int32[40]", target=STORED)
+    named = call(SCANNED, x="float32[40, 4]", w="float32[100, 4]", label="int32[40]", target=STORED)
     inputs = {"x": x, "w": w, "label": np.arange(40, dtype=np.int32)}
     apart = replace(named.trial, inputs=inputs)
     in_place = replace(apart, outs={"a": "x", "b": "w"}, in_place=True)
-    expected, found = (named.device().run(GRADIENTS.spec, trial) for trial in (apart, in_place))
+    expected, found = (named.device().run(SCANNED.spec, trial) for trial in (apart, in_place))
     assert slabs_in(replace(named, trial=in_place)) > 1
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_array_equal(ours, theirs)

@@ -110,7 +110,7 @@ def plan_products(job: Job, tag: str) -> Work | None:
     most = job.target.sliding_loss * choice.window_cycles if choice else math.inf
     if _is_single(product) and (sliding := best_window_tiles(job, product, most)):
         return [plan_window_product(sliding)]
-    if choice and _is_single(product) and (joined := _with_joined_groups(choice, tag)):
+    if choice and _is_single(product) and (joined := _with_joined_groups(job, product, choice, tag)):
         return [*joined]
     apart = None if _is_single(product) else _cycles_apart(job, product, tag)
     shares = product.reduced or any(len(product.factors(side)) < len(product.totals) for side in range(2))
@@ -120,15 +120,14 @@ def plan_products(job: Job, tag: str) -> Work | None:
     return _work(choice, tag) if choice else None
 
 
-def _with_joined_groups(choice: _Choice, tag: str) -> tuple[Nest, Nest] | None:
+def _with_joined_groups(job: Job, product: Product, choice: _Choice, tag: str) -> tuple[Nest, Nest] | None:
     """If groups that are narrower than a line of the cache are quicker to multiply with their neighbours."""
-    job, product, method = choice.option.job, choice.option.product, choice.option.method
-    if choice.before or product.folds[0].where or product.mask or "warpgroups" not in job.target.engines:
+    if product.folds[0].where or product.mask or "warpgroups" not in job.target.engines:
         return None
     if not (loop := interleaved_batch(job.nest, product)):
         return None
     narrowest = min(job.nest.extents[side[-1]] for side in product.sides)
-    count = LINE_BYTES // gcd(narrowest * method.stored[0].size, LINE_BYTES)
+    count = LINE_BYTES // gcd(narrowest * choice.option.method.stored[0].size, LINE_BYTES)
     if count == 1 or job.nest.extents[loop] % count:
         return None
     wide, rest = with_joined_groups(job.nest, product, loop, count, tag)
@@ -136,7 +135,11 @@ def _with_joined_groups(choice: _Choice, tag: str) -> tuple[Nest, Nest] | None:
         tileable_product(job.with_nest(wide)),
         wide.points(wide.parallel) * wide.stores[0].dtype.size,
     )
-    own = _choose(job.with_nest(wide), found, tag) if found and size <= job.target.slab_bytes else None
+    own = (
+        _choose(job.with_nest(wide), found, tag)
+        if found and size <= job.target.stored_product_bytes
+        else None
+    )
     is_quicker = own and with_passes(job, own.cycles, [size]) < job.target.joined_groups_loss * choice.cycles
     return (wide, rest) if is_quicker else None
 

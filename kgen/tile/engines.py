@@ -346,7 +346,7 @@ def options(job: Job, product: Product, method: Method) -> Iterator[Option]:
 
 
 def _filling_tiles(job: Job, product: Product, method: Method) -> tuple[tuple[int, int], ...]:
-    """One more size, where the largest would leave much of the GPU without a tile, as a layer's weights do."""
+    """One more size, where the largest would leave a quarter to a half of the GPU without a tile."""
     if method.engine != "warpgroups" or product.reduced:
         return ()
     rows, columns = map(job.nest.points, product.sides)

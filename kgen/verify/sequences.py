@@ -33,9 +33,9 @@ def draw_sequence(drawer: Drawer) -> list[Trial]:
         changed = (replace(second, keywords={**second.keywords, **other}) for other in others)
         valid = _valid(drawer, (t for t in changed if t.keywords[name] != first.keywords[name]))
         second = next(valid, second)
-    # A list has no dtype, so not every input can be one.
+    # A list has no dtype, and an empty one no rank, so not every input can be one.
     names = [name for name in base.inputs if name not in {*spec.updates.values(), *base.spellings}]
-    names = choose.sample(names, len(names))
+    names = [name for name in choose.sample(names, len(names)) if 0 not in base.inputs[name].shape[:-1]]
     groups = (names[: 1 + choose.below(max(len(names), 1))], *([name] for name in names))
     lists = (
         replace(first, spellings={**base.spellings, **dict.fromkeys(group, "numbers")}) for group in groups

@@ -148,7 +148,7 @@ def test_compute_sanitizer_finds_nothing_in_rings_that_go_round(tool):
 @needs_sanitizer
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer_finds_nothing_in_long_sweeps(tool):
-    chosen = ["-k", "are_right and not variants or masked_nans", "--require-gpu"]
+    chosen = ["-k", "results_are_right or masked_nans or (gradients_are_right and 128-128)", "--require-gpu"]
     assert " passed" in sanitized(tool, "-m", "pytest", "-q", *chosen, "tests/test_gpu_sweeps.py")
 
 

@@ -11,9 +11,10 @@ from kgen.ops import attention
 from kgen.planning import plan_call
 from kgen.target import CPU, Engine, Target, target_for
 from kgen.verify.check import Checker
+from kgen.verify.drawing import TOY
 from kgen.verify.trial import Trial
 from tests.helpers import array
-from tests.named_calls import NamedCall, call
+from tests.named_calls import NamedCall
 from tests.sweep_specs import SWEEPS, swept
 from tests.test_stock_attention import TOLERANCES, normal
 
@@ -66,6 +67,40 @@ def test_heads_that_share_keys_skip_their_empty_steps(heads):
     assert of_queries.limits and of_keys.marks and not of_keys.is_deepening
 
 
+@pytest.mark.parametrize(
+    ("score", "axes"),
+    [
+        ("s + own * (j - i)", "h"),
+        ("s * own", ""),
+        ("s / 4 + own", "j"),
+        ("s + own + where(j > i, -inf, 0)", "h, i"),
+    ],
+)
+def test_what_each_score_takes_in_has_its_gradient_summed_in_a_sweep(score, axes):
+    op = swept("learned", f"sum(T(softmax({score}, over=j)) * v, over=j)", {"own": f"float32[{axes}]"})
+
+    def arrays(make, *lengths):
+        sizes = dict(zip("hijd", lengths, strict=True))
+        shapes = {"q": "hid", "k": "hjd", "v": "hjd", "own": axes.replace(", ", ""), "grad_y": "hid"}
+        return {
+            name: make("float32" if name == "own" else "float16", *map(sizes.get, own))
+            for name, own in shapes.items()
+        }
+
+    *large, _ = arrays(array, 16, 8192, 8192, 64).values()
+    for target in TARGETS.values():
+        alone, _, backward = plans(op, large, target, ("q", "k", "v", "own"))
+        assert sum(alone.scratch.values()) < 64e6 and sum(backward.scratch.values()) < 4e6
+        assert "where" not in score or all(own.limits.bounds for own in sweeps_of(backward))
+    small = arrays(
+        lambda dtype, *shape: np.asarray(normal(*shape, 1, dtype=dtype)[..., 0] / 4), 2, 40, 70, 16
+    )
+    trial = Trial(small, toy=TOY | {"engines": ("warpgroups",)})
+    named = NamedCall(op.backward(), trial)
+    assert "staged lines" in named.paths()
+    assert not Checker(named.op.spec, named.device()).problem(trial, accuracy=True)
+
+
 def test_scores_are_stored_if_two_kernels_would_compare_them_with_one_maximum():
     op = swept(
         "best",
@@ -98,7 +133,7 @@ def test_gradients_are_right_beside_masked_nans_and_rows_with_no_key(engine, dty
     expected = by_hand(*arrays, (distance >= 0) & (distance < 50))
     arrays[1][:, 69:] = arrays[2][:, 69:] = arrays[0][:, :3] = np.nan
     op, keywords = attention.backward(FACTORS), {"causal": True, "offset": -3, "window": 50}
-    toy = call(op, target={} if engine == "cpu" else {"engines": (engine,)}).trial.toy
+    toy = TOY | ({} if engine == "cpu" else {"engines": (engine,)})
     trial = Trial(dict(zip((*FACTORS, "grad_y"), arrays, strict=True)), keywords, toy=toy)
     named = NamedCall(op, trial, engine == "cpu")
     assert f"sweep in {'the cache' if engine == 'cpu' else engine}" in named.paths()
@@ -109,6 +144,6 @@ def test_gradients_are_right_beside_masked_nans_and_rows_with_no_key(engine, dty
 @pytest.mark.parametrize("scale", [1, 1000])
 def test_a_weight_that_is_worked_out_again_is_one_at_its_maximum(scale):
     q, k, v = (normal(1, n, 16, dtype="float16", seed=n) for n in (20, 70, 70))
-    op, toy = SWEEPS["squared"], call("sum", target={"engines": ("warps",)}).trial.toy
+    op, toy = SWEEPS["squared"], TOY | {"engines": ("warps",)}
     trial = Trial({"q": q * scale, "k": k * 10, "v": v}, toy=toy)
     assert not Checker(op.spec, NamedCall(op, trial).device()).problem(trial, accuracy=True)

@@ -143,7 +143,8 @@ class Weigher:
             element = f"own_element(shared.{staged.tile}[slot], warp_row + Own::row(r), u)"
             row.known[staged.value] = spell_element(element, staged.stored, staged.value.dtype)
         for number, line in enumerate(tiling.lines if is_quick else ()):
-            row.known[line] = Code(f"shared.{LINES}[slot][{number}].own(u)")
+            element = f"shared.{LINES}[slot][{number}].own(u)"
+            row.known[line] = Code(f"({element} != 0)" if line.dtype is BOOL else element)
         # What needs no weight is taken in at once, so that the mask need not be kept for it.
         fresh = {own: row.start(own.fold.reducer) for own in weighing.statistics}
         row_setup += "\n" + row.text()

@@ -139,14 +139,21 @@ def masks_through_exponentials(term: Node, is_positive: IsPositive) -> list[Node
     @cache
     def of_others(node: Node) -> list[Node]:
         if weight := exponential(node, is_positive):
-            hidden = selected(weight.score, is_minus_infinity)
-            return hidden[0] if hidden else []
+            return _hiding(weight.score)
         if not is_call(node, "add", "subtract", "fma", "abs"):
             return []
         *others, last = (masks_of(child, of_others) for child in node.children)
         return [test for test in last if not others or any(test in own for own in others)]
 
     return masks_of(term, of_others)
+
+
+def _hiding(score: Node) -> list[Node]:
+    """Tests outside which it is -inf, or has that added to it."""
+    if hidden := selected(score, is_minus_infinity):
+        return hidden[0]
+    added = score.children if is_call(score, "add") else score.children[2:] * is_call(score, "fma")
+    return [test for term in added for test in _hiding(term)]
 
 
 def repairable(terms: Sequence[Node], late: Iterable[Node], is_positive: IsPositive) -> Exponential | None:

@@ -125,14 +125,14 @@ def matrices_in(chained: Chained, roots: Sequence[Node]) -> tuple[Read, ...]:
 
 
 def lines_in(chained: Chained, roots: Sequence[Node]) -> tuple[Node, ...]:
-    """The largest floats that are read from memory, and are the same down each column."""
+    """The largest floats and tests that are read from memory, and are the same down each column."""
     weights = {own.weight.node for own in chained.rescaled}
 
     def is_whole(node: Node) -> bool:
         return node in weights or isinstance(node, Field | Read)
 
     def is_line(node: Node) -> bool:
-        if node.dtype is not FLOAT32 or node.axes & {*chained.rows} or node.axes.isdisjoint(chained.columns):
+        if node.dtype not in (FLOAT32, BOOL) or node.axes & {*chained.rows}:
             return False
         below = walk([node])
         is_read = any(isinstance(own, Read) and own.axes & {*chained.columns} for own in below)
@@ -203,7 +203,7 @@ def _with_quick_divisions(chained: Chained, root: Node, whole: dict[Node, Expone
             return node
         if _is_rounded(dividend):
             reciprocal = apply("normal_reciprocal", FLOAT32, divisor)
-            if is_call(dividend, "quick_exp2"):
+            if _is_loose(dividend):
                 return apply("divide_loosely", FLOAT32, dividend, reciprocal, IS_EXACT)
             if is_call(dividend, "divide_rounded"):
                 # The NaN that would clear its flag clears this one's too.
@@ -214,6 +214,11 @@ def _with_quick_divisions(chained: Chained, root: Node, whole: dict[Node, Expone
         return apply("divide_or_doubt", FLOAT32, dividend, divisor, reciprocal, least, IS_EXACT)
 
     return rewrite([root], change, lambda node: node in whole or isinstance(node, Read | Field))[root]
+
+
+def _is_loose(node: Node) -> bool:
+    """Whether one of its factors is a quick exponential, which may be off by a few more ulps than it is."""
+    return is_call(node, "quick_exp2") or (is_call(node, "multiply") and any(map(_is_loose, node.children)))
 
 
 def _is_rounded(node: Node) -> bool:

@@ -22,6 +22,7 @@ from kgen.passes.scatters import find_scatters
 from kgen.passes.shared_factors import share_masked_factors
 from kgen.passes.short_axes import unroll_short_axes
 from kgen.passes.single_terms import read_single_terms
+from kgen.passes.swept_sums import sum_rows_in_sweeps
 
 Pass = Callable[[Program, Costs], Program]
 
@@ -39,6 +40,7 @@ PASSES: tuple[Pass, ...] = (
     normalise_contractions,
     share_masked_factors,
     defer_normalising,
+    sum_rows_in_sweeps,
     split_large_boxes,
     unroll_short_axes,
     bound_by_owners,

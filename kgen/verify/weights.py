@@ -27,6 +27,8 @@ Known = Callable[[Node], Interval]
 _EXPONENT_ROUNDINGS = 6
 # A rescale is an exponential, good to two ulps, and a product.
 _RESCALE_ROUNDINGS = 5
+# An exponential's two ulps, and what it takes to divide a product of it by multiplying.
+_LOOSE_ROUNDINGS = 10
 # Below this, an exponential is 0 in every float.
 _VANISHING = -800
 _NOTHING, _NAN = point(np.array(-np.inf)), point(np.array(np.nan))
@@ -67,7 +69,7 @@ def folded_exponential(
     slack = (_finite_size(scores) + _finite_size(shift)) * (_epsilon(dtype) * _EXPONENT_ROUNDINGS * rate)
     gap = intervals.call(FUNCTIONS["subtract"], [scores, shift], FLOAT64)
     low, high = np.exp(gap.low * rate - slack), np.exp(gap.high * rate + slack)
-    share, normal = _EXPONENT_ROUNDINGS * _epsilon(dtype), dtype.tiniest * 2.0 ** (dtype.precision - 1)
+    share, normal = _LOOSE_ROUNDINGS * _epsilon(dtype), dtype.tiniest * 2.0 ** (dtype.precision - 1)
     folded = interval(np.where(low < 2 * normal, 0, low * (1 - share)), high * (1 + share), gap.maybe_nan)
     overflows = _finite_size(shift) * (rate / math.log(2)) > dtype.limits[1]
     return select(overflows, anything(dtype), intervals.union(found, intervals.cast(folded, dtype)))

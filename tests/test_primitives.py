@@ -12,6 +12,7 @@ from kgen.emit.render import environment
 from kgen.runtime import nvrtc
 from kgen.runtime.emulator import emulate
 from kgen.runtime.executable import Executable, Step
+from kgen.runtime.gpu import Launcher
 from tests.helpers import whole_numbers
 
 FROM_REGISTERS = """
@@ -40,6 +41,18 @@ extern "C" __global__ void kernel(const uint32* a, const T* b, float* y) {
 EXP2 = """
 extern "C" __global__ void kernel(const float* x, float* y) {
   for (int i = threadIdx.x; i < 1024; i += 128) y[i] = quick_exp2(x[i]);
+}
+"""
+TANH = """
+extern "C" __global__ void kernel(float* y) {
+  float worst = 0;
+  for (uint64 bits = blockIdx.x * 256 + threadIdx.x; bits >> 32 == 0; bits += 1024 * 256) {
+    const float x = __uint_as_float(bits), ours = quick_tanh(x);
+    const double exact = tanh(double(x)), ulp = ldexp(1.0, max(ilogb(exact), -126) - 23);
+    const bool is_alike = x != x ? ours != ours : ours == ours && signbit(ours) == signbit(x);
+    worst = is_alike ? fmaxf(worst, fabs(ours - exact) / ulp) : 1e9f;
+  }
+  y[blockIdx.x * 256 + threadIdx.x] = worst;
 }
 """
 
@@ -83,3 +96,11 @@ def test_the_quick_exponential_is_as_rough_in_the_emulator_as_a_gpu_may_be():
     nearest = np.exp2(x[rest], dtype=np.float64).astype(np.float32)
     assert set(y[rest].view(np.int32) - nearest.view(np.int32)) == {-2, -1, 0, 1, 2}
     assert "MUFU.EX2" in nvrtc.sass(source_of(EXP2), 80)
+
+
+@pytest.mark.gpu
+def test_the_quick_tanh_is_within_two_ulps_of_every_float():
+    step = Step("kernel", 1024, 256, 1, 0, False, ("y",), (), ())
+    executable = Executable(source_of(TANH), (step,), (), {"y": ((2**18,), np.dtype(np.float32))}, {}, {})
+    (worst,) = Launcher(executable, 0).run([])
+    assert 1 < float(worst.max()) <= 2

@@ -278,6 +278,7 @@ _TABLE = [
     _operator("divide_rounded", 4, Rule.REAL, lambda a, b, *_: a / b, "divide_rounded"),
     _operator("corrected_quotient", 3, Rule.REAL, lambda a, b, _: a / b, "corrected_quotient"),
     _operator("divide_loosely", 3, Rule.REAL, lambda a, b, _: a * b, "divide_loosely"),
+    _operator("quick_tanh", 1, Rule.REAL, np.tanh, "quick_tanh"),
     _operator("quick_exp2", 1, Rule.REAL, np.exp2, "quick_exp2"),
     _operator("other_reciprocal", 2, Rule.REAL, _other_reciprocal, "other_reciprocal"),
     _operator("stored_quotient", 4, Rule.REAL, lambda a, b, *_: a / b, "Quotient"),

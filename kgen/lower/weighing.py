@@ -157,13 +157,15 @@ def _unrounded(weight: Node, to: DType | None) -> Node:
 
 
 def _with_quick_exponentials(chained: Chained, root: Node, whole: dict[Node, Exponential]) -> Node:
-    """`exp(score - shift)` in base 2. One instruction scales a score, and takes a given shift from it."""
+    """`tanh`, and `exp(score - shift)` in base 2. One instruction scales a score and takes a given shift."""
     totals = {own.totals[0] for own in chained.firsts}
 
     def fields_in(node: Node) -> set[Node]:
         return {own for own in walk([node], lambda own: isinstance(own, Field)) if isinstance(own, Field)}
 
     def change(_: Node, node: Node) -> Node:
+        if is_call(node, "tanh") and node.dtype is FLOAT32 and totals & fields_in(node):
+            return apply("quick_tanh", FLOAT32, *node.children)
         if not (is_call(node, "exp", "exp2") and node.dtype is FLOAT32) or node in whole:
             return node
         difference, scales = unscaled(node.children[0], chained.is_positive)

@@ -125,6 +125,8 @@ template <int PENDING> inline void await_products(int line = __builtin_LINE()) {
 template <typename Sums> inline void settle(Sums& sums) { kgen::kgen_settle(&sums, sizeof sums); }
 template <typename Words> inline void settle_words(Words&) {}
 
+inline float quick_tanh(float x) { return tanh(double(x)); }
+
 // Off by up to the two ulps that the manual allows, as the argument's bits decide.
 inline float quick_exp2(float x) {
   const float nearest = exp2(double(x));

@@ -109,6 +109,22 @@ __device__ inline float divide_loosely(float weight, float reciprocal, bool& is_
   return weight * reciprocal;
 }
 
+//: quick_tanh
+#ifdef __CUDACC__
+// To within two ulps, like CUDA's, but it reaches 1 with no test.
+__device__ inline float quick_tanh(float x) {
+  const float square = x * x;
+  const float series = fmaf(fmaf(fmaf(0.015612472f, square, -0.05221171f), square, 0.13313115f), square, -0.33332598f);
+  float share = quick_exp2(fabsf(x) * 2.88539008f) + 1;
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(share));
+  float result = fmaf(fmaf(series, square, 0), x, x);
+  // Given a plain choice, the compiler loads the constants again on each side of it.
+  asm("{ .reg .pred far; setp.ge.f32 far, %1, 0.6; selp.f32 %0, %2, %0, far; }"
+      : "+f"(result) : "f"(fabsf(x)), "f"(copysignf(fmaf(share, -2, 1), x)));
+  return result;
+}
+#endif
+
 //: row_maximum
 // The largest of a running peak, a lane's scores, and those of the three lanes that share its row.
 template <typename T, int N>

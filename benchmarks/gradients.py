@@ -13,12 +13,13 @@ from itertools import cycle, islice
 import torch
 
 from benchmarks.formulas import relative_error
-from benchmarks.timing import floor_microseconds, free_memory, side_by_side, verdict
+from benchmarks.timing import floor_microseconds, free_memory, microseconds, verdict
 from benchmarks.training_steps import STEPS, both_ways, compiled
 
 PEERS = ("eager", "compile")
 _MOST_WORKERS = 16
-_ROUND_SECONDS = 0.012
+# Each round starts with the GPU idle for about 0.6 ms, while autograd's thread wakes.
+_ROUND_SECONDS = 0.06
 
 
 def _arguments(step):
@@ -52,9 +53,7 @@ def _extra_bytes(run, arguments):
 
 def _row(step, runs):
     arguments = _arguments(step)
-    times = dict(
-        zip(runs, side_by_side([(f, [arguments]) for f in runs.values()], _ROUND_SECONDS), strict=True)
-    )
+    times = {name: microseconds(run, [arguments], round_seconds=_ROUND_SECONDS) for name, run in runs.items()}
     best = min(runs.keys() - {"kgen"}, key=times.get, default=None)
     bases = {"floor": floor_microseconds([*arguments, *runs["kgen"](*arguments)]), "peer": times.get(best)}
     figures = (times["kgen"], bases["floor"], *map(times.get, PEERS))
@@ -99,5 +98,7 @@ def run(only, peers):
         for number, pool in workers.items():
             if not compiling[number].exception():
                 print(pool.submit(_time, number).result(), flush=True)
+        for pool in pools:
+            pool.shutdown(wait=False)  # Each takes a second to end.
     for future in compiling.values():
         future.result()

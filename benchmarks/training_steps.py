@@ -1,8 +1,8 @@
 """Ops to differentiate: each as a spec, and as PyTorch spells it."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -35,24 +35,20 @@ class TrainingStep:
     flex: "_Flex | None" = None
     # In norm, beside a peer that rounds each step to bfloat16.
     most_error: float = 0.02
-    # The lengths that a small run must keep, or their stand-ins.
-    small: Mapping[int, int] = field(default_factory=dict)
 
     @property
     def title(self):
         return f"{self.name} {list(self.shapes[0])}"
 
     def tensors(self, device="cuda", longest=math.inf):
-        def cut(length):
-            return self.small.get(length, min(length, longest)) if longest < math.inf else length
+        def made(shape):
+            if isinstance(shape, Labels):
+                return torch.randint(min(shape.below, longest), [min(shape.count, longest)], device=device)
+            lengths = [min(length, longest) for length in shape]
+            return torch.randn(lengths, device=device, dtype=torch.bfloat16, requires_grad=True)
 
         torch.manual_seed(0)
-        return [
-            torch.randint(cut(shape.below), [cut(shape.count)], device=device)
-            if isinstance(shape, Labels)
-            else torch.randn([*map(cut, shape)], device=device, dtype=torch.bfloat16, requires_grad=True)
-            for shape in self.shapes
-        ]
+        return [*map(made, self.shapes)]
 
 
 def both_ways(forward, grad_y, *inputs):
@@ -80,9 +76,7 @@ def _convolution(name, x, filter, stride=1, groups=1):
     pad = filter[0] // 2
     op = partial(ops.conv2d, stride=stride, pad=pad, groups=groups)
     peer = _channels_last(partial(F.conv2d, stride=stride, padding=pad, groups=groups))
-    return TrainingStep(
-        f"conv2d, {name}", (x, filter), op, peer, small={x[-1]: x[-1], filter[-1]: filter[-1]}
-    )
+    return TrainingStep(f"conv2d, {name}", (x, filter), op, peer)
 
 
 def _attention(name, depth, target, score, *, causal=False, keep=None, change=None):

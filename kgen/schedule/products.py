@@ -140,8 +140,11 @@ def _with_joined_groups(job: Job, product: Product, choice: _Choice, tag: str) -
         if found and size <= job.target.stored_product_bytes
         else None
     )
-    is_quicker = own and with_passes(job, own.cycles, [size]) < job.target.joined_groups_loss * choice.cycles
-    return (wide, rest) if is_quicker else None
+    if not own:
+        return None
+    has_windows = any(source.windows for source in own.option.sources)
+    new, old = (found.window_cycles if has_windows else found.cycles for found in (own, choice))
+    return (wide, rest) if with_passes(job, new, [size]) < job.target.joined_groups_loss * old else None
 
 
 def _is_single(product: Product) -> bool:

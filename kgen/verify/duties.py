@@ -6,6 +6,7 @@ that together, so a check picks those first.
 
 import math
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -54,7 +55,8 @@ def _rows_of(trial: Trial, call: Call) -> tuple[float, int, bool]:
     """For a sum of exponentials of random values: the most of a row that its masks of indices leave, how many
     different rows they make, and whether the weights are nearly equal.
     """
-    arguments = Arguments(call.program, call.shapes, call.scalars, trial.filled(lambda _: "normal", 0).inputs)
+    inputs = replace(trial, inputs=call.arrays).filled(lambda _: "normal", 0).inputs
+    arguments = Arguments(call.program, call.shapes, call.scalars, inputs)
     products = (term.product for terms in arguments.exponentials.sums.values() for term in terms)
     if not (weighted := [product for product in products if product.weights]):
         return 1, _LEAST_ROWS, False

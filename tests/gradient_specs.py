@@ -116,6 +116,7 @@ INDEXED = [
     *(f"{name}(m * x, over=i, into=b, at=ids)" for name in ("sum", "mean", "prod", "logsumexp", "span")),
     *(f"{name}(x, over=i, into=b, at=ids, empty=c)" for name in ("max", "median")),
     "moments(x, over=i, into=b, at=ids)",
+    "where(b > 0, moments(m * (b + 1), over=i, into=(b, t), at=(ids, i % 2), where=keep | (j > 1)), 0)",
     "sum((ids == b) * x * z, over=i)",
     "sum(m * x, over=i, where=(start <= i) & (i < start.at(b=b + 1, outside=6)))",
     "v.put(x * z, j=ids)",

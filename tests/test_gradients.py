@@ -16,8 +16,8 @@ from kgen.ir.validity import violations
 from kgen.verify.devices import find_device
 from kgen.verify.drawing import TOY
 from kgen.verify.trial import Trial
-from tests.gradient_specs import FORMULAS, SOFTMAXES, WINDOWS, inputs_of, op_of
-from tests.helpers import SPAN, array, assert_equal, formula
+from tests.gradient_specs import FORMULAS, MOMENTS, SOFTMAXES, WINDOWS, inputs_of, op_of
+from tests.helpers import SPAN, array, assert_equal, formula, plan
 
 STEP = 1e-6
 
@@ -332,3 +332,17 @@ def test_ties_are_judged_on_one_copy_of_a_sum(value):
     (peak,) = (node for node in program.nodes if getattr(node, "how", None) == "max")
     for tie in (node for node in program.nodes if is_call(node, "equal") and node.args[0].dtype.is_float):
         assert peak.args[0] in (tie.args[0], getattr(tie.args[0], "value", None))
+
+
+def test_a_reducers_bins_keep_to_themselves_and_take_no_memory_for_pairs(run):
+    inputs = {
+        "x": "float32[n]",
+        "at": "int32[n]",
+        "reducers": {"moments": MOMENTS},
+        "sizes": {"b": "size(n)"},
+    }
+    backward = formula("moments(x, over=n, into=b, at=at)", "float32[b]", **inputs).backward()
+    x, at = np.array([1, nan, 3, nan, 5, 7], "f4"), np.array([4, 2, 4, -1, 2, 0], "i4")
+    assert_equal(run(backward, x, at, grad_y=np.ones(6, "f4")), [-0.5, nan, 1.5, 0, nan, 1])
+    large = array("float32", 2**20), array("int32", 2**20)
+    assert sum(plan(backward, *large, grad_y=large[0]).scratch.values()) < 200 * 2**20

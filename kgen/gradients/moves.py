@@ -1,6 +1,6 @@
 """The gradients of `.at` and `put`, and of sums that pick their terms by an index."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from kgen.dtypes import BOOL, INT64
@@ -29,7 +29,7 @@ from kgen.ir.products import axes_of
 
 def through_at(at: At, adjoint: Adjoint, inverse: Inverse) -> Iterator[Share]:
     if isinstance(at.outside, Node):
-        yield at.outside, adjoint.where(opposite(_is_inside(at.along, at.indices)), soft=True), at.axes
+        yield at.outside, adjoint.where(opposite(is_inside(at.along, at.indices)), soft=True), at.axes
 
     def known(node: Node) -> Node | None:
         """The readers of an element have read that very element."""
@@ -65,7 +65,7 @@ def _at_start_of(run: str, readers: Readers) -> Readers:
     )
 
 
-def _is_inside(along: Sequence[str], indices: Sequence[Node]) -> Node:
+def is_inside(along: Sequence[str], indices: Sequence[Node]) -> Node:
     return all_of(
         apply(name, BOOL, index, end)
         for axis, index in zip(along, indices, strict=True)
@@ -152,12 +152,20 @@ def through_put(put: Put, adjoint: Adjoint) -> Iterator[Share]:
     yield put.new, adjoint_at(adjoint, places, places).where(wins), put.kept.union(put.over)
 
 
+def named_axis(test: Node, axes: Collection[str]) -> tuple[str, Node] | None:
+    """If it says that one of these axes equals an index, the two."""
+    for side, index in (test.children, test.children[::-1]) if is_call(test, "equal") else ():
+        if isinstance(side, Index) and side.axis in axes and side.axis not in index.axes:
+            return side.axis, index
+    return None
+
+
 def summed_by_index(adjoint: Adjoint, over: Sequence[str]) -> Adjoint:
     """Where a test says `index == b`, a sum along `b` has one term. So a scatter's gradient is a gather."""
     for test in adjoint.tests:
-        for side, index in (test.children, test.children[::-1]) if is_call(test, "equal") else ():
-            if isinstance(side, Index) and side.axis in over and side.axis not in index.axes:
-                rest = adjoint_at(adjoint.only({*adjoint.tests} - {test}), {side.axis: index}, [side.axis])
-                rest = rest.where(_is_inside([side.axis], [index]), soft=test in adjoint.soft)
-                return summed_by_index(rest, [axis for axis in over if axis != side.axis])
+        if named := named_axis(test, over):
+            axis, index = named
+            rest = adjoint_at(adjoint.only({*adjoint.tests} - {test}), {axis: index}, [axis])
+            rest = rest.where(is_inside([axis], [index]), soft=test in adjoint.soft)
+            return summed_by_index(rest, [other for other in over if other != axis])
     return adjoint.summed(over)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kgen.gradients.adjoints import Adjoint, added
+from kgen.gradients.bins import bins_of, through_bins
 from kgen.gradients.inverses import inverse_of
 from kgen.gradients.moves import summed_by_index, through_at, through_put
 from kgen.gradients.pointwise import through_call
@@ -74,7 +75,7 @@ class Reverse:
             case Scan():
                 yield from through_scan(node, adjoint, self._of_rule)
             case Reduce() if isinstance(node.how, Reducer):
-                yield from through_reducer(node, adjoint, self._of_rule)
+                yield from (through_bins if bins_of(node) else through_reducer)(node, adjoint, self._of_rule)
             case Reduce():
                 for user, own in normalisers(node, adjoint, self._uses) if node.how == "sum" else ():
                     self._shortcuts[user] = own, node.axes

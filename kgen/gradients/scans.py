@@ -81,14 +81,20 @@ def through_scan(node: Scan, adjoint: Adjoint, pull_back: PullBack) -> Iterator[
         return
     reducer = node.how if isinstance(node.how, Reducer) else _reducer_for(node.how, node.dtype)
     is_live = replace(counts, exclusive=False) if isinstance(counts, Scan) else None
-    for arg, value in _Recurrence(replace(node, how=reducer, empty=None), pull_back).gradients(seed, is_live):
-        yield arg, replace(start, dtype=arg.dtype).times(value), node.axes
+    recurrence = Recurrence(replace(node, how=reducer, empty=None), pull_back)
+    for position, value in recurrence.gradients(seed, is_live):
+        yield node.args[position], replace(start, dtype=value.dtype).times(value), node.axes
 
 
-class _Recurrence:
-    def __init__(self, scan: Scan, pull_back: PullBack) -> None:
+class Recurrence:
+    """`confined` may change each exclusive scan that this makes, all of which give one field."""
+
+    def __init__(
+        self, scan: Scan, pull_back: PullBack, confined: Callable[[Scan], Node] = lambda scan: scan
+    ) -> None:
         assert isinstance(scan.how, Reducer)
         self.scan, self.reducer, self.pull_back = scan, (reducer := scan.how), pull_back
+        self.confined = confined
         self.before: Sequence[Node] = _slots(reducer.fields, "a")
         self.is_taken = Slot(BOOL, "state", "is taken") if scan.where else TRUE
         combined = _substituted(
@@ -102,9 +108,8 @@ class _Recurrence:
         self.values: dict[Node, Node] = dict(zip(reducer.args, scan.args, strict=True))
         self.values[self.is_taken] = scan.where or TRUE
         for slot, field in zip(self.before, reducer.fields, strict=True):
-            self.values[slot] = replace(
-                scan, dtype=slot.dtype, how=replace(reducer, finish=field), exclusive=True
-            )
+            own = replace(scan, dtype=slot.dtype, how=replace(reducer, finish=field), exclusive=True)
+            self.values[slot] = confined(own)
 
     def _pulled(self, seeds: Sequence[tuple[Node, Node]], leaves: Sequence[Node]) -> dict[Node, Node]:
         """With the scan's own values in place of the slots. The seeds are in the leaves' terms."""
@@ -117,7 +122,8 @@ class _Recurrence:
         self.values[slot := Slot(value.dtype, "state", f"{name} given")] = value
         return slot
 
-    def gradients(self, seed: Node, is_live: Node | None) -> Iterator[tuple[Node, Node]]:
+    def gradients(self, seed: Node, is_live: Node | None) -> Iterator[tuple[int, Node]]:
+        """For each operand that has one, by its position."""
         seeds = [(self.result, self._given("result", seed))]
         direct = self._pulled(seeds, self.before)
         # For each field that matters, and each that it is made of: the derivative of the first by the second.
@@ -131,12 +137,12 @@ class _Recurrence:
             live += [earlier for earlier in made_of if earlier not in live]
         handed = _linear_scan(self.scan, live, slopes, direct, is_live) if live else {}
         seeds += [
-            (self.after[i], self._given(f"field {i}", handed[slot]))
+            (self.after[i], self._given(f"field {i}", cast(self.confined(handed[slot]), slot.dtype)))
             for i, slot in enumerate(self.before)
             if slot in handed
         ]
         found = self._pulled(seeds, self.reducer.args)
-        return ((self.values[slot], value) for slot, value in found.items())
+        return ((self.reducer.args.index(slot), value) for slot, value in found.items())
 
 
 def _linear_scan(
@@ -145,7 +151,7 @@ def _linear_scan(
     slopes: Mapping[tuple[Node, Node], Node],
     direct: Mapping[Node, Node],
     is_live: Node | None,
-) -> dict[Node, Node]:
+) -> dict[Node, Scan]:
     """What each step is handed, where a step hands on `direct[j] + sum(slopes[i, j] * handed[i])`."""
     dtype = max((field.dtype for field in fields), key=lambda own: own.size)
     links = {*slopes}
@@ -187,10 +193,7 @@ def _linear_scan(
     )
     args = tuple(cast(operand, dtype) for operand in operands)
     back = Scan(dtype, reducer, args, scan.over, is_live, None, not scan.reverse, exclusive=True)
-    return {
-        field: cast(replace(back, how=replace(reducer, finish=of("state", totals[field]))), field.dtype)
-        for field in fields
-    }
+    return {field: replace(back, how=replace(reducer, finish=of("state", totals[field]))) for field in fields}
 
 
 def _reducer_for(name: str, dtype: DType) -> Reducer:

@@ -1,0 +1,96 @@
+"""The gradient of a scatter with the spec's own reducer, in time and memory for its entries alone.
+
+The entries are sorted by bin. Each bin's result is then the last of a scan that starts afresh at the bin.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kgen.dtypes import BOOL, INT64
+from kgen.gradients.adjoints import Adjoint
+from kgen.gradients.moves import is_inside, named_axis
+from kgen.gradients.scans import PullBack, Recurrence
+from kgen.gradients.tape import Share, adjoint_at, moved
+from kgen.ir.algebra import ONE, ZERO, minus, plus, times
+from kgen.ir.bounds import all_of
+from kgen.ir.nodes import (
+    FALSE,
+    At,
+    Index,
+    Node,
+    Ordering,
+    Reduce,
+    Reducer,
+    Scan,
+    Size,
+    Slot,
+    apply,
+    conjuncts,
+    constant,
+)
+from kgen.ir.products import axes_of
+
+
+def bins_of(node: Reduce) -> dict[str, Node]:
+    """The index that its mask gives each entry along each axis of its bins, if it scatters along one axis."""
+    found: dict[str, Node] = {}
+    for test in conjuncts(node.where) if node.where and len(node.over) == 1 else ():
+        named = named_axis(test, node.axes - axes_of(found.values()) - found.keys())
+        if named and node.over[0] in named[1].axes and named[1].axes.isdisjoint(found):
+            found[named[0]] = named[1]
+    return found
+
+
+def through_bins(node: Reduce, adjoint: Adjoint, pull_back: PullBack) -> Iterator[Share]:
+    assert node.where
+    (axis,), bins = node.over, bins_of(node)
+    there = moved([node.where, *node.args], bins, bins)
+    key: Node = ZERO
+    for own, index in bins.items():
+        key = plus(times(key, Size(INT64, own)), index)
+    counts = all_of([there[node.where], is_inside([*bins], [*bins.values()])])
+    key = apply("where", INT64, counts, key, constant(-1))
+    order = Ordering(INT64, "argsort", (key,), node.over, ranks=node.over)
+    rank = replace(order, args=(order,))
+
+    def at(value: Node, index: Node, outside: Node | None = None) -> Node:
+        return At(value.dtype, value, node.over, (index,), outside) if axis in value.axes else value
+
+    keys, here = at(key, order), Index(INT64, axis)
+    is_first, is_last = (
+        apply("not_equal", BOOL, keys, at(keys, beside, constant(-2)))
+        for beside in (minus(here, ONE), plus(here, ONE))
+    )
+    own_bins = adjoint_at(adjoint, bins, bins)
+    seed = Adjoint.of(at(own_bins.value(), order)).where(is_last).value()
+    args = [at(there[arg], order) for arg in node.args]
+    recurrence = Recurrence(
+        Scan(node.dtype, node.how, tuple(args), node.over),
+        pull_back,
+        lambda scan: _in_segments(scan, is_last if scan.reverse else is_first),
+    )
+    for position, value in recurrence.gradients(seed, None):
+        share = Adjoint.of(at(value, rank)).where(all_of([node.where, *own_bins.hard]))
+        yield node.args[position], share, node.axes.union(node.over)
+
+
+def _in_segments(scan: Scan, starts: Node) -> Node:
+    """An exclusive scan that forgets all before each element that `starts`."""
+    reducer = scan.how
+    assert isinstance(reducer, Reducer)
+    arg, state, a, b = (Slot(BOOL, owner, "starts_afresh") for owner in ("arg", "state", "a", "b"))
+    fields = zip(reducer.fields, reducer.combine, strict=True)
+    combine = [apply("where", field.dtype, b, replace(field, owner="b"), rule) for field, rule in fields]
+    segmented = replace(
+        reducer,
+        name=f"segmented_{reducer.name}",
+        args=(*reducer.args, arg),
+        fields=(*reducer.fields, state),
+        empty=(*reducer.empty, FALSE),
+        lift=(*reducer.lift, arg),
+        combine=(*combine, apply("logical_or", BOOL, a, b)),
+    )
+    nothing = reducer.empty[reducer.fields.index(reducer.finish)]
+    return apply(
+        "where", scan.dtype, starts, nothing, replace(scan, how=segmented, args=(*scan.args, starts))
+    )

@@ -37,6 +37,8 @@ from kgen.tile.walks import WARP, Int, Walk
 
 # Blocks that share rows make this many waves, unless they nearly fill one.
 _WAVES, _NEARLY_FULL = 4, 0.85
+# So many tiles for each multiprocessor, with steps of so many bytes, keep memory busy as they are.
+_STREAMS, _STREAM_BYTES = 1.9, 16 * 1024
 # Enough matrices for their shallowest tiles to even out the blocks' times, and few enough for the cache.
 _BAND = 8
 # A factor is stored first if this many tiles would each work it out or realign it.
@@ -230,6 +232,8 @@ def _parts(option: SweepOption, limits: Limits) -> int:
     )
     tiles, slots = batch * down * across, target.multiprocessors * option.resident
     is_uneven = any(isinstance(node, Read) for node in walk(limits.nodes))
+    if rows <= PIECE[0] and not is_uneven and tiles <= slots and _fills_memory(option, tiles):
+        return 1
     wanted = slots // tiles
     if not option.by_warpgroups and (is_uneven or wanted * tiles < _NEARLY_FULL * slots):
         wanted = ceil_div(_WAVES * slots, tiles) if rows <= option.rows else wanted
@@ -240,6 +244,12 @@ def _parts(option: SweepOption, limits: Limits) -> int:
         target.partial_state_bytes // (batch * rows * each),
     )
     return max(min(wanted, most), 1) if len(chained.rounds) == 1 and chained.seconds else 1
+
+
+def _fills_memory(option: SweepOption, tiles: int) -> bool:
+    step_bytes = total_bytes(option.members(2)) - total_bytes(option.members(1))
+    least = _STREAMS * option.multiplying.job.target.multiprocessors
+    return tiles >= least and tiles * step_bytes >= least * _STREAM_BYTES
 
 
 def _launch(job: Job, option: SweepOption, limits: Limits, parts: int, marks: Read | None) -> Step:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.dtypes import FLOAT32, DType
-from kgen.ir.nodes import Node
+from kgen.ir.nodes import Node, is_call, walk
 from kgen.lower.nest import Field, Read
 from kgen.lower.products import Factor, Product, factor_of
 from kgen.lower.sweeps import Chained
 from kgen.lower.weighing import lines_in, matrices_in, weighing_of
 from kgen.target import REGISTERS, Engine
 from kgen.tile.engines import RESERVED_BYTES, WARPGROUP_ROWS, asked_side
-from kgen.tile.factors import Source
+from kgen.tile.factors import Source, work_of
 from kgen.tile.job import Job, ceil_div
 from kgen.tile.methods import Method, methods
 from kgen.tile.operands import PIECE
@@ -39,6 +39,8 @@ _STEP_COLUMNS, _TILE_COLUMNS, _LOADING_ROWS = 24, 128, 16
 _UNBUFFERED, _THIN = 1.3, 0.6
 # Warpgroups whose steps do not overlap are slower, and tiles that serve both products are quicker.
 _IN_ORDER, _REUSING = 1.2, 0.95
+# A long function is slower in steps of more than so many columns.
+_CROWDED, _ROOMY_COLUMNS = 1.25, 64
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Multiplying:
     reuses: bool = False
     # Its scores are its first products and take no tests, so weighing them needs few registers.
     is_light: bool = False
+    # They go through a long function, whose chains overlap only in spare registers.
+    is_heavy: bool = False
 
     @property
     def products(self) -> list[tuple[Product, Method]]:
@@ -223,7 +227,9 @@ class SweepOption:
         """What a thread that multiplies keeps, and one that loads, where equal shares would not do."""
         if not self.by_warpgroups or self.warps * WARP == WARPGROUP:
             return None
-        return (232, 40) if all(feed.source.loading == "tensor_map" for feed in self.feeds) else (216, 72)
+        if any(feed.source.loading != "tensor_map" for feed in self.feeds):
+            return 216, 72
+        return (240, 24) if self.multiplying.is_heavy else (232, 40)
 
     @property
     def sum_registers(self) -> int:
@@ -285,6 +291,9 @@ class SweepOption:
         slower *= (_IN_ORDER if self.by_warpgroups and not self.overlaps else 1) * (
             _REUSING if multiplying.reuses else 1
         )
+        slower *= (
+            _CROWDED if self.by_warpgroups and multiplying.is_heavy and self.columns > _ROOMY_COLUMNS else 1
+        )
         return down * across * rows * columns * depth * float(slower)
 
     @property
@@ -303,13 +312,17 @@ def best_sweep(job: Job, chained: Chained, tested: Sequence[Node]) -> SweepOptio
     matrices, lines = matrices_in(chained, [*weighed, *tested]), lines_in(chained, weighed)
     peaks = [peak for own in quick for peak in own.peaks]
     is_light = not (tested or matrices) and all(isinstance(peak.score, Field) for peak in peaks)
+    plain = (node for own in chained.rounds for node in weighing_of(own).nodes)
+    maths = walk(plain, lambda node: isinstance(node, Field))
+    is_heavy = work_of(n for n in maths if n.axes >= {*chained.columns} and not is_call(n, "exp", "exp2")) > 0
     target, rows = job.target, job.nest.points(chained.rows)
     engines: list[Engine] = ["warpgroups", "warps"]
     for engine in engines[:: 1 if rows > target.sweep_warp_rows else -1]:
         if not (bare := _multiplying(job, chained, engine)):
             continue
+        bare = replace(bare, lines=lines * (engine == "warpgroups"), is_light=is_light, is_heavy=is_heavy)
         for staged in dict.fromkeys([matrices, ()]):
-            ways = [replace(bare, matrices=staged, lines=lines * (engine == "warpgroups"), is_light=is_light)]
+            ways = [replace(bare, matrices=staged)]
             ways += [replace(own, reuses=True) for own in ways if own.can_reuse]
             if legal := [option for own in ways for option in _options(own) if option.is_legal]:
                 return min(legal, key=lambda option: option.rank)

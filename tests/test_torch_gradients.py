@@ -4,6 +4,7 @@ import gc
 import runpy
 import weakref
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
@@ -404,7 +405,10 @@ def test_vmap_is_one_call_along_the_batch(normal, launches, op, shapes, dims, ke
         close([result[i] for result in results], [*pulled_back(*example)])
 
 
-def test_the_transformer_learns_as_pytorchs_does(normal):
+def test_the_transformer_learns_as_pytorchs_does(normal, request):
+    # On a busy machine, threads that wait for each other make its small steps a hundred times as slow.
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
     example = runpy.run_path(str(ROOT / "examples/transformer.py"))
     setting = example["TINY"], normal().device, torch.float32
     ours, theirs = (

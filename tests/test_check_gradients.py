@@ -288,6 +288,13 @@ def test_drawn_calls_have_broadcasts_numbers_gaps_and_kept_values():
     assert {"weight broadcast", "grad_y as a number", "no grad_bias", "keeps mean"} <= found
 
 
+def test_a_gradient_passes_on_each_device(device):
+    report = kgen.check(
+        kgen.ops.rms_norm.backward(), device=device, examples=36 if device == "emulator" else 300
+    )
+    assert report.differences.judged > 0.8 * report.differences.elements
+
+
 def test_a_wrong_kernel_is_shrunk_though_its_grad_array_has_a_derived_length():
     op = formula("x.at(i=2 * p) * 3", "float32[p]", x="float32[i]", sizes={"p": "size(i) // 2"}).backward()
     device = replace(find_device("cpu"), edit=lambda source: source.replace("3.0f", "4.0f"))

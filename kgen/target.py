@@ -220,6 +220,10 @@ class Target:
     # Results wait in registers if a tile has this many, and the tiles make more than this many waves.
     held_results: int = 128 * 128
     held_waves: int = 1
+    # Where they cannot, two warpgroups take halves of a tile in turn, if it has this many sums and at most
+    # this many steps.
+    alternating_results: int = 128 * 256
+    alternating_steps: int = 16
     # What the L2 cache keeps for every multiprocessor. Each of its two halves has its own copies.
     cached_bytes: int = 25 * 2**20
     # Blocks share their copies if they have this many steps to make up for waiting for each other.

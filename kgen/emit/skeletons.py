@@ -45,7 +45,7 @@ _STENCIL_LOOPS = "inside vectors threaded vector_exp"
 _PRODUCT = """
     batch_start column corner depth end_column end_term filled first_column first_row first_term group_row
     later line matrix present ring side steps sum sum_column sum_row term tiles values wanted warp warp_column
-    warp_row held held_column held_matrix held_row store_strip strips_stored end_section erased_lap
+    warp_row held held_column held_matrix held_row store_strip strips_stored crew turn end_section erased_lap
     first_section is_kept is_wanted lead_section may_count own_end own_first pending section step_term
     stretch ticket_lap was_partial end_row group_start group_stop group_tiles held_end_row is_ordered
     of_group strip

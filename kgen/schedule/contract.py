@@ -48,6 +48,8 @@ class Contract(Tiling):
     # The warps that multiply, down and across, and the threads that load.
     warps: tuple[int, int]
     loaders: int
+    # So many sets of such warps take the block's tiles in turn.
+    crews: int
     # What each of those two kinds of thread keeps, if they differ.
     registers: tuple[int, int] | None
     cluster: int
@@ -157,7 +159,7 @@ def plan_contract(job: Job, option: Option) -> Step:
         operands=operands,
         multiplications=_multiplications(option),
         epilogue=epilogue,
-        ring=(*option.ring(option.depth, option.stages), *option.mask_members),
+        ring=(*option.ring(option.depth, option.stages), *option.mask_members, *option.turn_members),
         stages=option.stages,
         batch=job.walk((PART,) * (option.splits > 1) + product.batch, "batches"),
         depth=job.walk(product.depth, "terms"),
@@ -166,6 +168,7 @@ def plan_contract(job: Job, option: Option) -> Step:
         tile=(*option.tile, option.depth),
         warps=option.warps,
         loaders=option.loaders,
+        crews=option.crews,
         registers=option.register_shares,
         cluster=option.cluster,
         band=option.band,
@@ -217,6 +220,7 @@ def _reason(option: Option, tiling: Contract) -> str:
         + " Of the tilings that fit, this has the least estimated time."
         + f" {option.splits} blocks share the depth of each tile." * (option.splits > 1)
         + " Steps that the mask leaves out are skipped." * bool(tiling.mask)
+        + " Two warpgroups take turns, so that one finishes while the other multiplies." * (option.crews > 1)
         + " Rows are folded in registers." * option.product.reduced
         + f" {option.column_runs} blocks share each." * (option.product.reduced and option.column_runs > 1)
     )

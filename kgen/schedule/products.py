@@ -25,10 +25,11 @@ from kgen.schedule.stored_factors import unless_stored
 from kgen.schedule.window_products import plan_window_product
 from kgen.target import LINE_BYTES
 from kgen.tile.costs import cycles, least_cycles, with_passes
-from kgen.tile.engines import Option, asked_side, options
+from kgen.tile.engines import Option, asked_side, in_turns, options
 from kgen.tile.factors import Source
 from kgen.tile.job import Job, Step
 from kgen.tile.methods import Method, methods
+from kgen.tile.results import waits_for_results
 from kgen.tile.window_costs import best_window_tiles
 
 # Results that are stored along the rows cross shared memory one by one, and cannot be held.
@@ -307,6 +308,8 @@ def _may_store(source: Source) -> bool:
 
 def _work(choice: _Choice, tag: str) -> Work:
     option = choice.option
+    if (halved := in_turns(option)) and waits_for_results(option):
+        option = halved
     job, product = option.job, option.product
     nests: tuple[Nest, ...] = (job.nest,)
     if option.splits > 1:

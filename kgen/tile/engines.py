@@ -49,6 +49,8 @@ class Option:
     splits: int = 1
     # The tiles along a row that one block takes in turn, and folds into the same states.
     run: int = 1
+    # With two, each is a warpgroup with tiles of its own, and one finishes while the other multiplies.
+    crews: int = 1
 
     @property
     def by_warpgroups(self) -> bool:
@@ -87,7 +89,7 @@ class Option:
         down, across = self.tile[0] // PIECE[0], self.tile[1] // PIECE[1]
         # A row that is folded stays in one warp.
         if self.by_warpgroups or self.product.reduced:
-            return min(down, 2 * WARPGROUP // WARP), 1
+            return min(down, 2 * WARPGROUP // WARP // self.crews), 1
         wanted = (self.job.schedule.threads or 0) // WARP or min(max(down * across // 2, 1), 8)
         count = min(max(power_below(wanted), down * across // 4), down * across, 8)
         rows = min(down, max(power_below(isqrt(2 * count)), count // across), count)
@@ -110,12 +112,12 @@ class Option:
 
     @property
     def threads(self) -> int:
-        return self.multipliers + self.loaders * self.by_warpgroups
+        return self.multipliers * self.crews + self.loaders * self.by_warpgroups
 
     @property
     def register_shares(self) -> tuple[int, int] | None:
         """What a thread that multiplies keeps, and one that loads, where equal shares would not do."""
-        if self.multipliers < 2 * WARPGROUP or not self.by_warpgroups:
+        if self.multipliers * self.crews < 2 * WARPGROUP or not self.by_warpgroups:
             return None
         if self.loaders == WARPGROUP:
             return (232, 40) if self.is_mapped else None
@@ -172,6 +174,10 @@ class Option:
             * self.in_groups,
         ]
 
+    @property
+    def turn_members(self) -> list[Member]:
+        return [barriers("turns", self.crews)] * (self.crews > 1)
+
     @cached_property
     def in_groups(self) -> bool:
         """Whether tiles start where a section's rows do, which packs that run along the rows could not."""
@@ -196,8 +202,8 @@ class Option:
 
     @cached_property
     def _outlet_bytes(self) -> int:
-        members = self.outlet.members(self.method.sums, self.tile[0], math.prod(self.warps))
-        return total_bytes(members + self.mask_members)
+        members = self.outlet.members(self.method.sums, self.tile[0], math.prod(self.warps) * self.crews)
+        return total_bytes(members + self.mask_members + self.turn_members)
 
     @cached_property
     def _stage_bytes(self) -> dict[int, int]:
@@ -315,6 +321,27 @@ class Option:
             and self.steps * self.depth <= self.method.deepest
             and self.part * (self.splits - 1) < self.units[0]
         )
+
+
+def in_turns(option: Option) -> Option | None:
+    """With half of a shallow tile for each warpgroup, so that one finishes while the other multiplies.
+
+    Half a tile loads more for each sum, which costs a deep one more than it gains.
+    """
+    product, target, (rows, columns) = option.product, option.job.target, option.tile
+    is_plain = option.is_mapped and not (
+        product.reduced or product.mask or option.method.adds_outside or option.job.schedule.tile
+    )
+    is_whole = rows == 2 * WARPGROUP_ROWS and option.splits == option.cluster == 1
+    if not (is_plain and is_whole) or any(source.windows for source in option.sources):
+        return None
+    is_large = math.prod(option.tile) * len(product.totals) >= target.alternating_results
+    if not is_large or option.steps > target.alternating_steps or option.tiles <= 2 * target.multiprocessors:
+        return None
+    # A narrower wgmma than 128 columns would wait for shared memory.
+    tile = (rows, columns // 2) if option.width >= 4 * WARPGROUP_ROWS else (rows // 2, columns)
+    halved = replace(option, tile=tile, crews=2)
+    return halved if halved.is_legal else None
 
 
 def asked_side(job: Job, loops: tuple[str, ...]) -> int | None:

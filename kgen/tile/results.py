@@ -108,6 +108,14 @@ def plan_epilogue(job: Job, option: Option) -> Epilogue:
     )
 
 
+def waits_for_results(option: Option) -> bool:
+    """Whether the tensor cores would be idle during the epilogue, which moves several matrices."""
+    nest, sides = option.job.nest, [{*side} for side in option.product.sides]
+    nodes = walk(nest.stores, option.product.totals.__contains__)
+    matrices = (n for n in nodes if isinstance(n, Read | Store) and all(n.axes & side for side in sides))
+    return sum(1 for _ in matrices) > 1
+
+
 def _ascends(fold: Fold, loops: tuple[str, ...]) -> bool:
     at = fold.args[-1]
     strides = [at.stride(loop) if isinstance(at, Position) else 0 for loop in loops]
@@ -149,7 +157,7 @@ def _plan_stores(option: Option, outlet: Outlet, may_hold: bool) -> StoreResults
     )
     pieces = math.prod(option.tile) // math.prod(PIECE) // warps
     batch = gcd(pieces, power_below(_EPILOGUE_REGISTERS // max(registers, 1))) if is_light else 1
-    members = outlet.members(option.method.sums, option.tile[0], warps)
+    members = outlet.members(option.method.sums, option.tile[0], warps * option.crews)
     woven = gcd(outlet.woven, PIECE[0]) if packing.vector == 1 else 1
     # What is loaded ahead is read from inside its array, wherever the result is.
     is_loaded = len(packing.patches) == len(accesses) and not any(isinstance(node, Fold) for node in nodes)
@@ -180,6 +188,7 @@ def _can_hold(option: Option, packing: Packing) -> bool:
     sides = [{*option.product.batch, *side} for side in option.product.sides]
     return (
         option.is_mapped
+        and option.crews == 1
         and option.tile[1] % (2 * PIECE[1]) == 0
         and math.prod(option.tile) >= target.held_results
         and option.tiles > target.held_waves * target.multiprocessors

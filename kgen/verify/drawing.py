@@ -96,6 +96,7 @@ TOY = {
     "window_bytes": 32,
     "held_results": 0,
     "held_waves": 0,
+    "alternating_results": 128 * 128,
     "cached_bytes": 4096,
     "clustered_steps": 1,
     "clustered_rows": 1,

@@ -243,3 +243,10 @@ struct Ring {
     if (++slot == STAGES) slot = 0, lap ^= 1;
   }
 };
+
+//: skip_steps
+template <int STAGES>
+__device__ inline void skip_steps(Ring<STAGES>& ring, uint32 steps) {
+  ring.lap ^= (ring.slot + steps) / STAGES % 2;
+  ring.slot = (ring.slot + steps) % STAGES;
+}

@@ -217,7 +217,7 @@ BUGS = {
     "a tile in the cache that is not turned": Bug(r"= x_tile\[v\]\[u\]", "= x_tile[u][v]", call("transpose", x="int32[24, 40]", cpu=True)),
     "a slab that forgets those before it": Bug(r"= odd_total\w+\[u\]\[v\] \+", "=", call(OWN["two_gradients"], x="float16[40, 8]", w="float16[100, 8]", label="int8[40]", target={"stored_scores_bytes": 2**30})),
     "summed windows without their padding": Bug(r"(copy_windows<1>\([^;]*, )p - 1,", r"\1p,", call(OWN["filter_gradient"], x="float16[3, 50, 64]", g="float16[3, 50, 16]", target={"engines": ("warpgroups",), "repacked_reuse": 10**9})),
-    "a warpgroup that takes the other's steps": Bug(r"skip_steps\(ring, steps\);", "", call("matmul", a="float16[100, 128]", b="float16[128, 704]", bias="float16[100, 704]", target={"engines": ("warpgroups",), "multiprocessors": 1, "ring_stages": 3})),
+    "a warpgroup that takes the other's steps": Bug(r"skip_steps\(ring, steps\);", "", call("matmul", a="float16[72, 72]", b="float16[72, 264]", bias="float16[72, 264]", target={"engines": ("warpgroups",), "multiprocessors": 1, "ring_stages": 3})),
     "a carry that is dropped": Bug(r"\+ \(uint32\(sum\) >> 31\)", r"", call(OWN["binned_mean"], x="float32[2, 701]", index="int16[2, 701]")),
     "cells that are flushed too soon": Bug(r"__syncthreads\(\);(\s+\w+\.flush)", r"\1", call(OWN["binned_mean"], x="float32[2, 701]", index="int16[2, 701]")),
     "a last run that is dropped": Bug(r"\w+\.end_run\(\);", r"", call(OWN["binned_mean"], x="float32[2, 701]", index="int16[2, 701]")),

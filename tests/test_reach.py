@@ -264,7 +264,7 @@ CALLS = [
     call(OWN["counts"], x="uint8[1]", target={"tally_loss": 1e9}, cpu=True),
     call(OWN["two_gradients"], x="float16[40, 8]", w="float16[100, 8]", label="int8[40]", target={"stored_scores_bytes": 2**30}),
     call(OWN["filter_gradient"], x="float16[3, 50, 64]", g="float16[3, 50, 16]", target={"engines": ("warpgroups",), "repacked_reuse": 10**9}),
-    call("matmul", a="float16[100, 128]", b="float16[128, 704]", bias="float16[100, 704]", target={"engines": ("warpgroups",), "multiprocessors": 1, "ring_stages": 3}),
+    call("matmul", a="float16[72, 72]", b="float16[72, 264]", bias="float16[72, 264]", target={"engines": ("warpgroups",), "multiprocessors": 1, "ring_stages": 3}),
 ]  # fmt: skip
 
 

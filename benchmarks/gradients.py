@@ -18,8 +18,6 @@ from benchmarks.training_steps import STEPS, both_ways, compiled
 
 PEERS = ("eager", "compile")
 _MOST_WORKERS = 16
-# Each round starts with the GPU idle for about 0.6 ms, while autograd's thread wakes.
-_ROUND_SECONDS = 0.06
 
 
 def _arguments(step):
@@ -53,7 +51,7 @@ def _extra_bytes(run, arguments):
 
 def _row(step, runs):
     arguments = _arguments(step)
-    times = {name: microseconds(run, [arguments], round_seconds=_ROUND_SECONDS) for name, run in runs.items()}
+    times = {name: microseconds(run, [arguments]) for name, run in runs.items()}
     best = min(runs.keys() - {"kgen"}, key=times.get, default=None)
     bases = {"floor": floor_microseconds([*arguments, *runs["kgen"](*arguments)]), "peer": times.get(best)}
     figures = (times["kgen"], bases["floor"], *map(times.get, PEERS))

@@ -20,6 +20,12 @@ def spec(name, inputs, outputs, sizes=None, **compute):
 
 
 SPECS = SimpleNamespace(
+    embed=spec(
+        "embed",
+        {"table": "T[v, c]", "tokens": "int64[b, t]"},
+        {"x": "T[b, t, c]"},
+        x="table.at(v=tokens, outside=0)",
+    ),
     add_norm=spec(
         "add_norm",
         {"x": "T[b, t, c]", "branch": "T[b, t, c]", "gain": "T[c]"},
@@ -61,7 +67,10 @@ SPECS = SimpleNamespace(
 
 
 class Plain:
-    """The same five layers."""
+    """The same six layers."""
+
+    def embed(self, table, tokens):
+        return functional.embedding(tokens, table)
 
     def add_norm(self, x, branch, gain):
         return (total := x + branch), functional.rms_norm(total, gain.shape, gain, 1e-5)
@@ -109,11 +118,12 @@ class Transformer(nn.Module):
     def __init__(self, layers, size):
         super().__init__()
         self.layers, self.head = layers, weight(size.vocabulary, size.width)
-        self.embedding = nn.Embedding(size.vocabulary, size.width)
+        self.table = nn.Parameter(torch.randn(size.vocabulary, size.width))
         self.blocks = nn.ModuleList(Block(layers, size.width) for _ in range(size.depth))
 
     def forward(self, tokens, labels, cos, sin):
-        x = normed = self.embedding(tokens)  # Its rows start with the scale that a norm would give.
+        # The table's rows start with the scale that a norm would give.
+        x = normed = self.layers.embed(self.table, tokens)
         for block in self.blocks:
             x, normed = block(x, normed, cos, sin)
         return self.layers.loss(normed @ self.head.T, labels)

@@ -141,7 +141,7 @@ def test_compute_sanitizer_finds_nothing(tool, name):
 def test_compute_sanitizer_finds_nothing_in_rings_that_go_round(tool):
     """These tests give each block many tiles, which a check's small calls seldom do."""
     files = ["tests/test_products.py", "tests/test_windows.py"]
-    chosen = ["-m", "gpu", "-k", "windows or held or cluster or power or twin", "--require-gpu"]
+    chosen = ["-m", "gpu", "-k", "windows or held or in_turn or cluster or power or twin", "--require-gpu"]
     assert " passed" in sanitized(tool, "-m", "pytest", "-q", *chosen, *files)
 
 

@@ -118,6 +118,15 @@ def test_held_results_are_stored_during_the_next_tile(device, tile, depth):
     np.testing.assert_array_equal(product(device, case, op), expected.astype("f2"))
 
 
+@pytest.mark.parametrize("depth", [64, 200, 600])
+def test_two_warpgroups_take_tiles_in_turn(device, depth):
+    a, b, bias = (whole_numbers("f2", *shape) for shape in ((264, depth), (depth, 520), (264, 520)))
+    case = trial(a, b, "warpgroups", multiprocessors=1)
+    case = replace(case, inputs=case.inputs | {"bias": bias})
+    assert tiling_of(ops.matmul, case).crews == 2
+    np.testing.assert_array_equal(product(device, case), (a.astype(float) @ b + bias).astype("f2"))
+
+
 @pytest.mark.parametrize(
     "out",
     [View(reverse=(1,)), View(reverse=(0,)), View(order=(1, 0), reverse=(0,)), View(padded=1, gap=8)],

@@ -10,7 +10,7 @@ from kgen.keeping import split
 from kgen.ops import attention
 from kgen.planning import plan_call
 from kgen.target import CPU, Engine, Target, target_for
-from kgen.verify.check import Checker
+from kgen.verify.check import Checker, replay
 from kgen.verify.drawing import TOY
 from kgen.verify.trial import Trial
 from tests.helpers import array
@@ -147,3 +147,23 @@ def test_a_weight_that_is_worked_out_again_is_one_at_its_maximum(scale):
     op, toy = SWEEPS["squared"], TOY | {"engines": ("warps",)}
     trial = Trial({"q": q * scale, "k": k * 10, "v": v}, toy=toy)
     assert not Checker(op.spec, NamedCall(op, trial).device()).problem(trial, accuracy=True)
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_result_that_rows_have_in_common_is_stored_once(device):
+    """A maximum of the results makes a factor of each output, which then counts among the rows."""
+    op = kgen.define(
+        "op",
+        inputs={"q": "float16[i, d]", "k": "float16[j, d]", "v": "float16[j, e]", "gain": "float32[j]"},
+        outputs={"y": "float16[e]"},
+        compute={
+            "x": "float16(sum(q * k, over=d) * 0.125) + gain",
+            "p": "exp(x - max(x, over=j))",
+            "y": "max(mean(float16(p) * v * gain, over=j, where=j <= i) / (sum(p, over=j) + 1e-6), over=i)",
+        },
+    )
+    random = np.random.default_rng(0)
+    shapes = {"q": (150, 16), "k": (70, 16), "v": (70, 16), "grad_y": (16,)}
+    inputs = {name: random.standard_normal(shape).astype("f2") for name, shape in shapes.items()}
+    inputs["gain"] = random.standard_normal(70).astype("f4")
+    replay(op.backward(), Trial(inputs, toy=TOY, autograd=True), device=device)

@@ -15,13 +15,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.dtypes import BOOL, DType
+from kgen.ir.bounds import all_of
 from kgen.ir.exponentials import IsPositive, is_minus_infinity, masks_through_exponentials, selected
 from kgen.ir.nodes import Node, apply, cast, conjuncts, constant, is_call, is_zero, walk
 from kgen.ir.products import axes_of
 from kgen.ir.scalars import Scalars
 from kgen.lower.bounds import selection
 from kgen.lower.loops import simplify_loops
-from kgen.lower.nest import Buffer, Field, Fold, Nest, Position, Read, Store
+from kgen.lower.nest import Buffer, Field, Fold, Nest, Position, Read, Store, position
 from kgen.lower.online import Rescaled, assuming, masks_of_sum, positive_by, rescaled_sums_in
 from kgen.lower.parts import store_parts
 from kgen.lower.products import Factor, Product, factor_of, outermost_first
@@ -83,6 +84,19 @@ def with_nan_rows(nest: Nest, scalars: Scalars) -> Nest:
     names = {value: nest.labels[total] for total, value in new.items() if total in nest.labels}
     kept = {node: name for node, name in nest.labels.items() if node not in new}
     return replace(spoilt, labels=kept | {**spoilt.labels} | names, hints={**nest.hints, **spoilt.hints})
+
+
+def with_single_stores(nest: Nest, scalars: Scalars) -> Nest:
+    """A result that lacks a loop of the rows is stored by the first of the rows that have it in common."""
+    outputs = find_chained(nest, scalars).outputs
+
+    def guarded(store: Node) -> Node:
+        assert isinstance(store, Store)
+        lacking = [loop for loop in nest.parallel if loop not in (*store.loops, *outputs)]
+        tests = [apply("equal", BOOL, position(0, [(loop, 1)]), constant(0)) for loop in lacking]
+        return replace(store, guard=all_of([*tests, *filter(None, [store.guard])])) if tests else store
+
+    return replace(nest, stores=tuple(map(guarded, nest.stores)))
 
 
 def with_bare_quotients(nest: Nest) -> Nest:

@@ -9,7 +9,7 @@ from kgen.lower.limits import Limits, flat_limits_of
 from kgen.lower.nest import Fold, Read, where_of
 from kgen.lower.products import Factor, Product
 from kgen.lower.splits import PART
-from kgen.lower.sweeps import Chained, find_chained, split_columns, with_nan_rows
+from kgen.lower.sweeps import Chained, find_chained, split_columns, with_nan_rows, with_single_stores
 from kgen.lower.weighing import Peak, Weighing, weighing_of
 from kgen.schedule.products import Work
 from kgen.tile.job import Job, Launch, ceil_div, power_above, power_below
@@ -105,7 +105,7 @@ class SweepLoops(Tiling):
 
 def plan_sweep_loops(job: Job, tag: str) -> Work:
     """Its launch, and the nests that merge the parts of its rows if it leaves any."""
-    job = job.with_nest(with_nan_rows(job.nest, job.scalars))
+    job = job.with_nest(with_nan_rows(with_single_stores(job.nest, job.scalars), job.scalars))
     sizer = _Sizer(job, find_chained(job.nest, job.scalars))
     nest, *rest = split_columns(sizer.chained, sizer.parts, tag) if sizer.parts > 1 else [job.nest]
     return [(_launches(job.with_nest(nest), sizer), {}), *rest]

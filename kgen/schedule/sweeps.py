@@ -18,6 +18,7 @@ from kgen.lower.sweeps import (
     with_bare_quotients,
     with_copied_factors,
     with_nan_rows,
+    with_single_stores,
 )
 from kgen.lower.weighing import IS_EXACT, Weighing, weighing_of
 from kgen.schedule.contract import ENGINES, LOADINGS
@@ -189,7 +190,8 @@ class SweepTiles(Tiling):
 
 
 def plan_sweep(job: Job, tag: str) -> Work:
-    job = job.with_nest(with_bare_quotients(with_nan_rows(job.nest, job.scalars)))
+    nest = with_single_stores(job.nest, job.scalars)
+    job = job.with_nest(with_bare_quotients(with_nan_rows(nest, job.scalars)))
     copies, (option, limits) = list[Nest](), _tiled(job)
     if slow := _slowly_loaded(option):
         *stored, reading = with_copied_factors(option.multiplying.chained, slow, tag)

@@ -319,6 +319,7 @@ def test_an_export_has_one_pointer_for_an_update():
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_tuning_an_update_compares_like_with_like():
     from kgen.tools.tune import tune
 

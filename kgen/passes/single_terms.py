@@ -8,6 +8,7 @@ import numpy as np
 
 from kgen.dtypes import BOOL
 from kgen.ir.nodes import TRUE, Apply, At, Const, Index, Node, Reduce, apply, constant, walk
+from kgen.ir.products import terms_of
 from kgen.ir.program import Program
 from kgen.passes.costs import Costs
 
@@ -40,7 +41,13 @@ def read_single_terms(program: Program, costs: Costs) -> Program:
         term = node.args[0]
         if node.how == "any":
             return constant(bool(places), BOOL) if term is TRUE else node
-        if len(places) != 1 or term.dtype is not node.dtype or term.axes.isdisjoint(node.over):
+        # A product's factors are yet to be put in order, which only a sum's are.
+        if (
+            len(places) != 1
+            or term.dtype is not node.dtype
+            or term.axes.isdisjoint(node.over)
+            or terms_of(node)
+        ):
             return node
         # A sum makes -0 positive.
         only = At(node.dtype, term, node.over, (constant(places[0]),), None)

@@ -98,10 +98,13 @@ class Device:
         )
 
     def _launch(self, executable: Executable, inputs: Sequence[Any], outs: Sequence[Any]) -> Sequence[Any]:
-        cupy = load_cupy()
-        return gpu.Launcher(
-            replace(executable, source=self.edit(executable.source)), cupy.cuda.runtime.getDevice()
-        ).run(inputs, outs)
+        edited = replace(executable, source=self.edit(executable.source))
+        # A number or a list has become an array on the host.
+        constants = {
+            n: x for n, x in zip(executable.inputs, inputs, strict=True) if isinstance(x, np.ndarray)
+        }
+        launcher = gpu.Launcher(edited, load_cupy().cuda.runtime.getDevice(), constants=constants)
+        return launcher.run([x for x in inputs if not isinstance(x, np.ndarray)], outs)
 
     def _run_on_gpu(self, spec: Spec, trial: Trial, arguments: Mapping[str, Any]) -> list[Array]:
         mirror = Mirror()

@@ -14,7 +14,6 @@ from kgen.dtypes import BOOL, DTYPES, INT64, UINT64, Array, DType, Number, conve
 from kgen.errors import CallError, did_you_mean
 from kgen.ir.scalars import ParamValue, Scalars
 from kgen.ir.shapes import Shape, Shapes
-from kgen.lang.derived_shapes import derived_call
 from kgen.lang.preconditions import check_preconditions
 from kgen.lang.program import BoundSpec, Variant, bind, resolve_types
 from kgen.lang.shapes import match_shapes
@@ -145,6 +144,8 @@ def bind_call(spec: Spec, values: Mapping[str, Any]) -> Binding:
 
 
 def _bind_derived(spec: Spec, origin: Origin, values: Mapping[str, Any]) -> Binding:
+    from kgen.lang.derived_shapes import derived_call
+
     source = bind_call(origin.of, values)
     outputs = {gradient: source.program.outputs.get(name) for name, gradient in origin.given.items()}
     dtypes = {name: output.dtype for name, output in outputs.items() if output and output.dtype.is_float}

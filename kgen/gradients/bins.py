@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from kgen.dtypes import BOOL, INT64
 from kgen.gradients.adjoints import Adjoint
-from kgen.gradients.moves import is_inside, named_axis
+from kgen.gradients.moves import named_axis
 from kgen.gradients.scans import PullBack, Recurrence
 from kgen.gradients.tape import Share, adjoint_at, moved
 from kgen.ir.algebra import ONE, ZERO, minus, plus, times
-from kgen.ir.bounds import all_of
+from kgen.ir.bounds import all_of, is_inside
 from kgen.ir.nodes import (
     FALSE,
     At,

@@ -42,9 +42,10 @@ class Broadcasts:
                     return replace(node, over=self.listed(node.over))
             return node
 
-        outputs = program.rewritten(change).outputs.items()
+        program = program.rewritten(change)
+        outputs = program.outputs.items()
         return replace(
-            program.rewritten(change),
+            program,
             axes=self.listed(program.axes),
             outputs={name: replace(output, axes=self.listed(output.axes)) for name, output in outputs},
         )

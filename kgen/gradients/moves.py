@@ -8,21 +8,19 @@ from kgen.gradients.adjoints import Adjoint, added, opposite
 from kgen.gradients.readers import Inverse, Readers
 from kgen.gradients.tape import Share, adjoint_at, flat_index, moved
 from kgen.ir.algebra import ZERO
-from kgen.ir.bounds import all_of
+from kgen.ir.bounds import all_of, is_inside
 from kgen.ir.nodes import (
-    Apply,
     At,
     Cast,
     Index,
     Node,
     Put,
     Reduce,
-    Size,
     apply,
     constant,
     is_call,
     is_zero,
-    walk,
+    pointwise_parts,
 )
 from kgen.ir.products import axes_of
 
@@ -65,19 +63,10 @@ def _at_start_of(run: str, readers: Readers) -> Readers:
     )
 
 
-def is_inside(along: Sequence[str], indices: Sequence[Node]) -> Node:
-    return all_of(
-        apply(name, BOOL, index, end)
-        for axis, index in zip(along, indices, strict=True)
-        for name, end in (("greater_equal", ZERO), ("less", Size(INT64, axis)))
-    )
-
-
 def _gathered(adjoint: Adjoint, readers: Readers, known: Callable[[Node], Node | None]) -> Adjoint:
     places, overrun = dict(readers.places), {axis for axis, _ in readers.edges}
     adjoint = _with_one_stage(adjoint, places, known)
-    new = moved(adjoint.nodes, places, overrun, known)
-    there = replace(adjoint, implied=adjoint.implied & {*adjoint.tests}).mapped(new.__getitem__)
+    there = adjoint_at(adjoint, places, overrun, known)
     there = there.where(all_of([*readers.tests, *(edge for _, edge in readers.edges)]), soft=True)
     zeroed = {edge for axis, edge in readers.edges if _vanishes(there, axis, places[axis])}
     there = replace(there, implied=there.implied | (zeroed & there.soft))
@@ -91,7 +80,7 @@ def _with_one_stage(
     beside = axes_of(places.values()) - places.keys()
 
     def is_read(node: Node) -> bool:
-        parts = walk([node], lambda own: not isinstance(own, Apply | Cast))
+        parts = pointwise_parts([node])
         return (
             not node.axes.isdisjoint(places) and node.axes.isdisjoint(beside) and not any(map(known, parts))
         )

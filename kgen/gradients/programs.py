@@ -11,7 +11,7 @@ from kgen.gradients.readers import Inverse
 from kgen.gradients.reverse import Reverse, with_plain_reducers
 from kgen.gradients.softmaxes import with_reciprocals
 from kgen.gradients.tape import Axes, adjoint_at, flat_index
-from kgen.ir.nodes import Apply, At, Cast, Input, Node, cast, constant, is_call, walk
+from kgen.ir.nodes import Apply, At, Cast, Input, Node, cast, constant, walk
 from kgen.ir.program import Output, Program
 from kgen.ir.scalars import Scalars
 from kgen.ir.shapes import Shapes
@@ -80,7 +80,6 @@ def gradient_of(
     new = with_reciprocals([output.value for output in outputs.values()], {*forward.nodes}, reverse.steadying)
     outputs = {name: replace(output, value=new[output.value]) for name, output in outputs.items()}
     parts = [dimension_axis(axis, i) for _, axis, held in broadcasts.partial for i in range(len(held))]
-    plain = without_stops(forward)
     gradient_program = replace(
         forward,
         axes=tuple(dict.fromkeys([*forward.axes, *parts, *reverse.axes.added])),
@@ -88,7 +87,7 @@ def gradient_of(
         outputs=outputs,
         labels=_labels(forward, reverse, new, {*inputs, *outputs}),
         # Ties are judged on the values that the forward pass compared, so no other product may be fused.
-        rounded=frozenset(n for n in plain.nodes if is_call(n, "multiply") and n not in plain.fusable),
+        rounded=frozenset(without_stops(forward).unfused),
     )
     return gradient_program, reverse.axes.added
 

@@ -24,6 +24,7 @@ from kgen.ir.nodes import (
     apply,
     is_call,
     is_zero,
+    pointwise_parts,
     rewrite,
     walk,
 )
@@ -60,16 +61,14 @@ def steadying_values(roots: Sequence[Node]) -> set[Node]:
     """The values that are subtracted before an exponential, and that the roots do not depend on."""
     nodes = walk(roots)
     exponents = [node.children[0] for node in nodes if is_call(node, "exp", "exp2")]
-    below = walk(exponents, lambda node: not isinstance(node, Apply | Cast))
+    below = pointwise_parts(exponents)
     subtracted = [node.children[1] for node in below if is_call(node, "subtract")]
-    candidates = [
-        n for n in walk(subtracted, lambda node: not isinstance(node, Apply | Cast)) if _has_maximum(n)
-    ]
+    candidates = [n for n in pointwise_parts(subtracted) if _has_maximum(n)]
     return {node for node in candidates if _cancels(node, nodes, roots)}
 
 
 def _has_maximum(root: Node) -> bool:
-    below = walk([root], lambda node: not isinstance(node, Apply | Cast))
+    below = pointwise_parts([root])
     return root.dtype.is_float and any(
         isinstance(node, Reduce) and node.how in ("max", "min") for node in below
     )
@@ -143,11 +142,7 @@ def row_is_used(node: Node, steadying: set[Node]) -> Node | None:
     if isinstance(node, Reduce):
         peak = node if node.how == "logsumexp" else None
     else:
-        below = (
-            walk(node.children, lambda own: not isinstance(own, Apply | Cast))
-            if is_call(node, "exp", "exp2")
-            else []
-        )
+        below = pointwise_parts(node.children) if is_call(node, "exp", "exp2") else []
         peaks = (own for own in below if isinstance(own, Reduce) and own.how in ("max", "logsumexp"))
         peak = next((own for own in peaks if own in steadying or _is_normalised_by(node, own)), None)
     if peak is None:
@@ -156,7 +151,7 @@ def row_is_used(node: Node, steadying: set[Node]) -> Node | None:
     # The masks of a `where` hide a row by themselves.
     while found := selected(scores, is_minus_infinity):
         scores = found[1]
-    parts = walk([scores], lambda own: not isinstance(own, Apply | Cast))
+    parts = pointwise_parts([scores])
     is_bounded = all(
         not own.dtype.is_float or isinstance(own, Apply | Cast) or own.uniform or _is_sum(own)
         for own in parts
@@ -181,7 +176,7 @@ def normalisers(total: Reduce, adjoint: Adjoint, uses: Counter[Node]) -> Iterato
     weighed = adjoint.times(total).negated()
 
     def is_statistic(node: Node) -> bool:
-        below = walk([node], lambda own: not isinstance(own, Apply | Cast))
+        below = pointwise_parts([node])
         is_of_row = any(isinstance(own, Reduce) and {*own.over} == {*total.over} for own in below)
         return is_of_row and node.axes.isdisjoint(total.over)
 

@@ -1,4 +1,4 @@
-"""What the rules share: the forward Program, and the axes that they add to it."""
+"""What the rules share: the axes that they add, and reading an adjoint at other indices."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +20,7 @@ from kgen.ir.nodes import (
     apply,
     constant,
     is_call,
+    pointwise_parts,
     rewrite,
     walk,
 )
@@ -80,7 +81,7 @@ def moved(
     beside = axes_of(places.values()) - places.keys()
     has_data: dict[Node, bool] = {}
     has_known: dict[Node, bool] = {}
-    for node in walk(roots, lambda node: not isinstance(node, Apply | Cast)):
+    for node in pointwise_parts(roots):
         parts = node.children if isinstance(node, Apply | Cast) else ()
         has_data[node] = any(map(has_data.__getitem__, parts)) or not (
             parts or node.uniform or isinstance(node, Index)
@@ -128,6 +129,11 @@ def _is_product(total: Reduce) -> bool:
     return isinstance(term, Apply) and all(operand.axes < term.axes for operand in term.args)
 
 
-def adjoint_at(adjoint: Adjoint, places: Mapping[str, Node], may_overrun: Iterable[str] = ()) -> Adjoint:
-    new = moved(adjoint.nodes, places, may_overrun)
+def adjoint_at(
+    adjoint: Adjoint,
+    places: Mapping[str, Node],
+    may_overrun: Iterable[str] = (),
+    known: Callable[[Node], Node | None] = lambda _: None,
+) -> Adjoint:
+    new = moved(adjoint.nodes, places, may_overrun, known)
     return replace(adjoint, implied=adjoint.implied & {*adjoint.tests}).mapped(new.__getitem__)

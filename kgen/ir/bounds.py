@@ -7,12 +7,25 @@ The language's integers wrap, so each step is taken only where ranges show that 
 could make a sum wrap is clamped, and where the clamp bites there is no bound.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 from kgen.dtypes import BOOL, INT32, INT64, UINT64
-from kgen.ir.nodes import FALSE, TRUE, Apply, Cast, Const, Node, apply, cast, conjuncts, constant, is_call
+from kgen.ir.nodes import (
+    FALSE,
+    TRUE,
+    Apply,
+    Cast,
+    Const,
+    Node,
+    Size,
+    apply,
+    cast,
+    conjuncts,
+    constant,
+    is_call,
+)
 from kgen.ir.ranges import Range, within
 
 RangeOf = Callable[[Node], Range]
@@ -87,6 +100,14 @@ def solve(
 def all_of(tests: Iterable[Node]) -> Node:
     start: Node = TRUE
     return reduce(lambda a, b: apply("logical_and", BOOL, a, b), dict.fromkeys(tests), start)
+
+
+def is_inside(along: Sequence[str], indices: Sequence[Node]) -> Node:
+    return all_of(
+        apply(name, BOOL, index, end)
+        for axis, index in zip(along, indices, strict=True)
+        for name, end in (("greater_equal", constant(0)), ("less", Size(INT64, axis)))
+    )
 
 
 class _Unsolved(Exception):

@@ -393,6 +393,11 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) 
     return list(done)
 
 
+def pointwise_parts(roots: Iterable[Node]) -> list[Node]:
+    """The roots, and all that they are made from by functions and casts alone."""
+    return walk(roots, lambda node: not isinstance(node, Apply | Cast))
+
+
 def rewrite(
     roots: Iterable[Node],
     change: Callable[[Node, Node], Node],

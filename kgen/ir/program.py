@@ -63,22 +63,26 @@ class Program:
         products = (n for n in (*added, *summed) if is_call(n, "multiply") and n.dtype.is_float)
         return frozenset(n for n in products if not n.uniform and self.uses[n] == 1) - self.rounded
 
+    @cached_property
+    def unfused(self) -> list[Node]:
+        """The other products, which are rounded."""
+        return [node for node in self.nodes if is_call(node, "multiply") and node not in self.fusable]
+
     def rewritten(self, change: Callable[[Node, Node], Node]) -> Self:
         """With each node replaced by `change(node, node with its operands already replaced)`."""
         new = rewrite((output.value for output in self.outputs.values()), change)
         if all(node is old for old, node in new.items()):
             return self
-        products = (node for node in self.nodes if is_call(node, "multiply") and node not in self.fusable)
         return replace(
             self,
             outputs={name: replace(out, value=new[out.value]) for name, out in self.outputs.items()},
             labels={new[node]: label for node, label in reversed([*self.labels.items()]) if node in new},
-            rounded=frozenset(new[node] for node in products),
+            rounded=frozenset(new[node] for node in self.unfused),
         )
 
     def with_copies(self, copies: Mapping[Node, Node], original: "Program") -> Self:
         """With the names and the roundings of another Program's values, for their copies in this one."""
-        products = [n for n in original.nodes if is_call(n, "multiply") and n not in original.fusable]
+        products = original.unfused
         named = (item for item in original.labels.items() if item[1] not in original.outputs)
         labels = {copies[node]: label for node, label in named if node in copies}
         rounded = self.rounded.union(products, (copies.get(node, node) for node in products))

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import islice, product
+from typing import TYPE_CHECKING
 
 from kgen.dtypes import BOOL, DTYPES, FLOAT64, INT64, DType
 from kgen.errors import SpecError
-from kgen.gradients.programs import Geometry, gradient_of
 from kgen.ir.nodes import BATCH, Index, Input, Node, Param, cast, constant
 from kgen.ir.program import Output, Program
 from kgen.ir.stops import plain_forms, without_stops
@@ -17,6 +17,9 @@ from kgen.lang.powers import NEGATIVE_EXPONENT, host_exponents, is_negative
 from kgen.lang.spec import Kept, Origin, Parameter, Spec
 from kgen.lang.syntax import Expression
 from kgen.lang.values import Arithmetic, Value, data, literal, truth, weak
+
+if TYPE_CHECKING:
+    from kgen.gradients.programs import Geometry
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Variant:
     switches: tuple[tuple[str, str | bool], ...]
     omitted: frozenset[str]
     # One for each time that the spec was derived.
-    geometries: tuple[Geometry, ...] = ()
+    geometries: "tuple[Geometry, ...]" = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,12 +187,13 @@ def bind_with_stops(spec: Spec, variant: Variant) -> BoundSpec:
 
 
 def _derived(spec: Spec, origin: Origin, variant: Variant) -> BoundSpec:
+    # Most programs take no gradient, and need not wait for its rules to load.
+    from kgen.gradients.programs import Geometry, gradient_of
+
     *earlier, geometry = variant.geometries or [Geometry()]
     before = replace(variant, omitted=variant.omitted & {*origin.of.inputs}, geometries=tuple(earlier))
     source = bind_with_stops(origin.of, before)
     declared = {name: geometry.broadcasts.axes_of(name, axes) for name, axes in source.declared.items()}
-    forward = geometry.broadcasts.applied(source)
-    program, added = forward, dict[str, Node]()
     if origin.wanted:
         given = {
             name: gradient
@@ -204,7 +208,12 @@ def _derived(spec: Spec, origin: Origin, variant: Variant) -> BoundSpec:
             if name in source.inputs and source.inputs[name].is_float
         }
         program, added = gradient_of(source, geometry, given, wanted)
-        declared |= {gradient: forward.outputs[name].axes for name, gradient in given.items()}
+        declared |= {
+            gradient: geometry.broadcasts.listed(source.outputs[name].axes)
+            for name, gradient in given.items()
+        }
+    else:
+        program, added = geometry.broadcasts.applied(source), {}
     program = replace(program, name=spec.name, spec=spec, variant=variant, declared=declared, added=added)
     program = replace(program, source=bind(origin.of, before))
     return _sharing(program, origin.kept) if origin.kept else program

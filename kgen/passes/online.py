@@ -29,7 +29,20 @@ from kgen.ir.exponentials import (
     selected,
     unscaled,
 )
-from kgen.ir.nodes import Apply, Cast, Node, Reduce, apply, cast, conjuncts, constant, is_call, is_zero, walk
+from kgen.ir.nodes import (
+    Apply,
+    Cast,
+    Node,
+    Reduce,
+    apply,
+    cast,
+    conjuncts,
+    constant,
+    is_call,
+    is_zero,
+    pointwise_parts,
+    walk,
+)
 from kgen.ir.products import is_indicator
 from kgen.ir.program import Program
 from kgen.passes.canonical import in_order
@@ -105,7 +118,7 @@ def defer_normalising(program: Program, costs: Costs) -> Program:
 def _between_products(program: Program) -> Iterator[Node]:
     """The exponentials that are made from one product pointwise, and go into another."""
     for total in (node for node in program.nodes if isinstance(node, Reduce) and is_plain_product(node)):
-        below = walk(total.args, lambda node: not isinstance(node, Apply | Cast))
+        below = pointwise_parts(total.args)
         for node in (own for own in below if is_call(own, "exp", "exp2") and own.axes & {*total.over}):
             if total.axes - node.axes and any(is_plain_product(own) for own in _reductions_in([node])):
                 yield node
@@ -240,7 +253,7 @@ def _waits(root: Node, over: tuple[str, ...]) -> bool:
 
 def _reductions_in(roots: Iterable[Node]) -> list[Reduce]:
     """Those that the roots are made from pointwise."""
-    below = walk(roots, lambda node: not isinstance(node, Apply | Cast))
+    below = pointwise_parts(roots)
     return [node for node in below if isinstance(node, Reduce)]
 
 

@@ -7,8 +7,8 @@ logsumexp(z, over=v) - where(0 <= label < size(v), max(where(v == label, z, -inf
 import math
 
 from kgen.dtypes import BOOL, INT64
-from kgen.ir.bounds import all_of
-from kgen.ir.nodes import At, Index, Node, Reduce, RowOp, Size, apply, constant, walk
+from kgen.ir.bounds import is_inside
+from kgen.ir.nodes import At, Index, Node, Reduce, RowOp, apply, constant, walk
 from kgen.ir.products import has_matrix_product
 from kgen.ir.program import Program
 from kgen.passes.costs import Costs
@@ -40,10 +40,6 @@ def pick_while_reducing(program: Program, costs: Costs) -> Program:
         picked = Reduce(node.dtype, "max", (only,), node.along)
         if node.outside is None:
             return picked
-        inside = (
-            apply("greater_equal", BOOL, index, constant(0)),
-            apply("less", BOOL, index, Size(INT64, axis)),
-        )
-        return apply("where", node.dtype, all_of(inside), picked, node.outside)
+        return apply("where", node.dtype, is_inside(node.along, node.indices), picked, node.outside)
 
     return program.rewritten(change) if any(isinstance(node, At) for node in program.nodes) else program

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TypeGuard
 
 from kgen.ir.bounds import all_of
-from kgen.ir.nodes import Apply, Cast, Node, Reduce, is_call, walk
+from kgen.ir.nodes import Node, Reduce, is_call, pointwise_parts
 from kgen.ir.products import axes_of
 from kgen.ir.program import Program
 from kgen.passes.costs import Costs
@@ -27,7 +27,7 @@ def sum_rows_in_sweeps(program: Program, costs: Costs) -> Program:
             return node
         assert _is_sum(old) and _is_sum(node)
         whole, spanning = _absorbed(old), costs.shapes.spanning
-        below = walk(whole.args, lambda own: not isinstance(own, Apply | Cast))
+        below = pointwise_parts(whole.args)
         for sweep in sweeps:
             columns, over = sweep.roles.columns, spanning(whole.over)
             is_of_pairs = over | spanning(whole.axes) == columns | sweep.roles.kept

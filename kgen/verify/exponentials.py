@@ -21,6 +21,7 @@ from kgen.ir.nodes import (
     apply,
     is_call,
     is_zero,
+    pointwise_parts,
     rewrite,
     walk,
 )
@@ -157,9 +158,7 @@ class Exponentials:
             return None
         exponent, rate, _ = self._peeled(node.children[0])
         sides, sums = _difference(exponent), {*self._reductions("sum", "mean")}
-        is_fed = sides and not sums.isdisjoint(
-            walk(sides[:1], lambda part: not isinstance(part, Apply | Cast))
-        )
+        is_fed = sides and not sums.isdisjoint(pointwise_parts(sides[:1]))
         if not (is_fed and any(node.axes & {*total.over} and total.axes - node.axes for total in sums)):
             return None
         return sides[0], sides[1], rate * (math.log(2) if is_call(node, "exp2") else 1)

@@ -51,6 +51,39 @@ def test_ctrl_c_ends_it_and_its_workers_promptly(tmp_path, words, send):
     assert process.returncode in (-signal.SIGINT, 128 + signal.SIGINT) and errors == ""
 
 
+INTERRUPTED = """
+import gc, signal, time
+from kgen.cli.endings import tidy_endings
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def interrupt(*_):
+    signal.raise_signal(signal.SIGINT)
+with tidy_endings():
+    try:
+        {}
+    finally:
+        print("tidied")
+"""
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["gc.callbacks.append(interrupt)", "gc.collect()", "gc.callbacks.clear()", "time.sleep(60)"],
+        ["type('Doomed', (), {'__del__': interrupt})()", "time.sleep(60)"],
+        ["type('Doomed', (), {'__del__': interrupt})()"],
+        ["try: interrupt()", "except BaseException as error: raise ImportError from error"],
+        ["try: interrupt()", "except BaseException: pass"],
+    ],
+    ids=["in a collection", "in a finaliser", "in the last finaliser", "made another error", "swallowed"],
+)
+def test_ctrl_c_ends_it_quietly_wherever_it_lands(lines):
+    program = INTERRUPTED.format("\n        ".join(lines))
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=False
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (-signal.SIGINT, "tidied\n", "")
+
+
 LIMIT = """
 import resource
 def limit(spare):

@@ -15,14 +15,19 @@ from kgen.errors import Error
 
 # How long a command has to remove its temporary files and its progress bar.
 _GRACE_SECONDS = 1
+_RETRY_SECONDS = 0.02
 
 
 class _Interrupted(BaseException):
     """Click would turn a KeyboardInterrupt into the status 1, which means a mismatch."""
 
 
-def _interrupt(*_: object) -> None:
-    raise _Interrupted
+def _interrupt_again(unraisable: "sys.UnraisableHookArgs") -> None:
+    """A signal may land in a finaliser or a callback of the collector, whose errors Python only prints."""
+    if unraisable.exc_type is _Interrupted:
+        signal.setitimer(signal.ITIMER_REAL, _RETRY_SECONDS)
+    else:
+        sys.__unraisablehook__(unraisable)
 
 
 def _watch(signals: int) -> None:
@@ -43,15 +48,27 @@ def _interruptible() -> Iterator[None]:
     os.set_blocking(wakeup, False)
     signal.set_wakeup_fd(wakeup)
     threading.Thread(target=_watch, args=[signals], daemon=True).start()
-    signal.signal(signal.SIGINT, _interrupt)
+    pressed = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal pressed
+        pressed = True
+        signal.signal(signal.SIGALRM, interrupt)
+        raise _Interrupted
+
+    sys.unraisablehook = _interrupt_again
+    signal.signal(signal.SIGINT, interrupt)
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         yield
-    except _Interrupted:
-        sys.stdout.flush()
-        # Only an end by the signal itself stops a shell's loop too.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGINT)
+    finally:
+        # A library may have swallowed the exception, or turned it into one of its own.
+        if pressed:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            sys.stdout.flush()
+            # Only an end by the signal itself stops a shell's loop too.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
 
 
 @contextmanager

@@ -346,3 +346,14 @@ def test_a_reducers_bins_keep_to_themselves_and_take_no_memory_for_pairs(run):
     assert_equal(run(backward, x, at, grad_y=np.ones(6, "f4")), [-0.5, nan, 1.5, 0, nan, 1])
     large = array("float32", 2**20), array("int32", 2**20)
     assert sum(plan(backward, *large, grad_y=large[0]).scratch.values()) < 200 * 2**20
+
+
+def test_a_reducer_scattered_along_several_axes_needs_memory_for_its_entries_alone(run):
+    inputs = {"x": "float32[h, w]", "at": "int32[h, w]", "sizes": {"b": "size(h)"}}
+    op = formula(
+        "moments(x, over=(h, w), into=b, at=at)", "float32[b]", reducers={"moments": MOMENTS}, **inputs
+    )
+    x, at = np.array([[1, nan], [3, nan], [5, 7]], "f4"), np.array([[1, 2], [1, -1], [2, 0]], "i4")
+    assert_equal(run(op.backward(), x, at, grad_y=np.ones(3, "f4")), [[-0.5, nan], [1.5, 0], [nan, 1]])
+    large = array("float32", 2**10, 2**10), array("int32", 2**10, 2**10)
+    assert sum(plan(op.backward(), *large, grad_y=array("float32", 2**10)).scratch.values()) < 200 * 2**20

@@ -3,14 +3,14 @@
 The entries are sorted by bin. Each bin's result is then the last of a scan that starts afresh at the bin.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from kgen.dtypes import BOOL, INT64
 from kgen.gradients.adjoints import Adjoint
 from kgen.gradients.moves import named_axis
 from kgen.gradients.scans import PullBack, Recurrence
-from kgen.gradients.tape import Share, adjoint_at, moved
+from kgen.gradients.tape import Axes, Share, adjoint_at, flat_index, moved
 from kgen.ir.algebra import ONE, ZERO, minus, plus, times
 from kgen.ir.bounds import all_of, is_inside
 from kgen.ir.nodes import (
@@ -28,44 +28,59 @@ from kgen.ir.nodes import (
     conjuncts,
     constant,
 )
-from kgen.ir.products import axes_of
+from kgen.ir.products import axes_of, count_of
 
 
 def bins_of(node: Reduce) -> dict[str, Node]:
-    """The index that its mask gives each entry along each axis of its bins, if it scatters along one axis."""
+    """The index that its mask gives each entry along each axis of its bins, if it scatters."""
     found: dict[str, Node] = {}
-    for test in conjuncts(node.where) if node.where and len(node.over) == 1 else ():
+    for test in conjuncts(node.where) if node.where else ():
         named = named_axis(test, node.axes - axes_of(found.values()) - found.keys())
-        if named and node.over[0] in named[1].axes and named[1].axes.isdisjoint(found):
+        if named and not named[1].axes.isdisjoint(node.over) and named[1].axes.isdisjoint(found):
             found[named[0]] = named[1]
     return found
 
 
-def through_bins(node: Reduce, adjoint: Adjoint, pull_back: PullBack) -> Iterator[Share]:
+def _in_a_line(over: Sequence[str], axes: Axes) -> tuple[str, dict[str, Node]]:
+    """One axis for all the entries, and where each lies along the axes that it stands for."""
+    if len(over) == 1:
+        return over[0], {}
+    line = axes.new(over[0], "flat", count_of(over))
+    places: dict[str, Node] = {}
+    rest: Node = Index(INT64, line)
+    for axis in over[:0:-1]:
+        places[axis] = apply("remainder", INT64, rest, Size(INT64, axis))
+        rest = apply("floor_divide", INT64, rest, Size(INT64, axis))
+    return line, {over[0]: rest, **dict(reversed(places.items()))}
+
+
+def through_bins(node: Reduce, adjoint: Adjoint, pull_back: PullBack, axes: Axes) -> Iterator[Share]:
     assert node.where
-    (axis,), bins = node.over, bins_of(node)
+    (axis, places), bins = _in_a_line(node.over, axes), bins_of(node)
     there = moved([node.where, *node.args], bins, bins)
     key: Node = ZERO
     for own, index in bins.items():
         key = plus(times(key, Size(INT64, own)), index)
     counts = all_of([there[node.where], is_inside([*bins], [*bins.values()])])
     key = apply("where", INT64, counts, key, constant(-1))
-    order = Ordering(INT64, "argsort", (key,), node.over, ranks=node.over)
-    rank = replace(order, args=(order,))
+    own_bins, over = adjoint_at(adjoint, bins, bins), (axis,)
+    lined = moved([key, own_bins.value(), *(there[arg] for arg in node.args)], places)
+    order = Ordering(INT64, "argsort", (lined[key],), over, ranks=over)
 
     def at(value: Node, index: Node, outside: Node | None = None) -> Node:
-        return At(value.dtype, value, node.over, (index,), outside) if axis in value.axes else value
+        return At(value.dtype, value, over, (index,), outside) if axis in value.axes else value
 
-    keys, here = at(key, order), Index(INT64, axis)
+    rank: Node = replace(order, args=(order,))
+    rank = at(rank, flat_index(node.over)) if places else rank
+    keys, here = at(lined[key], order), Index(INT64, axis)
     is_first, is_last = (
         apply("not_equal", BOOL, keys, at(keys, beside, constant(-2)))
         for beside in (minus(here, ONE), plus(here, ONE))
     )
-    own_bins = adjoint_at(adjoint, bins, bins)
-    seed = Adjoint.of(at(own_bins.value(), order)).where(is_last).value()
-    args = [at(there[arg], order) for arg in node.args]
+    seed = Adjoint.of(at(lined[own_bins.value()], order)).where(is_last).value()
+    args = [at(lined[there[arg]], order) for arg in node.args]
     recurrence = Recurrence(
-        Scan(node.dtype, node.how, tuple(args), node.over),
+        Scan(node.dtype, node.how, tuple(args), over),
         pull_back,
         lambda scan: _in_segments(scan, is_last if scan.reverse else is_first),
     )

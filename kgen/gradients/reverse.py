@@ -74,8 +74,10 @@ class Reverse:
                 yield from through_ordering(node, adjoint, self.axes)
             case Scan():
                 yield from through_scan(node, adjoint, self._of_rule)
+            case Reduce() if isinstance(node.how, Reducer) and bins_of(node):
+                yield from through_bins(node, adjoint, self._of_rule, self.axes)
             case Reduce() if isinstance(node.how, Reducer):
-                yield from (through_bins if bins_of(node) else through_reducer)(node, adjoint, self._of_rule)
+                yield from through_reducer(node, adjoint, self._of_rule)
             case Reduce():
                 for user, own in normalisers(node, adjoint, self._uses) if node.how == "sum" else ():
                     self._shortcuts[user] = own, node.axes

@@ -1,5 +1,6 @@
 """The gradients of the built-in reductions and orderings."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
@@ -8,9 +9,22 @@ from kgen.dtypes import BFLOAT16, BOOL, INT64, DType
 from kgen.gradients.adjoints import Adjoint, opposite
 from kgen.gradients.pointwise import formula
 from kgen.gradients.tape import Axes, Share, adjoint_at, flat_index, moved
-from kgen.ir.algebra import ONE, ZERO
+from kgen.ir.algebra import ONE, ZERO, minus, plus
 from kgen.ir.bounds import all_of
-from kgen.ir.nodes import TRUE, Index, Node, Ordering, Reduce, RowOp, Scan, apply, cast, constant
+from kgen.ir.nodes import (
+    TRUE,
+    Const,
+    Index,
+    Node,
+    Ordering,
+    Reduce,
+    RowOp,
+    Scan,
+    apply,
+    cast,
+    constant,
+    is_call,
+)
 from kgen.ir.products import count_of, has_matrix_product, terms_of
 from kgen.ir.widths import WidthsInAnyCall
 
@@ -38,9 +52,7 @@ def through_reduction(node: Reduce, adjoint: Adjoint) -> Iterator[Share]:
                 adjoint = adjoint.divided(formula("2 * f", dtype, f=node))
             adjoint = adjoint.times(apply("subtract", dtype, x, mean))
         case "min" | "max":
-            is_tied = formula("x == f or isnan(x)", dtype, x=x, f=node)
-            ties = _count(replace(node, where=all_of([node.where or TRUE, is_tied])))
-            adjoint = adjoint.where(is_tied, soft=True).divided(cast(ties, dtype))
+            adjoint = adjoint.where(_is_tied(x, node), soft=True).divided(cast(_ties(node), dtype))
         case "logsumexp":
             adjoint = adjoint.times(formula("exp(x - f)", dtype, x=x, f=node))
         case "prod":
@@ -50,6 +62,24 @@ def through_reduction(node: Reduce, adjoint: Adjoint) -> Iterator[Share]:
 
 def _count(node: RowOp) -> Node:
     return Reduce(INT64, "sum", (ONE,), node.over, node.where) if node.where else count_of(node.over)
+
+
+def _is_tied(x: Node, extreme: Reduce) -> Node:
+    return formula("x == f or isnan(x)", extreme.dtype, x=x, f=extreme)
+
+
+def _ties(extreme: Reduce) -> Node:
+    """The fills of a mask tie all together or not at all, so they are counted with no loop over them."""
+    x = extreme.args[0]
+
+    def count(*tests: Node) -> Node:
+        return _count(replace(extreme, where=all_of([extreme.where or TRUE, *tests])))
+
+    if not (is_call(x, "where") and isinstance(fill := x.children[2], Const) and math.isinf(fill.value)):
+        return count(_is_tied(x, extreme))
+    keep, value, _ = x.children
+    fills = apply("where", INT64, _is_tied(fill, extreme), minus(_count(extreme), count(keep)), ZERO)
+    return plus(count(keep, _is_tied(value, extreme)), fills)
 
 
 def _is_empty(node: RowOp) -> Node:

@@ -25,7 +25,11 @@ def normalise_contractions(program: Program, costs: Costs) -> Program:
     def change(old: Node, node: Node) -> Node:
         terms = terms_of(old) if isinstance(old, Reduce) and old.how == "sum" else []
         absorbed = {inner for term in terms for inner in term.absorbed}
-        if absorbed and (absorbed & needed_beside(old) or any(map(_weighs_a_product, absorbed))):
+        if absorbed and (
+            absorbed & needed_beside(old)
+            or any(map(_weighs_a_product, absorbed))
+            or any(map(_is_spread_by_its_mask, terms))
+        ):
             terms = terms_of(old, absorbs=False)
         if terms and all(costs.size(term.over) for term in terms):
             node = _total(program, costs, [_mapped(term, latest) for term in terms], old.dtype)
@@ -46,6 +50,11 @@ def _weighs_a_product(total: Node) -> bool:
     assert isinstance(total, Reduce)
     rows = (node for node in walk(total.args) if isinstance(node, Reduce) and node.over == total.over)
     return has_matrix_product(walk(rows))
+
+
+def _is_spread_by_its_mask(term: Term) -> bool:
+    """Whether a mask has an axis that no factor has. An absorbed sum would be repeated along that."""
+    return any(mask.axes & {*term.over} and mask.axes - axes_of(term.factors) for mask in term.masks)
 
 
 def _mapped(term: Term, new: Callable[[Node], Node]) -> Term:

@@ -173,6 +173,8 @@ class Placement:
         if any(use.crossing for use in uses):
             crosses = (kept, over) == (form.row, form.parallel) and all(use.crossing for use in uses)
             crosses = crosses and not (is_tiled(costs, node) or is_plain_product(node))
+            # It would visit every row, where its bounds leave a few.
+            crosses = crosses and not sparsity(costs, node).is_data
             self._crossed |= crosses
             if crosses and node.how in _RESCALED:
                 self._work += costs.computing(_RESCALING * costs.size(kept | over))
@@ -192,8 +194,8 @@ class Placement:
             use.sparse.share * _REGISTER_TILE < 1 and use.sparse.axis in kept for use in uses
         ):
             return True
-        # One thread would hold up the rest with a long ragged row.
-        is_uneven = sparsity(costs, node).is_data and not costs.target.is_cpu
+        # One thread would hold up the rest with a long ragged row. The CPU's scatters have no vector lanes.
+        is_uneven = sparsity(costs, node).is_data and (not costs.target.is_cpu or form.lead)
         if is_uneven and node not in self.own and self.fits_in_memory(node):
             return False
         if in_own_loops and is_tiled(costs, node):

@@ -5,11 +5,12 @@ sum(x * gain.at(b=index - 1, outside=0), over=n, where=keep, into=b, at=index - 
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from kgen.dtypes import BOOL, INT64
 from kgen.ir.bounds import all_of
+from kgen.ir.exponentials import is_positive_constant, masks_through_exponentials
 from kgen.ir.nodes import (
     FALSE,
     TRUE,
@@ -18,6 +19,7 @@ from kgen.ir.nodes import (
     Cast,
     Const,
     Index,
+    Input,
     Node,
     Reduce,
     RowOp,
@@ -70,18 +72,41 @@ def as_scatter(program: Program, costs: Costs, written: Reduce) -> Scatter | Non
             indices.update([max(solutions, key=lambda solution: costs.size(solution[:1]))])
         # An equality of floats holds only if the index is whole.
         rest += [mask] * (not solutions or mask.children[0].dtype.is_float)
-    # Such a row is worked out for every entry and bin, so a scatter would save nothing.
-    rows = (n for n in walk([*node.args, *rest], lambda n: isinstance(n, At)) if isinstance(n, RowOp))
-    if not indices or any(row.axes & {*indices} and row.axes & {*node.over} for row in rows):
+    pairs = _rows_of_pairs(program, written, [*node.args, *rest], indices) if indices else None
+    if pairs is None:
         return None
     bins = tuple(axis for axis in program.axes if axis in indices)
-    args, rest = (_in_own_bin(values, indices) for values in (node.args, rest))
+    args, rest = (_in_own_bin(values, indices, pairs) for values in (node.args, rest))
     where = all_of(in_order(program, rest)) if rest else None
     at = tuple(indices[axis] for axis in bins)
     scatter = Scatter(node.dtype, node.how, tuple(args), node.over, where, node.empty, node.ddof, bins, at)
     scatter = _with_rows_reduced(costs, scatter)
     is_product = terms_of(written) and _product_cycles(scatter, costs) < cheapest_method(scatter, costs)[0]
     return None if is_product else scatter
+
+
+def _rows_of_pairs(
+    program: Program, user: Reduce, values: Sequence[Node], indices: Mapping[str, Node]
+) -> set[RowOp] | None:
+    """The rows in these values that vary along both the entries and the bins.
+
+    None if one is needed for every entry and bin, since a scatter would then save nothing. Any other use
+    counts as that, because a copy might round otherwise.
+    """
+    rows = (node for node in walk(values, lambda node: isinstance(node, At)) if isinstance(node, RowOp))
+    pairs = {row for row in rows if row.axes & {*indices} and row.axes & {*user.over}}
+    if not pairs:
+        return pairs
+    named = {*indices, *axes_of(indices.values())}
+    if not all(isinstance(row, Reduce) and named.isdisjoint(row.over) for row in pairs):
+        return None
+
+    def is_read(node: Node) -> bool:
+        return not (isinstance(node, Apply | Cast) or node in pairs)
+
+    read = [*indices.values(), *filter(is_read, walk(values, is_read))]
+    others = walk([*(output.value for output in program.outputs.values()), *read], lambda node: node is user)
+    return pairs if user in others and pairs.isdisjoint(others) else None
 
 
 def _with_rows_reduced(costs: Costs, scatter: Scatter) -> Scatter:
@@ -108,6 +133,8 @@ def _with_whole_mask(costs: Costs, node: Reduce) -> Reduce:
     masks: list[Node] = []
     if node.how == "sum":
         value = _unmasked(value, masks)
+        hidden = masks_through_exponentials(value, lambda own: is_positive_constant(own, costs.scalars))
+        masks += [test for test in hidden if any(isinstance(part, Input) for part in walk([test]))]
     elif node.how == "any":
         value, masks = TRUE, [value]
     while node.how in ("min", "max") and is_call(value, "where"):
@@ -204,11 +231,11 @@ def _plus(a: Node, name: str, b: Node) -> Node:
     return a if isinstance(b, Const) and not b.value else apply(name, INT64, a, b)
 
 
-def _in_own_bin(values: Sequence[Node], indices: Mapping[str, Node]) -> list[Node]:
-    """Values that vary along the bins, at each entry's own bin."""
+def _in_own_bin(values: Sequence[Node], indices: Mapping[str, Node], rows: Collection[Node]) -> list[Node]:
+    """Values that vary along the bins, at each entry's own bin. `rows` are worked out there."""
 
     def is_read(node: Node) -> bool:
-        return node.axes.isdisjoint(indices) or not isinstance(node, Apply | Cast)
+        return node.axes.isdisjoint(indices) or not (isinstance(node, Apply | Cast) or node in rows)
 
     def change(_: Node, node: Node) -> Node:
         along = tuple(axis for axis in indices if axis in node.axes)

@@ -17,6 +17,7 @@ from kgen.passes.multiply_adds import fuse_multiply_adds
 from kgen.passes.online import defer_normalising
 from kgen.passes.owners import bound_by_owners
 from kgen.passes.picks import pick_while_reducing
+from kgen.passes.ragged_masks import expose_ragged_masks
 from kgen.passes.scatter_methods import choose_scatter_methods
 from kgen.passes.scatters import find_scatters
 from kgen.passes.shared_factors import share_masked_factors
@@ -43,6 +44,7 @@ PASSES: tuple[Pass, ...] = (
     sum_rows_in_sweeps,
     split_large_boxes,
     unroll_short_axes,
+    expose_ragged_masks,
     bound_by_owners,
     bound_axes,
     canonical,

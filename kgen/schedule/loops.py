@@ -120,7 +120,10 @@ def plan_loops(job: Job) -> Step:
     }
     # Lanes share their bounds.
     uneven = {loop for span in spans.values() if span.is_sparse for loop in span.axes}
-    candidates = [loop for loop in (*parallel, *([] if nest.scans else row)) if loop not in uneven]
+    # Only the row's last loop can follow bounds.
+    bounded = [span.loop for span in spans.values() if span.is_sparse][:1]
+    row = sorted(row, key=lambda loop: loop in bounded)
+    candidates = [loop for loop in (*parallel, *([] if nest.scans else bounded or row)) if loop not in uneven]
     # A ragged row is short and may be gathered, so its columns suit lanes better.
     columns = [loop for loop in candidates if uneven and loop in parallel and _is_contiguous(job, loop)]
     lane = min((columns or candidates)[::-1], key=lambda loop: _cost(job, loop), default=None)
@@ -174,6 +177,20 @@ def plan_loops(job: Job) -> Step:
     return job.launches(
         tiling, blocks=1, threads=threads, reason=reason, unrolled=[*short, *unrolled], serial=own
     ), {}
+
+
+def takes_few_pairs(job: Job) -> bool:
+    """Whether its rows are ragged, and need an inner sum for only their own few pairs of row and entry."""
+    nest = job.nest
+    spans = [span_of(folds, job.ranges, job.target.unrolled_points) for folds in nest.stages]
+    inner = [fold for fold in job.folds if nest.is_inner(fold)]
+    return bool(spans and inner) and all(
+        span
+        and span.is_data
+        and span.usual * _FEWEST_LANES < span.extent
+        and all(span.loop in fold.axes and fold.axes & span.axes for fold in inner)
+        for span in spans
+    )
 
 
 def _is_contiguous(job: Job, loop: str) -> bool:

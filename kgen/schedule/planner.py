@@ -17,7 +17,7 @@ from kgen.lower.stages import split_first_stage
 from kgen.passes.placement import TILE_ROW
 from kgen.schedule.crossings import plan_crossing
 from kgen.schedule.long_sorts import plan_order
-from kgen.schedule.loops import plan_loops
+from kgen.schedule.loops import plan_loops, takes_few_pairs
 from kgen.schedule.maps import plan_map, plan_plain
 from kgen.schedule.pairs import best_register_tile, plan_pairs, split_unfused_pairs, with_fewer_bit_counts
 from kgen.schedule.products import (
@@ -111,6 +111,8 @@ def _steps(job: Job, tag: str) -> Iterator[Step]:
         yield launches, _scratch_stored(first, job.misalignment)
         if rest:
             yield from _steps(job.with_nest(rest), f"{tag}+")
+    elif job.target.is_cpu and takes_few_pairs(job):
+        yield with_stored(plan_loops(job))
     elif job.target.tuned and (parts := split_unfused_product(job, tag) or split_unfused_pairs(job, tag)):
         for part, suffix in zip(parts, "ab", strict=True):
             yield from _steps(job.with_nest(part), tag + suffix)

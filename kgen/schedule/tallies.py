@@ -7,7 +7,7 @@ from kgen.ir.cells import CELL_BYTES, Cell
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Buffer, Cells, Deposit, Read, Total, where_of
 from kgen.lower.tallies import CELL_BUFFER
-from kgen.tile.job import Job, Step, ceil_div, in_position_order, power_above, power_below
+from kgen.tile.job import Job, Step, ceil_div, in_position_order, power_above, power_below, with_bounded_loops
 from kgen.tile.kernel import Moves, Needs, Tiling
 from kgen.tile.packing import Packing, best_packing, fastest, unrolled_inner_loops
 from kgen.tile.walks import WARP, Int, Walk
@@ -96,7 +96,7 @@ class TallyLoops(Tiling):
 
 def plan_cells(job: Job) -> Step:
     """For either nest of a scatter."""
-    job = in_position_order(job)
+    job = with_bounded_loops(in_position_order(job))
     cells = _cells(job)
     job = replace(job, counts=(job.nest.points(job.nest.parallel), cells.count))
     planes = _planes(job)

@@ -253,6 +253,22 @@ def test_what_is_made_of_masked_weights_may_be_left_out(weights, is_masked):
     assert answers(expression, [1, 1], [2, np.nan], [1, 1]) == ["nan"]
 
 
+def test_a_factor_may_move_out_of_a_sum_whose_masked_terms_are_left_out():
+    inputs = {
+        "x": "float32[j]",
+        "keep": "bool[i, j]",
+        "m": "float32[i]",
+        "q": "float32[i, d]",
+        "t": "float32[d]",
+    }
+    op = formula("sum(exp(where(keep, x, -inf) - m) * t * q, over=i)", "float32[j, d]", **inputs)
+    tiniest, keep, q = 2.0**-149, np.array([[True], [False]]), np.float32([[2.0**-149], [1]])
+    judge = judge_of(op, np.float32([-0.5]), keep, np.float32([0, -np.inf]), q, np.float32([2]))
+    assert not judge.fault_in([np.float32([[2 * tiniest]])]) and judge.fault_in(
+        [np.float32([[64 * tiniest]])]
+    )
+
+
 def test_a_subnormal_weight_is_decided():
     op = formula("sum(softmax(x, over=j) * v, over=j)", "float64[]", x="float64[j]", v="float64[j]")
     judge = judge_of(op, np.float64([0, -720]), np.float64([0, 1]))

@@ -237,10 +237,11 @@ class _Bounder:
             slack = self.grid.rows_of(node, subnormal_slack(value.children, sizes))
             x = select(slack > 0, intervals.widened(x, slack, slack), x)
         total = row_bounds.total(x, mask, dtype)
-        if terms and not (is_as_written(node, terms) and value in self.arguments.program.fusable):
+        is_regrouped = terms and not is_as_written(node, terms)
+        if is_regrouped or (terms and value not in self.arguments.program.fusable):
             total = intervals.union(total, regrouped_total(self.grid, node, terms, self._known))
-        # A mask in an absorbed sum hides the factors of this one too.
-        if any(term.absorbed and self._masked(term) != term for term in terms):
+        # What a mask hides may be left out of any grouping, also of one with an absorbed sum.
+        if is_regrouped and any(self._masked(term) != term for term in terms):
             masked = [*map(self._masked, terms)]
             total = intervals.union(total, regrouped_total(self.grid, node, masked, self._known))
         return total

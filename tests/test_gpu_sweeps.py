@@ -111,12 +111,14 @@ def test_masked_nans_rows_with_no_key_and_huge_scores(engine):
         ("warps", "float16", 40, 24, 1),
     ],
 )
-def test_gradients_are_right(engine, dtype, d, e, group):
+@pytest.mark.parametrize("stored", [0, 2**30], ids=["swept", "by cost"])
+def test_gradients_are_right(engine, dtype, d, e, group, stored):
     inputs = drawn(dtype, 328, 776, d, e, group)
     given = drawn(dtype, 328, d=e, group=group)["query"][..., ::-1, :]
     leaves = [wide(values).requires_grad_() for values in inputs.values()]
     exact = torch.autograd.grad(written_out(*leaves, keep=band(448)), leaves, wide(given))
-    trial = Trial(inputs | {"grad_y": given}, {"causal": True, "offset": 448}, toy={"engines": (engine,)})
+    toy = {"engines": (engine,), "stored_scores_bytes": stored}
+    trial = Trial(inputs | {"grad_y": given}, {"causal": True, "offset": 448}, toy=toy)
     results = find_device("gpu").run(attention.backward(tuple(inputs)).spec, trial)
     for result, own in zip(results, exact, strict=True):
         assert relative_error(wide(result), own) <= 2 * ALLOWED[dtype]

@@ -362,6 +362,17 @@ def test_drawn_tiles_give_the_same_bits_every_time():
     assert all(cupy.array_equal(op(a, a), first) for _ in range(100))
 
 
+def test_a_factor_that_passes_through_registers_is_erased(device):
+    op = formula(
+        "sum(float16(a * 2) * b, over=k, where=k <= m)", "float32[m, n]", a="float16[m, k]", b="float16[n, k]"
+    )
+    a, b = spoilt(whole_numbers("float16", M, K), (3, 9), (70, 71)), whole_numbers("float16", N, K)
+    ours, tiling = run(device, op, "warpgroups", {"a": a, "b": b}, stored_parts_reuse=10**6)
+    assert tiling.arrives_by_threads
+    keep = np.arange(K) <= np.arange(M)[:, None, None]
+    np.testing.assert_array_equal(ours, masked_sum(2 * a[:, None], b, keep, -1))
+
+
 @settings(max_examples=settings().max_examples // 8)
 @given(masked_product_specs(), st.integers(0, 1000))
 def test_random_masks(keys, seed):

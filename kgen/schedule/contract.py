@@ -15,10 +15,10 @@ from kgen.tile.job import Job, Step, ceil_div
 from kgen.tile.kernel import COUNTERS, Moves, Needs, Tiling
 from kgen.tile.masks import Masking, plan_masking
 from kgen.tile.methods import Method, Multiplication, Total
-from kgen.tile.operands import PIECE, Operand, TensorMap, arrivals
+from kgen.tile.operands import PIECE, Operand, TensorMap
 from kgen.tile.results import Epilogue, plan_epilogue
 from kgen.tile.shared import Member, total_bytes
-from kgen.tile.walks import Int, Walk
+from kgen.tile.walks import WARP, Int, Walk
 
 Redone = Literal["all", "partial"]
 
@@ -95,7 +95,16 @@ class Contract(Tiling):
 
     @property
     def arrivals(self) -> int:
-        return arrivals(self.operands, self.loaders)
+        """A stage is full once the copy engine's thread, each copying thread and each storing warp arrive."""
+        storing = self.loaders if self.arrives_by_threads else self.loaders // WARP
+        counts = {"tensor_map": 1, "async": self.loaders, "registers": storing}
+        return sum(counts[loading] for loading in {operand.loading for operand in self.operands})
+
+    @property
+    def arrives_by_threads(self) -> bool:
+        """If warps erase what others have stored, compute-sanitizer sees the order only from each thread."""
+        is_stored = any(operand.loading == "registers" for operand in self.operands)
+        return is_stored and bool(self.mask and any(self.mask.erased))
 
     @property
     def mapped_bytes(self) -> int:

@@ -1,13 +1,12 @@
 """An operand that is staged in shared memory, and what the copy engine is told about it."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
 from kgen.dtypes import DType
 from kgen.ir.nodes import Node
 from kgen.lower.nest import Access, Read
-from kgen.tile.walks import WARP, Int, Walk
+from kgen.tile.walks import Int, Walk
 
 # The rows and columns of a product that a warp finishes at a time.
 PIECE = 16, 32
@@ -78,12 +77,6 @@ class Operand:
         """The rows or columns that a box spans."""
         assert self.box
         return self.box[self.along_depth]
-
-
-def arrivals(operands: Iterable[Operand], loaders: int) -> int:
-    """A stage is full once the copy engine's thread, each copying thread and each storing warp arrive."""
-    counts = {"tensor_map": 1, "async": loaders, "registers": loaders // WARP}
-    return sum(counts[loading] for loading in {operand.loading for operand in operands})
 
 
 @dataclass(frozen=True)

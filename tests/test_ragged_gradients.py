@@ -34,6 +34,7 @@ LARGE = {"i": 2**14, "e": 2**18, "d": 32, "o": 32, "v": 5000, "edge": 2**14 + 1}
 SMALL = {"i": 19, "e": 70, "d": 5, "o": 4, "v": 9, "edge": 20}
 FORMULAS = [
     "max(where(keep, s, -inf), over=e)",
+    "min(where(not keep, inf, s), over=e)",
     "sum(keep * s * t, over=e)",
     "mean(table.at(v=ids, outside=0), over=e, where=keep)",
     "max(table.at(v=ids, outside=0), over=e, where=keep, empty=0)",

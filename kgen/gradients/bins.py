@@ -11,7 +11,7 @@ from kgen.gradients.adjoints import Adjoint
 from kgen.gradients.moves import named_axis
 from kgen.gradients.scans import PullBack, Recurrence
 from kgen.gradients.tape import Axes, Share, adjoint_at, flat_index, moved
-from kgen.ir.algebra import ONE, ZERO, minus, plus, times
+from kgen.ir.algebra import ONE, minus, plus, ravelled, unravelled
 from kgen.ir.bounds import all_of, is_inside
 from kgen.ir.nodes import (
     FALSE,
@@ -46,23 +46,15 @@ def _in_a_line(over: Sequence[str], axes: Axes) -> tuple[str, dict[str, Node]]:
     if len(over) == 1:
         return over[0], {}
     line = axes.new(over[0], "flat", count_of(over))
-    places: dict[str, Node] = {}
-    rest: Node = Index(INT64, line)
-    for axis in over[:0:-1]:
-        places[axis] = apply("remainder", INT64, rest, Size(INT64, axis))
-        rest = apply("floor_divide", INT64, rest, Size(INT64, axis))
-    return line, {over[0]: rest, **dict(reversed(places.items()))}
+    return line, unravelled(Index(INT64, line), {axis: Size(INT64, axis) for axis in over})
 
 
 def through_bins(node: Reduce, adjoint: Adjoint, pull_back: PullBack, axes: Axes) -> Iterator[Share]:
     assert node.where
     (axis, places), bins = _in_a_line(node.over, axes), bins_of(node)
     there = moved([node.where, *node.args], bins, bins)
-    key: Node = ZERO
-    for own, index in bins.items():
-        key = plus(times(key, Size(INT64, own)), index)
     counts = all_of([there[node.where], is_inside([*bins], [*bins.values()])])
-    key = apply("where", INT64, counts, key, constant(-1))
+    key = apply("where", INT64, counts, ravelled(bins.items()), constant(-1))
     own_bins, over = adjoint_at(adjoint, bins, bins), (axis,)
     lined = moved([key, own_bins.value(), *(there[arg] for arg in node.args)], places)
     order = Ordering(INT64, "argsort", (lined[key],), over, ranks=over)

@@ -11,6 +11,7 @@ from kgen.gradients.pointwise import formula
 from kgen.gradients.tape import Axes, Share, adjoint_at, flat_index, moved
 from kgen.ir.algebra import ONE, ZERO, minus, plus
 from kgen.ir.bounds import all_of
+from kgen.ir.exponentials import selected
 from kgen.ir.nodes import (
     TRUE,
     Const,
@@ -23,7 +24,6 @@ from kgen.ir.nodes import (
     apply,
     cast,
     constant,
-    is_call,
 )
 from kgen.ir.products import count_of, has_matrix_product, terms_of
 from kgen.ir.widths import WidthsInAnyCall
@@ -75,11 +75,12 @@ def _ties(extreme: Reduce) -> Node:
     def count(*tests: Node) -> Node:
         return _count(replace(extreme, where=all_of([extreme.where or TRUE, *tests])))
 
-    if not (is_call(x, "where") and isinstance(fill := x.children[2], Const) and math.isinf(fill.value)):
+    if not (found := selected(x, lambda fill: isinstance(fill, Const) and math.isinf(fill.value))):
         return count(_is_tied(x, extreme))
-    keep, value, _ = x.children
-    fills = apply("where", INT64, _is_tied(fill, extreme), minus(_count(extreme), count(keep)), ZERO)
-    return plus(count(keep, _is_tied(value, extreme)), fills)
+    keep, value = found
+    fill = x.children[2 if value is x.children[1] else 1]
+    fills = apply("where", INT64, _is_tied(fill, extreme), minus(_count(extreme), count(*keep)), ZERO)
+    return plus(count(*keep, _is_tied(value, extreme)), fills)
 
 
 def _is_empty(node: RowOp) -> Node:

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
 
 from kgen.dtypes import INT64
 from kgen.gradients.adjoints import Adjoint
-from kgen.ir.algebra import ZERO, plus, times
+from kgen.ir.algebra import ZERO, ravelled
 from kgen.ir.functions import Rule
 from kgen.ir.nodes import (
     BATCH,
@@ -58,8 +57,7 @@ class Axes:
 
 
 def flat_index(axes: Sequence[str]) -> Node:
-    start: Node = ZERO
-    return reduce(lambda flat, axis: plus(times(flat, Size(INT64, axis)), Index(INT64, axis)), axes, start)
+    return ravelled((axis, Index(INT64, axis)) for axis in axes)
 
 
 def compares_floats(node: Node) -> bool:

@@ -7,11 +7,11 @@ A multiple stays an expression of params and sizes, and only its value is compar
 length that it would not hold anyway, and a replay is not pinned to one.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from kgen.dtypes import INT64
-from kgen.ir.nodes import Apply, At, Cast, Const, Index, Node, apply, cast, constant, is_call
+from kgen.ir.nodes import Apply, At, Cast, Const, Index, Node, Size, apply, cast, constant, is_call
 from kgen.ir.ranges import Range, within
 from kgen.ir.scalars import Scalars
 from kgen.ir.widths import Widths
@@ -37,6 +37,24 @@ def times(a: Node, b: Node) -> Node:
 
 def over(a: Node, b: Node) -> Node:
     return a if b is ONE or a is ZERO else apply("floor_divide", INT64, a, b)
+
+
+def ravelled(indices: Iterable[tuple[str, Node]]) -> Node:
+    """The flat index, in C order, of an index along each of some axes."""
+    flat: Node = ZERO
+    for axis, index in indices:
+        flat = plus(times(flat, Size(INT64, axis)), index)
+    return flat
+
+
+def unravelled(flat: Node, lengths: Mapping[str, Node]) -> dict[str, Node]:
+    """The index along each of some axes, or loops, of a flat one in C order."""
+    (first, *rest), indices = lengths, dict[str, Node]()
+    for axis in reversed(rest):
+        indices[axis], flat = (
+            apply(name, INT64, flat, lengths[axis]) for name in ("remainder", "floor_divide")
+        )
+    return {first: flat, **dict(reversed(indices.items()))}
 
 
 def _is_negative(node: Node) -> bool:

@@ -11,6 +11,7 @@ from functools import reduce
 from itertools import count, permutations
 
 from kgen.dtypes import INT64
+from kgen.ir.algebra import unravelled
 from kgen.ir.nodes import BATCH, Node, apply, constant, rewrite
 from kgen.ir.shapes import PART
 from kgen.lower.nest import Fold, Nest, Position, Read, Store, position, where_of
@@ -120,12 +121,9 @@ def _another(loop: str, taken: Container[str]) -> str:
 def with_one_loop(nest: Nest, loops: Sequence[str]) -> tuple[Nest, str]:
     """A map with one loop for these, along which its stores are evenly spaced. Its reads unravel that."""
     merged = _another(" ".join(dict.fromkeys(a for loop in loops for a in axes_of(loop))), nest.extents)
-    rest: Node = position(0, [(merged, 1)])
-    indices = {}
-    for loop in loops[:0:-1]:
-        length = constant(int(nest.extents[loop]))
-        indices[loop], rest = (apply(name, INT64, rest, length) for name in ("remainder", "floor_divide"))
-    indices[loops[0]] = rest
+    indices = unravelled(
+        position(0, [(merged, 1)]), {loop: constant(int(nest.extents[loop])) for loop in loops}
+    )
 
     def apart(at: Position) -> tuple[Position, Node]:
         """What stays affine, and the rest."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from kgen.dtypes import FLOAT64, DType
+from kgen.ir.exponentials import is_positive_constant
 from kgen.ir.nodes import Apply, At, Cast, Node, is_call
 from kgen.ir.scalars import Scalars
 from kgen.ir.shapes import Shapes
@@ -36,6 +37,9 @@ class Costs:
 
     def size(self, axes: Iterable[str]) -> int:
         return math.prod(self.shapes.sizes[axis] for axis in axes)
+
+    def is_positive(self, node: Node) -> bool:
+        return is_positive_constant(node, self.scalars)
 
     def moving(self, size: float) -> float:
         """This many bytes, to or from memory."""

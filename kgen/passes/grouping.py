@@ -12,9 +12,10 @@ The sort is stable, so a bin's entries stay in order. That serves any reducer, w
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 
 from kgen.dtypes import BOOL, INT64
+from kgen.ir.algebra import ravelled, unravelled
 from kgen.ir.bounds import all_of
 from kgen.ir.nodes import (
     TRUE,
@@ -122,7 +123,8 @@ class Groups:
                 inside.append(apply("less", BOOL, index, size))
                 key = integer("minimum", key, integer("subtract", size, constant(1)))
             keys.append(key)
-        return cls(scatter.over, scatter.bins, _flat(scatter.bins, keys), all_of([*inside, *tests]))
+        key = ravelled(zip(scatter.bins, keys, strict=True))
+        return cls(scatter.over, scatter.bins, key, all_of([*inside, *tests]))
 
     @property
     def axis(self) -> str:
@@ -144,7 +146,7 @@ class Groups:
         """Each bin's first place, and the place after its last."""
         edges = edges_axis(self.bins)
         starts = Ordering(INT64, "starts", (self.keys,), (self.axis,), ranks=(edges,))
-        own = _flat(self.bins, [Index(INT64, axis) for axis in self.bins])
+        own = ravelled((axis, Index(INT64, axis)) for axis in self.bins)
         start, end = (
             At(INT64, starts, (edges,), (i,), None) for i in (own, integer("add", own, constant(1)))
         )
@@ -179,20 +181,9 @@ def integer(name: str, *args: Node) -> Node:
     return apply(name, INT64, *args)
 
 
-def _flat(axes: Sequence[str], indices: Sequence[Node]) -> Node:
-    def step(flat: Node, i: int) -> Node:
-        return integer("add", integer("multiply", flat, Size(INT64, axes[i])), indices[i])
-
-    return reduce(step, range(1, len(axes)), indices[0])
-
-
 def _of_entry(value: Node, over: Sequence[str], flat: Node) -> Node:
     """A value along these axes, at a flat index of theirs."""
-    indices = {}
-    for axis in reversed(over[1:]):
-        indices[axis] = integer("remainder", flat, Size(INT64, axis))
-        flat = integer("floor_divide", flat, Size(INT64, axis))
-    indices[over[0]] = flat
+    indices = unravelled(flat, {axis: Size(INT64, axis) for axis in over})
     along = tuple(axis for axis in over if axis in value.axes)
     # The index is always in range, which lowering cannot know. Clamping costs less than a guard.
     return At(value.dtype, value, along, tuple(map(indices.__getitem__, along)), "edge") if along else value

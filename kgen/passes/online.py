@@ -24,7 +24,6 @@ from kgen.ir.exponentials import (
     exponential,
     hidden_unless,
     is_minus_infinity,
-    is_positive_constant,
     scaled,
     selected,
     unscaled,
@@ -80,7 +79,7 @@ class _Weighted:
 def defer_normalising(program: Program, costs: Costs) -> Program:
     if not any(is_call(node, "exp", "exp2") for node in program.nodes):
         return program
-    finder = _Finder(lambda node: is_positive_constant(node, costs.scalars))
+    finder = _Finder(costs.is_positive)
     sums = {
         node: found
         for node in program.nodes

@@ -7,7 +7,7 @@ sum(exp(where(start <= e < end, s, -inf) - m), over=e, where=start <= e < end)
 from dataclasses import replace
 
 from kgen.ir.bounds import all_of
-from kgen.ir.exponentials import is_positive_constant, masks_through_exponentials
+from kgen.ir.exponentials import masks_through_exponentials
 from kgen.ir.nodes import TRUE, Node, Reduce, conjuncts
 from kgen.ir.program import Program
 from kgen.passes.bounds import sparsity
@@ -37,6 +37,6 @@ def _masked(costs: Costs, node: Reduce) -> Reduce | None:
     hidden = [
         test
         for factor in (node.args if node.how in ("sum", "dot") else ())
-        for test in masks_through_exponentials(factor, lambda own: is_positive_constant(own, costs.scalars))
+        for test in masks_through_exponentials(factor, costs.is_positive)
     ]
     return replace(node, where=all_of([*tests, *hidden])) if hidden else None

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from kgen.dtypes import BOOL, INT64
 from kgen.ir.bounds import all_of
-from kgen.ir.exponentials import is_positive_constant, masks_through_exponentials
+from kgen.ir.exponentials import masks_through_exponentials
 from kgen.ir.nodes import (
     FALSE,
     TRUE,
@@ -133,7 +133,7 @@ def _with_whole_mask(costs: Costs, node: Reduce) -> Reduce:
     masks: list[Node] = []
     if node.how == "sum":
         value = _unmasked(value, masks)
-        hidden = masks_through_exponentials(value, lambda own: is_positive_constant(own, costs.scalars))
+        hidden = masks_through_exponentials(value, costs.is_positive)
         masks += [test for test in hidden if any(isinstance(part, Input) for part in walk([test]))]
     elif node.how == "any":
         value, masks = TRUE, [value]

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import TypeGuard
 
 from kgen.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from kgen.ir.exponentials import is_positive_constant, repairable
+from kgen.ir.exponentials import repairable
 from kgen.ir.nodes import Apply, At, Cast, Node, Reduce, RowOp, is_call, is_zero, walk
 from kgen.passes.costs import Costs
 from kgen.passes.forms import Axes, Form, Result
@@ -215,7 +215,7 @@ class Sweeping(Placement):
         late = self._late_in(total)
         if total.how not in ("sum", "dot") or (total.where and {*late} & {*self._rows_in([total.where])}):
             return []
-        weight = repairable(total.args, late, lambda node: is_positive_constant(node, self.costs.scalars))
+        weight = repairable(total.args, late, self.costs.is_positive)
         peak = weight and weight.reference
         if not (weight and isinstance(peak, Reduce)):
             return []

@@ -182,9 +182,9 @@ def plan_loops(job: Job) -> Step:
 def takes_few_pairs(job: Job) -> bool:
     """Whether its rows are ragged, and need an inner sum for only their own few pairs of row and entry."""
     nest = job.nest
-    spans = [span_of(folds, job.ranges, job.target.unrolled_points) for folds in nest.stages]
+    spans = (span_of(folds, job.ranges, job.target.unrolled_points) for folds in nest.stages)
     inner = [fold for fold in job.folds if nest.is_inner(fold)]
-    return bool(spans and inner) and all(
+    return bool(nest.stages and inner) and all(
         span
         and span.is_data
         and span.usual * _FEWEST_LANES < span.extent

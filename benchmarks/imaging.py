@@ -22,13 +22,20 @@ def _turns(count):
     return np.concatenate([turn, middle - turn @ middle], 2).astype(np.float32)
 
 
+RECIPES = dict(_RECIPE.findall(_PAGE.read_text("utf-8")))
+
+
+def example_of(title):
+    """The op, and its arguments."""
+    op = kgen.loads(RECIPES[title])
+    arguments = parse_arguments(op, op.spec.example, described=True)
+    return op, arguments | ({"m": _turns(len(arguments["image"]))} if "m" in arguments else {})
+
+
 def run(only):
     print("| recipe | image | kgen | floor |\n| --- | --- | --: | --: |")
-    for title, text in (found for found in _RECIPE.findall(_PAGE.read_text("utf-8")) if only in found[0]):
-        op = kgen.loads(text)
-        arguments = parse_arguments(op, op.spec.example, described=True)
-        image = arguments["image"]
-        arguments |= {"m": _turns(len(image))} if "m" in arguments else {}
-        found = Bench(op, arguments, has_gpu()).measure()
+    for title in (title for title in RECIPES if only in title):
+        op, arguments = example_of(title)
+        image, found = arguments["image"], Bench(op, arguments, has_gpu()).measure()
         times = f"{found.call_microseconds:,.0f} | {found.limit_microseconds:,.0f}"
         print(f"| {title} | {image.dtype} {list(image.shape)} | {times} |", flush=True)

@@ -30,14 +30,14 @@ class NamedCall:
     def device(self, edit=str):
         return Device("cpu", CPU, edit) if self.on_cpu else Device("emulator", Target(), edit)
 
-    def _planned(self):
+    def planned(self):
         return prepared(self.trial.call(self.op.spec)), self.trial.target(self.device().target)
 
     def source(self):
-        return compile_call(*self._planned()).source
+        return compile_call(*self.planned()).source
 
     def paths(self):
-        call, target = self._planned()
+        call, target = self.planned()
         return {
             name for group, name in features(self.trial, call, plan_call(call, target)) if group == "paths"
         }

@@ -75,7 +75,7 @@ def test_no_group_takes_anything_from_its_neighbours(groups, channels, filters, 
         ops.conv2d.backward(["filter"]),
         Trial(inputs, {"pad": 1, "groups": groups}, toy=TOY | WARPGROUPS),
     )
-    assert any(name.startswith("all sums") for name in plan_call(*NamedCall(op, trial)._planned()).scratch)
+    assert any(name.startswith("all sums") for name in plan_call(*NamedCall(op, trial).planned()).scratch)
     (ours,) = find_device(device).run(op.spec, trial)
     np.testing.assert_array_equal(ours, op.reference(**inputs, **trial.keywords))
 
@@ -208,7 +208,7 @@ def test_a_thread_takes_several_taps_of_a_filters_gradient(taps, each):
         sizes={"r": taps},
     )
     named = call(op, x=f"float32[20, {taps + 119}]", g="float32[20, 120]")
-    (kernel,) = plan_call(*named._planned()).kernels
+    (kernel,) = plan_call(*named.planned()).kernels
     assert each in dict(kernel.serial).values()
     assert named.problem() is None
 

@@ -174,7 +174,9 @@ def test_explain_and_tune_know_of_promotion():
     )
     assert "Each sum of 32 terms is scaled and added in float32." in tiling.reason
     resolved = NESTED.resolve(*large())
-    keys = next(keys for keys in candidates(resolved, Target()) if keys == {"tile": {"m": 128, "n": 64}})
+    keys = next(
+        keys for keys in candidates(resolved, Target()) if keys == {"tile": {"m": 128, "n": 64, "k": 128}}
+    )
     tuned = replace(resolved, schedule=Schedule(tile=tuple(keys["tile"].items())))
     tilings = (kernel.tiling for kernel in plan_call(tuned, Target()).kernels)
     assert [(own.tile, len(own.scales)) for own in tilings if isinstance(own, Contract)] == [

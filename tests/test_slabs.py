@@ -48,7 +48,7 @@ def slabs_of(found):
 
 
 def slabs_in(named):
-    return slabs_of(plan_call(*named._planned()))
+    return slabs_of(plan_call(*named.planned()))
 
 
 @pytest.mark.parametrize("target", [Target(), CPU], ids=["gpu", "cpu"])

@@ -97,7 +97,7 @@ def sector_bytes(records):
 
 def comparisons(named):
     """For each kernel and buffer: what is counted, and what is measured."""
-    given, target = named._planned()
+    given, target = named.planned()
     if "ids" in given.arrays:  # As far apart as they can be, which is what `at most` is for.
         given.arrays["ids"][...] = np.arange(50) * 8
     accesses, first = traced(compile_call(given, target), [*given.arrays.values()]), 0

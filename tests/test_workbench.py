@@ -11,12 +11,18 @@ from kgen import ops
 from kgen.cli.timing import write_schedule
 from kgen.lang.parse import parse_schedule
 from kgen.pipeline import compile_call
+from kgen.planning import plan_call
 from kgen.resources import SPECS, TEMPLATES
 from kgen.target import Target
 from kgen.tools import tune
 from kgen.tools.bench import Bench
 from kgen.tools.schema import schema
 from tests.helpers import ROOT, array, formula
+from tests.named_calls import call as named_call
+from tests.packed_specs import decoded
+from tests.sliding_specs import SLIDING
+from tests.test_folded_scans import shapes, state_space
+from tests.window_specs import WINDOWS
 
 SQUARE = array("float32", 4096, 4096)
 SPEC = """# Above all.
@@ -126,6 +132,29 @@ def test_candidates_are_legal_and_give_other_plans(op, args):
     schedules = [parse_schedule(keys, op.spec.site) for keys in candidates]
     assert candidates[0] == {} and all(schedule.combine != "atomic" for schedule in schedules)
     assert len({compile_call(replace(call, schedule=s), Target()).source for s in schedules[:12]}) > 2
+
+
+TILED = {
+    "Stencil": named_call(WINDOWS["blur"], x="uint8[70, 150]", taps="float32[5]", real=True, target={"small_points": 0}),
+    "WindowProduct": named_call(SLIDING["planes"], x="float16[1, 8, 20, 70]", k="float16[8, 8, 3, 3]", real=True, target={"small_points": 0, "sliding_loss": 99}),
+    "StreamedProduct": decoded("four_bits", "warps", 20, 70, 512),
+    "FoldedScan": named_call(state_space(), **{name: f"float32{[*shape]}" for name, shape in shapes(2, 37, 45, 5).items()}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", TILED)
+def test_each_kind_of_tile_is_searched_and_is_right_at_other_sizes(kind):
+    named = TILED[kind]
+    resolved, target = named.planned()
+    tiles = {}
+    for keys in [keys for keys in tune.candidates(resolved, target) if [*keys] == ["tile"]][:12]:
+        schedule = parse_schedule(keys, named.op.spec.site)
+        tiling = plan_call(replace(resolved, schedule=schedule), target).kernels[-1].tiling
+        if type(tiling).__name__ == kind:
+            tiles[(*tiling.scheduled_sides(),)] = schedule
+    assert len(tiles) > 2
+    for schedule in [*tiles.values()][1:3]:
+        assert replace(named, trial=replace(named.trial, schedule=schedule)).problem() is None
 
 
 @pytest.mark.gpu

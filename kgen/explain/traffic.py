@@ -169,7 +169,7 @@ def _tile_loads(job: Job, kernel: Kernel) -> Counter[str]:
     if isinstance(kernel.tiling, Stencil):
         return halo_loads(job, kernel.tiling)
     nest, loads = job.nest, Counter[str]()
-    sides = kernel.tiling.tile_sides()
+    sides = kernel.tiling.reloaded_sides()
     for read in (access for access in accesses_of(nest.stores) if sides and isinstance(access, Read)):
         tiles = (
             ceil_div(nest.points(loops), length) for loops, length in sides if read.axes.isdisjoint(loops)

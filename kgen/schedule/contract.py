@@ -13,7 +13,7 @@ from kgen.target import Engine
 from kgen.tile.engines import WARPGROUP_ROWS, Option
 from kgen.tile.factors import Source, operand_of
 from kgen.tile.job import Job, Step, ceil_div
-from kgen.tile.kernel import COUNTERS, Moves, Needs, Tiling
+from kgen.tile.kernel import COUNTERS, Moves, Needs, Sides, Tiling
 from kgen.tile.masks import Masking, plan_masking
 from kgen.tile.methods import Method, Multiplication, Total
 from kgen.tile.operands import PIECE, Operand, TensorMap
@@ -124,7 +124,10 @@ class Contract(Tiling):
         """The largest first, so that alignment leaves no holes."""
         return sorted(self.ring + self.epilogue.shared, key=lambda member: -gcd(member.bytes_each, 1024))
 
-    def tile_sides(self) -> list[tuple[tuple[str, ...], int]]:
+    def scheduled_sides(self) -> Sides:
+        return [(walk.loops, n) for walk, n in zip((*self.sides, self.depth), self.tile, strict=True)]
+
+    def reloaded_sides(self) -> Sides:
         # The copy engine loads the columns once for all the rows of a cluster.
         rows, columns = self.sides
         matrices = [((loop,), 1) for loop in self.batch.loops if loop != PART]

@@ -15,12 +15,8 @@ from kgen.schedule.products import Work, tiled_cycles
 from kgen.schedule.stored_factors import unless_stored
 from kgen.target import LINE_BYTES
 from kgen.tile.decoded_tiles import (
-    GROUP_WARPS,
     PANEL,
     QUAD,
-    TABLE_BYTES,
-    TILE_COLUMNS,
-    TILE_ROWS,
     Decoder,
     Grouping,
     Streaming,
@@ -28,10 +24,10 @@ from kgen.tile.decoded_tiles import (
     streamings,
 )
 from kgen.tile.job import Job, Step
-from kgen.tile.kernel import Needs, Tiling
+from kgen.tile.kernel import Needs, Sides, Tiling
 from kgen.tile.operands import TensorMap
 from kgen.tile.packing import WORD, Packing
-from kgen.tile.walks import WARP, WARPGROUP, Int, Walk
+from kgen.tile.walks import Int, Walk
 
 # What a reduction's thread spends on a term that it decodes by itself.
 _TERM_INSTRUCTIONS = 12
@@ -64,9 +60,11 @@ class Decoded(Tiling):
     shared_bytes: int
     starts_early: bool
 
-    def tile_sides(self) -> list[tuple[tuple[str, ...], int]]:
-        matrices = [((loop,), 1) for loop in self.batch.loops if loop != PART]
-        return [(self.rows.loops, self.tile[0]), (self.columns.loops, self.tile[1]), *matrices]
+    def scheduled_sides(self) -> Sides:
+        return [(self.rows.loops, self.tile[0]), (self.columns.loops, self.tile[1])]
+
+    def reloaded_sides(self) -> Sides:
+        return [*self.scheduled_sides(), *(((loop,), 1) for loop in self.batch.loops if loop != PART)]
 
     def needs(self) -> Needs:
         values = (node for own in self.decodings for node in (own.weight, own.scale, own.partner) if node)
@@ -124,8 +122,12 @@ def plan_decoded_product(job: Job, tag: str) -> Work | None:
     if not (product := find_packed_product(job.nest, job.ranges, job.target.fixed_lists)):
         return None
     decoder, target = Decoder(job, product), job.target
+
+    def rank(option: Streaming | Grouping) -> tuple[float, float]:
+        return job.misfit([*zip(product.sides, option.tile, strict=True)], option.threads), option.cycles()
+
     options: list[Streaming | Grouping] = [*streamings(decoder), *groupings(decoder)]
-    if best := min(options, key=lambda option: option.cycles(), default=None):
+    if best := min(options, key=rank, default=None):
         cycles = best.cycles()
         if cycles <= target.decoding_loss * min(_in_lanes(job, product), tiled_cycles(job, tag, cycles)):
             return [_plan_streamed(best)] if isinstance(best, Streaming) else _plan_in_warpgroups(best, tag)
@@ -165,7 +167,7 @@ def _with_stored(
     return before, job.nest.rewritten(new.get, new.__contains__)
 
 
-def _decoded(job: Job, option: Streaming | Grouping, tile: tuple[int, int], steps: int, size: int) -> Decoded:
+def _decoded(job: Job, option: Streaming | Grouping, steps: int) -> Decoded:
     product, extents = option.decoder.product, job.nest.extents
     tables = [decoding.table for decoding in product.decodings]
     columns = job.walk(product.sides[1], "columns")
@@ -183,13 +185,13 @@ def _decoded(job: Job, option: Streaming | Grouping, tile: tuple[int, int], step
             columns, radices=tuple(int(n) if n <= job.target.short_loop else own for n, own in radices)
         ),
         line=Walk(product.line, tuple(int(extents[loop]) for loop in product.line[1:]), 0),
-        tile=tile,
+        tile=option.tile,
         tiles=(job.number("row_tiles", option.counts[0]), job.arg("column_tiles", option.counts[1])),
         step=option.step,
         steps=job.arg("steps", steps),
         run=option.run,
         stages=option.stages,
-        shared_bytes=size,
+        shared_bytes=option.shared_bytes,
         starts_early=job.target.starts_early or isinstance(option, Grouping),
     )
 
@@ -220,7 +222,6 @@ def _reason(product: PackedProduct, engine: str, tile: tuple[int, int]) -> str:
 def _plan_streamed(option: Streaming) -> Step:
     decoder, product = option.decoder, option.decoder.product
     job = _for_kernel(decoder.job, product, option.blocks, *decoder.lengths)
-    tile = option.row_tiles * TILE_ROWS, option.tiles * TILE_COLUMNS
     packing = Packing(
         job,
         walked=job.nest.parallel + product.line,
@@ -229,7 +230,7 @@ def _plan_streamed(option: Streaming) -> Step:
         accesses=decoder.partner_reads,
         vector=option.run // product.decodings[0].lead.buffer.dtype.size,
     )
-    shared = _decoded(job, option, tile, product.line_bytes // option.step, option.shared_bytes)
+    shared = _decoded(job, option, product.line_bytes // option.step)
     runs = option.step // QUAD // option.run
     tiling = StreamedProduct(
         **vars(shared), partners=packing.lane_walk(option.row_tiles * runs), prefetched=option.prefetched
@@ -237,8 +238,8 @@ def _plan_streamed(option: Streaming) -> Step:
     return job.launches(
         tiling,
         blocks=option.blocks,
-        threads=option.warps * WARP,
-        reason=_reason(product, "mma.sync", tile) + f" {option.warps} warps share the depth.",
+        threads=option.threads,
+        reason=_reason(product, "mma.sync", option.tile) + f" {option.warps} warps share the depth.",
         unrolled=_unrolled(job, product),
         resident=option.resident,
     ), {}
@@ -262,7 +263,7 @@ def _plan_in_warpgroups(option: Grouping, tag: str) -> Work:
 def _plan_ring(option: Grouping) -> Step:
     decoder, product = option.decoder, option.decoder.product
     job = _for_kernel(decoder.job, product, 2 * option.tiles, *decoder.lengths)
-    tile, blocks = (option.rows, option.columns), min(option.tiles, job.target.multiprocessors)
+    blocks = min(option.tiles, job.target.multiprocessors)
     (partner,), lane = product.partners, product.sides[1][-1]
     assert isinstance(partner, Read)
     leads = [decoding.lead for decoding in product.decodings]
@@ -270,9 +271,8 @@ def _plan_ring(option: Grouping) -> Step:
     in_pairs = len(leads) == 1 and job.nest.extents[lane] % 2 == 0
     accesses = _accesses(walk(job.nest.stores, {*product.totals}.__contains__))
     results = Packing(job, job.nest.parallel, lane, (), accesses, vector=1 + in_pairs)
-    size = option.stages * option.stage_bytes + decoder.tables * TABLE_BYTES + 1024
     tiling = DecodedProduct(
-        **vars(_decoded(job, option, tile, option.steps, size)),
+        **vars(_decoded(job, option, option.steps)),
         mapped=tuple(starmap(Mapped, enumerate((partner, *leads)))),
         chunk=option.chunk,
         groups=option.groups,
@@ -282,8 +282,8 @@ def _plan_ring(option: Grouping) -> Step:
     launches = job.launches(
         tiling,
         blocks=blocks,
-        threads=GROUP_WARPS * WARP + WARPGROUP,
-        reason=_reason(product, "wgmma", tile)
+        threads=option.threads,
+        reason=_reason(product, "wgmma", option.tile)
         + f" {option.splits} blocks share the depth of each tile." * (option.splits > 1),
         unrolled=_unrolled(job, product),
         resident=1,

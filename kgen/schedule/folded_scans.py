@@ -11,7 +11,7 @@ from kgen.lower.loops import label_of
 from kgen.lower.nest import Access, Buffer, Nest, Read
 from kgen.tile.folded_scans import Sided, Tile, tiles_of
 from kgen.tile.job import Job, Launch, Step, ceil_div, power_above, power_below
-from kgen.tile.kernel import PARTIALS, Moves, Needs, Tiling
+from kgen.tile.kernel import PARTIALS, Moves, Needs, Sides, Tiling
 from kgen.tile.packing import WORD, Packing, best_packing
 from kgen.tile.rows import state_bytes
 from kgen.tile.walks import ONE_POINT, Int, Walk
@@ -70,6 +70,9 @@ class FoldedScan(FoldedTiles):
     # The reads that come from memory, which are asked for early.
     prefetched: tuple[Access, ...]
 
+    def scheduled_sides(self) -> Sides:
+        return [((loop,), length) for loop, length, _ in self.sides if loop != self.states]
+
     def needs(self) -> Needs:
         return Needs(shared_bytes=self.shared_bytes)
 
@@ -90,7 +93,7 @@ def plan_folded_scan(job: Job, tag: str) -> tuple[Step, list[Nest]]:
     if job.target.is_cpu:
         return _plan_loops(job.with_nest(without_idle_fields(job.nest)), tag)
     tiles = (tile for sided in Sided.options(job) for tile in tiles_of(sided))
-    tile = min(tiles, key=lambda tile: (not tile.fits, tile.cycles))
+    tile = min(tiles, key=lambda tile: tile.rank)
     length = tile.sided.length(tile.sided.nest.steps)
     part_steps = ceil_div(length, tile.steps * tile.parts) * tile.steps
     parts = ceil_div(length, part_steps)

@@ -14,9 +14,8 @@ from kgen.lower.products import factors_of
 from kgen.lower.splits import split_fold, split_row
 from kgen.schedule.orders import ANY_HOP, Order, Ordering, golden_hop
 from kgen.schedule.products import split_unfused_product, tileable_product
-from kgen.tile.engines import asked_side
 from kgen.tile.job import Job, Launch, ceil_div
-from kgen.tile.kernel import Needs, Tiling
+from kgen.tile.kernel import Needs, Sides, Tiling
 from kgen.tile.pair_work import SideValues, Work
 from kgen.tile.pairs import RegisterTile, register_tiles
 from kgen.tile.walks import ONE_POINT, WARP, Int, Walk
@@ -76,20 +75,19 @@ class PairTiles(Tiling):
     def sweeps(self) -> bool:
         return self.tiles[1] is None
 
-    def tile_sides(self) -> list[tuple[tuple[str, ...], int]]:
+    def scheduled_sides(self) -> Sides:
+        return [(side.free.loops, length) for side, length in zip(self.sides, self.shape, strict=False)]
+
+    def reloaded_sides(self) -> Sides:
         # With no depth, the rows stay in registers for the whole sweep.
-        reloaded = self.sides if self.depth or not self.sweeps else self.sides[:1]
-        return [(side.free.loops, length) for side, length in zip(reloaded, self.shape, strict=False)]
+        return self.scheduled_sides()[: 2 if self.depth or not self.sweeps else 1]
 
 
 def best_register_tile(job: Job) -> RegisterTile | None:
     """None if the nest is not made of pairs, or if tiles would not pay."""
 
     def rank(tile: RegisterTile) -> tuple[float, float]:
-        pairs = tile.work.pairs
-        asked = (asked_side(job, side) for side in pairs.sides)
-        pairing = zip(asked, tile.shape, strict=False)
-        return sum(abs(math.log2(side / own)) for side, own in pairing if side), tile.cycles
+        return job.misfit([*zip(tile.work.pairs.sides, tile.shape, strict=False)]), tile.cycles
 
     if not _reuses_loads(job):
         return None

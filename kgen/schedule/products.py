@@ -26,7 +26,7 @@ from kgen.schedule.stored_factors import unless_stored
 from kgen.schedule.window_products import plan_window_product
 from kgen.target import LINE_BYTES
 from kgen.tile.costs import cycles, least_cycles, with_passes
-from kgen.tile.engines import Option, asked_side, in_turns, options
+from kgen.tile.engines import Option, in_turns, options
 from kgen.tile.factors import Source
 from kgen.tile.job import Job, Step
 from kgen.tile.methods import Method, methods, promoting_methods
@@ -62,11 +62,10 @@ class _Choice:
     def rank(self) -> tuple[bool, float, float, bool]:
         """The target's engines come first, and then the tiles that are nearest to the schedule's."""
         option, job = self.option, self.option.job
-        asked = zip((asked_side(job, side) for side in option.product.sides), option.tile, strict=True)
-        distance = sum(abs(math.log2(side / own)) for side, own in asked if side)
+        misfit = job.misfit([*zip(option.product.sides, option.tile, strict=True)])
         # Times tie where launches are the cost, and those of mma.sync are the simplest.
         engine = option.method.engine
-        return engine not in job.target.engines, distance, self.cycles, engine != "warps"
+        return engine not in job.target.engines, misfit, self.cycles, engine != "warps"
 
 
 def with_masked_products(job: Job, tag: str) -> Job:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import permutations
+from operator import itemgetter
 
 from kgen.formulas import estimate, gcd, surely_equal
 from kgen.ir.nodes import constant, walk
@@ -17,7 +18,7 @@ from kgen.target import LINE_BYTES, PACK_BYTES, REGISTERS
 from kgen.tile.boxes import Box, Boxes
 from kgen.tile.halos import Copy, Extent, Layout, SharedTile
 from kgen.tile.job import Job, Launch, ceil_div, in_position_order
-from kgen.tile.kernel import Needs, Tiling
+from kgen.tile.kernel import Needs, Sides, Tiling
 from kgen.tile.packing import WORD
 from kgen.tile.patches import Step, frame_of, steps_for
 from kgen.tile.stages import Siblings, Stages, with_results_staged
@@ -73,6 +74,9 @@ class Stencil(Tiling):
     @property
     def extents(self) -> dict[Staged, tuple[Extent, ...]]:
         return dict(self.unstored)
+
+    def scheduled_sides(self) -> Sides:
+        return [((loop,), length) for loop, length in self.tile if length > 1]
 
     def needs(self) -> Needs:
         return Needs(shared_bytes=max(tile.offset + tile.bytes for tile in self.tiles))
@@ -195,18 +199,20 @@ class _Planner:
         """The tile and the threads. It doubles a side, perhaps at another's cost, while that gains."""
         given, most = self.job.schedule.threads, self.job.target.threads
 
-        def tried(doublings: dict[str, int]) -> tuple[float, int, dict[str, int]]:
+        def tried(doublings: dict[str, int]) -> tuple[tuple[bool, float, float], int, dict[str, int]]:
             tile = self.tile(doublings)
-            return *min(
+            cycles, threads = min(
                 (self.cycles(tile, n), n) for n in ([given] if given else [most // 2, most])
-            ), doublings
+            )
+            misfit = self.job.misfit([((loop,), length) for loop, length in tile.items()])
+            return (cycles == math.inf, misfit, cycles), threads, doublings
 
         best = tried(dict.fromkeys(self.units, 0))
-        while (found := min(map(tried, self._neighbours(best[2])), key=lambda x: x[0], default=best))[
-            0
-        ] < best[0]:
+        while True:
+            found = min(map(tried, self._neighbours(best[2])), key=itemgetter(0), default=best)
+            if found[0] >= best[0]:
+                return self.tile(best[2]), best[1]
             best = found
-        return self.tile(best[2]), best[1]
 
     def launches(self, tile: Mapping[str, int], threads: int) -> list[Launch]:
         job, stages, boxes, batch = self.job, self.stages, self.boxes(tile), self.stages.batch(tile)

@@ -28,7 +28,7 @@ from kgen.target import Engine
 from kgen.tile.draws import DrawnTest, drawn_tests
 from kgen.tile.factors import operand_of
 from kgen.tile.job import Job, Step, ceil_div, power_below
-from kgen.tile.kernel import COUNTERS, Moves, Needs, Tiling
+from kgen.tile.kernel import COUNTERS, Moves, Needs, Sides, Tiling
 from kgen.tile.masks import growth
 from kgen.tile.methods import Method, Total
 from kgen.tile.operands import PIECE, Operand, TensorMap
@@ -167,7 +167,11 @@ class SweepTiles(Tiling):
             own.side * own.depth * own.operand.stored.size for own in self.group(name) if own.operand.box
         )
 
-    def tile_sides(self) -> list[tuple[tuple[str, ...], int]]:
+    def scheduled_sides(self) -> Sides:
+        walks = self.rows, self.columns, self.outputs
+        return [(walk.loops, length) for walk, length in zip(walks, self.tile, strict=True)]
+
+    def reloaded_sides(self) -> Sides:
         matrices = [((loop,), 1) for loop in self.batch.loops if loop != PART]
         return [(self.rows.loops, self.tile[0]), (self.outputs.loops, self.tile[2]), *matrices]
 

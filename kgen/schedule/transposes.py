@@ -13,7 +13,7 @@ from kgen.lower.nest import Read, Store, position, where_of
 from kgen.target import LINE_BYTES, PACK_BYTES, SECTOR_BYTES
 from kgen.tile.chunks import StagedRows, Staging
 from kgen.tile.job import Job, Launch, ceil_div, power_below
-from kgen.tile.kernel import Needs, Tiling
+from kgen.tile.kernel import Needs, Sides, Tiling
 from kgen.tile.packing import WORD, Packing, best_packing, fastest
 from kgen.tile.walks import WARP, Int, Walk
 
@@ -52,6 +52,9 @@ class Tile(Tiling):
     # For each staged read, the elements after a row that spread a column over the memory banks.
     paddings: tuple[int, ...]
 
+    def scheduled_sides(self) -> Sides:
+        return [((loop,), length) for loop, length in zip(self.tiles.loops[-2:], self.shape, strict=True)]
+
     @property
     def gathers(self) -> bool:
         return any(patch.access.gather for patch in self.staging.packs.patches)
@@ -74,6 +77,10 @@ class SkewedTile(Tiling):
     # A tile has whole output rows that follow each other in memory, so its stores are one run.
     joined: bool
     staged: tuple[StagedRows, ...]
+
+    def scheduled_sides(self) -> Sides:
+        """A schedule's tile is on a fixed grid."""
+        return [((loop,), WARP) for loop in self.tiles.loops[-2:]]
 
     @property
     def halo(self) -> int:

@@ -10,7 +10,7 @@ from kgen.lower.loops import label_of
 from kgen.lower.nest import Access
 from kgen.lower.slides import Slide
 from kgen.tile.job import Job, Step, ceil_div
-from kgen.tile.kernel import Needs, Tiling
+from kgen.tile.kernel import Needs, Sides, Tiling
 from kgen.tile.methods import Method, Total
 from kgen.tile.shared import Member, total_bytes
 from kgen.tile.walks import WARP, Int, Walk
@@ -81,6 +81,9 @@ class WindowProduct(Tiling):
     column_tiles: Int
     teams: Int
     members: Int
+
+    def scheduled_sides(self) -> Sides:
+        return [((side.slide.place,), side.length) for side in self.sides if side.length > 1]
 
     def needs(self) -> Needs:
         redone = filter(None, (*self.total.factors, self.total.where)) if self.depth else ()

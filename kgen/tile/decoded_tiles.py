@@ -14,7 +14,7 @@ from kgen.target import LINE_BYTES, PACK_BYTES, REGISTERS, SECTOR_BYTES
 from kgen.tile.costs import with_passes
 from kgen.tile.job import Job, ceil_div, power_below
 from kgen.tile.packing import WORD
-from kgen.tile.walks import WARP
+from kgen.tile.walks import WARP, WARPGROUP
 
 # mma.sync takes this many columns of weights, and this many rows. A quad of lanes shares a column.
 TILE_COLUMNS, TILE_ROWS, QUAD = 16, 8, 4
@@ -138,6 +138,14 @@ class Streaming:
     step: int
 
     @property
+    def tile(self) -> tuple[int, int]:
+        return self.row_tiles * TILE_ROWS, self.tiles * TILE_COLUMNS
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP
+
+    @property
     def run(self) -> int:
         """The neighbouring bytes that a lane decodes. Sums that are scaled need a whole quad in one group."""
         product = self.decoder.product
@@ -154,7 +162,7 @@ class Streaming:
     def counts(self) -> tuple[int, int]:
         """The blocks down and across one matrix."""
         _, rows, columns = self.decoder.lengths
-        return ceil_div(rows, self.row_tiles * TILE_ROWS), ceil_div(columns, self.tiles * TILE_COLUMNS)
+        return ceil_div(rows, self.tile[0]), ceil_div(columns, self.tile[1])
 
     @cached_property
     def blocks(self) -> int:
@@ -178,7 +186,7 @@ class Streaming:
         """The blocks that are meant to share a multiprocessor."""
         target = self.decoder.job.target
         fitting = min(
-            REGISTERS // (self.warps * WARP * self.registers),
+            REGISTERS // (self.threads * self.registers),
             target.block_shared_bytes // (self._bytes(2) + _SPARE_BYTES),
             max(16 // self.warps, 1),
         )
@@ -272,6 +280,14 @@ class Grouping:
         return GROUP_WARPS * TILE_COLUMNS // len(self.decoder.product.decodings)
 
     @property
+    def tile(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
+    @property
+    def threads(self) -> int:
+        return GROUP_WARPS * WARP + WARPGROUP
+
+    @property
     def chunk(self) -> int:
         """The bytes of each line that are decoded and then multiplied together."""
         product = self.decoder.product
@@ -309,6 +325,10 @@ class Grouping:
         target = self.decoder.job.target
         room = target.block_shared_bytes - self.decoder.tables * TABLE_BYTES - _SPARE_BYTES
         return min(room // self.stage_bytes, target.ring_stages)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes + self.decoder.tables * TABLE_BYTES + _SPARE_BYTES
 
     @property
     def registers(self) -> int:

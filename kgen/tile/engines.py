@@ -7,7 +7,6 @@ from functools import cached_property
 
 from kgen.formulas import gcd, isqrt
 from kgen.ir.nodes import Node
-from kgen.lower.loops import axes_of
 from kgen.lower.products import Product
 from kgen.lower.scales import scattered_reads, steady_run
 from kgen.target import LINE_BYTES, SECTOR_BYTES
@@ -187,7 +186,7 @@ class Option:
         """As deep as a line of the cache, if the loads fit in registers and the stages in shared memory."""
         size = self.method.stored[0].size
         least = SECTOR_BYTES // size if self.method.swizzled else 8
-        asked = asked_side(self.job, self.product.depth)
+        asked = self.job.asked_side(self.product.depth)
         depth = max(min(LINE_BYTES // size, power_below(asked or power_above(self.lengths[3]))), least)
         if any(source.windows and source.along_depth for source in self.sources):
             # A step stays within one tap.
@@ -407,12 +406,6 @@ def in_turns(option: Option) -> Option | None:
     tile = (rows, columns // 2) if option.width >= 4 * WARPGROUP_ROWS else (rows // 2, columns)
     halved = replace(option, tile=tile, crews=2)
     return halved if halved.is_legal else None
-
-
-def asked_side(job: Job, loops: tuple[str, ...]) -> int | None:
-    """What the schedule's `tile` gives for these loops together."""
-    sides = [side for axis, side in job.schedule.tile if any(axis in axes_of(loop) for loop in loops)]
-    return math.prod(sides) if sides else None
 
 
 def options(job: Job, product: Product, method: Method) -> Iterator[Option]:

@@ -218,6 +218,11 @@ class Tile:
             once if self.parts == 1 else 1.6 * once + target.launch_cycles
         )
 
+    @property
+    def rank(self) -> tuple[bool, float, float]:
+        sides = [((loop,), n) for loop, n in self.sides.items() if loop and loop != self.sided.nest.states]
+        return not self.fits, self.sided.job.misfit(sides, self.threads), self.cycles
+
     def _moving(self, size: float) -> float:
         target = self.sided.job.target
         return size / (target.memory_rate * target.multiprocessors)

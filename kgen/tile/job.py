@@ -1,5 +1,6 @@
 """One nest on its way to a kernel: the facts that every skeleton's planner needs."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
@@ -21,7 +22,7 @@ from kgen.lower.narrow import narrow
 from kgen.lower.nest import Access, Buffer, Fold, Nest, Position, Read, Scalar, Store, renamed, where_of
 from kgen.lower.ranges import Ranges
 from kgen.target import Target
-from kgen.tile.kernel import Kernel, Tiling
+from kgen.tile.kernel import Kernel, Sides, Tiling
 from kgen.tile.operands import TensorMap
 from kgen.tile.walks import ONE_POINT, Address, Arg, Int, Patch, Walk, parts_of
 
@@ -87,6 +88,17 @@ class Job:
     @property
     def threads(self) -> int:
         return self.schedule.threads or self.target.threads
+
+    def asked_side(self, loops: Iterable[str]) -> int | None:
+        """What the schedule's `tile` gives for these loops together."""
+        axes = {axis for loop in loops for axis in axes_of(loop)}
+        sides = [side for axis, side in self.schedule.tile if axis in axes]
+        return math.prod(sides) if sides else None
+
+    def misfit(self, sides: Sides, threads: int | None = None) -> float:
+        """How many doublings a tiling is from the schedule's. The nearest comes before the quickest."""
+        pairs = [*((self.asked_side(loops), own) for loops, own in sides), (self.schedule.threads, threads)]
+        return sum(abs(math.log2(asked / own)) for asked, own in pairs if asked and own)
 
     @cached_property
     def ranges(self) -> Ranges:

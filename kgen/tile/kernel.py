@@ -18,6 +18,9 @@ QUEUE = "row queue"
 KEYS, TALLIES, BINS = "sorted keys", "row tallies", "row bins"
 DIGITS, DIGIT_SUMS = "digit counts", "digit sums"
 
+# Of a tile: each side's loops, and its length.
+Sides = Sequence[tuple[tuple[str, ...], int]]
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -59,8 +62,12 @@ class Tiling:
     def needs(self) -> Needs:
         return Needs()
 
-    def tile_sides(self) -> Sequence[tuple[tuple[str, ...], int]]:
-        """If operands are loaded again for each tile of results: each side's loops, and its length."""
+    def scheduled_sides(self) -> Sides:
+        """Those that a schedule's `tile` can change."""
+        return ()
+
+    def reloaded_sides(self) -> Sides:
+        """Those of a tile of results, if operands are loaded again for each."""
         return ()
 
     def moves(self) -> Moves | None:

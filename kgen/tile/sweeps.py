@@ -1,6 +1,5 @@
 """The tilings of a sweep, with their threads, registers and shared memory."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +13,7 @@ from kgen.lower.sweeps import Chained
 from kgen.lower.weighing import lines_in, matrices_in, weighing_of
 from kgen.target import REGISTERS, SECTOR_BYTES, Engine
 from kgen.tile.draws import drawn_tests
-from kgen.tile.engines import RESERVED_BYTES, WARPGROUP_ROWS, asked_side
+from kgen.tile.engines import RESERVED_BYTES, WARPGROUP_ROWS
 from kgen.tile.factors import Source, work_of
 from kgen.tile.job import Job, ceil_div
 from kgen.tile.methods import Method, methods
@@ -324,8 +323,7 @@ class SweepOption:
         """The tiles that are nearest to the schedule's come first."""
         job, chained = self.multiplying.job, self.multiplying.chained
         sides = (chained.rows, self.rows), (chained.columns, self.columns), (chained.outputs, self.width)
-        asked = ((asked_side(job, loops), own) for loops, own in sides)
-        return sum(abs(math.log2(side / own)) for side, own in asked if side), self.cost
+        return job.misfit(sides), self.cost
 
 
 def best_sweep(job: Job, chained: Chained, tested: Sequence[Node]) -> SweepOption:

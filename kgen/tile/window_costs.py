@@ -186,9 +186,11 @@ def _least_cycles(form: WindowForm, costs: Costs = Costs()) -> float:
 
 def best_window_tiles(job: Job, product: Product, most: float) -> WindowTiles | None:
     """None unless one is estimated to take fewer cycles than this."""
-    best = None
+    best, least = None, (math.inf, most)
     for form in window_forms(job, product):
-        for tiles in window_tilings(form) if _least_cycles(form) < most else ():
-            if (time := cycles(tiles)) < most:
-                best, most = tiles, time
+        places = [(slide.place,) for slide in form.slides]
+        for tiles in window_tilings(form) if _least_cycles(form) < (most if least[0] else least[1]) else ():
+            rank = job.misfit([*zip(places, tiles.lengths, strict=True)]), cycles(tiles)
+            if rank[1] < most and rank < least:
+                best, least = tiles, rank
     return best

@@ -176,11 +176,12 @@ class WindowForm:
 
 def window_forms(job: Job, product: Product) -> Iterator[WindowForm]:
     """Most products have none."""
-    if "warps" not in job.target.engines or job.schedule.tile:
+    if "warps" not in job.target.engines:
         return
     for own in (product, product.transposed()):
         if found := _prepared(job, own):
-            yield from _forms_of(*found)
+            # A schedule that sets the columns or the depth asks for a matrix's tile.
+            yield from () if job.asked_side(own.sides[1] + own.depth) else _forms_of(*found)
             return
 
 

@@ -3,11 +3,11 @@
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product
+from itertools import product, takewhile
 from typing import Any, cast
 
 from kgen.api.op import Op, define
@@ -21,11 +21,9 @@ from kgen.lower.loops import axes_of
 from kgen.pipeline import compile_call
 from kgen.planning import plan_call
 from kgen.runtime.executable import Executable
-from kgen.schedule.contract import Contract
 from kgen.schedule.reductions import TeamReduce
-from kgen.schedule.sweeps import SweepTiles
-from kgen.schedule.transposes import SkewedTile, Tile
 from kgen.target import Target
+from kgen.tile.kernel import Sides
 from kgen.tools.bench import Bench
 
 Keys = dict[str, Any]
@@ -50,40 +48,48 @@ class Tuning:
 
 
 def candidates(call: Call, target: Target) -> Iterator[Keys]:
-    """Schedules for each skeleton in the plan, those that change the least first. None changes meaning."""
-    choices: dict[str, Sequence[Any]] = {"threads": [128, 512, 256, 64, 1024], "vector": [4, 8, 2, 1, 16]}
-    for tiling in (kernel.tiling for kernel in plan_call(replace(call, schedule=Schedule()), target).kernels):
-        if isinstance(tiling, Contract):
-            loops = [*(side.loops[-1] for side in tiling.sides), tiling.depth.loops[-1]]
-            sides = [*product([128, 64, 256, 32, 16], repeat=2)]
-            tiles = [*sides, *((*side, depth) for depth in (32, 16) for side in sides)]
-            choices = {"tile": [_by_axis(call, loops, tile) for tile in tiles], "threads": [32, 64, 128, 256]}
-            break
-        if isinstance(tiling, SweepTiles):
-            walks = [walk for walk in (tiling.rows, tiling.columns, tiling.outputs) if walk.loops]
-            shapes = product([128, 64, 32, 16], [128, 64, 32], [256, 128, 64])
-            loops = [walk.loops[-1] for walk in walks]
-            choices = {"tile": [_by_axis(call, loops, shape[not tiling.rows.loops :]) for shape in shapes]}
-            break
-        if isinstance(tiling, Tile | SkewedTile):
-            choices["tile"] = [
-                _by_axis(call, tiling.tiles.loops[-2:], tile) for tile in product([64, 32, 128, 16], repeat=2)
-            ]
-        if isinstance(tiling, TeamReduce) and tiling.split:
-            choices["combine"] = ["two_pass"]
-    combinations = (
-        {key: value for key, value in zip(choices, values, strict=True) if value}
-        for values in product(*([None, *values] for values in choices.values()))
-    )
-    return iter(sorted(combinations, key=len))
+    """Schedules around those of the plan's kernels, the nearest first. None changes meaning."""
+    tilings = [kernel.tiling for kernel in plan_call(replace(call, schedule=Schedule()), target).kernels]
+    # Products have the most sides, and most often take the most time.
+    every = dict.fromkeys((*_by_axis(call, tiling.scheduled_sides()).items(),) for tiling in tilings)
+    tiles = sorted(every, key=len, reverse=True)
+    # Each choice is some keys, and how far it goes from the default.
+    choices: list[list[tuple[Keys, float]]] = [
+        [({"tile": tile}, far) for sides in tiles if sides for tile, far in _tiles_near(dict(sides))],
+        [({"threads": n}, 1 + (n in (32, 1024))) for n in (128, 512, 256, 64, 1024, 32)],
+        [({"vector": n}, 1) for n in (4, 8, 2, 1, 16) if () in tiles],
+        [({"combine": "two_pass"}, 1)] * any(isinstance(own, TeamReduce) and own.split for own in tilings),
+    ]
+    unchanged: tuple[Keys, float] = {}, 0
+    combinations = product(*([unchanged, *own] for own in choices))
+    for parts in sorted(combinations, key=lambda parts: sum(far for _, far in parts)):
+        yield {key: value for keys, _ in parts for key, value in keys.items()}
 
 
-def _by_axis(call: Call, loops: Sequence[str], sides: Sequence[int]) -> dict[str, int]:
+def _tiles_near(sides: Mapping[str, int]) -> Iterator[tuple[dict[str, int], float]]:
+    """Only the last three sides change. A step that keeps the tile's area counts as a short one."""
+    for steps in product(*([0] * (len(sides) - i > 3) or (0, 1, -1, 2, -2) for i in range(len(sides)))):
+        tile = {axis: int(side * 2.0**step) for (axis, side), step in zip(sides.items(), steps, strict=True)}
+        if all(tile.values()):
+            yield tile, max((sum(map(abs, steps)) + abs(sum(steps))) / 2, 1)
+
+
+def _by_axis(call: Call, sides: Sides) -> dict[str, int]:
     """A schedule can name only the spec's own axes."""
     named = {*call.program.spec.axes} - {BATCH}
-    return {
-        axis: side for loop, side in zip(loops, sides, strict=False) if (axis := axes_of(loop)[-1]) in named
-    }
+    return {axis: side for loops, side in sides if loops and (axis := axes_of(loops[-1])[-1]) in named}
+
+
+def rivals(call: Call, target: Target, seconds: float) -> Iterator[tuple[Keys, Executable]]:
+    """The candidates that give plans of their own, which most do not, until the time is up."""
+    end, seen = time.monotonic() + seconds, {_identity(compile_call(call, target))}
+    for keys in takewhile(lambda _: time.monotonic() < end, candidates(call, target)):
+        executable = compile_call(
+            replace(call, schedule=parse_schedule(keys, call.program.spec.site)), target
+        )
+        if (identity := _identity(executable)) not in seen:
+            seen.add(identity)
+            yield keys, executable
 
 
 def tune(bench: Bench, seconds: float, progress: Callable[[float], object] = lambda _: None) -> Tuning:
@@ -91,15 +97,7 @@ def tune(bench: Bench, seconds: float, progress: Callable[[float], object] = lam
     start, call, target = time.monotonic(), bench.call, bench.target
     own = compile_call(call, target)
     expected = bench.run(own)
-    # Many schedules come to the same plan.
-    distinct: dict[object, tuple[Keys, Executable]] = {}
-    for keys in candidates(call, target):
-        if time.monotonic() - start < seconds / 3:
-            executable = compile_call(
-                replace(call, schedule=parse_schedule(keys, call.program.spec.site)), target
-            )
-            distinct.setdefault(_identity(executable), (keys, executable))
-    distinct.pop(_identity(own), None)
+    distinct = list(rivals(call, target, seconds / 3))
 
     def cost(executable: Executable) -> float:
         return max(bench.microseconds(executable), _HOST_MICROSECONDS * (1 + len(executable.steps)))
@@ -107,8 +105,8 @@ def tune(bench: Bench, seconds: float, progress: Callable[[float], object] = lam
     timed, rejected = [], []
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
-        builds = [pool.submit(bench.build, executable) for _, executable in distinct.values()]
-        for i, ((keys, executable), build) in enumerate(zip(distinct.values(), builds, strict=True)):
+        builds = [pool.submit(bench.build, executable) for _, executable in distinct]
+        for i, ((keys, executable), build) in enumerate(zip(distinct, builds, strict=True)):
             if (spent := (time.monotonic() - start) / seconds) >= 1:
                 break
             progress(max(spent, i / len(builds)))

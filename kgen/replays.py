@@ -4,7 +4,7 @@ A call is checked and planned once more, on Formulas. A later one that passes th
 very executable that planning would have made for it.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -17,7 +17,6 @@ from kgen.pipeline import compile_call, executable_of
 from kgen.planning import Request, plan_call
 from kgen.running import check_fit_on_device, prepared
 from kgen.runtime.arrays import Layout, StandIn, is_tensor, layout_of
-from kgen.runtime.executable import Executable
 from kgen.runtime.forms import is_open_number
 from kgen.schedule.planner import Plan
 from kgen.target import PACK_BYTES, Target
@@ -59,15 +58,28 @@ def traced(
     """It takes the numbers that `family_of` finds in the arguments. Only those at `varying` may change."""
     example, trace = resolve(spec, (), arguments), Trace(loose)
     stand_ins = _StandIns(trace, varying)
-    call = resolve(
-        spec, (), {name: stand_ins.of(value, name in spec.params) for name, value in arguments.items()}
-    )
+    call = resolve(spec, (), stand_ins.arguments(spec, arguments))
     check_fit_on_device(prepared(call))
     if not (plan := traced_plan(call, example, target)):
         return None
     known = compile_call(example, target)
     replay = replay_of(trace, executable_of(call, target, plan, known.source, known.entries))
     return replay if replay(*stand_ins.numbers) == known else None
+
+
+def traced_choice(
+    spec: Spec,
+    arguments: Mapping[str, Any],
+    choose: Callable[[Mapping[str, Any]], object],
+    varying: Collection[int],
+) -> Replay | None:
+    """It says whether `choose` would give what it does for these arguments."""
+    trace = Trace()
+    try:
+        is_alike = choose(_StandIns(trace, varying).arguments(spec, arguments)) == choose(arguments)
+    except TypeError:  # As in `traced_plan`.
+        return None
+    return replay_of(trace, True) if is_alike else None
 
 
 class _StandIns:
@@ -78,6 +90,9 @@ class _StandIns:
         self.numbers: list[Any] = []
         self._lengths: dict[int, int] = {}
         self._addresses: dict[object, int] = {}
+
+    def arguments(self, spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: self.of(value, name in spec.params) for name, value in given.items()}
 
     def of(self, value: Any, is_param: bool) -> Any:
         if is_open_number(value):
@@ -123,14 +138,14 @@ class Family(Generic[_T]):
         self._last: Sequence[Any] = ()
         self._planned, self._credit = 0, _MOST_CREDIT / 2
 
-    def replayed(self, numbers: Sequence[Any]) -> tuple[Executable, _T] | None:
+    def replayed(self, numbers: Sequence[Any]) -> tuple[Any, _T] | None:
         replays = self.replays
         for entry in replays:
-            if executable := entry[0](*numbers):
+            if result := entry[0](*numbers):
                 if entry is not replays[0]:
                     self._prefer(entry)
                 self._credit += 1
-                return executable, entry[1]
+                return result, entry[1]
         return None
 
     def is_due(self, numbers: Sequence[Any]) -> bool:

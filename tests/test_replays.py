@@ -279,6 +279,25 @@ def test_new_shapes_under_autograd_have_their_own_gradients(normal):
         assert x.grad.allclose(2 * x * w)
 
 
+def test_new_shapes_under_autograd_save_what_a_first_call_would(monkeypatch):
+    torch = pytest.importorskip("torch")
+    from kgen.api import saving
+
+    expression = "sum(exp(x) / sum(exp(x), over=k) * w, over=k)"
+    op = formula(expression, "float32[i, n]", x="float32[i, k]", w="float32[k, n]")
+    choose, chosen, seen = saving.cheapest_saving, [], set()
+    monkeypatch.setattr(saving, "cheapest_saving", lambda *given: chosen.append(1) or choose(*given))
+    w = torch.ones(256, 24, requires_grad=True)
+    lengths = [*range(20, 60), *range(30000, 30020)]
+    for length in lengths:
+        x = torch.ones(length, 256, requires_grad=True)
+        views = {"x": x.detach().numpy(), "w": w.detach().numpy()}
+        expected = choose(op.resolve(**views), views, ("x", "w"))
+        assert op(x, w).grad_fn.step.saving == expected
+        seen.add(expected.kept)
+    assert len(chosen) < len(lengths) / 3 and len(seen) > 1
+
+
 def test_traces_that_no_call_uses_become_rare():
     family = Family()
     assert 3 < sum(family.is_due([n]) for n in range(1000)) < 30

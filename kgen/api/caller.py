@@ -1,7 +1,7 @@
 """Runs a spec on arrays, and remembers each form of call so that its repeats go straight to the launch."""
 
 import threading
-from collections import namedtuple
+from collections import deque, namedtuple
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -54,8 +54,9 @@ class Caller:
         self.key = f"{spec.name}#{next(_serials)}"
         specs[self.key] = spec
         self._result: Any = _result_type(tuple(spec.outputs)) if len(spec.outputs) > 1 else None
-        # Oldest first.
         self._repeats: dict[object, Repeat] = {}
+        # Its keys, oldest first. A dictionary is slow to find its first key after many removals.
+        self._forms: deque[Form] = deque()
         # A call that writes into its arguments has a way in which those share memory.
         self._new_shapes = NewShapes[tuple[Places, Veto, int, Sharing | None]]()
         self._new_launchers = NewShapes[None]()
@@ -182,13 +183,13 @@ class Caller:
         """Returns the form's own, which may be older."""
         forgotten = []
         with _remembering:
-            if form not in self._repeats:
+            if (known := self._repeats.setdefault(form, repeat)) is repeat:
                 self._weight += repeat[-1]
-                while self._repeats and self._weight > _MOST_REMEMBERED:
-                    forgotten.append(self._repeats.pop(next(iter(self._repeats))))
+                while self._forms and self._weight > _MOST_REMEMBERED:
+                    forgotten.append(self._repeats.pop(self._forms.popleft()))
                     self._weight -= forgotten[-1][-1]
-                self._repeats[form] = repeat
-            return self._repeats[form]
+                self._forms.append(form)
+        return known
 
     def launcher(self, arguments: Mapping[str, Any]) -> tuple[Launch, list[str]]:
         """What runs any call of this form on tensors, given those and the seeds, and their names in order."""

@@ -3,16 +3,16 @@
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache, reduce
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kgen.api.autocast import casts
-from kgen.api.caller import Caller, Veto, host_memory
+from kgen.api.caller import Caller, Places, Repeat, Veto, host_memory
 from kgen.api.documentation import CudaSource, Text, docstring
 from kgen.api.meta import without_meta_tensors
-from kgen.api.recipes import Recipe
+from kgen.api.recipes import Families, Recipe
 from kgen.call import Call, bound_arguments, resolve, signature
 from kgen.dtypes import BFLOAT16, FLOAT16
 from kgen.errors import CallError, SpecError
@@ -22,6 +22,7 @@ from kgen.lang.program import validate
 from kgen.lang.spec import Spec
 from kgen.lang.syntax import Site
 from kgen.pipeline import compile_call
+from kgen.replays import traced_choice
 from kgen.running import check_fit_on_host, delivered, prepared, run, target_of, to_host
 from kgen.runtime.arrays import HOST, is_tensor
 from kgen.runtime.emulator import emulate
@@ -29,6 +30,10 @@ from kgen.runtime.exchange import refuse_out
 from kgen.runtime.forms import Form
 from kgen.runtime.tensors import interception_test, is_old_batch, needs_gradient, untraced
 from kgen.target import Target
+
+if TYPE_CHECKING:
+    from kgen.api.saving import Saving
+    from kgen.api.torch_autograd import Recorder
 
 
 class Op(Caller):
@@ -39,6 +44,8 @@ class Op(Caller):
         self.__name__ = spec.name
         self.__doc__ = docstring(spec)
         self.__signature__ = signature(spec)
+        # For calls under autograd: what is saved, the arguments' names, and the rest of a repeat.
+        self._savings = Families[tuple["Saving", list[str], tuple[Places, Veto, int]]]()
 
     def __repr__(self) -> str:
         return f"<kgen op {self.name}{self.__signature__}>"
@@ -78,7 +85,6 @@ class Op(Caller):
     def _recorded_call(self, args: tuple[Any, ...], keywords: Mapping[str, Any], form: Form | None) -> Any:
         """A new call that autograd is to record."""
         from kgen.api.saving import cheapest_saving
-        from kgen.api.torch_autograd import Recorder, UpdatingRecorder
 
         spec, arguments = self.spec, bound_arguments(self.spec, args, keywords)
         names = [*list(arguments)[: len(args)], *keywords]
@@ -91,11 +97,36 @@ class Op(Caller):
             return self(**given | read)
         call = resolve(spec, (), views)
         with host_memory(self.name):
-            kind = UpdatingRecorder if spec.updates else Recorder
-            recorder = kind(spec, cheapest_saving(call, views, wrt), given, op_of)
+            recorder = self._recorder(saving := cheapest_saving(call, views, wrt), given)
             if form is not None and (recipe := Recipe.of(call, host_tensors=False)).suits_any_seeds:
-                self._remember(form, (recorder, *self._repeat_of(recipe, names, self._veto(call))))
+                known = self._repeat_of(recipe, names, self._veto(call))
+                self._remember(form, (recorder, *known))
+
+                def choose(own: Mapping[str, Any]) -> "Saving":
+                    own = self._exchanged(bound_arguments(spec, (), own))[0]
+                    return cheapest_saving(resolve(spec, (), own), own, wrt)
+
+                own = self._unseeded(names, arguments)
+                trace = partial(traced_choice, spec, own, choose)
+                self._savings.note(form, [*own.values()], trace, (saving, names, known))
             return self.pack(recorder.run([given[name] for name in recorder.names], None, call.seeds))
+
+    def _recorder(self, saving: "Saving", arguments: Mapping[str, Any]) -> "Recorder":
+        from kgen.api.torch_autograd import Recorder, UpdatingRecorder
+
+        return (UpdatingRecorder if self.spec.updates else Recorder)(self.spec, saving, arguments, op_of)
+
+    def _replayed(self, form: Form, values: Sequence[Any], keywords: Mapping[str, Any]) -> Repeat | None:
+        if repeat := super()._replayed(form, values, keywords):
+            return repeat
+        if not (found := self._savings.replayed(form, values)):
+            return None
+        saving, names, (places, veto, weight) = found[1]
+        if veto and veto():
+            return None
+        with untraced(), host_memory(self.name):
+            given = {name: value for name, value in zip(names, values, strict=True) if name != "out"}
+            return self._remember(form, (self._recorder(saving, given), places, veto, weight))
 
     def _veto(self, call: Call) -> Veto:
         dtypes = {name: dtype for name, dtype in call.program.inputs.items() if name not in call.constants}

@@ -1,13 +1,14 @@
 """How a call's executable becomes a launcher, and how calls of new shapes get one without being planned."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Generic, TypeVar
 
 from kgen.api.writers import Launcher, with_gaps
 from kgen.call import Call
 from kgen.dtypes import Array
+from kgen.formulas.replaying import Replay
 from kgen.lang.program import BoundSpec, seed_params
 from kgen.pipeline import compile_call
 from kgen.replays import Family, traced
@@ -66,28 +67,45 @@ class Recipe:
         return with_gaps(cpu.Launcher(executable, self.constants, self.host_tensors), self.program)
 
 
-class NewShapes(Generic[_T]):
-    """The families of one op's calls. A form ends with what describes each of the call's `values`."""
+class Families(Generic[_T]):
+    """Those of one op's calls. A form ends with what describes each of the call's `values`."""
 
     def __init__(self) -> None:
-        self._family = lru_cache(_MOST_FAMILIES)(lambda _: Family[tuple[Recipe, _T]]())
+        self._family = lru_cache(_MOST_FAMILIES)(lambda _: Family[_T]())
 
-    def _located(self, form: Form, values: Sequence[Any]) -> tuple[Family[tuple[Recipe, _T]], list[Any]]:
+    def _located(self, form: Form, values: Sequence[Any]) -> tuple[Family[_T], list[Any]]:
         numbers: list[Any] = []
         start = len(form) - len(values)
         key: Hashable = form[:start], family_of(values, form[start:], numbers)
         return self._family(key), numbers
 
-    def replayed(self, form: Form, values: Sequence[Any]) -> tuple[Launcher, Recipe, _T] | None:
+    def replayed(self, form: Form, values: Sequence[Any]) -> tuple[Any, _T] | None:
         family, numbers = self._located(form, values)
-        if not (found := family.replayed(numbers)):
+        return family.replayed(numbers)
+
+    def note(
+        self, form: Form, values: Sequence[Any], trace: Callable[[Collection[int]], Replay | None], beside: _T
+    ) -> None:
+        """Of a call that no replay served. `trace` is told which of its numbers may vary."""
+        family, numbers = self._located(form, values)
+        if len(numbers) <= _MOST_NUMBERS and family.is_due(numbers) and (replay := trace(family.varying)):
+            family.add(replay, beside)
+
+
+class NewShapes(Generic[_T]):
+    """Launchers from replays."""
+
+    def __init__(self) -> None:
+        self._families = Families[tuple[Recipe, _T]]()
+
+    def replayed(self, form: Form, values: Sequence[Any]) -> tuple[Launcher, Recipe, _T] | None:
+        if not (found := self._families.replayed(form, values)):
             return None
         executable, (recipe, beside) = found
         return recipe.launcher(executable), recipe, beside
 
     def note(self, form: Form, arguments: Mapping[str, Any], recipe: Recipe, beside: _T) -> None:
         """Of a call that was planned. `arguments` has its values by name, in order."""
-        family, numbers = self._located(form, [*arguments.values()])
-        is_due = recipe.suits_any_seeds and len(numbers) <= _MOST_NUMBERS and family.is_due(numbers)
-        if is_due and (replay := traced(recipe.program.spec, arguments, recipe.target, family.varying)):
-            family.add(replay, (recipe, beside))
+        if recipe.suits_any_seeds:
+            trace = partial(traced, recipe.program.spec, arguments, recipe.target)
+            self._families.note(form, [*arguments.values()], trace, (recipe, beside))

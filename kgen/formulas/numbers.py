@@ -136,6 +136,8 @@ def _arithmetic(symbol: str, function: Callable[[Any, Any], Any], on_integers: A
         a, b = (own if trace_of(own) else plain(own) for own in (a, b))
         if on_integers and isinstance(x, int) and isinstance(y, int):
             return on_integers(trace, a, b)
+        if symbol == "*" and any(type(own) is int and own == 1 for own in (a, b)):
+            return b if type(a) is int else a
         return applied(operation, a, b)
 
     return apply, lambda b, a: apply(a, b)

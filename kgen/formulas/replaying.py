@@ -1,7 +1,9 @@
 """A closed trace as a Python function, which gives its results for other inputs."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
+from functools import partial
 from typing import Any, cast
 
 from kgen.formulas.numbers import Formula
@@ -20,14 +22,17 @@ def replay_of(trace: Trace, results: object) -> Replay:
     rebuilt = writer.rebuilding(results) or writer.constant(results)
     inputs = [f"t{number}" for number, atom in enumerate(trace.atoms) if not atom.operation]
     # Each guard comes as early as it can, so that the wrong replay is left quickly.
-    tests: dict[int, list[str]] = {}
+    tests: dict[int, list[Guard]] = {}
     for guard in guards:
-        tests.setdefault(max(variables(guard.polynomial)), []).extend(_failures(guard))
+        tests.setdefault(max(variables(guard.polynomial)), []).append(guard)
     lines = []
     for number in trace.needed([*writer.used, *(guard.polynomial for guard in guards)]):
-        atom = trace.atoms[number]
+        atom, own = trace.atoms[number], tests.get(number, [])
+        if isinstance(atom.value, bool):  # Its one guard is its only use.
+            lines.append(f"if {'not ' * atom.value}{writer.operation(atom)}: return None")
+            continue
         lines += [f"t{number} = {writer.operation(atom)}"] if atom.operation else []
-        lines += [f"if {' or '.join(tests[number])}: return None"] if number in tests else []
+        lines += [f"if {' or '.join(test for x in own for test in _failures(x))}: return None"] if own else []
     body = "".join(f"  {line}\n" for line in [*lines, f"return {rebuilt}"])
     # An atom may be worked out before the guard that keeps it defined.
     exec(
@@ -55,6 +60,13 @@ def _failures(guard: Guard) -> Iterator[str]:
     yield from [f"{value} in {set(guard.excluded)}"] if guard.excluded else []
 
 
+def _copy(kind: type, members: Mapping[str, Any], /, **changed: Any) -> Any:
+    """A frozen dataclass's own constructor takes several times as long."""
+    new: Any = object.__new__(kind)
+    new.__dict__.update(members, **changed)
+    return new
+
+
 class _Writer:
     def __init__(self) -> None:
         self.constants: dict[str, Any] = {}
@@ -65,7 +77,9 @@ class _Writer:
         return name
 
     def _operand(self, operand: Operand) -> str:
-        return self.constant(operand) if isinstance(operand, float) else _polynomial(operand)
+        if not isinstance(operand, float):
+            return _polynomial(operand)
+        return f"({float(operand)!r})" if math.isfinite(operand) else self.constant(operand)
 
     def operation(self, atom: Atom) -> str:
         assert atom.operation
@@ -79,15 +93,15 @@ class _Writer:
         if type(value) is Formula:
             self.used.append(value.terms)
             return _polynomial(value.terms)
+        if is_dataclass(value):
+            members = {field.name: getattr(value, field.name) for field in fields(value)}
+            changed = [f"{name}={text}" for name, own in members.items() if (text := self.rebuilding(own))]
+            copy = self.constant(partial(_copy, type(value), members))
+            return f"{copy}({', '.join(changed)})" if changed else None
         if isinstance(value, tuple):
             form, parts = "({})", list(value)
         elif isinstance(value, Mapping):
             form, parts = "dict([{}])", list(value.items())
-        elif is_dataclass(value):
-            form, parts = (
-                f"{self.constant(type(value))}({{}})",
-                [getattr(value, f.name) for f in fields(value)],
-            )
         else:
             return None
         spelt = [*map(self.rebuilding, parts)]

@@ -20,6 +20,8 @@ COMMANDS = {
     "attention": ("attention", "run", ["only"]),
     "gradients": ("gradients", "run", ["only", "peers"]),
     "serving": ("serving", "run", ["only", "peers"]),
+    "exports": ("exports", "run", []),
+    "interfaces": ("interfaces", "run", ["only"]),
     "schedules": ("schedules", "run", ["only", "seconds"]),
     "cpu": ("cpu", "run", ["only"]),
     "cpu-attention": ("cpu_attention", "run", ["only"]),

@@ -112,18 +112,24 @@ def compare_combines():
         print(f"| {workload.title} | {' | '.join(times)} |", flush=True)
 
 
-_FIRST_CALLS = """
+_FIRST_CALL = """
 import time
+import cupy
 start = time.perf_counter()
 import kgen
-print(f"{time.perf_counter() - start:.2f}")
-import cupy
-x = cupy.ndarray((1000, 1000), "float32")
-for name in ("sum", "softmax"):
-    start = time.perf_counter()
-    getattr(kgen.ops, name)(x)
-    print(f"{time.perf_counter() - start:.2f}")
+imported = time.perf_counter()
+x = cupy.ndarray((8, 1024, 128), "float16")
+ready = time.perf_counter()
+kgen.ops.{}
+print(f"{{imported - start:.2f}} | {{time.perf_counter() - ready:.2f}}")
 """
+_FIRST_CALLS = (
+    "to_tensor(x)",
+    "sum(x)",
+    "softmax(x)",
+    "matmul(x, x.swapaxes(1, 2))",
+    "attention(x, x, x, causal=True)",
+)
 
 
 class _Product(torch.autograd.Function):
@@ -158,14 +164,16 @@ def compare_both_ways():
 
 
 def compare_calls():
-    """What a call costs the host: repeated, and the first two of a process with an empty cache."""
+    """What a call costs the host: repeated, and as the first of a process with an empty cache."""
     add = kgen.define("add", inputs={"x": "float32[i]"}, outputs={"y": "float32[i]"}, compute={"y": "x + x"})
     print("| arrays | kgen | `x + x` |\n| --- | --: | --: |")
     for name, x in (("CuPy", cupy.ones(1000, cupy.float32)), ("PyTorch", torch.ones(1000, device="cuda"))):
         ours, theirs = side_by_side([(add, [(x,)]), (x.__add__, [(x,)])], round_seconds=0.002)
         print(f"| {name} | {ours:.1f} | {theirs:.1f} |")
     compare_both_ways()
-    with tempfile.TemporaryDirectory() as empty:
-        environment = os.environ | {"KGEN_CACHE_DIR": empty}
-        seconds = subprocess.check_output([sys.executable, "-c", _FIRST_CALLS], env=environment, text=True)
-    print("\nThe import takes {} s, the first call {} s, and the next new one {} s.".format(*seconds.split()))
+    print("\n| first call | import, s | call, s |\n| --- | --: | --: |")
+    for call in _FIRST_CALLS:
+        with tempfile.TemporaryDirectory() as empty:
+            program = [sys.executable, "-c", _FIRST_CALL.format(call)]
+            seconds = subprocess.check_output(program, env=os.environ | {"KGEN_CACHE_DIR": empty}, text=True)
+        print(f"| `{call}` | {seconds.strip()} |")

@@ -11,7 +11,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 
 from kgen.api.saving import Saving, cheapest_saving, saving_inputs
 from kgen.api.torch_autograd import Derived, Step, applier
-from kgen.api.torch_ops import Backward, Operator, Passing
+from kgen.api.torch_ops import Backward, Operator, Passing, set_autograd_kernel
 from kgen.api.torch_shapes import example_arguments
 from kgen.api.torch_vmap import mapped
 from kgen.call import bound_arguments, resolve
@@ -30,10 +30,7 @@ def differentiable(kind: type, spec: Spec, backward: Backward | None, passing: P
     operator = Operator(kind, spec, backward, passing)
     if not operator.spec.updates:
         make = _given_steps(operator, backward) if backward else _Halves(operator).step
-        kernel = partial(_autograd_kernel, operator, make)
-        # These come before the kernel that PyTorch gave it for all devices, which transforms cannot follow.
-        for device in "CPU", "CUDA", "Meta":
-            operator.custom._lib.impl(operator.name, kernel, f"Autograd{device}", with_keyset=True)
+        set_autograd_kernel(operator.custom, partial(_autograd_kernel, operator, make))
         operator.custom.register_vmap(partial(mapped, operator))
     return operator
 
@@ -48,13 +45,10 @@ _Maker = Callable[[dict[str, Any], Callable[[], Any]], Step]
 
 
 def _autograd_kernel(operator: Operator, make: _Maker, keys: Any, *args: Any) -> Any:
-    def run() -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator.custom._opoverload.redispatch(keys & torch._C._after_autograd_keyset, *args)
-
     refuse_tangents(operator.spec.name, args)
     if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
-        return run()
+        return operator.unrecorded(keys, *args)
+    run = partial(operator.unrecorded, keys, *args)
     values = dict(zip(operator.names, args, strict=False))
     apply, tensors = applier(operator.spec.name), _tensors(values).values()
     if _is_transformed():

@@ -22,6 +22,8 @@ from kgen.lang.spec import Spec
 from kgen.runtime.exchange import python_value
 
 _registered: set[str] = set()
+_DEVICE_KEYS = torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA
+_set_tracer = torch._C._dynamo.eval_frame.set_eval_frame
 
 
 @dataclass(frozen=True)
@@ -67,14 +69,16 @@ class Operator:
 
         results = ", ".join(["Tensor"] * (count := len(spec.outputs) - len(spec.updates)))
         schema = f"({self.parameters}) -> {results if count == 1 else f'({results})'}"
-        self.custom = self._register(
-            kind, self.name, schema, partial(kernel, self.run), partial(kernel, self.fake)
-        )
+        run = partial(kernel, self.run)
+        self.custom = self._register(kind, self.name, schema, run, partial(kernel, self.fake))
+        self.unrecorded = partial(_unrecorded, self.custom, run)
 
     def companion(self, suffix: str, own: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-        """An op that takes its `own` parameters and then this one's, and gives a list."""
+        """An op that takes its `own` parameters and then this one's, and gives a list. It has no gradient."""
         schema = f"({own}, {self.parameters}) -> Tensor[]"
-        return self._register(torch.library.CustomOpDef, f"{self.name}_{suffix}", schema, run, fake)
+        custom = self._register(torch.library.CustomOpDef, f"{self.name}_{suffix}", schema, run, fake)
+        set_autograd_kernel(custom, partial(_unrecorded, custom, run))
+        return custom
 
     def _register(
         self, kind: type, name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]
@@ -112,6 +116,25 @@ class Operator:
 
     def fake(self, spec: Spec, values: dict[str, Any]) -> list[Any]:
         return fake_outputs(spec, values, self.passing.in_tensors)
+
+
+def set_autograd_kernel(custom: Any, kernel: Callable[..., Any]) -> None:
+    """It comes before the one that PyTorch gave it for all devices, which transforms cannot follow."""
+    for device in "CPU", "CUDA", "Meta":
+        custom._lib.impl(custom._name, kernel, f"Autograd{device}", with_keyset=True)
+
+
+def _unrecorded(custom: Any, run: Callable[..., Any], keys: Any, *args: Any) -> Any:
+    """What follows autograd. If that is only the kernel, a second dispatch would take longer than it."""
+    keys &= torch._C._after_autograd_keyset
+    if keys.highestPriorityTypeId() not in _DEVICE_KEYS:
+        with torch._C._AutoDispatchBelowAutograd():
+            return custom._opoverload.redispatch(keys, *args)
+    tracer = _set_tracer(None)
+    try:
+        return run(*args)
+    finally:
+        _set_tracer(tracer)
 
 
 def _returned(spec: Spec, outputs: list[Any]) -> Any:

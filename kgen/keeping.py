@@ -200,10 +200,11 @@ class _Keeper:
         costs = self.costs
         points = costs.size(row.kept.union(row.over))
         if isinstance(row, Reduce) and has_matrix_product([row]):
-            return (
-                costs.multiplying(points, wide_factors=2 * (half_type(row) is None))
-                + costs.target.launch_cycles
-            )
+            # After another product it is a sweep, whose results reach their users through memory.
+            is_swept = has_matrix_product(own for own in walk(row.args) if own.axes & {*row.over})
+            passed = 2 * costs.size(row.kept) * row.dtype.size * is_swept
+            multiplying = costs.multiplying(points, wide_factors=2 * (half_type(row) is None))
+            return multiplying + costs.moving(passed) + costs.target.launch_cycles
         parts = walk(row.children, lambda node: isinstance(node, RowOp | Put))
         work = costs.computing(points * sum(map(instructions, parts)))
         if any(has_matrix_product([part]) for part in parts):

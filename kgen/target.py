@@ -277,6 +277,8 @@ class Target:
     sweep_warp_rows: int = 32
     # Where blocks share a row, each takes at least this many steps.
     sweep_steps: int = 4
+    # The most neighbouring results that a lane of a warpgroup collects for one store.
+    sweep_run: int = 8
     # A mask that gives no bounds is first tried on each step, if the call has this many pairs of a row and a
     # column, and this many for each of the mask's own.
     marked_pairs: int = 2**24

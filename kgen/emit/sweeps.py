@@ -180,8 +180,8 @@ def _finishing(
     row.states.update(places.items())
     setup, of_rows, along = finish_row(row, tiling.outputs.loops)
     for link, own in zip(tiling.seconds, seconds, strict=True):
-        row.known[link.total.value] = Code(f"Own::at({own.sums}, r, u{' + v' * (tiling.pairs.vector > 1)})")
-    part = Part(row, tiling.pairs, lane_of(tiling.pairs), tiling.pairs.patches, False, "pair")
+        row.known[link.total.value] = Code(f"Own::at({own.sums}, r, u{' + v' * (tiling.packs.vector > 1)})")
+    part = Part(row, tiling.packs, lane_of(tiling.packs), tiling.packs.patches, False, "pack")
     return Finishing(setup, of_rows, pointwise(row, part, along))
 
 

@@ -46,11 +46,18 @@ class Roles:
     outputs: Axes
     # Those of the rows and of the batch.
     kept: Axes
+    # What the first products sum over.
+    depth: Axes
 
-    def may_grow(self, costs: Costs) -> bool:
-        """Few rows of many outputs are a decoder's, whose kernel should serve its first steps too."""
+    def is_wide(self, costs: Costs) -> bool:
+        """Then even a small call is swept: a thread by itself would take long over each first product.
+
+        Few rows of many outputs are a decoder's, whose kernel should serve its first steps too.
+        """
         side = costs.target.product_side
-        return not costs.target.is_cpu and costs.about(self.rows) <= side < costs.size(self.outputs)
+        if costs.target.is_cpu or costs.size(self.outputs) <= side:
+            return False
+        return costs.about(self.rows) <= side or costs.about(self.depth) > side
 
     def suits(self, costs: Costs, axes: Axes) -> bool:
         """Whether a result with these axes can share its kernel. Outputs of one length share their loop."""
@@ -86,13 +93,15 @@ def roles_of(costs: Costs, stored: Mapping[Node, DType], node: Node) -> Roles | 
     for weight, value in (node.args, node.args[::-1]):
         own = node.axes - weight.axes - (node.where or weight).axes
         outputs = spanning(own)
-        found = (_sides(n, columns) for n in _pointwise_below([weight], stored.__contains__))
-        rows = [spanning(node.axes - value.axes - sides[1].axes) for sides in found if sides]
-        is_wide = bool(own) if costs.target.is_cpu else costs.about(outputs) >= least
-        if not (rows and is_wide and columns):
+        below = (n for n in _pointwise_below([weight], stored.__contains__) if _is_product(n))
+        firsts = {first: sides for first in below if (sides := _sides(first, columns))}
+        rows = [spanning(node.axes - value.axes - moving.axes) for _, moving in firsts.values()]
+        has_outputs = bool(own) if costs.target.is_cpu else costs.about(outputs) >= least
+        if not (rows and has_outputs and columns):
             continue
-        roles = Roles(max(rows, key=costs.size), columns, outputs, spanning(node.axes) - outputs)
-        if roles.may_grow(costs) or costs.about(columns) >= least:
+        depth = frozenset(axis for first in firsts for axis in first.over)
+        roles = Roles(max(rows, key=costs.size), columns, outputs, spanning(node.axes) - outputs, depth)
+        if roles.is_wide(costs) or costs.about(columns) >= least:
             return roles
     return None
 
@@ -311,7 +320,7 @@ class Sweeping(Placement):
         size = self._pairs * sum(node.dtype.size for node in self.firsts)
         if size > target.stored_scores_bytes * (_MORE_IN_LANES if self._is_in_lanes else 1):
             return None
-        if not self.roles.may_grow(costs) and estimate(self._pairs) * self._depth < target.small_points:
+        if not self.roles.is_wide(costs) and estimate(self._pairs) * self._depth < target.small_points:
             return _IS_SMALL
         is_copied = all(self._is_narrow(x) and self._is_copy(x) for x in self._streamed)
         if costs.size(self.roles.rows) < target.product_side and (self.awaited or not is_copied):

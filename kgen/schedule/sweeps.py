@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from kgen.dtypes import UINT32, DType
+from kgen.dtypes import FLOAT32, UINT32, DType
 from kgen.formulas import estimate, gcd
 from kgen.ir.bounds import all_of
 from kgen.ir.nodes import Node, walk
@@ -24,7 +24,7 @@ from kgen.lower.weighing import IS_EXACT, Weighing, weighing_of
 from kgen.schedule.contract import ENGINES, LOADINGS
 from kgen.schedule.marks import ROW_TILE, is_worth_marking, plan_marks
 from kgen.schedule.products import Work
-from kgen.target import Engine
+from kgen.target import PACK_BYTES, Engine
 from kgen.tile.draws import DrawnTest, drawn_tests
 from kgen.tile.factors import operand_of
 from kgen.tile.job import Job, Step, ceil_div, power_below
@@ -119,7 +119,7 @@ class SweepTiles(Tiling):
     columns: Walk
     outputs: Walk
     # A lane's neighbouring outputs, as they are stored.
-    pairs: Walk
+    packs: Walk
     # Along the rows and along the outputs, and the blocks that share each tile's columns.
     tiles: tuple[Int, Int]
     parts: Int | None
@@ -309,7 +309,7 @@ def _launch(job: Job, option: SweepOption, limits: Limits, parts: int, marks: Re
         rows=walks[chained.rows],
         columns=walks[chained.columns],
         outputs=walks[chained.outputs],
-        pairs=_pairs(job, chained),
+        packs=_packs(job, option),
         tiles=(job.arg("row_tiles", down), job.number("output_tiles", across)),
         parts=job.arg("parts", parts) if parts > 1 else None,
         band=_BAND if deepening else None,
@@ -398,8 +398,9 @@ def _staged(
     return staged, replace(source.tensor_map, box=operand.box) if operand.box and source.tensor_map else None
 
 
-def _pairs(job: Job, chained: Chained) -> Walk:
-    """Tensor cores give a lane two neighbouring outputs, which one instruction can store."""
+def _packs(job: Job, option: SweepOption) -> Walk:
+    """Tensor cores give a lane two neighbouring outputs. Where those fill no sector, it collects more."""
+    chained = option.multiplying.chained
     if not chained.outputs:
         return job.walk((), "")
     stores = [s for s in job.nest.stores if isinstance(s, Store) and s.at.axes & {*chained.outputs}]
@@ -407,8 +408,20 @@ def _pairs(job: Job, chained: Chained) -> Walk:
     accesses = tuple(
         node for node in below if isinstance(node, Read | Store) and chained.outputs[-1] in node.axes
     )
-    vector = gcd(job.nest.extents[chained.outputs[-1]], 2)
-    return Packing(job, job.nest.parallel, chained.outputs[-1], (), accesses, vector).lane_walk(1)
+    lane = chained.outputs[-1]
+
+    def packing(most: int) -> Packing:
+        return Packing(job, job.nest.parallel, lane, (), accesses, gcd(job.nest.extents[lane], most))
+
+    is_narrow = all(store.buffer.dtype.size <= 2 for store in stores)
+    if option.by_warpgroups and is_narrow and all(own.totals[0].dtype is FLOAT32 for own in chained.seconds):
+        wide = packing(gcd(option.width // 4, job.target.sweep_run))
+        if all(
+            own.alignment >= min(wide.vector * own.access.buffer.dtype.size, PACK_BYTES)
+            for own in wide.patches
+        ):
+            return wide.lane_walk(1)
+    return packing(2).lane_walk(1)
 
 
 def _reason(tiling: SweepTiles, parts: int) -> str:

@@ -36,6 +36,8 @@ _WARP_ROWS = (128, 4), (128, 8), (64, 4), (32, 2), (16, 1)
 _LANE_ROWS = 64, 4
 # The fixed work of a step, and of a tile, as so many more columns. Loading a column costs so many more rows.
 _STEP_COLUMNS, _TILE_COLUMNS, _LOADING_ROWS = 24, 128, 16
+# The usual columns of a step. One is fitted to a row of up to so many, if that gains enough for a new kernel.
+_STEPS, _FITTED_COLUMNS, _FITTING = (128, 64, 32), 256, 1.05
 # With one stage nothing is loaded ahead. With too few warps, time grows as this power of the shortfall.
 _UNBUFFERED, _THIN = 1.3, 0.6
 # Warpgroups whose steps do not overlap are slower, and tiles that serve both products are quicker.
@@ -316,6 +318,7 @@ class SweepOption:
         slower *= (
             _CROWDED if self.by_warpgroups and multiplying.is_heavy and self.columns > _ROOMY_COLUMNS else 1
         )
+        slower *= 1 if self.columns in _STEPS else _FITTING
         return down * across * rows * columns * depth * float(slower)
 
     @property
@@ -380,11 +383,21 @@ def _multiplying(job: Job, chained: Chained, engine: Engine) -> Multiplying | No
 def _options(multiplying: Multiplying) -> Iterator[SweepOption]:
     target = multiplying.job.target
     for rows, warps in _WARPGROUP_ROWS if multiplying.engine == "warpgroups" else _WARP_ROWS:
-        for columns in (128, 64, 32):
+        for columns in (*_STEPS, *_fitted_steps(multiplying)):
             if rows <= max(target.sweep_rows, WARPGROUP_ROWS) and columns <= target.sweep_columns:
                 for width in _widths(multiplying.lengths[3], _WIDEST):
                     for overlaps in dict.fromkeys([multiplying.engine == "warpgroups", False]):
                         yield SweepOption(multiplying, rows, columns, width, warps, overlaps)
+
+
+def _fitted_steps(multiplying: Multiplying) -> set[int]:
+    """Even shares of a short row, where every tile takes all of it."""
+    columns, feeds = estimate(multiplying.lengths[2]), multiplying.feeds.values()
+    is_plain = not (multiplying.chained.tests or multiplying.matrices or multiplying.draws)
+    if not (is_plain and columns <= _FITTED_COLUMNS and all(f.source.loading == "tensor_map" for f in feeds)):
+        return set()
+    shares = (ceil_div(columns, ceil_div(columns, most) * _INSTRUCTION_DEPTH) for most in _STEPS[:2])
+    return {int(share) * _INSTRUCTION_DEPTH for share in shares} - {*_STEPS, _INSTRUCTION_DEPTH}
 
 
 def _widths(outputs: int, widest: int) -> Iterator[int]:

@@ -163,6 +163,29 @@ __device__ inline void clear_sums(Sum (&sums)[DOWN][SUMS]) {
   for (int i = 0; i < DOWN * SUMS; ++i) sums[i / SUMS][i % SUMS] = 0;
 }
 
+//: collect_runs run_column
+// The four lanes of a row trade their pairs of sums, so that each has runs of RUN neighbours to store.
+template <int RUN, int DOWN, int SUMS>
+__device__ inline void collect_runs(float (&sums)[DOWN][SUMS]) {
+  #pragma unroll
+  for (int apart = 1; apart < RUN / 2; apart *= 2) {
+    const bool is_later = threadIdx.x & apart;
+    #pragma unroll
+    for (int i = 0; i < DOWN * SUMS; ++i) {
+      if (i % SUMS / 4 & apart) continue;
+      float &first = sums[i / SUMS][i % SUMS], &second = sums[i / SUMS][i % SUMS + 4 * apart];
+      const float traded = shuffle(is_later ? first : second, threadIdx.x % 32 ^ apart);
+      first = is_later ? traded : first;
+      second = is_later ? second : traded;
+    }
+  }
+}
+// The column where the run starts that is then the lane's sums from `u` on.
+template <int RUN>
+__device__ inline uint32 run_column(int u) {
+  return (u / 2 + threadIdx.x % (RUN / 2)) * 8 + threadIdx.x % 4 / (RUN / 2) * RUN;
+}
+
 //: scale_row
 template <typename Sum, int DOWN, int SUMS, typename Factor>
 __device__ inline void scale_row(Sum (&sums)[DOWN][SUMS], int r, Factor factor) {

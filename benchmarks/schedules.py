@@ -6,6 +6,7 @@ import torch
 
 from benchmarks import imaging, inference
 from benchmarks.attentions import ATTENTIONS
+from benchmarks.everyday import EVERYDAY
 from benchmarks.random_scatters import draw_scatter
 from benchmarks.random_windows import draw_window
 from benchmarks.table import input_sets
@@ -38,6 +39,8 @@ def _calls():
         yield f"imaging: {title}", partial(imaging.example_of, title)
     for own in (draw(seed) for draw in (draw_window, draw_scatter) for seed in range(_DRAWN)):
         yield f"drawn: {own.title}", lambda own=own: _call(own.op(), own.tensors("cuda"))
+    for own in EVERYDAY:
+        yield f"everyday: {own.name}", lambda own=own: _call(own.op(1), own.tensors(1, "cuda"))
     for own in ATTENTIONS:
         yield f"attention: {own.title}", lambda own=own: _call(own.op, own.tensors())
     for own in (own for own in inference.WORKLOADS if isinstance(own.op, Op)):

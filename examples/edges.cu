@@ -186,13 +186,13 @@ __device__ inline Index pad_reflect(Index i, Index size) {
 }
 
 // Where a tile starts along one side of an array, how long it is, and where the array ends.
+// Results depend only on the indices from `low` to before `high`.
 template <typename Index>
 struct TileSide {
   Index first;
   int length;
-  Index end;
-  __device__ int before() const { return max(min(-first, Index(length)), Index(0)); }
-  __device__ int after() const { return max(min(first + length - end, Index(length - before())), Index(0)); }
+  Index end, low = first, high = first + length;
+  __device__ int cell(Index index) const { return max(min(index - first, Index(length)), Index(0)); }
 };
 template <typename Index, int N>
 __device__ inline bool is_at_border(const TileSide<Index> (&sides)[N]) {
@@ -201,12 +201,13 @@ __device__ inline bool is_at_border(const TileSide<Index> (&sides)[N]) {
   for (int d = 0; d < N; ++d) found |= (sides[d].first < 0) | (sides[d].first + sides[d].length > sides[d].end);
   return found;
 }
-// The block's threads share out the cells that lie outside the array, one slab for each side.
+// The block's threads share out the cells outside the array that results depend on, one slab for each side.
 template <int THREADS, typename Index, int N, typename Visit>
 __device__ inline void each_outside(const TileSide<Index> (&sides)[N], Visit visit) {
   #pragma unroll
   for (int d = 0; d < N; ++d) {
-    const int before = sides[d].before(), depth = before + sides[d].after();
+    const int from = sides[d].cell(sides[d].low), before = max(sides[d].cell(0) - from, 0);
+    const int past = sides[d].cell(sides[d].end), depth = before + max(sides[d].cell(sides[d].high) - past, 0);
     int across = 1;
     #pragma unroll
     for (int e = 0; e < N; ++e) across *= e == d ? 1 : sides[e].length;
@@ -221,7 +222,7 @@ __device__ inline void each_outside(const TileSide<Index> (&sides)[N], Visit vis
         cell[e] = rest % sides[e].length, rest /= sides[e].length;
         is_new &= e > d || is_inside(sides[e].first + cell[e], sides[e].end);
       }
-      cell[d] = rest < before ? rest : sides[d].length - depth + rest;
+      cell[d] = rest < before ? from + rest : past + rest - before;
       if (is_new) visit(cell);
     }
   }
@@ -240,6 +241,13 @@ __device__ inline void store_words(T* tile, const uint32 (&words)[WORDS]) {
       reinterpret_cast<uint32*>(tile)[i] = words[i];
     }
   }
+}
+
+// What results need of it is padded later. The rest must not be left to chance, since patches read it.
+template <int BYTES, typename T>
+__device__ inline void clear_piece(T* tile) {
+  const uint32 zeros[BYTES / 4] = {};
+  store_words<BYTES>(tile, zeros);
 }
 
 // An array or a pack of N elements.
@@ -295,10 +303,14 @@ edges_kernel(
     if (is_inside(h, h_size) && is_inside(w, w_size)) {
       copy_async<16>(&image_tile[tile_h][tile_w],
           &image[n * image_n_stride + h * image_h_stride + w], true);
+    } else {
+      clear_piece<16>(&image_tile[tile_h][tile_w]);
     }
   }
-  const TileSide<int> image_sides[] = {{first_h - 3, 80, h_size}, {first_w - 16, 96, w_size}};
+  const TileSide<int> image_sides[] =
+      {{first_h - 3, 80, h_size, -3, h_size + 3}, {first_w - 16, 96, w_size, -3, w_size + 3}};
   if (is_at_border(image_sides)) {
+    __syncthreads();
     each_outside<THREADS>(image_sides, [&](const int* cell) {
       const int h = pad_reflect(first_h + cell[0] - 3, h_size);
       const int w = pad_reflect(first_w + cell[1] - 16, w_size);
@@ -364,7 +376,8 @@ edges_kernel(
   __syncthreads();
 
   // Pad the tile, where there is an overhang.
-  const TileSide<int> blurred_sides[] = {{first_h - 1, 72, h_size}, {first_w - 1, 68, w_size}};
+  const TileSide<int> blurred_sides[] =
+      {{first_h - 1, 72, h_size, -1, h_size + 1}, {first_w - 1, 68, w_size, -1, w_size + 1}};
   if (is_at_border(blurred_sides)) {
     each_outside<THREADS>(blurred_sides, [&](const int* cell) {
       const int from_h = pad_reflect(first_h + cell[0] - 1, h_size) - (first_h - 1);

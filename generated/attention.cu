@@ -548,6 +548,28 @@ __device__ inline void clear_sums(Sum (&sums)[DOWN][SUMS]) {
   for (int i = 0; i < DOWN * SUMS; ++i) sums[i / SUMS][i % SUMS] = 0;
 }
 
+// The four lanes of a row trade their pairs of sums, so that each has runs of RUN neighbours to store.
+template <int RUN, int DOWN, int SUMS>
+__device__ inline void collect_runs(float (&sums)[DOWN][SUMS]) {
+  #pragma unroll
+  for (int apart = 1; apart < RUN / 2; apart *= 2) {
+    const bool is_later = threadIdx.x & apart;
+    #pragma unroll
+    for (int i = 0; i < DOWN * SUMS; ++i) {
+      if (i % SUMS / 4 & apart) continue;
+      float &first = sums[i / SUMS][i % SUMS], &second = sums[i / SUMS][i % SUMS + 4 * apart];
+      const float traded = shuffle(is_later ? first : second, threadIdx.x % 32 ^ apart);
+      first = is_later ? traded : first;
+      second = is_later ? second : traded;
+    }
+  }
+}
+// The column where the run starts that is then the lane's sums from `u` on.
+template <int RUN>
+__device__ inline uint32 run_column(int u) {
+  return (u / 2 + threadIdx.x % (RUN / 2)) * 8 + threadIdx.x % 4 / (RUN / 2) * RUN;
+}
+
 template <typename Sum, int DOWN, int SUMS, typename Factor>
 __device__ inline void scale_row(Sum (&sums)[DOWN][SUMS], int r, Factor factor) {
   #pragma unroll
@@ -636,8 +658,7 @@ __device__ inline void wgmma_from_registers<bfloat16, false>(float (&sums)[64], 
 // become weights in registers, and the second products add those into 128 outputs of each row.
 // Launch with 230400 bytes of dynamic shared memory.
 // Compile for sm_90a. Launches may use programmatic stream serialization.
-// Assumes 4-byte alignment for the packs of `y`.
-// Assumes 16-byte alignment for the packs of `query`, `key`, `value`.
+// Assumes 16-byte alignment for the packs of `y`, `query`, `key`, `value`.
 // Assumes that every offset fits in 32 bits.
 // Template: warpgroup_sweep.cu.j2
 extern "C" __global__ void __launch_bounds__(384, 1)
@@ -1044,6 +1065,7 @@ attention_kernel(
       }
 
       // Finish.
+      collect_runs<8>(sums);
       #pragma unroll
       for (int r = 0; r < 2 * DOWN; ++r) {
         const uint32 sum_row = first_row + warp_row + Own::row(r);
@@ -1056,17 +1078,17 @@ attention_kernel(
         const float reciprocal4 = 1.0f / y_part;
         const float reciprocal5 = other_reciprocal(y_part, reciprocal4);
         #pragma unroll
-        for (int u = 0; u < OUTPUTS / 4; u += 2) {
-          const uint32 output = first_output + Own::column(u);
+        for (int u = 0; u < OUTPUTS / 4; u += 8) {
+          const uint32 output = first_output + run_column<8>(u);
           if (output >= e_size) break;
           const int e = output;
-          Quotient y_pair[2];
+          Quotient y_pack[8];
           #pragma unroll
-          for (int v = 0; v < 2; ++v) {
-            y_pair[v] = Quotient(condition2 ? NAN : Own::at(sums, r, u + v), y_part, reciprocal4,
+          for (int v = 0; v < 8; ++v) {
+            y_pack[v] = Quotient(condition2 ? NAN : Own::at(sums, r, u + v), y_part, reciprocal4,
                 reciprocal5);
           }
-          store<4>(&y[batch_kv * y_batch_kv_stride + i * y_i_stride + e], y_pair);
+          store<16>(&y[batch_kv * y_batch_kv_stride + i * y_i_stride + e], y_pack);
         }
       }
     }

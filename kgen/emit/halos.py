@@ -115,7 +115,7 @@ class Cells:
 
     places: list[tuple[str, Code]]
     body: str
-    # If only the cells outside the stage are filled: the start, length and end of each side.
+    # If only the cells outside the stage are filled: the members of each `TileSide`.
     sides_name: str = ""
     sides: Sequence[tuple[object, ...]] = ()
 
@@ -208,11 +208,15 @@ def _bordered(tiles: Tiles, tile: SharedTile, cells: Cells) -> Cells:
     number, sides = tiles.symbols.number, []
     for extent in filter(_is_listed, tile.box):
         first, end = tiles.index(extent.side, [(None, extent.start)]), extent.size
+        needed: tuple[object, ...] = ()
         if tile.copy:
             end = tile.copy.end if extent.side == tile.layout.lane else end
-        elif not extent.side.outside:
+        if not (tile.copy or extent.side.outside):
             first, end = Code("0"), extent.length
-        sides.append((first, extent.length, number(end)))
+        elif extent.reach:
+            (low, high, count), scale = extent.reach, extent.side.scale
+            needed = low, summed([(Code(str(number(count))), scale), (None, high + 1 - scale)])
+        sides.append((first, extent.length, number(end), *needed))
     name = tiles.named(tile.stage, f"{tiles.label(tile.stage)}_sides")
     return replace(cells, sides_name=name, sides=sides)
 

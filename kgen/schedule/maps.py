@@ -21,7 +21,7 @@ from kgen.tile.packing import WORD, Packing, best_packing, fastest, short_loops,
 from kgen.tile.samples import loop_sharing_samples, most_sampled_points
 from kgen.tile.walks import Int, Walk
 
-_MOST_UNROLL = 8
+_MOST_UNROLL, _LEAST_TILE_BYTES = 8, 2048
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ def plan_map(job: Job) -> list[Launch]:
         packing = across_short
     if sharing := loop_sharing_samples(packing):
         packing = _packing(job, [loop for loop in packing.unrolled if loop not in inner] + [sharing], inner)
-    if store_lane and short and not is_aligned(packing) and (launches := plan_skewed_tile(job, store_lane)):
+    turns = store_lane and short and not is_aligned(packing) and not _suits_words(packing, store_lane)
+    if store_lane and turns and (launches := plan_skewed_tile(job, store_lane)):
         return launches
     lane, loops = packing.lane, packing.walked
     loaded = packing.bytes(patch for patch in packing.loads([lane or ""]) if patch.access in job.major)
@@ -92,6 +93,14 @@ def plan_map(job: Job) -> list[Launch]:
         else "One point."
     )
     return job.launches(tiling, blocks=blocks, threads=job.threads, reason=reason, unrolled=packing.unrolled)
+
+
+def _suits_words(packing: Packing, store_lane: str) -> bool:
+    """Whole words beat a tile that is so small that starting its block would take longer."""
+    job = packing.job
+    patches = [patch for patch in packing.patches if patch.access in job.major]
+    size = job.nest.points({store_lane, packing.lane or store_lane}) * job.major[0].buffer.dtype.size
+    return size < _LEAST_TILE_BYTES and all(patch.alignment >= WORD for patch in patches)
 
 
 def lane_of_map(job: Job, walked: list[str]) -> str | None:

@@ -222,6 +222,7 @@ class _Planner:
         for stage, layout in stages.layouts.items():
             if stage in boxes.of:
                 box, copy = extents(layout.sides, boxes.of[stage]), self._copy(stage, boxes)
+                box = tuple(self._with_reach(stage, extent) for extent in box)
                 tiles[stage] = SharedTile(
                     stage, stages.dtypes[stage], layout, box, copy, boxes.offsets[stage]
                 )
@@ -264,6 +265,11 @@ class _Planner:
                 job.target.threads_per_multiprocessor // max(threads, 128),
             ),
         )
+
+    def _with_reach(self, stage: Staged, extent: Extent) -> Extent:
+        if not (along := extent.side.along) or extent.is_batch:
+            return extent
+        return replace(extent, reach=(*self.stages.reaches[stage][extent.side], self.job.extent(along)))
 
     def _weights(self, siblings: Siblings) -> int:
         """The elements that a window reads from memory, and not from a tile."""

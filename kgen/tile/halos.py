@@ -77,6 +77,8 @@ class Extent:
     size: Int
     # Whether it is just the block's own point.
     is_batch: bool
+    # If it moves with the results: the first and last index that the result at 0 depends on, and their count.
+    reach: tuple[int, int, Int] | None = None
 
 
 @dataclass(frozen=True)

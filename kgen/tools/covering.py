@@ -25,7 +25,7 @@ from kgen.target import Target
 from kgen.tools.signatures import LONGEST, Draw, Signature
 
 # The calls that are planned for speed, the most plans kept for it, and the share of calls that one must gain.
-_TUNED_CALLS, _MOST_TUNED, _LEAST_GAIN = 120, 10, 0.015
+_TUNED_CALLS, _MOST_TUNED, _LEAST_GAIN = 160, 12, 0.015
 _CHECKED_CALLS, _MOST_PLANS = 2000, 40
 # A call's speed depends on its plan from the first of these sizes. It is tuned for up to the second.
 _LARGE_BYTES, _MOST_TUNED_BYTES, _MOST_BYTES = 2**22, 2**29, 2**33
@@ -33,8 +33,8 @@ _LARGE_BYTES, _MOST_TUNED_BYTES, _MOST_BYTES = 2**22, 2**29, 2**33
 _LONG = 1000
 # The draws that are traced for each further plan.
 _TRIED = 2
-# A plan does as well as another of its skeletons for lengths within this factor of its own.
-_NEAR = 4
+# A plan does as well as another of its skeletons for lengths within these factors of its own: each, and all.
+_NEAR, _NEAR_IN_ALL = 4, 2
 
 
 @dataclass
@@ -151,10 +151,10 @@ class _Search:
         skeletons = {draw: (draw.layout, *map(template_of, plan.kernels)) for draw, plan in plans.items()}
 
         def suits(own: Draw, covering: Covering, other: Draw) -> bool:
-            lengths = [*zip(own.measures, other.measures, strict=True)][: len(self.signature.lengths)]
-            is_near = skeletons[own] == skeletons[other] and all(
-                max(a / b, b / a) <= _NEAR for a, b in lengths
-            )
+            ratios = [max(a / b, b / a) for a, b in zip(own.measures, other.measures, strict=True)]
+            # With several lengths, the last measure is their product, which says how full the GPU is.
+            is_as_full = len(ratios) < 2 or ratios[-1] <= _NEAR_IN_ALL
+            is_near = skeletons[own] == skeletons[other] and max(ratios, default=1) <= _NEAR and is_as_full
             is_as_quick = is_near or plans[own].kernels == plans[other].kernels
             return is_as_quick and bool(covering.serves(*other.numbers))
 

@@ -39,6 +39,7 @@ class Draw:
     numbers: tuple[Any, ...]
     # The same with odd pitches, whose plan is likely to serve any.
     general: tuple[Any, ...]
+    # Draws with the same have rows that are aligned alike.
     layout: int
     # The bytes of its largest array.
     size: int
@@ -168,4 +169,5 @@ class Signature:
             return None
         lengths = [values[name] for name in self.lengths]
         numbers, general = ((*values.values(), *own, *self.scalars.values()) for own in (pitches, odd))
-        return Draw(numbers, general, layout, size, (*lengths, *[math.prod(lengths)] * (len(lengths) > 1)))
+        alike = _PADDED if _LAYOUTS[layout][0] > 1 else _LAYOUTS[layout][1]
+        return Draw(numbers, general, alike, size, (*lengths, *[math.prod(lengths)] * (len(lengths) > 1)))

@@ -54,6 +54,16 @@ def test_an_image_of_three_channels_gets_its_gradient_from_sliding_windows():
     assert [type(kernel.tiling) for kernel in found.kernels] == [WindowProduct]
 
 
+@pytest.mark.parametrize("outside", ["0", "'edge'", "'reflect'"])
+def test_the_gradient_of_any_function_of_a_window_is_a_stencil(outside):
+    window = f"x.at(h=h + r - 3, w=w + s - 3, outside={outside})"
+    types = {"x": "float32[h, w]", "sizes": {"r": 7, "s": 7}}
+    op = formula(f"sum(tanh({window}), over=(r, s))", "float32[h, w]", **types).backward()
+    image = array("float32", 1000, 1500)
+    assert "Stencil" in [type(kernel.tiling).__name__ for kernel in plan(op, image, grad_y=image).kernels]
+    assert call(op, x="float32[19, 37]", grad_y="float32[19, 37]").problem() is None
+
+
 def test_narrow_groups_of_a_filters_gradient_are_multiplied_with_their_neighbours():
     images = halves(32, 56, 56, 256)
     found = plan(

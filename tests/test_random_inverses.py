@@ -34,13 +34,21 @@ def assert_each_reader_is_counted_once(seed, run=kgen.Op.reference):
     moves = ", ".join(f"{axis}={index(draw)}" for axis in draw.sample("hw", draw.randint(1, 2)))
     inputs = {"x": "float64[h, w]", "data": f"int32[{(along := draw.choice('hp'))}]"}
     text = f"x.at({moves}, outside={draw.choice(MODES)})"
-    op = formula(text, "float64[h, w, p, r]", **inputs, sizes=sizes, params={"step": draw.randint(-1, 3)})
+    params = {"step": draw.randint(-1, 3)}
+    op = formula(text, "float64[h, w, p, r]", **inputs, sizes=sizes, params=params)
     numbers = np.arange(1.0, 1 + sizes["h"] * sizes["w"]).reshape(sizes["h"], -1)
     data = np.array([draw.randint(-2, 7) for _ in range(sizes[along])], "i4")
     read = op.reference(numbers, data).astype(int)
     shares = np.random.default_rng(seed).integers(1, 99, read.shape).astype(float)
     wanted = np.bincount(read.ravel(), shares.ravel(), numbers.size + 1)[1:].reshape(numbers.shape)
     assert (run(op.backward(), numbers, data, grad_y=shares) == wanted).all(), (seed, text, sizes)
+    # The readers of an element then need the value that they read.
+    op = formula(f"square({text})", "float64[h, w, p, r]", **inputs, sizes=sizes, params=params)
+    assert (run(op.backward(), numbers, data, grad_y=shares) == 2 * numbers * wanted).all(), (
+        seed,
+        text,
+        sizes,
+    )
 
 
 def test_the_derived_program():

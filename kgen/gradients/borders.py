@@ -30,6 +30,8 @@ class Unpadded:
     index: Node
     axis: str
     fold: tuple[Readers, ...] = ()
+    # Of a padded copy: where its point is along the axis itself, if the read's own mode makes the copy.
+    unshifted: Node | None = None
 
 
 def padded_index(axis: str, index: Node, outside: Node | str | None) -> Node:
@@ -58,7 +60,10 @@ def unpadded(ruler: Ruler, axis: str, index: Node, outside: Node | str | None, o
     before = minus(ZERO, first) if low < 0 else ZERO
     after = minus(plus(last, ONE), Size(INT64, axis)) if high >= size else ZERO
     padded = ruler.new_axis(axis, "padded", plus(plus(before, Size(INT64, axis)), after))
-    return Unpadded(plus(index, before), padded, tuple(_copies(ruler, axis, padded, outside, before, after)))
+    fold = tuple(_copies(ruler, axis, padded, outside, before, after))
+    return Unpadded(
+        plus(index, before), padded, fold, None if clipped else minus(Index(INT64, padded), before)
+    )
 
 
 def _clipped(ruler: Ruler, index: Node, size: int) -> Node | None:

@@ -59,7 +59,9 @@ def inverse_of(at: At, axes: Axes, scalars: Scalars | None) -> Inverse:
         tuple(edge for edge in edges if edge[0] in names),
         remainders,
     )
-    return Inverse(readers, tuple(read.fold for read in reads if read.fold))
+    folds = tuple(read.fold for read in reads if read.fold)
+    copied = tuple((axis, own.unshifted) for axis, own in zip(indices, reads, strict=True) if own.unshifted)
+    return Inverse(readers, folds, copied if len(copied) == len(folds) else None)
 
 
 class _Solver:

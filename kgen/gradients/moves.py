@@ -31,14 +31,13 @@ def through_at(at: At, adjoint: Adjoint, inverse: Inverse) -> Iterator[Share]:
 
     def known(node: Node) -> Node | None:
         """The readers of an element have read that very element."""
-        if (
-            isinstance(node, At)
-            and (node.along, node.indices) == (at.along, at.indices)
-            and not inverse.folds
-        ):
-            is_alike = node.outside == at.outside or not isinstance(at.outside, str)
-            return node.value if is_alike and node.value.axes - {*at.along} <= at.value.axes else None
-        return None
+        if not isinstance(node, At) or (node.along, node.indices) != (at.along, at.indices):
+            return None
+        is_alike = node.outside == at.outside or not isinstance(at.outside, str)
+        if inverse.read is None or not (is_alike and node.value.axes - {*at.along} <= at.value.axes):
+            return None
+        along, indices = tuple(axis for axis, _ in inverse.read), tuple(index for _, index in inverse.read)
+        return replace(node, along=along, indices=indices) if along else node.value
 
     readers = inverse.readers
     for run, is_whole in readers.remainders:

@@ -29,6 +29,8 @@ class Inverse:
     readers: Readers
     # For each axis with a border, the kinds of place that then hold one element.
     folds: tuple[tuple[Readers, ...], ...] = ()
+    # The indices that all of a point's readers have read along those axes, unless they differ.
+    read: tuple[tuple[str, Node], ...] | None = ()
 
 
 class Ruler:

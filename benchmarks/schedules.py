@@ -1,6 +1,7 @@
 """The default schedule of each workload, beside the best that `kgen tune` finds."""
 
 from functools import partial
+from itertools import islice
 
 import torch
 
@@ -15,9 +16,9 @@ from benchmarks.workers import print_table
 from benchmarks.workloads import PRODUCTS, WORKLOADS
 from kgen.api.op import Op
 from kgen.tools.bench import Bench
-from kgen.tools.tune import rivals, tune
+from kgen.tools.tune import fastest, rivals
 
-_DRAWN, _SECONDS = 12, 5
+_DRAWN, _RIVALS, _SECONDS = 6, 10, 4
 
 
 def _call(op, tensors, keywords=()):
@@ -52,14 +53,15 @@ CALLS = [*_calls()]
 
 def _compile(seconds, number):
     bench = Bench(*CALLS[number][1](), on_gpu=True)
-    call, target = bench.call, bench.target
-    for _, executable in [*rivals(call, target, seconds / 3)]:
+    nearest = [*islice(rivals(bench.call, bench.target, seconds), _RIVALS)]
+    for _, executable in nearest:
         bench.build(executable)
+    return nearest
 
 
-def _row(seconds, number, _):
+def _row(seconds, number, nearest):
     title, make = CALLS[number]
-    found = tune(Bench(*make(), on_gpu=True), seconds)
+    found = fastest(Bench(*make(), on_gpu=True), nearest, seconds)
     assert not found.rejected, f"{title}: the results of {found.rejected} differ"
     figures = f"{found.before:.1f}", f"{found.microseconds:.1f}", f"{found.before / found.microseconds:.2f}"
     return [title, *figures, str(found.tried), str(found.untried), str(found.keys or "")]

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
@@ -27,6 +27,8 @@ from kgen.tile.kernel import Sides
 from kgen.tools.bench import Bench
 
 Keys = dict[str, Any]
+# Is told the share of the search that is done.
+Progress = Callable[[float], object]
 
 # A gain smaller than this is noise.
 WORTHWHILE = 1.02
@@ -92,12 +94,21 @@ def rivals(call: Call, target: Target, seconds: float) -> Iterator[tuple[Keys, E
             yield keys, executable
 
 
-def tune(bench: Bench, seconds: float, progress: Callable[[float], object] = lambda _: None) -> Tuning:
-    """`progress` is told the share of the search that is done."""
-    start, call, target = time.monotonic(), bench.call, bench.target
-    own = compile_call(call, target)
+def tune(bench: Bench, seconds: float, progress: Progress = lambda _: None) -> Tuning:
+    end = time.monotonic() + seconds
+    distinct = list(rivals(bench.call, bench.target, seconds / 3))
+    return fastest(bench, distinct, end - time.monotonic(), progress)
+
+
+def fastest(
+    bench: Bench,
+    distinct: Sequence[tuple[Keys, Executable]],
+    seconds: float,
+    progress: Progress = lambda _: None,
+) -> Tuning:
+    """Checks and times as many rivals as there is time for."""
+    start, own = time.monotonic(), compile_call(bench.call, bench.target)
     expected = bench.run(own)
-    distinct = list(rivals(call, target, seconds / 3))
 
     def cost(executable: Executable) -> float:
         return max(bench.microseconds(executable), _HOST_MICROSECONDS * (1 + len(executable.steps)))
@@ -107,9 +118,9 @@ def tune(bench: Bench, seconds: float, progress: Callable[[float], object] = lam
     try:
         builds = [pool.submit(bench.build, executable) for _, executable in distinct]
         for i, ((keys, executable), build) in enumerate(zip(distinct, builds, strict=True)):
-            if (spent := (time.monotonic() - start) / seconds) >= 1:
+            if (spent := time.monotonic() - start) >= seconds:
                 break
-            progress(max(spent, i / len(builds)))
+            progress(max(spent / seconds, i / len(builds)))
             build.result()
             if all(map(_agree, bench.run(executable), expected)):
                 timed.append((cost(executable), keys, executable))

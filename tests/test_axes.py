@@ -20,8 +20,8 @@ from kgen.verify.trial import Trial
 from kgen.verify.views import View
 from tests import named_calls
 from tests.helpers import array, formula, plan, whole_numbers
+from tests.pages import blocks
 from tests.replayed import replays
-from tests.test_docs import blocks
 from tests.test_mutations import Bug
 
 SHUFFLE = formula("x", "int32[c, 1, (h, r), (w, s)]", x="int32[(c, r, s), h, w]", sizes={"r": 2, "s": 3})

@@ -14,6 +14,7 @@ from skimage import data
 from kgen.resources import SPECS
 from kgen.runtime.gpu import has_gpu
 from tests.helpers import ROOT, STOCK
+from tests.pages import blocks
 
 EXPECTED = data.astronaut().transpose(2, 0, 1) / np.float32(255)
 
@@ -171,3 +172,10 @@ def test_installed_it_runs_outside_the_checkout(kgen, tmp_path, route):
     assert (site / "bin/kgen").exists()
     kgen("run", "to_tensor", "image=my photo.png", "-o", "tensor.npy", PYTHONPATH=str(site))
     np.testing.assert_array_equal(np.load(tmp_path / "tensor.npy"), EXPECTED)
+    if find_spec("torch"):
+        ((_, example),) = blocks("python", ["README"])
+        program = [sys.executable, "-c", f"{example}print(kgen.__file__)"]
+        printed = subprocess.check_output(
+            program, cwd=tmp_path, env=os.environ | {"PYTHONPATH": site}, text=True
+        )
+        assert printed.splitlines()[-1].startswith(str(site))

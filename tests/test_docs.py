@@ -1,26 +1,24 @@
 """The examples in the README and the docs run, and their tables match the code."""
 
+import os
 import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from importlib.util import find_spec
 
 import pytest
 from typer.testing import CliRunner
 
 import kgen
+from kgen.cli.arguments import typical_arguments
 from kgen.cli.main import app
 from kgen.ir.functions import FUNCTIONS
-from tests.helpers import ROOT, STOCK, formula, only_in_long_runs
-
-PAGES = {page.stem: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-
-
-def blocks(language, pages=PAGES):
-    return [
-        (page, text) for page in pages for text in re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.S)
-    ]
+from kgen.target import Target
+from tests.helpers import ROOT, STOCK, array, formula, only_in_long_runs, plan
+from tests.pages import PAGES, blocks
+from tests.test_export import build, needs_nvcc
 
 
 def programs():
@@ -82,7 +80,7 @@ def test_the_page_on_attention_shows_what_explain_prints(tmp_path):
 
 def test_the_tutorial_can_be_followed(device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (_, spec), (_, mistake), (_, plan) = *blocks("toml", ["tutorial"]), *blocks("text", ["tutorial"])
+    (_, spec), (_, mistake), (_, shown) = *blocks("toml", ["tutorial"]), *blocks("text", ["tutorial"])
     briefly = {"check": ["--examples", "12"], "tune": ["--seconds", "3"]}
     for line in "".join(text for _, text in blocks("sh", ["tutorial"])).splitlines():
         command, *words = shlex.split(line)[1:]
@@ -98,9 +96,71 @@ def test_the_tutorial_can_be_followed(device, tmp_path, monkeypatch):
     assert (tmp_path / "build/cosine.h").exists()
     explained = CliRunner().invoke(app, ["explain", "cosine.toml", "--arch", "sm_90"]).output
     if device == "emulator":  # It was not tuned. The registers depend on NVRTC's version.
-        assert [line for line in plan.splitlines() if line not in explained and "registers" not in line] == []
+        assert [
+            line for line in shown.splitlines() if line not in explained and "registers" not in line
+        ] == []
     (tmp_path / "cosine.toml").write_text(spec.replace("maximum(", "max("))
     assert f"error: {CliRunner().invoke(app, ['gen', 'cosine.toml']).exception}\n" == mistake
+
+
+@needs_nvcc
+def test_the_tutorials_c_links_with_its_export(tmp_path):
+    (_, spec), (_, lines) = *blocks("toml", ["tutorial"]), *blocks("c", ["tutorial"])
+    op = kgen.loads(spec, name="cosine")
+    (tmp_path / "main.cpp").write_text(
+        '#include <cuda_runtime.h>\n#include "cosine.h"\n'
+        f"int run(void* a, void* b, float* cosine, cudaStream_t stream) {{\n{lines}return error;\n}}\n"
+        "int main() {}\n"
+    )
+    build(tmp_path, op.resolve(**typical_arguments(op, {})), Target(), "main.cpp", "-o", "main")
+
+
+def test_the_readmes_commands():
+    """`make test` is what runs this, so only the demo's own step runs."""
+    ((_, text),) = blocks("sh", ["README"])
+    install, *makes = (shlex.split(line, comments=True) for line in text.splitlines())
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert install in [["pip", "install", f".[{extra}]"] for extra in extras]
+    demo, test = (subprocess.check_output([*own, "-sn"], cwd=ROOT, text=True).splitlines() for own in makes)
+    assert test[-1].startswith(".venv/bin/pytest")
+    command = [sys.executable, *shlex.split(demo[-1])[1:]]
+    printed = subprocess.check_output(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": ROOT}, text=True)
+    assert "equals NumPy bit for bit" in printed
+
+
+def test_the_page_on_checking_checks_two_specs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ((_, command),) = blocks("sh", ["checking"])
+    (tmp_path / "my_op.toml").write_text(blocks("toml", ["README"])[0][1])
+    words = [*shlex.split(command)[1:], "--examples", "12"]
+    assert CliRunner().invoke(app, words, catch_exceptions=False).output.count("agree with NumPy") == 2
+
+
+def test_the_page_on_serving_drops_weights_in_one_kernel():
+    ((_, lines),) = blocks("text", ["serving"])
+    op = kgen.define(
+        "dropped",
+        types={"T": "floats"},
+        inputs={"query": "T[..., i, d]", "key": "T[..., j, d]", "value": "T[..., j, e]"},
+        params={"seed": 0, "rate": 0.1},
+        outputs={"y": "T[..., i, e]"},
+        compute=tomllib.loads(lines),
+    )
+    assert len(plan(op, *[array("bfloat16", 8, 4096, 64)] * 3).launches) == 1
+    assert kgen.check(op, examples=12).elements > 0
+
+
+def test_each_kind_of_block_on_each_page_has_a_test():
+    """Those of Python and TOML are run wherever they stand."""
+    found = {(page, kind) for page, text in PAGES.items() for kind in re.findall(r"^```(\w+)", text, re.M)}
+    tested = {
+        "sh": "README checking exporting tutorial",
+        "c": "exporting tutorial",
+        "cuda": "README",
+        "text": "architecture attention imaging serving tutorial",
+    }
+    others = {(page, kind) for page, kind in found if kind not in ("python", "toml")}
+    assert others == {(page, kind) for kind, pages in tested.items() for page in pages.split()}
 
 
 def test_the_page_on_exporting_shows_the_header_that_its_command_writes(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ import kgen
 from kgen import ops
 from kgen.runtime.libraries import load_cupy
 from tests.helpers import ROOT, STOCK
-from tests.test_docs import blocks
+from tests.pages import blocks
 
 pytestmark = pytest.mark.gpu
 needs_sanitizer = pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="no compute-sanitizer")

@@ -15,8 +15,8 @@ from kgen.schedule.starts import Starts
 from kgen.target import Target
 from tests.helpers import SPAN, array, assert_equal, formula, plan
 from tests.named_calls import call as named_call
+from tests.pages import blocks
 from tests.replayed import replays
-from tests.test_docs import blocks
 
 SORTS = {"grouping_loss": 1e9}
 INDICES = {

@@ -18,9 +18,9 @@ from kgen.verify.check import Checker, NoValidCall, Trial, View
 from kgen.verify.devices import find_device
 from kgen.verify.toys import TOY
 from tests.helpers import array, formula, plan, tiling_of, whole_numbers
+from tests.pages import blocks
 from tests.random_masks import masked_product_specs
 from tests.random_specs import as_toml
-from tests.test_docs import blocks
 
 ENGINES = ["lanes", "warps", "warpgroups"]
 OFFSETS = "(start <= m) & (m < end)"

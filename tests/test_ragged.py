@@ -17,10 +17,10 @@ from kgen.verify.devices import find_device
 from kgen.verify.toys import TOY
 from kgen.verify.trial import Trial
 from tests.helpers import SPAN, array, formula, plan
+from tests.pages import blocks
 from tests.ragged_specs import ragged_specs
 from tests.random_specs import as_toml
 from tests.replayed import planned_among
-from tests.test_docs import blocks
 from tests.test_traffic import sector_bytes, traced
 
 ROW = "start.at(edge=i) <= e < start.at(edge=i + 1)"

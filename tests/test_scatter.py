@@ -32,8 +32,8 @@ from kgen.verify.trial import Trial
 from kgen.verify.views import View
 from tests.helpers import SPAN, array, assert_equal, formula, plan, python
 from tests.named_calls import call as named_call
+from tests.pages import blocks
 from tests.random_scatters import spelling
-from tests.test_docs import blocks
 
 PRIVATE = TOY | {"tally_loss": 1e12, "tally_bytes": 2**16}
 HOT = PRIVATE | {"tally_bytes": 32, "tally_slices": 1}

@@ -6,7 +6,7 @@ import kgen
 from kgen import ops
 from kgen.lang.program import typical_program
 from tests.helpers import STOCK
-from tests.test_docs import blocks
+from tests.pages import blocks
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional

@@ -21,9 +21,9 @@ from kgen.verify.devices import find_device
 from kgen.verify.views import View
 from tests.helpers import array, formula, plan
 from tests.named_calls import call as named
+from tests.pages import blocks
 from tests.random_specs import as_toml
 from tests.replayed import replays
-from tests.test_docs import blocks
 from tests.update_specs import update_specs
 
 

@@ -81,6 +81,7 @@ def compare(folder):
     with subprocess.Popen([folder / "exports", folder / "values"], **pipes) as program:
         for line, call in _calls(values):
             expected = call()
+            _times(call)  # A GPU that has been idle runs faster at first.
             ours = _times(call)
             program.stdin.write(f"{line}\n".encode())
             program.stdin.flush()

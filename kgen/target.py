@@ -340,6 +340,10 @@ class Target:
     def resident_threads(self) -> int:
         return self.multiprocessors * self.threads_per_multiprocessor
 
+    def tally_slots(self, cell_bytes: int) -> int:
+        """The most cells that a block has of its own, a power of two."""
+        return 1 << max(self.tally_bytes // cell_bytes, 1).bit_length() - 1
+
 
 CPU = Target(
     is_cpu=True,

@@ -156,7 +156,8 @@ def test_the_launcher_names_no_type_that_its_kernels_lack(name):
 @needs_nvcc
 def test_the_launchers_own_names_are_ordinary_names(tmp_path):
     inputs = dict.fromkeys(
-        ["stream", "scratch", "config", "new", "CHECK", "cudaSuccess", "uintptr_t"], "float32[i]"
+        ["stream", "scratch", "config", "new", "CHECK", "cudaSuccess", "uintptr_t", "clear", "clear_scratch"],
+        "float32[i]",
     )
     op = formula(f"sum({' + '.join(inputs)}, over=i)", "float32[]", **inputs)
     build(tmp_path, op.resolve(*[array("float32", 10**6)] * len(inputs)), Target())

@@ -66,7 +66,8 @@ enum { cudaLaunchAttributeProgrammaticStreamSerialization };
 struct cudaLaunchAttribute { int id; struct { int programmaticStreamSerializationAllowed; } val; };
 struct cudaLaunchConfig_t { unsigned blocks, threads; size_t shared; void* stream; void* early; bool count; };
 int cudaFuncSetAttribute(...) { return 0; }
-int cudaMemsetAsync(...) { return 0; }
+struct uint4;
+void clear_scratch() {}
 template <typename T> void show(T value) {
   uint64 slot = 0;
   memcpy(&slot, &value, sizeof value);
@@ -124,7 +125,15 @@ def test_the_dispatcher_launches_what_some_plans_replay_gives(name, tmp_path, ca
     subprocess.run(build, input=host, text=True, check=True)
     library, flush = ctypes.CDLL(tmp_path / "host.so"), ctypes.CDLL(None).fflush
     library.exported_scratch_bytes.restype = ctypes.c_size_t
-    replays = [replay_of(plan.trace, (plan.executable, plan.scratch_bytes, True)) for plan in plans]
+    replays = [
+        replay_of(plan.trace, (plan.executable, plan.scratch_bytes, plan.zeroed_bytes, True))
+        for plan in plans
+    ]
+
+    def printed(executable, scratch, zeroed, _):
+        grids = [(-(-zeroed // 4096), 256, zeroed // 16)] * bool(zeroed)
+        grids += [(step.blocks, step.threads, *step.slots) for step in executable.steps]
+        return "".join(f"{' '.join(map(str, grid))};" for grid in grids), scratch
 
     def launched(numbers):
         call, aligned = sized.open_call, ctypes.c_void_p(256)
@@ -135,13 +144,7 @@ def test_the_dispatcher_launches_what_some_plans_replay_gives(name, tmp_path, ca
 
     for draw in sized.draws(300, 2**33, varied=True):
         numbers = [x * 0.77 if isinstance(x, float) else x for x in draw.numbers]
-        offers = {
-            "".join(f"{' '.join(map(str, (x.blocks, x.threads, *x.slots)))};" for x in found[0].steps): found[
-                1
-            ]
-            for replay in replays
-            if (found := replay(*numbers))
-        }
+        offers = dict(printed(*found) for replay in replays if (found := replay(*numbers)))
         status, launches = launched(numbers)
         assert (status, launches) == (1, "") if not offers else status == 0 and launches in offers
         scratch = library.exported_scratch_bytes(*map(ctypes.c_int64, numbers[: len(sized.names)]))

@@ -43,9 +43,11 @@ def halo_loads(job: Job, tiling: Stencil) -> Counter[str]:
         side, size = extent.side, job.value(extent.size)
         step = tile[side.along] * side.scale if side.along else 0
         starts = [extent.start + step * i for i in range(counts.get(side.along or "", 1))]
-        if is_clipped:
-            return sum(max(min(start + extent.length, size) - max(start, 0), 0) for start in starts)
-        return len(starts) * extent.length
+        low, high = (0, size) if is_clipped else (starts[0], starts[-1] + extent.length)
+        if extent.reach and own.copy and not is_clipped:  # Only what results depend on is padded.
+            first, last, count = extent.reach
+            low, high = min(first, 0), max(last + 1 + (job.value(count) - 1) * side.scale, size)
+        return sum(max(min(start + extent.length, high) - max(start, low), 0) for start in starts)
 
     for own in tiling.loaded:
         sides = own.stage.sides

@@ -29,7 +29,7 @@ def tally_cycles(scatter: Scatter, costs: Costs) -> float:
     table = costs.size(scatter.columns.union(scatter.bins))
     tables = cells // table if entries * table >= cells * max(target.owned_entries, table) else 1
     is_exact = scatter.how == "sum" and scatter.dtype.is_float
-    slices = cells // tables * sum(kind.shared_bytes for kind in kinds) / target.tally_bytes
+    slices = cells // tables / target.tally_slots(sum(kind.shared_bytes for kind in kinds))
     if slices <= target.tally_slices:
         each = max(slices, 1) * (_EXACTLY_IN_BLOCK if is_exact else _IN_BLOCK)
         return settling + costs.computing(entries * each)

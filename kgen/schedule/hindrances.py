@@ -19,6 +19,7 @@ from kgen.schedule.scans import ColumnScan, TeamScan
 from kgen.schedule.sweeps import SweepTiles
 from kgen.schedule.tallies import Tally
 from kgen.schedule.transposes import Tile
+from kgen.schedule.window_products import WindowProduct
 from kgen.target import PACK_BYTES, SECTOR_BYTES, Engine
 from kgen.tile.job import Job
 from kgen.tile.kernel import Kernel
@@ -40,7 +41,7 @@ def hindrances(job: Job, kernel: Kernel) -> Iterator[str]:
         yield from _of_sweep(job, tiling)
     elif isinstance(tiling, Decoded):
         yield from _of_decoding(tiling)
-    elif find_product(job.nest):
+    elif find_product(job.nest) and not isinstance(tiling, WindowProduct):
         yield "The product misses tensor cores: it is too small or shallow for tiles, so it is a reduction."
     if not isinstance(tiling, Decoded):
         yield from _why_not_decoded(job)

@@ -27,6 +27,8 @@ from kgen.tile.walks import WARP, Walk
 # A multiprocessor's cycles for starting a thread, copying a piece, fetching or padding one element by itself,
 # waiting for a line of a tile, and writing one. These, and the shares below, are fitted to an H100.
 _START, _PIECE, _ELEMENT, _LINE, _WRITTEN = 0.2, 0.25, 0.12, 0.4, 0.5
+# For each weight that a thread loads once, ahead of its patches.
+_WEIGHT = 0.06
 # What an idle lane and an idle warp cost beside a busy one, and the weight of memory's own time.
 _IDLE_LANE, _IDLE_WARP, _MEMORY = 0.4, 0.35, 0.5
 # A side is fitted to its length only if that makes it this much shorter, so that most shapes share a kernel.
@@ -100,6 +102,7 @@ class _Planner:
         sides = zip(self.stages.results.sides, self.patchings[()].lengths, strict=True)
         self.units = {side.axis: length for side, length in sides if side.along}
         self._boxes: dict[tuple[int, ...], Boxes] = {}
+        self._held_weights = min(sum(map(self._weights, self.patchings)), self.job.target.patch_registers)
         self._traffic = sum(map(self.job.nest.footprint, self.job.major))
 
     def boxes(self, tile: Mapping[str, int]) -> Boxes:
@@ -110,7 +113,7 @@ class _Planner:
 
     def cycles(self, tile: Mapping[str, int], threads: int) -> float:
         target, stages, boxes = self.job.target, self.stages, self.boxes(tile)
-        size, each = boxes.shared_bytes, _START * threads
+        size, each = boxes.shared_bytes, (_START + _WEIGHT * self._held_weights) * threads
         if size > max(target.stencil_bytes, target.block_shared_bytes // 2):
             return math.inf
         counts = {loop: ceil_div(self.estimates[loop], length) for loop, length in tile.items()}

@@ -124,11 +124,15 @@ def _planes(job: Job) -> Planes:
     return replace(planes, parts=job.arg("parts", max(min(worth, _CPU_PARTS // owners), 1)))
 
 
-def _outer_loops(job: Job) -> list[str]:
-    """Those along which each point has a table of cells to itself."""
+def _cell_stride(job: Job, loop: str) -> int:
     deposit = job.nest.stores[0]
     assert isinstance(deposit, Deposit)
-    return [loop for loop in job.nest.parallel if where_of(deposit).stride(loop) >= _cells(job).table]
+    return where_of(deposit).stride(loop)
+
+
+def _outer_loops(job: Job) -> list[str]:
+    """Those along which each point has a table of cells to itself."""
+    return [loop for loop in job.nest.parallel if _cell_stride(job, loop) >= _cells(job).table]
 
 
 def _lane_last(job: Job, loops: list[str]) -> tuple[list[str], list[str]]:
@@ -147,7 +151,7 @@ def _plan_tally(job: Job, planes: Planes) -> Step:
     cell_bytes = sum(kind.shared_bytes for kind in cells.kinds)
     owned = _outer_loops(job)
     is_busy = cells.entries >= max(target.owned_entries, cells.table)
-    most_slots = power_below(target.tally_bytes // cell_bytes)
+    most_slots = target.tally_slots(cell_bytes)
     if not (is_busy and cells.table <= most_slots * target.tally_slices):
         owned = []
     owners = nest.points(owned)
@@ -160,11 +164,15 @@ def _plan_tally(job: Job, planes: Planes) -> Step:
     if hot:
         each = cell_bytes + _TAG_BYTES * len(cells.kinds)
         slots = max(min(target.hot_cells, power_below(target.tally_bytes // 4 // each)), 4)
-    walked, short = _lane_last(job, [loop for loop in nest.parallel if loop not in owned])
+    loops = [loop for loop in nest.parallel if loop not in owned]
+    # Atomics in memory cost by the sector, so neighbouring lanes take neighbouring cells, one each.
+    columns = [loop for loop in loops if hot and _cell_stride(job, loop) == 1]
+    walked, short = (sorted(loops, key=columns.count), []) if columns else _lane_last(job, loops)
     inner = unrolled_inner_loops(job, nest.points(short))
     reads = tuple(access for access in nest.accesses if isinstance(access, Read))
     lane = walked[-1] if walked else None
-    packing = best_packing(Packing(job, (*owned, *walked), lane, (*short, *inner), reads), ragged="edges")
+    single = Packing(job, (*owned, *walked), lane, (*short, *inner), reads)
+    packing = single if columns else best_packing(single, ragged="edges")
     points = packing.vector * nest.points(short)
     loads = packing.loads(walked)
     room = min(target.tally_registers // max(packing.registers(loads), 1), _MOST_RUN // points, _MOST_UNROLL)

@@ -43,6 +43,8 @@ class Costs:
     # for each sum that a stage folds.
     instruction: float = 0.02
     fold: float = 0.012
+    # Timed on softmaxes: a short pack of results works out again what its row's states give.
+    short_pack: float = 0.7
     # Timed on windows: for each pack that loading warps copy, and for each run of neighbouring terms. Then
     # for each line that the copy engine takes, with the rate of its bytes, and if it starts inside a sector.
     window_copy: float = 0.35
@@ -161,6 +163,7 @@ def cycles(option: Option, costs: Costs = Costs()) -> float:
     step = option.depth * together(_multiplying(option, costs), loading)
     vector = gcd(option.lengths[1 if outlet.turned else 2], PACK_BYTES // 2)
     storing = costs.result * len(option.product.totals) + costs.result_pack / vector
+    storing += costs.short_pack * (1 / vector - 2 / PACK_BYTES) * outlet.needs_whole_rows
     # Each of a lane's rows is one chain of operations, and few chains leave it waiting.
     folding = costs.fold * len(outlet.state_bytes) * (1 + option.multipliers / option.tile[0])
     finish = results * (storing * bool(outlet.stores) + folding + costs.instruction * outlet.folding_work)

@@ -342,6 +342,9 @@ class Grouping:
         each = costs.wide_decoding + costs.wide_lookup * lookups + costs.wide_row * self.rows
         chunks = self.step / self.chunk if product.is_scaled else 1
         step = self.depth / 16 * each + chunks * (costs.step + costs.scaling * self.rows * product.is_scaled)
+        lines = GROUP_WARPS * TILE_COLUMNS / self.counts[0]
+        moving = lines * (self.step + costs.line_gap) / job.target.memory_rate
+        step = max(step, moving * (1 + costs.few_warps / GROUP_WARPS))
         stores = [store for store in job.nest.stores if isinstance(store, Store)]
         turned = self.splits == 1 and any(where_of(s).stride(product.sides[1][-1]) != 1 for s in stores)
         tile = self.steps * step + costs.result_row * self.rows * len(stores) * (1 + 3 * turned) + costs.block

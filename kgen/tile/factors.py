@@ -8,7 +8,7 @@ from kgen.dtypes import DType
 from kgen.formulas import gcd
 from kgen.ir.nodes import Apply, Node, is_call, is_draw, walk
 from kgen.lower.loops import label_of
-from kgen.lower.nest import Access, Position, Read, dense_strides, where_of
+from kgen.lower.nest import Access, Nest, Position, Read, dense_strides, where_of
 from kgen.lower.products import Factor, Product
 from kgen.target import LINE_BYTES, PACK_BYTES, SECTOR_BYTES
 from kgen.tile.job import Job, ceil_div, power_below
@@ -47,6 +47,12 @@ def work_of(nodes: Iterable[Node]) -> int:
     return sum(
         4 * node.function.ulps + _DRAW_WORK * is_draw(node) for node in nodes if isinstance(node, Apply)
     )
+
+
+def row_work(nest: Nest, nodes: Iterable[Node]) -> int:
+    """That for each point of the row: of those of these nodes that lie along it, and of its folds' steps."""
+    sweeps = (sweep for stage in nest.stages for fold in stage for sweep in fold.reducer.sweeps)
+    return work_of(filter(nest.along_row, nodes)) + sum(work_of(walk(sweep.step)) for sweep in sweeps)
 
 
 def _indices_of(gather: Node) -> list[tuple[Node, int]]:

@@ -8,7 +8,7 @@ from kgen.dtypes import DType
 from kgen.ir.nodes import Node, walk
 from kgen.lower.nest import Store, where_of
 from kgen.lower.products import Product, needs_whole_rows
-from kgen.tile.factors import work_of
+from kgen.tile.factors import row_work
 from kgen.tile.job import Job
 from kgen.tile.operands import PIECE
 from kgen.tile.packing import WORD, fastest
@@ -69,10 +69,8 @@ class Outlet:
     def folding_work(self) -> int:
         """What folding a row and storing along it take for each sum, in inexact functions."""
         nest = self.job.nest
-        folds = [fold for stage in nest.stages for fold in stage] if self.product.reduced else []
-        steps = [rule for fold in folds for sweep in fold.reducer.sweeps for rule in sweep.step]
-        nodes = walk(nest.stores if folds else (), self.product.totals.__contains__)
-        return work_of([*filter(nest.along_row, nodes), *walk(steps)])
+        nodes = walk(nest.stores, self.product.totals.__contains__)
+        return row_work(nest, nodes) if self.product.reduced else 0
 
     def members(self, sums: DType, rows: int, warps: int) -> list[Member]:
         """Sums cross shared memory on their way to the lanes that store them, and so do rows' states."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from kgen.formulas import isqrt
 from kgen.lower.nest import where_of
 from kgen.target import LINE_BYTES, PACK_BYTES, SECTOR_BYTES
+from kgen.tile.factors import row_work
 from kgen.tile.job import ceil_div, power_above, power_below
 from kgen.tile.packing import WORD, Packing
 from kgen.tile.rows import Rows
@@ -18,6 +19,8 @@ _GATHER_STEPS = 32
 _COSTLY_STATE_BYTES = 16
 # How much wider a tile is where it shares a sector with each of its neighbours.
 _MISALIGNED_WIDTHS = 4
+# The instructions that a cluster takes for each of its inexact functions', with its waits.
+_HELD_WORK = 4
 FEWEST_GROUPED_MEMBERS = 4
 
 
@@ -150,9 +153,18 @@ class _Chooser:
         thin = cluster > 1 and self._step_bytes < least and not self.job.is_small
         return (
             None
-            if thin or cluster > target.max_cluster
+            if thin or cluster > target.max_cluster or (cluster > 1 and self._is_bound_by_work)
             else Teams(threads, 1, threads, unroll, True, cluster, full=cluster > 1)
         )
+
+    @property
+    def _is_bound_by_work(self) -> bool:
+        """Then reading the row again for each stage costs less than a cluster's waits between them."""
+        nest, target = self.job.nest, self.target
+        if self.rows.ends_along_row or self.job.is_small:
+            return False
+        size = len(nest.stages) * sum(patch.access.buffer.dtype.size for patch in self.loads)
+        return _HELD_WORK * row_work(nest, nest.nodes) / target.lane_rate > size / target.memory_rate
 
     def _across(self, width: int, most_members: int, threads: int, unroll: int, held: bool) -> Teams:
         """A block takes whole lanes where they are short, and equal pieces of a long one."""

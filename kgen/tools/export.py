@@ -28,6 +28,7 @@ _LOCALS = """
     scratch stream status config early map encode address bytes uintptr_t lengths strides steps box lower
     upper int8_t int16_t int32_t int64_t uint8_t uint16_t uint32_t uint64_t size_t call misfit best needed
     start least greatest gcd isqrt divisor narrowed saturated distance launch scratch_bytes
+    clear clear_scratch
 """
 _PLAN_MEMBERS = ("takes", "serves", "launch")
 # A plan that asks for one bit less of alignment counts as tuned for lengths this many doublings further off.
@@ -139,6 +140,7 @@ class _Writer:
             "symbol": self.symbol,
             "function": self.name or f"{self.symbol}_launch",
             "arch": arch_name(self.target.arch).removeprefix("sm_"),
+            "starts_early": self.target.starts_early,
             "arrays": arrays,
             "named": self.named,
             "lengths": lengths,

@@ -10,7 +10,7 @@ FAMILIES = ("formulas", "windows", "scatters")
 COMMANDS = {
     "table": ("table", "run", ["only", "peers"]),
     "combine": ("table", "compare_combines", []),
-    "calls": ("table", "compare_calls", []),
+    "calls": ("calls", "run", []),
     "sweep": ("sweep", "run", ["cases", "peers", "output"]),
     "cliffs": ("cliffs", "run", ["families", "cases", "only", "peers", "seconds"]),
     "imaging": ("imaging", "run", ["only"]),

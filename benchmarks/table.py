@@ -1,15 +1,11 @@
 """Times each workload beside the floor and the peers, after checking its result."""
 
 import os
-import subprocess
-import sys
-import tempfile
 from functools import partial
 
 import cupy
 import torch
 
-import kgen
 from benchmarks import peers
 from benchmarks.timing import (
     MOST_SETS,
@@ -21,7 +17,6 @@ from benchmarks.timing import (
     listed,
     microseconds,
     random_tensor,
-    side_by_side,
     verdict,
     verify,
 )
@@ -110,70 +105,3 @@ def compare_combines():
             verify(workload.title, op(*arrays[0]), peers.expected(name, tensors[0], keywords))
             times.append(f"{microseconds(op, arrays):.1f}")
         print(f"| {workload.title} | {' | '.join(times)} |", flush=True)
-
-
-_FIRST_CALL = """
-import time
-import cupy
-start = time.perf_counter()
-import kgen
-imported = time.perf_counter()
-x = cupy.ndarray((8, 1024, 128), "float16")
-ready = time.perf_counter()
-kgen.ops.{}
-print(f"{{imported - start:.2f}} | {{time.perf_counter() - ready:.2f}}")
-"""
-_FIRST_CALLS = (
-    "to_tensor(x)",
-    "sum(x)",
-    "softmax(x)",
-    "matmul(x, x.swapaxes(1, 2))",
-    "attention(x, x, x, causal=True)",
-)
-
-
-class _Product(torch.autograd.Function):
-    """One eager op each way."""
-
-    @staticmethod
-    def forward(ctx, x, w):
-        ctx.save_for_backward(w)
-        return x * w
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * ctx.saved_tensors[0], None
-
-
-def compare_both_ways():
-    x, w, seed = (torch.ones(shape, device="cuda") for shape in [(8, 64), (64,), (8, 64)])
-    x, gain = x.requires_grad_(), w.clone().requires_grad_()
-    inputs = {"x": "float32[i, k]", "w": "float32[k]"}
-    product = kgen.define("product", inputs=inputs, outputs={"y": "float32[i, k]"}, compute={"y": "x * w"})
-    steps = {
-        "`x * w` as a `torch.autograd.Function`": lambda: torch.autograd.grad(_Product.apply(x, w), x, seed),
-        "`x * w` as a spec": lambda: torch.autograd.grad(product(x, w), x, seed),
-        "`rms_norm`, with its weight's gradient": lambda: torch.autograd.grad(
-            kgen.ops.rms_norm(x, gain), (x, gain), seed
-        ),
-    }
-    times = side_by_side([(step, [()]) for step in steps.values()], round_seconds=0.01)
-    print("\n| forward and backward | time |\n| --- | --: |")
-    for name, time in zip(steps, times, strict=True):
-        print(f"| {name} | {time:.1f} |")
-
-
-def compare_calls():
-    """What a call costs the host: repeated, and as the first of a process with an empty cache."""
-    add = kgen.define("add", inputs={"x": "float32[i]"}, outputs={"y": "float32[i]"}, compute={"y": "x + x"})
-    print("| arrays | kgen | `x + x` |\n| --- | --: | --: |")
-    for name, x in (("CuPy", cupy.ones(1000, cupy.float32)), ("PyTorch", torch.ones(1000, device="cuda"))):
-        ours, theirs = side_by_side([(add, [(x,)]), (x.__add__, [(x,)])], round_seconds=0.002)
-        print(f"| {name} | {ours:.1f} | {theirs:.1f} |")
-    compare_both_ways()
-    print("\n| first call | import, s | call, s |\n| --- | --: | --: |")
-    for call in _FIRST_CALLS:
-        with tempfile.TemporaryDirectory() as empty:
-            program = [sys.executable, "-c", _FIRST_CALL.format(call)]
-            seconds = subprocess.check_output(program, env=os.environ | {"KGEN_CACHE_DIR": empty}, text=True)
-        print(f"| `{call}` | {seconds.strip()} |")

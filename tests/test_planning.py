@@ -94,3 +94,43 @@ def test_a_stored_factor_suits_the_copy_engine_whatever_its_length():
     )
     _, product = plan(op, array("bfloat16", 4096, 1069), array("bfloat16", 1069, 4096)).kernels
     assert len(product.needs.mapped) == 2
+
+
+_DIVERGENCE = "sum(softmax(a, over=k) * (log_softmax(a, over=k) - log_softmax(b, over=k)), over=k)"
+
+
+@pytest.mark.parametrize(
+    ("expression", "dtype", "launches"),
+    [
+        (_DIVERGENCE, "bfloat16", 2),
+        (_DIVERGENCE, "float32", 1),
+        ("sum((a - mean(a, over=k)) * (b - mean(b, over=k)), over=k)", "bfloat16", 1),
+    ],
+)
+def test_a_long_row_is_read_again_where_arithmetic_is_the_limit(expression, dtype, launches):
+    op = formula(expression, "float32[m]", a=f"{dtype}[m, k]", b=f"{dtype}[m, k]")
+    assert len(plan(op, *[array(dtype, 1500, 32000)] * 2).launches) == launches
+
+
+@pytest.mark.parametrize(("columns", "launches"), [(192, 1), (185, 2)])
+def test_a_softmax_leaves_its_product_if_its_results_make_no_packs(columns, launches):
+    op = formula(
+        "softmax(sum(a * b, over=k), over=n)", "bfloat16[m, n]", a="bfloat16[m, k]", b="bfloat16[n, k]"
+    )
+    assert len(plan(op, array("bfloat16", 180_000, 64), array("bfloat16", columns, 64)).launches) == launches
+
+
+def test_a_held_row_leaves_registers_for_what_its_folds_also_read():
+    pytest.importorskip("cuda.bindings.nvrtc")
+    op = formula("x * g / std(x * g, over=k)", "float32[m, k]", x="float32[m, k]", g="float32[k]")
+    assert "no spills" in op.explain(array("float32", 16384, 1536), array("float32", 1536))
+
+
+def test_a_few_rows_stream_8_bit_weights():
+    op = formula("sum(x * w, over=k)", "float16[m, n]", x="float16[m, k]", w="int8[n, k]")
+    assert "streamed product" in op.explain(array("float16", 6, 5120), array("int8", 27648, 5120))
+
+
+def test_sliding_windows_are_not_said_to_miss_tensor_cores():
+    explained = ops.conv2d.explain(array("float16", 64, 112, 112, 3), array("float16", 5, 5, 3, 32))
+    assert "mma.sync slides" in explained and "misses tensor cores" not in explained

@@ -144,6 +144,7 @@ def method_of(op, *arrays, target=None, schedule=None):
         ("sum", "float32", (2**24, 1), 2**20, "hot"),
         ("sum", "float32", (2**20, 1), 2**26, "sort"),
         ("sum", "float32", (2**20, 128), 2**17, "sort"),
+        ("sum", "float32", (2**22, 3), 10**5, "hot"),
         ("sum", "float64", (2**24, 1), 1000, "sort"),
         ("argmax", "float32", (2**24, 1), 1000, "sort"),
     ],
@@ -156,6 +157,24 @@ def test_the_method_suits_the_lengths(how, dtype, shape, bins, method):
         f"{dtype}[n, d]",
     )
     assert method_of(op, array(dtype, *shape), array("int32", shape[0])) == method
+
+
+@pytest.mark.parametrize("result", ["float32[b, d]", "float32[d, b]"])
+@pytest.mark.parametrize("width", [3, 4, 8])
+def test_neighbouring_lanes_add_to_neighbouring_cells_in_memory(result, width):
+    op = scatter("max(x, over=n, into=b, at=index, empty=0)", result, 60_000, "float32[n, d]")
+    tally = plan(op, array("float32", 2**22, width), array("int32", 2**22)).kernels[0].tiling
+    assert tally.hot and (tally.packs.loops[-1], tally.packs.vector) == ("d#0", 1)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+@pytest.mark.parametrize("width", [3, 8, 21])
+def test_rows_of_each_width(tallied, width, order):
+    random = np.random.default_rng(width)
+    x, index = np.float32(random.integers(-99, 99, (901, width))), np.int32(random.integers(-1, 11, 901))
+    op = scatter("sum(x, over=n, into=b, at=index)", "float32[b, d]", 10, "float32[n, d]")
+    result = tallied(op, views={"x": View(order=order)}, x=x, index=index)
+    assert_equal(result, (index == np.arange(10)[:, None]) @ x)
 
 
 def test_a_one_hot_product_stays_one_only_for_few_bins():

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import permutations
+from itertools import islice, permutations
 from operator import itemgetter
 
 from kgen.formulas import estimate, gcd, surely_equal
@@ -33,6 +33,8 @@ _WEIGHT = 0.06
 _IDLE_LANE, _IDLE_WARP, _MEMORY = 0.4, 0.35, 0.5
 # A side is fitted to its length only if that makes it this much shorter, so that most shapes share a kernel.
 _FITTED = 0.92
+# The search for a tile goes on from so many that are estimated to be within this of its best.
+_LEVEL_STEPS, _LEVEL = 3, 1.03
 # The registers that a kernel may be held to.
 _LIMITS = (64, 80, 128)
 
@@ -212,10 +214,17 @@ class _Planner:
 
         best = tried(dict.fromkeys(self.units, 0))
         while True:
-            found = min(map(tried, self._neighbours(best[2])), key=itemgetter(0), default=best)
-            if found[0] >= best[0]:
+            near = sorted(map(tried, self._neighbours(best[2])), key=itemgetter(0))
+            if not near or near[0][0] >= best[0]:
+                # A step that barely loses may lead on to one that gains.
+                level = (own for rank, _, own in near if rank < (*best[0][:2], _LEVEL * best[0][2]))
+                further = (
+                    tried(step) for own in islice(level, _LEVEL_STEPS) for step in self._neighbours(own)
+                )
+                near = sorted(further, key=itemgetter(0))
+            if not near or near[0][0] >= best[0]:
                 return self.tile(best[2]), best[1]
-            best = found
+            best = near[0]
 
     def launches(self, tile: Mapping[str, int], threads: int) -> list[Launch]:
         job, stages, boxes, batch = self.job, self.stages, self.boxes(tile), self.stages.batch(tile)

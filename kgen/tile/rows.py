@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from kgen.formulas import gcd
-from kgen.ir.nodes import Node
+from kgen.ir.nodes import Node, walk
 from kgen.lower.comparisons import clamp_compared
 from kgen.lower.loops import split_loop
 from kgen.lower.narrow import narrow
@@ -224,6 +224,12 @@ class Rows:
         """The loads along the row that come from memory. The others are shared by many rows, and cached."""
         loads = packing.loads(self.job.nest.row)
         return [patch for patch in loads if patch.access in self.job.major] or loads
+
+    def kept(self, packing: Packing) -> list[Patch]:
+        """The loads that a held row keeps in registers. What only its stores use can come late."""
+        folded = {*walk(fold for stage in self.job.nest.stages for fold in stage)}
+        streamed = self.streamed(packing)
+        return [p for p in packing.loads(self.job.nest.row) if p in streamed or p.access in folded]
 
 
 def state_bytes(job: Job, folds: Iterable[Fold]) -> int:

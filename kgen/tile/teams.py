@@ -91,8 +91,9 @@ class _Chooser:
             return usual, most
         narrow = any(patch.run and patch.alignment < WORD for patch in self.loads)
         usual = self.holding(target.held_elements // (1 + narrow), everything, target.batched_registers)
+        kept = self.rows.kept(self.packing)
         return usual, max(
-            usual, self.holding(target.held_elements * (2 - narrow), self.loads, target.held_registers)
+            usual, self.holding(target.held_elements * (2 - narrow), kept, target.held_registers)
         )
 
     @property

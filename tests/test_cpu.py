@@ -7,7 +7,7 @@ import kgen
 from kgen import ops
 from kgen.planning import plan_call
 from kgen.target import CPU
-from tests.helpers import LINEAR, assert_equal, formula, whole_numbers
+from tests.helpers import LINEAR, array, assert_equal, formula, whole_numbers
 
 OPS = [
     *(
@@ -115,3 +115,14 @@ def test_an_output_that_cannot_fit_is_refused():
         kgen.CallError, match=r"`y` would be float64\[1000000, 1000000\], which is 8,000.0 GB"
     ):
         outer(np.zeros(10**6), np.zeros(10**6))
+
+
+def test_lanes_follow_the_rows_that_are_gathered():
+    op = formula(
+        "mean(table.at(v=word, outside=0), over=k)",
+        "float32[n, d]",
+        table="float32[v, d]",
+        word="int64[n, k]",
+    )
+    (kernel,) = plan_call(op.resolve(array("float32", 20000, 96), array("int64", 1200, 20)), CPU).kernels
+    assert kernel.tiling.across and kernel.tiling.results.loops[-1] == "d#0"

@@ -6,7 +6,7 @@ from itertools import combinations
 
 from kgen.dtypes import INT8, INT16, INT32, INT64, UINT8, UINT16, DType
 from kgen.formulas import isqrt
-from kgen.ir.nodes import Node, Reducer, merges_by
+from kgen.ir.nodes import Node, Reducer, merges_by, walk
 from kgen.ir.ranges import within
 from kgen.lower.bounds import span_of, with_bounds
 from kgen.lower.loops import label_of
@@ -30,7 +30,7 @@ from kgen.tile.packing import fastest, short_loops, unrolled_inner_loops
 from kgen.tile.rows import trusting_order
 from kgen.tile.walks import ONE_POINT, Int, Walk
 
-# What an access costs a lane, if it is contiguous, a few elements apart, or far apart.
+# What an access costs a lane, if it is contiguous, a few elements apart or gathered, or far apart.
 _NEAR, _FAR = 3, 16
 # With fewer steps of results than this, threads share each row instead.
 _FEW_RESULTS = 16
@@ -312,9 +312,12 @@ def _key_bytes(ordering: Ordering) -> int:
 
 def _cost(job: Job, lane: str) -> float:
     """Of one point, with the lanes along this loop. A short loop leaves lanes empty."""
-    strides = (abs(where_of(access).stride(lane)) for access in job.major)
-    moving = sum(
-        stride if stride <= 1 else _NEAR if stride <= job.target.short_loop else _FAR for stride in strides
-    )
+
+    def moving(access: Access) -> int:
+        indices = walk([access.gather] if access.gather else [])
+        is_gathered = any(isinstance(node, Read) and lane in node.axes for node in indices)
+        stride = abs(where_of(access).stride(lane))
+        return _FAR if stride > job.target.short_loop else _NEAR if stride > 1 or is_gathered else stride
+
     idle = job.target.lanes_along * (2 if lane in job.nest.row else 1 / 8)
-    return (1 + moving) * (1 + idle / max(job.nest.extents[lane], 1))
+    return (1 + sum(map(moving, job.major))) * (1 + idle / max(job.nest.extents[lane], 1))

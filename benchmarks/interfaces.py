@@ -11,8 +11,8 @@ from benchmarks.timing import as_cupy, microseconds
 from benchmarks.training_steps import both_ways
 from benchmarks.workers import print_table
 
-WAYS = ("CuPy", "PyTorch", "compiled")
-PEERS = ("eager peer", "compiled peer")
+WAYS = ("kgen", "kgen on CuPy", "kgen compiled")
+PEERS = ("eager", "compiled")
 _ROUND_SECONDS, _MOST_ERROR = 0.004, 0.03
 CALLS = [
     (work, size, trains)
@@ -40,10 +40,10 @@ def _checked_runs(number):
     (work, size, trains), arguments = CALLS[number], _arguments(number)
     op = work.op(size)
     functions = {
-        "PyTorch": op,
-        "compiled": torch.compile(lambda *tensors: op(*tensors), dynamic=False, fullgraph=True),
-        "eager peer": work.eager,
-        "compiled peer": torch.compile(work.eager, dynamic=False),
+        "kgen": op,
+        "kgen compiled": torch.compile(lambda *tensors: op(*tensors), dynamic=False, fullgraph=True),
+        "eager": work.eager,
+        "compiled": torch.compile(work.eager, dynamic=False),
     }
     runs = {name: partial(both_ways, own) if trains else own for name, own in functions.items()}
     results = [run(*arguments) if trains else [run(*arguments)] for run in runs.values()]
@@ -57,8 +57,8 @@ def _row(number, runs):
     arguments, timed = _arguments(number), partial(microseconds, round_seconds=_ROUND_SECONDS)
     times = {name: timed(run, [arguments]) for name, run in runs.items()}
     if not CALLS[number][2]:
-        times["CuPy"] = timed(runs["PyTorch"], [[*map(as_cupy, arguments)]])
-    ratio = times["PyTorch"] / min(map(times.get, PEERS))
+        times["kgen on CuPy"] = timed(runs["kgen"], [[*map(as_cupy, arguments)]])
+    ratio = times["kgen"] / min(map(times.get, PEERS))
     return [_title(number), *(f"{times[n]:,.1f}" if n in times else "" for n in WAYS + PEERS), f"{ratio:.2f}"]
 
 

@@ -43,6 +43,13 @@ def test_the_key_has_the_source_the_flags_the_compiler_and_the_architecture(monk
     assert len(entries()) == 5
 
 
+def test_explaining_again_compiles_nothing(monkeypatch):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    first = kgen.ops.sum.explain([1.0, 2.0])
+    monkeypatch.delattr("kgen.runtime.nvrtc.compile_cubin")
+    assert "registers" in first and kgen.ops.sum.explain([1.0, 2.0]) == first
+
+
 @pytest.mark.parametrize("damage", [lambda old: b"", lambda old: old[:-1], lambda old: b"F" + old[1:]])
 def test_a_damaged_entry_is_built_again(folder, damage):
     get(b"first")

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kgen.dtypes import FLOAT32
+from kgen.emit.dependence import invariants, schedule
 from kgen.emit.parts import Part, Registers, Unrolled, bare, lane_of
-from kgen.emit.printer import Scope, State, invariants, schedule, single_sweep
+from kgen.emit.printer import Scope, State
 from kgen.emit.spelling import Code, c_type
 from kgen.emit.states import StateType, state_type
 from kgen.ir.nodes import Apply, Node, Slot, is_call
@@ -110,7 +111,7 @@ class _Describer:
             scope.values([node for node in (*choices, *terms) if isinstance(node, Apply)], keep=True)
             texts[f"before_{kind}"], inner = scope.text(), scope.block()
             for fold in folds:
-                inner.take_in(fold, fold.reducer, single_sweep(fold.reducer), places(fold))
+                inner.take_in(fold, fold.reducer, fold.reducer.single_sweep, places(fold))
             texts[kind], scope.variables = inner.text(), inner.variables
         scope.stores(list(self.cells))
         return texts | {"cells": scope.text()}

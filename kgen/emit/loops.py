@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kgen.dtypes import UINT8
+from kgen.emit.dependence import invariants
 from kgen.emit.orders import describe_order
 from kgen.emit.parts import Lane, bare
-from kgen.emit.printer import Scope, State, invariants, single_sweep
+from kgen.emit.printer import Scope, State
 from kgen.emit.reductions import Hoisted, hoist_into_arrays
 from kgen.emit.spelling import SUM, Code, c_type, spell_element
 from kgen.ir.nodes import Node, Reducer, Slot
@@ -144,7 +145,7 @@ class _Describer:
                 inner.define(slot.name, slot.dtype, Code(state[slot.name])).text for slot in reducer.fields
             )
             inner.states[fold] = dict(zip(state, earlier, strict=True)) if fold.exclusive else state
-            inner.take_in(fold, reducer, single_sweep(reducer), state)
+            inner.take_in(fold, reducer, reducer.single_sweep, state)
             if carried:
                 inner.states[fold] = _combined(inner, reducer, carried[1].at(fold, "v"), inner.states[fold])
         inner.stores(self.nest.stores)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kgen.emit.dependence import invariants
 from kgen.emit.parts import bare
-from kgen.emit.printer import Scope, invariants
+from kgen.emit.printer import Scope
 from kgen.emit.spelling import c_type
 from kgen.ir.bounds import all_of
 from kgen.ir.nodes import Node

@@ -6,9 +6,10 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+from kgen.emit.dependence import invariants
 from kgen.emit.orders import describe_order
 from kgen.emit.parts import Part, Registers, Unrolled, bare, lane_of
-from kgen.emit.printer import Scope, invariants
+from kgen.emit.printer import Scope
 from kgen.emit.skips import ends_of
 from kgen.emit.spelling import Code, c_type
 from kgen.emit.states import StateType, state_type

@@ -2,19 +2,14 @@
 
 import re
 from collections import ChainMap, Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import accumulate
 
 from kgen.dtypes import BOOL, INT64, DType
+from kgen.emit.dependence import invariants, operands, schedule, with_siblings_together
 from kgen.emit.draws import is_draw_word, run_of
-from kgen.emit.hints import hint, wholes
-from kgen.emit.names import (
-    TEAM_LOCALS,
-    Names,
-)
-from kgen.emit.skeletons import skeleton_of
+from kgen.emit.hints import hint
 from kgen.emit.spelling import (
     CHOICE,
     PRODUCT,
@@ -29,13 +24,11 @@ from kgen.emit.spelling import (
     spell_sum,
 )
 from kgen.emit.statements import POINTS
+from kgen.emit.symbols import Symbols
 from kgen.ir.nodes import TRUE, Apply, Cast, Const, Node, Owner, Reducer, Slot, Sweep, apply, is_call, walk
 from kgen.ir.philox import WORDS
-from kgen.lower.loops import label_of
-from kgen.lower.nest import Buffer, Field, Fold, Read, Scalar, Store
-from kgen.tile.kernel import Kernel
-from kgen.tile.operands import Copied
-from kgen.tile.walks import Address, Int
+from kgen.lower.nest import Field, Fold, Read, Scalar, Store
+from kgen.tile.walks import Address
 
 # A longer expression gets a variable.
 _LONGEST = 56
@@ -45,106 +38,6 @@ _MASK = Slot(BOOL, "arg", "is selected")
 
 # The C++ place that holds each field of a state.
 State = Mapping[str, str]
-
-
-class Symbols:
-    """The names of a kernel's parameters and loops."""
-
-    def __init__(self, kernel: Kernel, portable: bool) -> None:
-        self.portable = portable
-        skeleton = skeleton_of(kernel)
-        self.kernel, self.names = kernel, Names(skeleton.locals, "" if skeleton.has_teams else TEAM_LOCALS)
-        self.labels, self.hints = dict(kernel.labels), dict(kernel.hints)
-        self.is_for_cpu = skeleton.is_for_cpu
-        self.unroll = "#pragma GCC unroll 64" if skeleton.is_for_cpu else "#pragma unroll"
-        self.serial, self.shared = dict(kernel.serial), dict(kernel.shared)
-        # The spec's own names go first, so that made-up ones give way.
-        for buffer in (*kernel.reads, *kernel.writes):
-            self.buffer(buffer)
-        for scalar in kernel.scalars:
-            self.scalar(scalar)
-        for loop in (*kernel.parallel, *kernel.row, *self.serial):
-            self.loop(loop)
-        for arg in kernel.integers:
-            self.number(arg)
-
-    def buffer(self, buffer: Buffer) -> str:
-        buffer = self.shared.get(buffer, buffer)
-        return self.names.of(buffer, buffer.name)
-
-    def scalar(self, scalar: Scalar) -> str:
-        return self.names.of(scalar, scalar.source.label)
-
-    def tensor_map(self, operand: Copied) -> str:
-        assert operand.copied
-        return self.names.of(operand, f"{operand.copied.buffer.name}_map")
-
-    def loop(self, loop: str) -> str:
-        return self.names.of(loop, label_of(loop))
-
-    def number(self, number: Int) -> int | str:
-        return number if isinstance(number, int) else self.names.of(number, number.label)
-
-    @cached_property
-    def wholes(self) -> dict[Node, str]:
-        return wholes(self.kernel.stores, self.labels)
-
-    @cached_property
-    def outputs(self) -> set[str]:
-        return {buffer.name for buffer in self.kernel.writes}
-
-
-def invariants(
-    roots: Iterable[Node], loops: Collection[str], is_known: Callable[[Node], bool] = lambda _: False
-) -> list[Node]:
-    """The largest values under the roots that stay the same along `loops`. One that is known needs none."""
-    found: dict[Node, None] = {}
-    seen = set()
-    pending = [(root, frozenset(loops)) for root in reversed(list(roots))]
-    while pending:
-        node, bound = entry = pending.pop()
-        if entry in seen:
-            continue
-        seen.add(entry)
-        if node.axes.isdisjoint(bound):
-            found[node] = None
-        elif not is_known(node):
-            inner = bound.union(node.loops) if isinstance(node, Fold) else bound
-            pending += [(child, inner) for child in reversed(node.children)]
-    return list(found)
-
-
-def operands(node: Node, is_known: Callable[[Node], bool] = lambda _: False) -> Sequence[Node]:
-    """What must be known before a value's own statement. For a fold, before its loops."""
-    return invariants(node.children, node.loops, is_known) if isinstance(node, Fold) else node.children
-
-
-def schedule(roots: Iterable[Node], stop: Callable[[Node], bool]) -> list[Node]:
-    """The values that the roots need, operands first, short of those that `stop`."""
-    done: dict[Node, None] = {}
-    pending = [(root, False) for root in reversed(list(roots))]
-    while pending:
-        node, entered = pending.pop()
-        if entered:
-            done[node] = None
-        elif node not in done and not stop(node):
-            pending += [(node, True), *((operand, False) for operand in reversed(operands(node, stop)))]
-    return list(done)
-
-
-def _with_siblings_together(order: Sequence[Node]) -> list[Node | list[Fold]]:
-    """Folds over the same loops that do not wait for each other become one step, after their operands."""
-    levels: dict[Node, int] = {}
-    siblings: dict[tuple[object, ...], list[Fold]] = {}
-    for node in order:
-        levels[node] = max((levels.get(operand, 0) for operand in operands(node)), default=0)
-        if isinstance(node, Fold):
-            levels[node] += 1
-            siblings.setdefault((levels[node], node.loops, node.bounded, node.bounds), []).append(node)
-    if any(len(folds) > 1 for folds in siblings.values()):
-        order = sorted(order, key=lambda node: (levels[node], not isinstance(node, Fold)))
-    groups = {folds[0]: folds for folds in siblings.values()}
-    return [groups[n] if isinstance(n, Fold) else n for n in order if n in groups or not isinstance(n, Fold)]
 
 
 @dataclass
@@ -236,7 +129,7 @@ class Scope:
             found = code and _NAMED.fullmatch(code.text)
             return found[1] if found else None
 
-        for step in _with_siblings_together(order):
+        for step in with_siblings_together(order):
             if isinstance(step, list):
                 inline |= self._folds(step)
                 continue
@@ -487,11 +380,6 @@ class Scope:
             else:
                 self.lines.append(f"{place} = {code};")
         self.lines += later
-
-
-def single_sweep(reducer: Reducer) -> Sweep | None:
-    """The one that can extend any state by an element, in any order."""
-    return reducer.sweeps[0] if len(reducer.sweeps) == 1 and not reducer.ordered else None
 
 
 def _masked(rule: Node, slot: Slot) -> Node:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kgen.emit.dependence import invariants, schedule
 from kgen.emit.parts import Part, Registers, bare, lane_of
-from kgen.emit.printer import Scope, State, invariants, schedule, single_sweep
+from kgen.emit.printer import Scope, State
 from kgen.emit.reductions import is_costly
 from kgen.emit.spelling import Code, c_type
 from kgen.emit.states import StateType, state_type
@@ -46,7 +47,7 @@ def _levels(nodes: Sequence[Node]) -> dict[Node, int]:
 
 def _sweeps(fold: Fold) -> Sequence[Sweep | None]:
     sweeps = fold.reducer.sweeps
-    return sweeps if len(sweeps) > 1 and not fold.running else [single_sweep(fold.reducer)]
+    return sweeps if len(sweeps) > 1 and not fold.running else [fold.reducer.single_sweep]
 
 
 def _needs(folds: Sequence[Fold]) -> tuple[list[Fold], list[Node]]:
@@ -90,7 +91,7 @@ class _Describer:
         for scan, own in running.items():
             inner.states[scan] = inner.copied(scan.reducer, own) if scan.exclusive else own
             inner.values(scan.terms, keep=True)
-            inner.take_in(scan, scan.reducer, single_sweep(scan.reducer), own)
+            inner.take_in(scan, scan.reducer, scan.reducer.single_sweep, own)
         inner.values(terms, keep=True)
         then = self.scope.block()
         for fold in now:

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kgen.emit.dependence import invariants, operands, schedule
 from kgen.emit.draws import is_draw_word
 from kgen.emit.parts import Part, Registers, Unrolled, lane_of, loading_past_end, points, subscript
-from kgen.emit.printer import Scope, State, invariants, operands, schedule, single_sweep
+from kgen.emit.printer import Scope, State
 from kgen.emit.skips import Skipping
 from kgen.emit.spelling import Code, c_type
 from kgen.emit.states import States, StateType, state_type
@@ -328,7 +329,7 @@ class Describer:
         inner.stores(self.row_stores)
         for fold, state in progress.crossed.items():
             reducer = fold.reducer
-            sweep = single_sweep(reducer)
+            sweep = reducer.single_sweep
             inner.take_in(fold, reducer, sweep, state)
         batch.sweeps.append((inner.text(), ""))
         if self.skipping and progress.inside:

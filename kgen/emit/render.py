@@ -13,10 +13,11 @@ from kgen.dtypes import INT32, UINT32, UINT64
 from kgen.emit.layout import laid_out
 from kgen.emit.library import identifiers, primitives_for
 from kgen.emit.names import identifier
-from kgen.emit.printer import Scope, Symbols
+from kgen.emit.printer import Scope
 from kgen.emit.skeletons import skeleton_of
 from kgen.emit.spelling import c_type
 from kgen.emit.statements import statements_of, without_unused
+from kgen.emit.symbols import Symbols
 from kgen.lang.program import BoundSpec
 from kgen.resources import TEMPLATES
 from kgen.runtime import cache as disk

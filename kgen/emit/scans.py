@@ -3,7 +3,7 @@
 from typing import Any
 
 from kgen.emit.parts import Lane, Part, bare, lane_of, loading_past_end, points, subscript
-from kgen.emit.printer import Scope, single_sweep
+from kgen.emit.printer import Scope
 from kgen.emit.states import state_type
 from kgen.emit.teams import Numbering, team_and_member
 from kgen.schedule.scans import ColumnScan, TeamScan
@@ -22,7 +22,7 @@ def _described(
     part = Part(scope, packs, lane_of(packed), packs.patches, True, "pack")
     taking, storing = part.entered(scope), part.entered(scope)
     for fold in nest.scans:
-        taking.take_in(fold, fold.reducer, single_sweep(fold.reducer), state.places(fold, own + each))
+        taking.take_in(fold, fold.reducer, fold.reducer.single_sweep, state.places(fold, own + each))
         storing.states[fold] = state.places(fold, ("earlier" if fold.exclusive else "through") + each)
     storing.stores(nest.stores)
     loads = part.loads(scope.used)

@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kgen.emit.dependence import invariants
 from kgen.emit.halos import Cells, Term, Tiles, filled_from_memory, filled_from_tile, summed
 from kgen.emit.parts import Unrolled, points
-from kgen.emit.printer import Scope, State, invariants
+from kgen.emit.printer import Scope, State
 from kgen.emit.spelling import Code, c_type, spell_element
 from kgen.ir.nodes import Node, walk
 from kgen.ir.stencils import FILL, Tap, is_tap

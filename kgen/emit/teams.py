@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kgen.emit.printer import Symbols
+from kgen.emit.symbols import Symbols
 from kgen.schedule.reductions import TeamReduce
 
 

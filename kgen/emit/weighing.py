@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kgen.dtypes import BOOL
+from kgen.emit.dependence import invariants
 from kgen.emit.masks import Found, found_value
 from kgen.emit.parts import Lane
-from kgen.emit.printer import Scope, State, invariants, single_sweep
+from kgen.emit.printer import Scope, State
 from kgen.emit.spelling import CHOICE, SUM, Code, c_type, spell_element
 from kgen.ir.bounds import all_of
 from kgen.ir.nodes import TRUE, Cast, Node, Slot, apply, constant, walk
@@ -289,4 +290,4 @@ def take_in(column: Scope, own: Intake, state: State) -> None:
         term if term.dtype is slot.dtype else Cast(slot.dtype, term, slot.dtype) for term, slot in typed
     )
     where = own.where if own.vanishes else all_of([KEPT, own.where or TRUE])
-    column.take_in(replace(own.fold, args=args, where=where), reducer, single_sweep(reducer), state)
+    column.take_in(replace(own.fold, args=args, where=where), reducer, reducer.single_sweep, state)

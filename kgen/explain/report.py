@@ -39,7 +39,7 @@ class Resources:
 
 def resources(source: str, arch: int) -> dict[str, Resources]:
     """Of each kernel, as the assembler reports them."""
-    log = nvrtc.compile_cubin(source, arch, "--ptxas-options=-v")[1]
+    log = nvrtc.assembler_log(source, arch)
     found = {}
     for part in log.split("Compiling entry function '")[1:]:
         figures = (

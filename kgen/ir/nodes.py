@@ -182,6 +182,11 @@ class Reducer:
         swept = (node for sweep in self.sweeps for node in (*sweep.step, *sweep.then))
         return (*self.empty, *self.lift, *self.combine, self.finish, *swept)
 
+    @property
+    def single_sweep(self) -> Sweep | None:
+        """The one that can extend any state by an element, in any order."""
+        return self.sweeps[0] if len(self.sweeps) == 1 and not self.ordered else None
+
     def with_rules(self, change: Callable[[Node], Node]) -> "Reducer":
         def each(rule: tuple[Node, ...]) -> tuple[Node, ...]:
             return tuple(map(change, rule))

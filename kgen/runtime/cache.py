@@ -17,7 +17,7 @@ from kgen.errors import Error
 _DIGEST_BYTES = 32
 _DEFAULT_MEGABYTES = 512
 # Nothing else in the folder is ever deleted. The second form is what a killed writer leaves.
-_OWN_FILE = re.compile(r"[0-9a-f]{32}\.(cubin|so|jinja)(\.\w+\.part)?")
+_OWN_FILE = re.compile(r"[0-9a-f]{32}\.(cubin|so|jinja|log)(\.\w+\.part)?")
 # Listing the folder is slow, so it waits until this share of the limit has been written.
 _TRIM_SHARE = 32
 _untrimmed: float = float("inf")

@@ -95,9 +95,21 @@ def warm_up() -> None:
         threading.Thread(target=start).start()
 
 
+def _key(source: str, arch: int) -> tuple[str, ...]:
+    return f"nvrtc {version()}", arch_name(arch), *FLAGS, source
+
+
 def cubin(source: str, arch: int) -> bytes:
-    key = (f"nvrtc {version()}", arch_name(arch), *FLAGS, source)
-    return cached(key, ".cubin", lambda: compile_cubin(source, arch)[0])
+    return cached(_key(source, arch), ".cubin", lambda: compile_cubin(source, arch)[0])
+
+
+def assembler_log(source: str, arch: int) -> str:
+    """It has each kernel's registers, shared memory and spills."""
+
+    def build() -> bytes:
+        return compile_cubin(source, arch, "--ptxas-options=-v")[1].encode()
+
+    return cached(_key(source, arch), ".log", build).decode()
 
 
 def ptx(source: str, arch: int) -> str:

@@ -23,6 +23,7 @@ COMMANDS = {
     "exports": ("exports", "run", []),
     "interfaces": ("interfaces", "run", ["only"]),
     "schedules": ("schedules", "run", ["only", "seconds"]),
+    "plot": ("plot", "run", ["output"]),
     "cpu": ("cpu", "run", ["only"]),
     "cpu-attention": ("cpu_attention", "run", ["only"]),
 }
@@ -38,7 +39,7 @@ parser.add_argument("--families", nargs="+", default=FAMILIES, choices=FAMILIES,
 parser.add_argument(
     "--seconds", type=float, help="how long each workload is tuned, or `cliffs` compiles peers"
 )
-parser.add_argument("-o", "--output", type=Path, help="a folder for the sweep's figures and plot")
+parser.add_argument("-o", "--output", type=Path, help="a folder for what `sweep` and `plot` write")
 options = vars(parser.parse_args())
 module, function, takes = COMMANDS[options["what"]]
 getattr(import_module(f"benchmarks.{module}"), function)(*map(options.get, takes))

@@ -21,6 +21,7 @@ from kgen.verify.drawing import Drawer
 from kgen.verify.judge import Judge
 from kgen.verify.reference import Arguments, Evaluator
 from kgen.verify.values import KINDS
+from tests.helpers import formula
 from tests.ragged_specs import ragged_specs
 from tests.random_masks import masked_product_specs
 from tests.random_scatters import scatter_specs
@@ -124,3 +125,11 @@ def test_spellings_plan_to_the_same_kernels(spec, seed):
     target = replace(target, small_points=0, product_results=4, product_depth=2)
     mine, theirs = (planned(spelt, trial, target) for spelt in (op, kgen.define("drawn", **other)))
     assert mine[1] == theirs[1], f"{mine[0]}\n{theirs[0]}"
+
+
+def test_a_group_keeps_a_bitcast_inputs_own_dtype():
+    op = formula("bitcast(x, int32) + 1", "int64[k]", x="float32[k]")
+    call = op.resolve(np.float32([1, -np.inf]))
+    (group,) = partition(call.program, Costs(call.shapes, call.scalars, Target()))
+    assert "bitcast(x, int32)" in show(group)
+    assert native(arguments_of(call), group)[0].tolist() == [0x3F800001, -0x7FFFFF]

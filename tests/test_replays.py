@@ -18,6 +18,7 @@ from kgen.formulas.replaying import replay_of
 from kgen.formulas.traces import Trace
 from kgen.planning import planned
 from kgen.replays import Family, traced
+from kgen.running import check_fit_on_host
 from kgen.runtime.arrays import phantom
 from kgen.runtime.emulator import emulate
 from kgen.target import Target
@@ -143,7 +144,7 @@ def test_a_replay_gives_the_plan_that_planning_would(keys, seed):
             calls.append(
                 {**trial.keywords, **{n: phantom(x.dtype, shapes[n]) for n, x in trial.inputs.items()}}
             )
-            op.resolve(**calls[-1])
+            check_fit_on_host(op.resolve(**calls[-1]))
     except kgen.Error:
         reject()
     assert False not in replays(op, calls[0], calls[1:], trial.target(Target()))

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from kgen.dtypes import FLOAT32
+from kgen.dtypes import FLOAT32, DType
 from kgen.ir.nodes import (
     Apply,
     At,
@@ -47,7 +47,7 @@ def show(program: Program) -> str:
     outputs = program.outputs
     values = [output.value for output in outputs.values()]
     labels = {node: label for node, label in program.labels.items() if label not in outputs}
-    lines, texts = Printer().lines(values, labels, [*outputs, *program.inputs, *program.axes])
+    lines, texts = Printer(program.inputs).lines(values, labels, [*outputs, *program.inputs, *program.axes])
     lines += [
         f"{one_word(name)}: {output.dtype}[{', '.join(output.axes)}] = {text}"
         for (name, output), text in zip(outputs.items(), texts, strict=True)
@@ -64,7 +64,8 @@ def show_value(node: Node) -> str:
 class Printer:
     """A later stage, which has nodes of its own, extends `spell`."""
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: Mapping[str, DType] | None = None) -> None:
+        self.inputs = inputs or {}
         self.texts: dict[Node, Text] = {}
 
     def lines(
@@ -124,6 +125,8 @@ class Printer:
                 return f"size({node.axis})", ATOM
             case Index():
                 return node.axis, ATOM
+            case Input() if self.inputs.get(node.name, node.stored) is not node.stored:
+                return f"bitcast({one_word(node.name)}, {node.stored})", ATOM
             case Input():
                 return one_word(node.name), ATOM
             case Cast():

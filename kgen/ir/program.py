@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Self
 
 from kgen.dtypes import DType
-from kgen.ir.nodes import Node, Reduce, Scatter, is_call, is_zero, rewrite, walk
+from kgen.ir.nodes import Input, Node, Reduce, Scatter, is_call, is_zero, rewrite, walk
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,11 @@ class Program:
     def dtypes(self) -> dict[str, DType]:
         """Of the inputs, and then of the outputs."""
         return {**self.inputs, **{name: output.dtype for name, output in self.outputs.items()}}
+
+    def inputs_of(self, outputs: Mapping[str, Output]) -> dict[str, DType]:
+        """What a part of it reads, with temporaries. An input keeps its own dtype under a bitcast."""
+        read = (node for node in walk(out.value for out in outputs.values()) if isinstance(node, Input))
+        return {node.name: self.inputs.get(node.name, node.stored) for node in read}
 
     @cached_property
     def nodes(self) -> list[Node]:

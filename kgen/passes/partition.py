@@ -306,11 +306,10 @@ class _Cutter:
             for result in sorted(kernel.results, key=lambda result: result.name is not None)
             if result.name or result.value in temporaries
         }
-        read = (node for node in walk(output.value for output in outputs.values()) if isinstance(node, Input))
         return (partial(Swept, alike=kernel.alike) if isinstance(kernel, Sweeping) else Group)(
             name=program.name,
             axes=program.axes,
-            inputs={node.name: node.stored for node in read},
+            inputs=program.inputs_of(outputs),
             outputs=outputs,
             labels={
                 new[node]: label

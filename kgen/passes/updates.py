@@ -159,10 +159,9 @@ class _Sequencer:
         reads = {node: cast(source, node.dtype) for node, source in self.stored.items()}
         new = rewrite((output.value for output in outputs.values()), reads.get, reads.__contains__)
         values = {name: replace(output, value=new[output.value]) for name, output in outputs.items()}
-        inputs = (node for node in walk(out.value for out in values.values()) if isinstance(node, Input))
         return replace(
             self.program,
-            inputs={node.name: node.stored for node in inputs},
+            inputs=self.program.inputs_of(values),
             outputs=values,
             labels={new[n]: label for n, label in self.program.labels.items() if n in new and n not in reads},
         )

@@ -73,15 +73,19 @@ def greatest(*numbers: int) -> int:
 
 
 def _extreme(operation: Operation, numbers: Sequence[Any]) -> Any:
-    """Of numbers that differ only by constants, one is enough."""
+    """A number that the guards show cannot win is left out."""
     if not (trace := trace_of(*numbers)):
         return operation.function(numbers)
-    rivals: dict[Hashable, Any] = {}
+
+    def beats(a: Any, b: Any) -> bool:
+        gap = a - b if operation is _GREATEST else b - a
+        return trace.is_never_negative(cast(Polynomial, operand_of(gap, trace)))
+
+    rivals: list[Any] = []
     for number in numbers:
-        terms = cast(Polynomial, operand_of(number, trace))
-        key = frozenset(term for term in terms.items() if term[0])
-        rivals[key] = operation.function(rivals.get(key, number), number)
-    return applied(operation, *rivals.values()) if len(rivals) > 1 else rivals.popitem()[1]
+        if not any(beats(rival, number) for rival in rivals):
+            rivals = [*(rival for rival in rivals if not beats(number, rival)), number]
+    return applied(operation, *rivals) if len(rivals) > 1 else rivals[0]
 
 
 # The rest tell what decides a plan's speed from what makes it right. A loose trace guards only the second.

@@ -73,7 +73,7 @@ def substituted(a: Polynomial, new: Mapping[int, Polynomial]) -> Polynomial:
     return reduce(added, terms, {})
 
 
-def span(a: Polynomial, bounds: Sequence[Bounds]) -> Bounds:
+def span(a: Polynomial, bounds: Sequence[Bounds] | Mapping[int, Bounds]) -> Bounds:
     """Measured from each variable's least value, so that `h * w - w` is seen not to be negative."""
     shifted = substituted(a, {x: added({(x,): 1}, constant(bounds[x][0])) for x in variables(a)})
     reaches = [

@@ -71,6 +71,14 @@ class Trace:
             for monomial, coefficient in polynomial.items()
         )
 
+    def is_never_negative(self, polynomial: Polynomial) -> bool:
+        """Whether the guards so far on single atoms prove it."""
+        bounds = {}
+        for number in polynomials.variables(polynomial):
+            least, most = self._limits.get((((number,), 1),), _ANY)
+            bounds[number] = max(least, _ANY[0]), min(most, _ANY[1])
+        return polynomials.span(polynomial, bounds)[0] >= 0
+
     def require_at_least(self, polynomial: Polynomial, least: int) -> None:
         factor, primitive, offset = polynomials.factored(polynomial)
         if not primitive:

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import TypeGuard
 
 from kgen.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from kgen.formulas import estimate
+from kgen.formulas import estimate, surely_at_most
 from kgen.ir.exponentials import repairable
 from kgen.ir.nodes import Apply, At, Cast, Node, Reduce, RowOp, is_call, is_zero, walk
 from kgen.passes.costs import Costs
@@ -318,7 +318,9 @@ class Sweeping(Placement):
         if self._depth > (most := max(most, _ROOMY_DEPTH)):
             return f"its {self._depth:,} terms are more than the {most:,} that a tile can hold whole"
         size = self._pairs * sum(node.dtype.size for node in self.firsts)
-        if size > target.stored_scores_bytes * (_MORE_IN_LANES if self._is_in_lanes else 1):
+        if not surely_at_most(
+            size, target.stored_scores_bytes * (_MORE_IN_LANES if self._is_in_lanes else 1)
+        ):
             return None
         if not self.roles.is_wide(costs) and estimate(self._pairs) * self._depth < target.small_points:
             return _IS_SMALL

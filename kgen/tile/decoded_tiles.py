@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kgen.dtypes import FLOAT32
-from kgen.formulas import gcd
+from kgen.formulas import alignment, gcd
 from kgen.ir.nodes import walk
 from kgen.lower.decoding import PackedProduct, pitch_of
 from kgen.lower.indices import Packs
@@ -93,7 +93,7 @@ class Decoder:
             assert gathered
             starts += [gathered.rest, gathered.modulus]
         first = self.job.misalignment.get(read.buffer.name, 0)
-        return gcd(first, *(start * size for start in starts)) % PACK_BYTES == 0
+        return alignment(PACK_BYTES, first, *(start * size for start in starts)) == PACK_BYTES
 
     def has_lines(self, read: Read, line: tuple[str, ...]) -> bool:
         """Whether its lines along these loops are whole packs."""

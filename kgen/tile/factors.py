@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kgen.dtypes import DType
-from kgen.formulas import gcd
+from kgen.formulas import alignment, estimate, gcd
 from kgen.ir.nodes import Apply, Node, is_call, is_draw, walk
 from kgen.lower.loops import label_of
 from kgen.lower.nest import Access, Nest, Position, Read, dense_strides, where_of
@@ -202,7 +202,7 @@ class Source:
             return None
         start = self.job.misalignment.get(found.buffer, 0) + found.offset
         fits = (
-            gcd(start, *found.strides[1:]) % PACK_BYTES == 0
+            alignment(PACK_BYTES, start, *found.strides[1:]) == PACK_BYTES
             and all(0 < stride < _MOST_MAPPED_STRIDE for stride in found.strides)
             and max(found.lengths) < _MOST_MAPPED_LENGTH
         )
@@ -213,7 +213,7 @@ class Source:
         if not (found := self.tensor_map):
             return False
         line = min(depth * self.stored.size, LINE_BYTES) if self.along_depth else LINE_BYTES
-        return gcd(found.offset, *found.strides[1:]) % line > 0
+        return any(estimate(start) % line for start in (found.offset, *found.strides[1:]))
 
     @cached_property
     def _whole_array(self) -> TensorMap | None:

@@ -13,7 +13,7 @@ import pytest
 import kgen
 from kgen import ops
 from kgen.cli.named import signature_of
-from kgen.emit.render import render
+from kgen.emit.render import render, template_of
 from kgen.formulas.replaying import replay_of
 from kgen.runtime.arrays import aligned_empty
 from kgen.runtime.emulator import emulate
@@ -40,7 +40,9 @@ SIGNATURES = {
     "prefill": (ops.attention, "query=float16[4,n,64] key=float16[2,n,64] value=float16[2,n,64] causal=true"),
     "edges": (kgen.load(ROOT / "examples/edges.toml"), "image=uint8[1,h,w] taps=float32[5]"),
     "gradient": (ops.rms_norm.backward(), "x=bfloat16[rows,768] weight=bfloat16[768]"),
-    "matmul": (ops.matmul, "a=float16[m,128] b=float16[128,64]"),
+    "matmul": (ops.matmul, "a=float16[m,k] b=float16[k,64]"),
+    "softmax": (ops.softmax, "x=float16[rows,n]"),
+    "transpose": (ops.transpose, "x=float32[rows,n]"),
 }
 
 # In place of CUDA. Each launch prints its grid and its numbers.
@@ -167,7 +169,7 @@ def filled(sized, numbers, seed):
     return replace(call, arrays={name: arrays[name] for name in call.arrays}), arrays
 
 
-@pytest.mark.parametrize("name", ["scaled", "decoding"])
+@pytest.mark.parametrize("name", ["scaled", "decoding", "matmul", "softmax"])
 def test_each_plan_is_right_for_small_calls_that_it_serves(name):
     sized, draws = signature(name), signature(name).draws(100, 2**15, varied=True)
     for plan in covered(name)[0][:4]:
@@ -179,6 +181,20 @@ def test_each_plan_is_right_for_small_calls_that_it_serves(name):
             outs = [arrays[output] for output in call.program.outputs]
             results = emulate(replace(found, source=source.text, steps=steps), [*call.arrays.values()], outs)
             assert Judge.of(call).fault_in(results) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("matmul", "product"), ("softmax", "reduce"), ("transpose", "tile")]
+)
+def test_a_large_call_of_any_alignment_has_a_plan_for_large_calls(name, kind):
+    large = [
+        plan
+        for plan in covered(name)[0]
+        if any(kind in template_of(x.kernel) and not x.job.is_small for x in plan.plan.launches)
+    ]
+    draws = [d for d in signature(name).draws(300, 2**28, varied=True) if min(d.measures) >= 256]
+    assert len(draws) > 20
+    assert [draw for draw in draws if not any(plan.serves(*draw.numbers) for plan in large)] == []
 
 
 def test_the_header_names_every_argument():

@@ -42,8 +42,10 @@ def alike(number: Any) -> Hashable:
 def gcd(*numbers: int) -> int:
     """A small one is an alignment, which decides something, so it is fixed at once."""
     common = math.gcd(*map(plain, numbers))
-    if not trace_of(*numbers):
+    if not (trace := trace_of(*numbers)):
         return common
+    if all(operand_of(number, trace) == operand_of(numbers[0], trace) for number in numbers):
+        return abs(numbers[0])
     known = math.gcd(*(number for number in numbers if not trace_of(number)))
     if common > _LARGEST_ALIGNMENT or not common:
         found: int = applied(_GCD, *numbers)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from kgen.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, UINT64, DType
+from kgen.formulas import least
 from kgen.ir.functions import FUNCTIONS, Rule
 from kgen.ir.nodes import (
     Apply,
@@ -153,7 +154,7 @@ class _Narrower:
                 count = math.prod(self.ranges.extents[loop] for loop in old.loops)
                 reducer, batch = (
                     _narrow_reducer(old.reducer, self.ranges.inside(old, n), self.on_gpu)
-                    for n in (count, min(count, MAX_BATCH))
+                    for n in (count, least(count, MAX_BATCH))
                 )
                 args = tuple(_as(arg, slot.dtype) for arg, slot in zip(node.args, reducer.args, strict=True))
                 bounds = tuple(_as(bound, self.place(position(0)).dtype) for bound in node.bounds)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import permutations
 
+from kgen.formulas import estimate
 from kgen.ir.nodes import Node, walk
 from kgen.lower.nest import Fold, Nest, Position, Read, Store, where_of
 
@@ -130,7 +131,7 @@ def _matrices(nest: Nest) -> Iterator[Pairs]:
     for reads in (every, list(filter(nest.along_row, every))):
         seeds = [pair for pair in permutations(loops, 2) if _apart(pair[1:], pair[:1], reads)]
         if seeds:
-            first = _apart(loops, max(seeds, key=nest.points)[:1], reads)
+            first = _apart(loops, max(seeds, key=lambda seed: estimate(nest.points(seed)))[:1], reads)
             sides = sorted((first, _apart(loops, first, reads)), key=lambda side: loops.index(side[-1]))
             yield Pairs(nest, sides[0], sides[1], _in_order(nest, nest.row))
             return

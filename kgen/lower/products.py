@@ -7,6 +7,7 @@ product's rows. Only the second varies along `o`, its columns, and `r` and `c` a
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from kgen.formulas import estimate
 from kgen.ir.nodes import Apply, Const, Node, apply, conjuncts, constant, is_call, walk
 from kgen.ir.products import is_matrix_product
 from kgen.lower.limits import Limits
@@ -324,7 +325,9 @@ def factor_of(nest: Nest, value: Node, free: tuple[str, ...], depth: tuple[str, 
     lead = max(reads, key=nest.footprint, default=None)
     units = (loop for loop, stride in (where_of(lead).strides if lead else ()) if abs(stride) == 1)
     contiguous = max(
-        (loop for loop in units if loop in free + depth), key=nest.extents.__getitem__, default=None
+        (loop for loop in units if loop in free + depth),
+        key=lambda loop: estimate(nest.extents[loop]),
+        default=None,
     )
     return Factor(value, free, lead, contiguous, depth)
 

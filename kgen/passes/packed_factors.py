@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kgen.dtypes import FLOAT32, INT32
+from kgen.formulas import estimate
 from kgen.ir.nodes import At, Index, Input, Node, RowOp, walk
 from kgen.passes.costs import Costs
 from kgen.target import PACK_BYTES
@@ -24,10 +25,12 @@ def packed_factor(costs: Costs, node: RowOp) -> PackedFactor | None:
     if target.is_cpu or not target.tuned or not target.decoding_loss or {*target.engines} <= {"lanes"}:
         return None
     over = frozenset(node.over)
-    for factor, other in sorted((node.args, node.args[::-1]), key=lambda pair: -costs.size(pair[0].axes)):
+    for factor, other in sorted(
+        (node.args, node.args[::-1]), key=lambda pair: -estimate(costs.size(pair[0].axes))
+    ):
         below = walk([factor], lambda n: isinstance(n, RowOp))
         inputs = (n for n in below if isinstance(n, Input))
-        lead = max(inputs, key=lambda n: costs.size(n.axes), default=None)
+        lead = max(inputs, key=lambda n: estimate(costs.size(n.axes)), default=None)
         if lead is None or not lead.stored.may_be_packed:
             continue
         indices = walk(

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from kgen.dtypes import UINT8, UINT32
+from kgen.formulas import estimate, greatest, surely_at_most
 from kgen.lower.nest import Buffer
 from kgen.schedule.orders import Order, Ordering, plan_in_registers
 from kgen.schedule.selections import plan_selection, suits_blocks
@@ -197,9 +198,12 @@ class _RadixSorter(_Sorter):
         target = ordering.job.target
         each = min(power_below(target.radix_bytes // ordering.key_bytes // target.threads), target.radix_keys)
         tiles = ceil_div(ordering.length, target.threads * each)
-        is_brief = tiles <= target.recounted_tiles and ordering.rows * tiles <= target.multiprocessors
+        is_brief = (
+            surely_at_most(tiles, target.recounted_tiles)
+            and estimate(ordering.rows * tiles) <= target.multiprocessors
+        )
         # Otherwise a few rows are cut finer, so that every multiprocessor has a tile.
-        share = ceil_div(ordering.rows * ordering.length, target.multiprocessors * target.threads)
+        share = ceil_div(estimate(ordering.rows * ordering.length), target.multiprocessors * target.threads)
         super().__init__(ordering, each if is_brief else min(each, max(power_above(share), _FEWEST_KEYS)))
         bits = self._key_bits()
         self.passes = ceil_div(bits, target.radix_bits)
@@ -208,7 +212,7 @@ class _RadixSorter(_Sorter):
         self.copies = min(self.passes - self.stores_results, 2)
         # The blocks that count all run at once. Those that move keys take one tile each, in order, so that
         # the sectors which neighbouring tiles share are written at about the same time.
-        most_parts = max(target.multiprocessors * target.radix_blocks // self.rows, 1)
+        most_parts = greatest(target.multiprocessors * target.radix_blocks // self.rows, 1)
         self.part_tiles = ceil_div(self.tiles, most_parts)
         self.parts = ceil_div(self.tiles, self.part_tiles)
         self.group = 0 if is_brief else target.radix_group

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from kgen.dtypes import UINT8
-from kgen.formulas import gcd
+from kgen.formulas import estimate, gcd, surely_equal
 from kgen.ir.nodes import Node, walk
 from kgen.lower.bounds import span_of_order
 from kgen.lower.nest import Buffer, Pick, Read
@@ -141,7 +141,7 @@ class Ordering:
         target, kept = self.job.target, power_above(self.wanted)
         # Selection skips most of a long row, which pays sooner where keys take two words.
         longest = 2 * target.select_length if self.key_bytes > WORD else target.top_length
-        fills_gpu = self.rows * WARP >= target.resident_threads // 4
+        fills_gpu = estimate(self.rows) * WARP >= target.resident_threads // 4
         return (
             self.order.ranks is not None
             and not self.job.is_small
@@ -162,7 +162,7 @@ class Ordering:
             size = lead.buffer.dtype.size
             by_length = min(power_below(self.length * size // (WARP * self.key_bytes)), _FEWEST_EACH)
             for_loads = max(min(PACK_BYTES // self.key_bytes, 2 * size), by_length)
-        wanted = max(for_loads, power_above(ceil_div(job.target.resident_threads // 2, self.rows)))
+        wanted = max(for_loads, power_above(ceil_div(job.target.resident_threads // 2, estimate(self.rows))))
         members = min(wanted, power_below(self.length // max(2 * batch, 3 * kept)), WARP)
         packs, _ = packing.walks(self.loops, batch // packing.vector)
         threads = min(_WARP_BLOCK, job.target.threads)
@@ -180,13 +180,13 @@ class Ordering:
         most = max(job.target.sort_bytes // self.key_bytes, 1)
         capacity = max(power_above(length), 2 * _FEWEST_EACH)
         # Many keys in a thread save shuffles, and few keep more threads busy.
-        crowded = self.rows * capacity // most >= job.target.resident_threads // 16
+        crowded = estimate(self.rows) * capacity // most >= job.target.resident_threads // 16
         each = min(
             most if crowded else max(min(_FEWEST_EACH, most), capacity // job.target.held_threads), capacity
         )
         if length <= _EXACT_LENGTH and not job.is_small:
             each = capacity = length
-        if length == capacity and not job.is_small:
+        if surely_equal(length, capacity) and not job.is_small:
             # With its length known, a full row needs no guards.
             extents = tuple(job.nest.extents[loop] for loop in self.loops)
             order = replace(order, elements=Walk(tuple(self.loops), extents[1:], length))

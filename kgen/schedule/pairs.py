@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from kgen.formulas import estimate
 from kgen.ir.nodes import Node, is_draw, walk
 from kgen.lower.bit_counts import with_fewer_counts
 from kgen.lower.bounds import Span, span_of, span_of_order
@@ -109,13 +110,13 @@ def _reuses_loads(job: Job) -> bool:
     nest, target = job.nest, job.target
     if job.is_small or target.is_cpu or not target.tuned or not (job.folds or nest.sorted):
         return False
-    reads = (nest.points(node.axes) for node in nest.nodes if isinstance(node, Read) or is_draw(node))
-    return max(reads, default=1) * target.pair_side <= job.points
+    reads = (estimate(nest.points(n.axes)) for n in nest.nodes if isinstance(n, Read) or is_draw(n))
+    return max(reads, default=1) * target.pair_side <= estimate(job.points)
 
 
 def _suits_tiles(job: Job, pairs: Pairs) -> bool:
     nest, target = pairs.nest, job.target
-    if min(map(nest.points, pairs.sides)) < target.pair_side:
+    if any(estimate(nest.points(side)) < target.pair_side for side in pairs.sides):
         return False
     if nest.points(pairs.unrolled) > target.unrolled_points or 0 in nest.extents.values():
         return False
@@ -146,7 +147,9 @@ def _suits_tensor_cores(job: Job, pairs: Pairs) -> bool:
         return False
     folds = (node for node in pairs.paired(pairs.pair_work) if isinstance(node, Fold) and factors_of(node))
     depths = [fold.loops for fold in folds if not any(map(pairs.is_paired, factors_of(fold)))]
-    is_large = max(map(job.nest.points, [*depths, pairs.sharing])) >= job.target.product_side
+    is_large = (
+        max(estimate(job.nest.points(own)) for own in (*depths, pairs.sharing)) >= job.target.product_side
+    )
     return is_large or not pairs.sweeps or bool(product and product.reduced)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from kgen.formulas import gcd
+from kgen.formulas import estimate, gcd
 from kgen.ir.nodes import Node, walk
 from kgen.lower.diagonals import interleaved_batch, with_joined_groups
 from kgen.lower.masked_products import with_mask, with_masked_factors
@@ -166,7 +166,7 @@ def _is_single(product: Product) -> bool:
 def _fills_tiles(job: Job, product: Product) -> bool:
     """False if it is so small or so thin that tiles would be mostly empty."""
     nest, target = job.nest, job.target
-    depth, sides = nest.points(product.summed), [nest.points(side) for side in product.sides]
+    depth, *sides = (estimate(nest.points(loops)) for loops in (product.summed, *product.sides))
     # A small product among other work is better unrolled into the threads that do that.
     large = min(depth, *sides) >= target.product_side or depth > target.unrolled_points
     return (
@@ -336,9 +336,9 @@ def _may_store(source: Source) -> bool:
     nest, target, lead = source.job.nest, source.job.target, source.factor.lead
     if lead is None or (source.is_copy and (source.loading == "tensor_map" or not source.maps)):
         return False
-    elements = nest.points(source.factor.value.axes)
+    elements = estimate(nest.points(source.factor.value.axes))
     return (
-        nest.points(source.product.sides[1 - source.side]) >= target.stored_parts_reuse
+        estimate(nest.points(source.product.sides[1 - source.side])) >= target.stored_parts_reuse
         and elements <= _MOST_GROWTH * nest.footprint(lead) // lead.buffer.dtype.size
         and elements * source.parts * source.stored.size <= target.stored_product_bytes
     )
@@ -351,6 +351,8 @@ def _work(choice: _Choice, tag: str) -> Work:
     job, product = option.job, option.product
     nests: tuple[Nest, ...] = (job.nest,)
     if option.splits > 1:
+        # True of any split that is offered. Asking keeps a replay to the depths for which it is.
+        _ = option.has_no_empty_part
         nests = split_depth(job.nest, product, option.splits, option.method.sums, tag)
     elif option.leaves_states:
         nests = split_row(job.nest, product.sides[1], option.column_runs, tag)

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kgen.formulas import gcd
+from kgen.formulas import estimate, gcd
 from kgen.lower.loops import axes_of, label_of, with_one_loop
 from kgen.lower.nest import Read, Store, position, where_of
 from kgen.target import LINE_BYTES, PACK_BYTES, SECTOR_BYTES
@@ -269,7 +269,7 @@ def _launches(
 
 def _tile_shape(job: Job, lane: str, cross: str, sizes: list[int]) -> tuple[int, int] | None:
     """As square as the extents allow, with rows of at least a cache line, and no larger than fits."""
-    extents, asked = [job.nest.extents[lane], job.nest.extents[cross]], dict(job.schedule.tile)
+    extents, asked = [estimate(job.nest.extents[loop]) for loop in (lane, cross)], dict(job.schedule.tile)
     area = job.target.tile_elements * (WORD if max(sizes) == 1 else 1)
     while area >= _TILE_STEP**2:
         square = 1 << (area.bit_length() - 1) // 2

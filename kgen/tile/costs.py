@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kgen.dtypes import FLOAT32, FLOAT64, INT32
-from kgen.formulas import gcd
+from kgen.formulas import estimate
 from kgen.lower.products import Product
 from kgen.target import PACK_BYTES, SECTOR_BYTES
 from kgen.tile.engines import WARPGROUP_ROWS, Option
@@ -117,7 +117,8 @@ def _multiplying(option: Option, costs: Costs) -> float:
 
 def least_cycles(job: Job, product: Product, method: Method, costs: Costs = Costs()) -> float:
     """No tiling of this method is estimated to take fewer."""
-    work = job.nest.points(product.loops) * len(product.totals) * (product.mask.share if product.mask else 1)
+    share = estimate(product.mask.share) if product.mask else 1
+    work = estimate(job.nest.points(product.loops)) * len(product.totals) * share
     return work / _peak_rate(method, costs) / job.target.multiprocessors
 
 
@@ -127,7 +128,7 @@ def _loading(option: Option, source: Source, costs: Costs) -> float:
     if source.loading != "registers":
         is_broken = source.along_depth and len(option.product.depth) > 1
         copy = costs.window_copy if is_broken and option.by_warpgroups else costs.copy
-        each = max(copy / packing.vector, costs.run / packing.length if is_broken else 0)
+        each = max(copy / packing.vector, costs.run / estimate(packing.length) if is_broken else 0)
         return each * (source.loading == "async") * source.parts
     narrow = sum(
         p.length * p.access.buffer.dtype.size / max(p.alignment, WORD) - 1 for p in packing.patches if p.run
@@ -161,7 +162,8 @@ def cycles(option: Option, costs: Costs = Costs()) -> float:
     job, outlet, results = option.job, option.outlet, math.prod(option.tile)
     loading = sum(_loading(option, source, costs) * option.tile[source.side] for source in option.sources)
     step = option.depth * together(_multiplying(option, costs), loading)
-    vector = gcd(option.lengths[1 if outlet.turned else 2], PACK_BYTES // 2)
+    vector = math.gcd(estimate(option.lengths[1 if outlet.turned else 2]), PACK_BYTES // 2)
+    steps, run = estimate(option.usual_steps), estimate(option.run)
     storing = costs.result * len(option.product.totals) + costs.result_pack / vector
     storing += costs.short_pack * (1 / vector - 2 / PACK_BYTES) * outlet.needs_whole_rows
     # Each of a lane's rows is one chain of operations, and few chains leave it waiting.
@@ -171,15 +173,11 @@ def cycles(option: Option, costs: Costs = Costs()) -> float:
     idle = max(8 * WARP / option.threads, 1) ** 0.5
     waits = any(source.loading == "registers" for source in option.sources) and not option.by_warpgroups
     slowest_step = step * idle + (costs.latency if waits else costs.step)
-    alone = (
-        option.usual_steps * slowest_step + finish * max(8 * WARP / option.multipliers, 1) ** 0.5 + costs.tile
-    )
-    each = ceil_div(option.tiles, job.target.multiprocessors)
-    busy = option.run * max(
-        each * (option.usual_steps * step + finish), ceil_div(each, option.resident) * alone
-    )
+    alone = steps * slowest_step + finish * max(8 * WARP / option.multipliers, 1) ** 0.5 + costs.tile
+    each = ceil_div(estimate(option.tiles), job.target.multiprocessors)
+    busy = run * max(each * (steps * step + finish), ceil_div(each, option.resident) * alone)
     time = together(busy, _moving(job, sum(map(job.nest.footprint, job.major)), costs))
-    time = max(time, option.run * each * option.usual_steps * _gathering(option, costs))
+    time = max(time, run * each * steps * _gathering(option, costs))
     if option.splits > 1:
         partials = option.lengths[2] * option.splits * option.method.sums.size * len(option.product.totals)
     elif option.leaves_states:
@@ -190,7 +188,7 @@ def cycles(option: Option, costs: Costs = Costs()) -> float:
 
 
 def _moving(job: Job, size: int, costs: Costs) -> float:
-    return size / (costs.memory_rate * job.target.multiprocessors)
+    return estimate(size) / (costs.memory_rate * job.target.multiprocessors)
 
 
 def with_passes(job: Job, time: float, sizes: Sequence[int], costs: Costs = Costs()) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from kgen.formulas import gcd, isqrt
+from kgen.formulas import estimate, gcd, isqrt, least, surely_at_most
 from kgen.ir.nodes import Node
 from kgen.lower.products import Product
 from kgen.lower.scales import scattered_reads, steady_run
@@ -185,9 +185,10 @@ class Option:
     def depth(self) -> int:
         """As deep as a line of the cache, if the loads fit in registers and the stages in shared memory."""
         size = self.method.stored[0].size
-        least = SECTOR_BYTES // size if self.method.swizzled else 8
+        shallowest = SECTOR_BYTES // size if self.method.swizzled else 8
         asked = self.job.asked_side(self.product.depth)
-        depth = max(min(LINE_BYTES // size, power_below(asked or power_above(self.lengths[3]))), least)
+        wanted = power_below(asked or power_above(estimate(self.lengths[3])))
+        depth = max(min(LINE_BYTES // size, wanted), shallowest)
         if any(source.windows and source.along_depth for source in self.sources):
             # A step stays within one tap.
             depth = gcd(depth, self.job.nest.extents[self.product.depth[-1]])
@@ -197,7 +198,7 @@ class Option:
         room = _MOST_LOAD_REGISTERS * self.loaders // (2 if self.register_shares == (168, 88) else 1)
         # Two stages are in use at once, so the copy engine needs a third to be ahead.
         stages = 3 if self.is_mapped and not asked else 2
-        while depth > least and (registers * depth > room or self._stages_that_fit(depth) < stages):
+        while depth > shallowest and (registers * depth > room or self._stages_that_fit(depth) < stages):
             depth //= 2
         return depth
 
@@ -283,7 +284,7 @@ class Option:
         if self.by_warpgroups:
             return min(most, self.job.target.ring_stages)
         copies = all(source.loading == "async" for source in self.sources)
-        return 1 if self.lengths[3] <= self.depth else min(most, 3 if copies else 2)
+        return 1 if surely_at_most(self.lengths[3], self.depth) else min(most, 3 if copies else 2)
 
     @property
     def steps(self) -> int:
@@ -308,8 +309,8 @@ class Option:
         sides = {self.product.side_of(node) for node in mask.limits.nodes} - (
             {0} if self.in_groups else set()
         )
-        spread = sum(self.tile[side] / self.lengths[1 + side] for side in range(2) if side in sides)
-        return self.steps * min(mask.share + spread, 1)
+        spread = sum(self.tile[side] / estimate(self.lengths[1 + side]) for side in range(2) if side in sides)
+        return self.steps * min(estimate(mask.share) + spread, 1)
 
     @cached_property
     def cluster(self) -> int:
@@ -324,9 +325,11 @@ class Option:
             or self.product.scales
         ):
             return 1
-        rows, target = ceil_div(self.lengths[1], self.tile[0]), self.job.target
+        rows, target = ceil_div(estimate(self.lengths[1]), self.tile[0]), self.job.target
         shares = any(source.straddles(self.depth) for source in self.sources)
-        worth = self.steps >= target.clustered_steps and (rows % 2 == 0 or rows >= target.clustered_rows)
+        worth = estimate(self.steps) >= target.clustered_steps and (
+            rows % 2 == 0 or rows >= target.clustered_rows
+        )
         return 2 if shares and worth and min(target.max_cluster, target.multiprocessors) > 1 else 1
 
     @property
@@ -343,9 +346,10 @@ class Option:
         if not self.by_warpgroups:
             return self.tiles
         target, work = self.job.target, self.tiles // self.cluster
-        most = min(work, min(target.multiprocessors, target.max_blocks) // self.cluster)
+        most = least(work, min(target.multiprocessors, target.max_blocks) // self.cluster)
         even = ceil_div(work, ceil_div(work, most))
-        return (even if even >= _LEAST_BUSY * most and not self.draws else most) * self.cluster
+        is_busy = estimate(even) >= _LEAST_BUSY * estimate(most)
+        return (even if is_busy and not self.draws else most) * self.cluster
 
     @property
     def column_runs(self) -> int:
@@ -356,14 +360,18 @@ class Option:
         """A run counts as one."""
         down = ceil_div(self.lengths[1], self.tile[0] * self.cluster) * self.cluster
         if self.in_groups:
-            down = min(down + self.job.nest.points(self.product.sections) // 2, self.lengths[1])
+            down = least(down + self.job.nest.points(self.product.sections) // 2, self.lengths[1])
         return self.lengths[0] * down * self.column_runs * self.splits
+
+    @property
+    def has_no_empty_part(self) -> bool:
+        return self.part * (self.splits - 1) < self.units[0]
 
     @property
     def leaves_states(self) -> bool:
         """Whether a block folds only part of the nest's row, so that a second kernel merges the parts."""
-        is_whole = self.column_runs == 1 and len(self.product.sides[1]) == len(self.job.nest.row)
-        return self.product.reduced and not is_whole
+        has_all_loops = len(self.product.sides[1]) == len(self.job.nest.row)
+        return self.product.reduced and not (has_all_loops and self.column_runs == 1)
 
     @property
     def resident(self) -> int:
@@ -380,11 +388,7 @@ class Option:
 
     @property
     def is_legal(self) -> bool:
-        return (
-            self._stages_that_fit(self.depth) >= 2
-            and self.steps * self.depth <= self.method.deepest
-            and self.part * (self.splits - 1) < self.units[0]
-        )
+        return self._stages_that_fit(self.depth) >= 2 and self.steps * self.depth <= self.method.deepest
 
 
 def in_turns(option: Option) -> Option | None:
@@ -400,7 +404,8 @@ def in_turns(option: Option) -> Option | None:
     if not (is_plain and is_whole) or any(source.windows for source in option.sources):
         return None
     is_large = math.prod(option.tile) * len(product.totals) >= target.alternating_results
-    if not is_large or option.steps > target.alternating_steps or option.tiles <= 2 * target.multiprocessors:
+    steps, tiles = estimate(option.steps), estimate(option.tiles)
+    if not is_large or steps > target.alternating_steps or tiles <= 2 * target.multiprocessors:
         return None
     # A narrower wgmma than 128 columns would wait for shared memory.
     tile = (rows, columns // 2) if option.width >= 4 * WARPGROUP_ROWS else (rows // 2, columns)
@@ -435,15 +440,15 @@ def _filling_tiles(job: Job, product: Product, method: Method) -> tuple[tuple[in
     if method.engine != "warpgroups" or product.reduced:
         return ()
     rows, columns = map(job.nest.points, product.sides)
-    tiles = job.nest.points(product.batch) * ceil_div(rows, 128) * ceil_div(columns, 256)
+    tiles = estimate(job.nest.points(product.batch) * ceil_div(rows, 128) * ceil_div(columns, 256))
     return ((128, 192),) * (job.target.multiprocessors < 2 * tiles < 1.5 * job.target.multiprocessors)
 
 
 def _splits(whole: Option) -> list[Option]:
     """As few as the sums' range allows, and enough to fill the GPU."""
-    (units, each), room = whole.units, whole.job.target.multiprocessors
+    (units, each), room = map(estimate, whole.units), whole.job.target.multiprocessors
     fewest = math.ceil(units / max(min(whole.method.deepest / (whole.depth * each), units) // 1, 1))
-    filling = (min(blocks // whole.tiles, units) for blocks in (room, room * whole.resident))
+    filling = (min(blocks // estimate(whole.tiles), units) for blocks in (room, room * whole.resident))
     counts = {ceil_div(units, ceil_div(units, max(count, fewest))) for count in (1, *filling)}
     return [replace(whole, splits=count) if count > 1 else whole for count in counts]
 
@@ -453,7 +458,8 @@ def _runs(whole: Option) -> list[Option]:
     target, across = whole.job.target, whole.column_runs
     if whole.outlet.needs_whole_rows:
         return [whole] * (across == 1)
-    most = target.partial_state_bytes // (math.prod(whole.lengths[:2]) * sum(whole.outlet.state_bytes))
-    filling = target.multiprocessors * whole.resident * across // whole.tiles
-    runs = {ceil_div(across, max(parts, 1)) for parts in (1, min(filling, most), most)}
-    return [replace(whole, run=run) for run in sorted(runs)]
+    state_bytes = estimate(math.prod(whole.lengths[:2])) * sum(whole.outlet.state_bytes)
+    most = target.partial_state_bytes // state_bytes
+    filling = target.multiprocessors * whole.resident * estimate(across) // estimate(whole.tiles)
+    runs = (ceil_div(across, max(parts, 1)) for parts in (most, min(filling, most), 1))
+    return [replace(whole, run=run) for run in {estimate(run): run for run in runs}.values()]

@@ -204,7 +204,7 @@ class Source:
         fits = (
             alignment(PACK_BYTES, start, *found.strides[1:]) == PACK_BYTES
             and all(0 < stride < _MOST_MAPPED_STRIDE for stride in found.strides)
-            and max(found.lengths) < _MOST_MAPPED_LENGTH
+            and all(length < _MOST_MAPPED_LENGTH for length in found.lengths)
         )
         return found if fits else None
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kgen.dtypes import INT32
-from kgen.formulas import gcd
+from kgen.formulas import estimate, gcd
 from kgen.ir.nodes import Node, walk
 from kgen.lower.nest import Access, Field, Fold, Position, Read, Store
 from kgen.lower.products import Product
@@ -195,7 +195,7 @@ def _can_hold(option: Option, packing: Packing) -> bool:
         and option.crews == 1
         and option.tile[1] % (2 * PIECE[1]) == 0
         and math.prod(option.tile) >= target.held_results
-        and option.tiles > target.held_waves * target.multiprocessors
+        and estimate(option.tiles) > target.held_waves * target.multiprocessors
         and [(p.access.buffer.dtype.size, p.alignment, p.run) for p in stores] == [(2, PACK_BYTES, ascending)]
         and all(
             any(read.axes <= side for side in sides) for read in packing.accesses if isinstance(read, Read)

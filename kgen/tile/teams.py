@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from kgen.formulas import isqrt
+from kgen.formulas import estimate, isqrt, surely_at_most
 from kgen.lower.nest import where_of
 from kgen.target import LINE_BYTES, PACK_BYTES, SECTOR_BYTES
 from kgen.tile.factors import row_work
@@ -118,20 +118,23 @@ class _Chooser:
 
     def streamed_along(self) -> Teams:
         threads, unroll, target = self.job.threads, self.batch, self.target
-        if self.steps <= WARP * unroll:
+        if surely_at_most(self.steps, WARP * unroll):
             return self._within_warp(unroll)
+        steps, results = estimate(self.steps), estimate(self.results)
         # A block's barriers and its tail cost about a batch, so it needs a row of several.
         long_row = threads * unroll * target.block_batches
-        fills = self.results * WARP >= target.resident_threads
-        if self.steps < (long_row if fills else threads * unroll):
+        fills = results * WARP >= target.resident_threads
+        if steps < (long_row if fills else threads * unroll):
             return Teams(WARP, threads // WARP, threads, unroll)
-        if self.steps >= 2 * long_row and self.results * threads < target.resident_threads:
+        if steps >= 2 * long_row and results * threads < target.resident_threads:
             threads = self._larger_blocks()
         return Teams(threads, 1, threads, unroll)
 
     def held_along(self) -> Teams | None:
         """Part of a warp, a block or a cluster: the smallest that holds the row."""
         rows, target, (usual, most) = self.rows, self.target, self.holdings
+        if estimate(self.steps) > most * target.most_threads * target.max_cluster:
+            return None
         if rows.state_bytes >= _COSTLY_STATE_BYTES and not rows.cross_bytes and 2 * self.steps > WARP * usual:
             usual = most  # Fewer members have fewer states to combine.
         if self.steps <= WARP * usual:

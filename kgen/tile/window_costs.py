@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from kgen.formulas import gcd
+from kgen.formulas import estimate, gcd
 from kgen.lower.products import Product
 from kgen.target import LINE_BYTES, SECTOR_BYTES
 from kgen.tile.job import Job, ceil_div
@@ -98,7 +98,8 @@ def _task(tiles: WindowTiles, costs: Costs) -> _Work:
 
 def _partial_sectors(tiles: WindowTiles) -> tuple[float, float]:
     """How many a tile writes, and how many of them it shares with other tiles."""
-    form, columns, strides = tiles.form, tiles.columns, dict(tiles.form.stored_strides)
+    form, columns = tiles.form, tiles.columns
+    strides = {loop: estimate(stride) for loop, stride in form.stored_strides.items()}
     size, width = form.outlet.largest_store.buffer.dtype.size, min(columns.count, form.columns)
     results = math.prod(tiles.lengths) * columns.groups * width
     places = [(slide.place, n) for slide, n in zip(form.slides, tiles.lengths, strict=True)][::-1]
@@ -108,7 +109,7 @@ def _partial_sectors(tiles: WindowTiles) -> tuple[float, float]:
         if loops
     ]
     # A run of memory goes on through each loop that the tile takes whole.
-    run, extents = size, form.job.nest.extents
+    run, extents = size, {loop: estimate(extent) for loop, extent in form.job.nest.extents.items()}
     for _ in range(len(strides)):
         loop, length = next(((loop, n) for loop, n in places + others if strides.get(loop) == run), ("", 0))
         if not loop:
@@ -137,17 +138,13 @@ def _waits(tiles: WindowTiles, side: int) -> int:
 
 def cycles(tiles: WindowTiles, costs: Costs = Costs()) -> float:
     target, staging, task = tiles.form.job.target, _staging(tiles, costs), _task(tiles, costs)
-    count, tasks, warps = (
-        math.prod(tiles.tile_counts),
-        tiles.row_parts * tiles.columns.tasks,
-        tiles.threads // WARP,
-    )
+    count, teams, members = map(estimate, (math.prod(tiles.tile_counts), tiles.teams, tiles.members))
+    tasks, warps = tiles.row_parts * tiles.columns.tasks, tiles.threads // WARP
+    memory_bytes = estimate(tiles.form.memory_bytes)
     multiplying = costs.mma * _mmas(tiles.form) * tiles.columns.across
-    memory = tiles.form.memory_bytes / (count * tiles.teams) / target.memory_rate
+    memory = memory_bytes / (count * teams) / target.memory_rate
     near, far = _partial_sectors(tiles)
-    memory += near * costs.near_part + far * costs.far_part * (
-        tiles.form.memory_bytes > 2 * target.cached_bytes
-    )
+    memory += near * costs.near_part + far * costs.far_part * (memory_bytes > 2 * target.cached_bytes)
     busy = _together(
         costs.overlap,
         tasks * multiplying,
@@ -168,20 +165,20 @@ def cycles(tiles: WindowTiles, costs: Costs = Costs()) -> float:
         )
         + ceil_div(tasks, warps) * warps * one_task
     )
-    blocks = ceil_div(tiles.teams * tiles.members, target.multiprocessors)
+    blocks = ceil_div(teams * members, target.multiprocessors)
     waves, weights = ceil_div(blocks, tiles.resident), tiles.shares[1]
     starting = (
         waves * _waits(tiles, 1) * costs.latency + blocks * weights.items * weights.together * costs.weight
     )
     each = _together(costs.waiting, blocks * busy, waves * alone)
     each *= 1 + costs.turn * (ceil_div(tasks, warps) - 1)
-    return costs.launch + starting + ceil_div(count, tiles.members) * each
+    return costs.launch + starting + ceil_div(count, members) * each
 
 
 def _least_cycles(form: WindowForm, costs: Costs = Costs()) -> float:
     """No tiling of this form is estimated to take fewer."""
     fragments = math.prod(form.places) / (WARP_RUNS * RUN) * form.groups * ceil_div(form.columns, CHUNK)
-    return costs.mma * _mmas(form) * fragments / form.job.target.multiprocessors
+    return costs.mma * _mmas(form) * estimate(fragments) / form.job.target.multiprocessors
 
 
 def best_window_tiles(job: Job, product: Product, most: float) -> WindowTiles | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from kgen.formulas import estimate, greatest, least, surely_at_most
 from kgen.lower.slides import Slide
 from kgen.target import PACK_BYTES, REGISTERS
 from kgen.tile.job import ceil_div
@@ -148,8 +149,8 @@ class WindowTiles:
     def members(self) -> int:
         """The blocks of a team. If many would be idle in one wave, there are several."""
         room, tiles = self.resident * self.form.job.target.multiprocessors, math.prod(self.tile_counts)
-        choices = [min(max(waves * room // self.teams, 1), tiles) for waves in (1, 2, 4)]
-        return min(choices, key=lambda n: ceil_div(n * self.teams, room) * (ceil_div(tiles, n) + 1))
+        choices = [least(greatest(waves * room // self.teams, 1), tiles) for waves in (1, 2, 4)]
+        return min(choices, key=lambda n: estimate(ceil_div(n * self.teams, room) * (ceil_div(tiles, n) + 1)))
 
     @cached_property
     def shares(self) -> tuple[Share, Share]:
@@ -174,7 +175,7 @@ class WindowTiles:
 
 def _evenly(extent: int, most: int) -> int:
     """A length of tiles. Only a short side has one of its own, so that few shapes need a new kernel."""
-    is_short = extent <= min(4 * most, _LONGEST_FITTED)
+    is_short = surely_at_most(extent, min(4 * most, _LONGEST_FITTED))
     return int(ceil_div(extent, ceil_div(extent, most))) if is_short else most
 
 

@@ -28,7 +28,8 @@ from kgen.tools.signatures import LONGEST, Draw, Signature
 _TUNED_CALLS, _MOST_TUNED, _LEAST_GAIN = 160, 12, 0.015
 _CHECKED_CALLS, _MOST_PLANS = 2000, 40
 # A call's speed depends on its plan from the first of these sizes. It is tuned for up to the second.
-_LARGE_BYTES, _MOST_TUNED_BYTES, _MOST_BYTES = 2**22, 2**29, 2**33
+_LARGE_BYTES, _MOST_TUNED_BYTES, _MOST_BYTES = 2**18, 2**29, 2**33
+_SMALL_POINTS = 4 * Target.small_points
 # Beyond this length, plans differ little in what they serve.
 _LONG = 1000
 # The draws that are traced for each further plan.
@@ -66,7 +67,13 @@ class Covering:
         return replay_of(self.trace, True)
 
     def tuned_for(self, draws: Collection[Draw]) -> "Covering":
-        self.tuned = [(min(own), max(own)) for own in zip(*(draw.measures for draw in draws), strict=True)]
+        """A plan for small calls may serve large ones, but is not tuned for them."""
+        jobs, measures = [launch.job for launch in self.plan.launches], [draw.measures for draw in draws]
+        if all(job.is_small for job in jobs):
+            points = replay_of(self.trace, (0, *(job.points for job in jobs)))
+            small = [draw.measures for draw in draws if max(points(*draw.numbers)) < _SMALL_POINTS]
+            measures = small or [(1,) * len(measures[0])]
+        self.tuned = [(min(own), max(own)) for own in zip(*measures, strict=True)]
         return self
 
 
@@ -78,6 +85,8 @@ def cover(signature: Signature, target: Target) -> tuple[list[Covering], float]:
     tuned, general, plain = (
         _Search(signature, own) for own in (target, scalar, replace(scalar, tuned=False))
     )
+    # Large calls' kernels suit any alignment if they move single elements.
+    unpacked = replace(tuned, vector=1)
     found = [*tuned.quickest(signature.draws(_TUNED_CALLS, _MOST_TUNED_BYTES, varied=False))]
     draws = signature.draws(_CHECKED_CALLS, _MOST_BYTES, varied=True)
     # A plan for odd lengths often serves even ones too, and one for long lengths the shorter.
@@ -89,8 +98,9 @@ def cover(signature: Signature, target: Target) -> tuple[list[Covering], float]:
     def left() -> list[Draw]:
         return [draw for draw in draws if not any(covering.serves(*draw.numbers) for covering in found)]
 
-    large = [draw for draw in left() if _LARGE_BYTES <= draw.size <= _MOST_TUNED_BYTES]
-    found += _widest([tuned.traced], large, often / 2, _MOST_TUNED)
+    for way in (tuned.traced, unpacked.traced_generally):
+        large = [draw for draw in left() if _LARGE_BYTES <= draw.size <= _MOST_TUNED_BYTES]
+        found += _widest([way], large, often / 2, _MOST_TUNED)
     found += _widest([general.traced_generally, tuned.traced_generally], left(), often, _MOST_TUNED)
     ways = [own.traced_generally for own in (tuned, general, plain)]
     # Short calls first, as they are the commoner, and the long ones may use up all the plans.
@@ -122,6 +132,11 @@ def _widest(
 class _Search:
     signature: Signature
     target: Target
+    vector: int | None = None
+
+    def call(self, numbers: Sequence[Any]) -> Call:
+        call = self.signature.call(numbers)
+        return replace(call, schedule=replace(call.schedule, vector=self.vector or call.schedule.vector))
 
     def traced(self, draw: Draw) -> Covering | None:
         signature, trace = self.signature, Trace(loose=True)
@@ -131,8 +146,8 @@ class _Search:
             numbers[len(signature.names) :][: len(signature.pitched)],
         )
         _ = all(1 <= size <= LONGEST for size in (*lengths, *pitches))
-        call = signature.call(numbers)
-        if not (plan := traced_plan(call, signature.call(draw.numbers), self.target)):
+        call = self.call(numbers)
+        if not (plan := traced_plan(call, self.call(draw.numbers), self.target)):
             return None
         covering = Covering.of(call, plan, self.target, trace)
         # The query for scratch is told only the names.
@@ -147,7 +162,7 @@ class _Search:
 
     def quickest(self, draws: Sequence[Draw]) -> Iterator[Covering]:
         """Greedily, those that suit the most draws."""
-        plans = {draw: plan_call(self.signature.call(draw.numbers), self.target) for draw in draws}
+        plans = {draw: plan_call(self.call(draw.numbers), self.target) for draw in draws}
         skeletons = {draw: (draw.layout, *map(template_of, plan.kernels)) for draw, plan in plans.items()}
 
         def suits(own: Draw, covering: Covering, other: Draw) -> bool:

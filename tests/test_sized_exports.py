@@ -56,6 +56,7 @@ MOCK = r"""
 #include <limits>
 #include <numeric>
 #include <type_traits>
+using uint8 = uint8_t;
 using uint32 = uint32_t;
 using uint64 = unsigned long long;
 using int64 = long long;

@@ -38,11 +38,11 @@ class Skip:
 def skip_for(job: Job, stepped: Collection[str], packed: Collection[str]) -> Skip | None:
     """A team steps along `stepped`, and a thread takes several points of `packed` at once."""
     nest = job.nest
-    if job.is_small or nest.cross_folds or nest.points(nest.row) < job.target.skipping_points:
-        return None
     folds = [fold for stage in nest.stages for fold in stage]
-    roots = [*(term for fold in folds for term in fold.terms), *nest.row_stores]
     masks = _masks(nest, folds)
+    if not masks or job.is_small or nest.cross_folds or nest.points(nest.row) < job.target.skipping_points:
+        return None
+    roots = [*(term for fold in folds for term in fold.terms), *nest.row_stores]
     for loop, tests in ((loop, tests) for tests in _tests(masks) for loop in stepped):
         span = span_along(loop, tests, roots, job.ranges, {*nest.row, *packed} - {loop})
         if not (span and span.is_worth_testing and span.axes <= {*nest.parallel}):

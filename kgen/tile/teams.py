@@ -106,7 +106,7 @@ class _Chooser:
         row_bytes = self.job.nest.points(self.job.nest.row) * self.rows.element_bytes
         if self.rows.stores_rows or (row_bytes % SECTOR_BYTES == 0 and self.pack_bytes < PACK_BYTES):
             sector = ceil_div(SECTOR_BYTES, self.pack_bytes * self.job.nest.points(self.packing.unrolled))
-            members = max(members, power_below(min(sector, self.steps // 2, 8)))
+            members = max(members, power_below(min(sector, 8, self.steps // 2)))
         if members * _SMALL_UNROLL >= self.steps:
             unroll = min(unroll, _SMALL_UNROLL)
         return Teams(members, self.job.threads // members, self.job.threads, unroll, held=True)

@@ -7,7 +7,7 @@ well with, and then as many more as it takes to serve every call that is drawn.
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from kgen.call import Call
@@ -32,8 +32,8 @@ _LARGE_BYTES, _MOST_TUNED_BYTES, _MOST_BYTES = 2**18, 2**29, 2**33
 _SMALL_POINTS = 4 * Target.small_points
 # Beyond this length, plans differ little in what they serve.
 _LONG = 1000
-# The draws that are traced for each further plan.
-_TRIED = 2
+# The draws that are traced for each further plan, and beforehand as a sample of the large ones.
+_TRIED, _SAMPLED = 2, 32
 # A plan does as well as another of its skeletons for lengths within these factors of its own: each, and all.
 _NEAR, _NEAR_IN_ALL = 4, 2
 
@@ -69,7 +69,7 @@ class Covering:
     def tuned_for(self, draws: Collection[Draw]) -> "Covering":
         """A plan for small calls may serve large ones, but is not tuned for them."""
         jobs, measures = [launch.job for launch in self.plan.launches], [draw.measures for draw in draws]
-        if all(job.is_small for job in jobs):
+        if _is_small(self.plan):
             points = replay_of(self.trace, (0, *(job.points for job in jobs)))
             small = [draw.measures for draw in draws if max(points(*draw.numbers)) < _SMALL_POINTS]
             measures = small or [(1,) * len(measures[0])]
@@ -98,9 +98,11 @@ def cover(signature: Signature, target: Target) -> tuple[list[Covering], float]:
     def left() -> list[Draw]:
         return [draw for draw in draws if not any(covering.serves(*draw.numbers) for covering in found)]
 
-    for way in (tuned.traced, unpacked.traced_generally):
+    for traced, least in ((tuned.traced, often / 2), (unpacked.traced_generally, often / 4)):
+        way = partial(_unless_small, traced)
         large = [draw for draw in left() if _LARGE_BYTES <= draw.size <= _MOST_TUNED_BYTES]
-        found += _widest([way], large, often / 2, _MOST_TUNED)
+        sample = filter(None, map(way, large[:: len(large) // _SAMPLED + 1]))
+        found += _widest([way], large, least, _MOST_TUNED, [*sample])
     found += _widest([general.traced_generally, tuned.traced_generally], left(), often, _MOST_TUNED)
     ways = [own.traced_generally for own in (tuned, general, plain)]
     # Short calls first, as they are the commoner, and the long ones may use up all the plans.
@@ -110,14 +112,27 @@ def cover(signature: Signature, target: Target) -> tuple[list[Covering], float]:
     return found, 1 - len(left()) / max(len(draws), 1)
 
 
+def _unless_small(way: Callable[[Draw], Covering | None], draw: Draw) -> Covering | None:
+    """A plan for small calls would serve all the large ones too, but slowly."""
+    covering = way(draw)
+    return covering if covering and not _is_small(covering.plan) else None
+
+
+def _is_small(plan: Plan) -> bool:
+    return all(launch.job.is_small for launch in plan.launches)
+
+
 def _widest(
-    ways: Sequence[Callable[[Draw], Covering | None]], left: Sequence[Draw], least: float, most: int
+    ways: Sequence[Callable[[Draw], Covering | None]],
+    left: Sequence[Draw],
+    least: float,
+    most: int,
+    offers: Sequence[Covering] = (),
 ) -> Iterator[Covering]:
-    """Greedily, the plans that serve the most of what is left, out of those for the first few draws."""
-    offers: list[Covering] = []
+    """Greedily, the plans that serve the most of what is left: these offers, or the next draws' own."""
     untried = left
     while most > 0 and left:
-        offers += (offer for draw in untried[:_TRIED] for way in ways if (offer := way(draw)))
+        offers = [*offers, *(offer for draw in untried[:_TRIED] for way in ways if (offer := way(draw)))]
         served = [{draw for draw in left if offer.serves(*draw.numbers)} for offer in offers]
         gained = max(served, key=len, default=set())
         if len(gained) < least:
@@ -174,7 +189,7 @@ class _Search:
             return is_as_quick and bool(covering.serves(*other.numbers))
 
         # Any plan will do for a call whose launches are its cost.
-        large = [draw for draw, plan in plans.items() if not all(x.job.is_small for x in plan.launches)]
+        large = [draw for draw, plan in plans.items() if not _is_small(plan)]
         traced = [(draw, covering) for draw in large if (covering := self.traced(draw))]
         offers = [(covering, {x for x in large if suits(draw, covering, x)}) for draw, covering in traced]
         left = {*large}

@@ -2,7 +2,6 @@
 
 import argparse
 from importlib import import_module
-from pathlib import Path
 
 PEERS = ("eager", "compile", "cupy", "jax")
 FAMILIES = ("formulas", "windows", "scatters")
@@ -11,7 +10,7 @@ COMMANDS = {
     "table": ("table", "run", ["only", "peers"]),
     "combine": ("table", "compare_combines", []),
     "calls": ("calls", "run", []),
-    "sweep": ("sweep", "run", ["cases", "peers", "output"]),
+    "sweep": ("sweep", "run", ["cases", "peers"]),
     "cliffs": ("cliffs", "run", ["families", "cases", "only", "peers", "seconds"]),
     "imaging": ("imaging", "run", ["only"]),
     "mode": ("modes", "run", []),
@@ -23,7 +22,7 @@ COMMANDS = {
     "exports": ("exports", "run", []),
     "interfaces": ("interfaces", "run", ["only"]),
     "schedules": ("schedules", "run", ["only", "seconds"]),
-    "plot": ("plot", "run", ["output"]),
+    "plot": ("plot", "run", []),
     "cpu": ("cpu", "run", ["only"]),
     "cpu-attention": ("cpu_attention", "run", ["only"]),
 }
@@ -39,7 +38,6 @@ parser.add_argument("--families", nargs="+", default=FAMILIES, choices=FAMILIES,
 parser.add_argument(
     "--seconds", type=float, help="how long each workload is tuned, or `cliffs` compiles peers"
 )
-parser.add_argument("-o", "--output", type=Path, help="a folder for what `sweep` and `plot` write")
 options = vars(parser.parse_args())
 module, function, takes = COMMANDS[options["what"]]
 getattr(import_module(f"benchmarks.{module}"), function)(*map(options.get, takes))

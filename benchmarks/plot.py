@@ -31,7 +31,7 @@ def ratios_by_section(page):
     return {title: ratios for title, table in tables.items() if table and (ratios := [*_ratios(table[0])])}
 
 
-def run(folder):
+def run():
     sections = ratios_by_section(PAGE.read_text("utf-8"))
     figure = Figure(figsize=(8, 0.4 * len(sections) + 0.9), layout="constrained")
     axes = figure.subplots()
@@ -47,4 +47,4 @@ def run(folder):
     axes.invert_yaxis()
     axes.minorticks_off()
     axes.grid(axis="x", alpha=0.3)
-    figure.savefig((folder or PAGE.parent) / "speed.png", dpi=120)
+    figure.savefig(PAGE.with_name("speed.png"), dpi=120)

@@ -1,6 +1,5 @@
 """Times random large cases against the floor, beside PyTorch and CuPy."""
 
-import json
 import statistics
 import sys
 from functools import partial
@@ -53,7 +52,7 @@ def measure(case, chosen_peers):
     }
 
 
-def run(count, chosen_peers, folder):
+def run(count, chosen_peers):
     ratios = {}
     for case in map(draw_case, range(count or 200)):
         ratios[case.title] = measure(case, chosen_peers)
@@ -71,32 +70,3 @@ def run(count, chosen_peers, folder):
         print(f"| {name} | {len(curve)} | {' | '.join(f'{figure:.2f}' for figure in figures)} |")
     for title in sorted(ratios, key=lambda title: -ratios[title]["kgen"])[:10]:
         print(f"{ratios[title]['kgen']:.2f}  {title}")
-    if folder:
-        (folder / "sweep.json").write_text(json.dumps(ratios, indent=1))
-        plot(curves, folder / "sweep.png")
-
-
-def plot(curves, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for name, curve in curves.items():
-        axes.plot(
-            [100 * i / (len(curve) - 1) for i in range(len(curve))],
-            curve,
-            label=f"{name} ({len(curve)} cases)",
-        )
-    ticks = [1, 1.5, 3, 10, 30, 100]
-    axes.set(
-        yscale="log",
-        ylim=(0.9, 100),
-        xlim=(0, 100),
-        xlabel="cases, fastest first (%)",
-        ylabel="time / memory floor",
-    )
-    axes.set_yticks(ticks, map(str, ticks))
-    axes.minorticks_off()
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path, dpi=130)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kgen.dtypes import FLOAT32, FLOAT64, INT32
-from kgen.formulas import estimate
+from kgen.formulas import estimate, gcd
 from kgen.lower.products import Product
 from kgen.target import PACK_BYTES, SECTOR_BYTES
 from kgen.tile.engines import WARPGROUP_ROWS, Option
@@ -162,7 +162,7 @@ def cycles(option: Option, costs: Costs = Costs()) -> float:
     job, outlet, results = option.job, option.outlet, math.prod(option.tile)
     loading = sum(_loading(option, source, costs) * option.tile[source.side] for source in option.sources)
     step = option.depth * together(_multiplying(option, costs), loading)
-    vector = math.gcd(estimate(option.lengths[1 if outlet.turned else 2]), PACK_BYTES // 2)
+    vector = gcd(estimate(option.lengths[1 if outlet.turned else 2]), PACK_BYTES // 2)
     steps, run = estimate(option.usual_steps), estimate(option.run)
     storing = costs.result * len(option.product.totals) + costs.result_pack / vector
     storing += costs.short_pack * (1 / vector - 2 / PACK_BYTES) * outlet.needs_whole_rows

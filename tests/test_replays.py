@@ -207,6 +207,7 @@ def test_a_loose_replay_of_a_stock_op_serves_other_lengths(name):
         ("transpose", lambda n: [(8 * n, 1000)], {}),
         ("top_k", lambda n: [(n, 5000)], {"count": 8}),
         ("matmul", lambda n: [(n, 4096), (4096, 4096)], {}),
+        ("matmul", lambda n: [(4096, 4096), (4096, 8 * n)], {}),
     ],
 )
 def test_most_new_shapes_are_not_planned(name, shapes, keywords):

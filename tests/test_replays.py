@@ -26,7 +26,7 @@ from kgen.verify.choices import Choices
 from kgen.verify.drawing import Drawer
 from kgen.verify.judge import Judge
 from kgen.verify.views import View
-from tests.helpers import array, assert_equal, formula
+from tests.helpers import ROOT, array, assert_equal, formula
 from tests.ragged_specs import ragged_specs
 from tests.random_axes import axes_specs
 from tests.random_masks import masked_product_specs
@@ -216,6 +216,24 @@ def test_most_new_shapes_are_not_planned(name, shapes, keywords):
         by_name(op, [array("float16", *shape) for shape in shapes(n)]) | keywords for n in range(2000, 2080)
     )
     assert planned_among(op, calls) < 30
+
+
+@pytest.mark.parametrize(
+    ("op", "arrays"),
+    [
+        (
+            kgen.load(ROOT / "examples/edges.toml"),
+            lambda h, w: [array("uint8", 1, h, w | 1), array("float32", 5)],
+        ),
+        (kgen.ops.conv2d, lambda h, w: [array("float16", 1, h, w, 3), array("float16", 3, 3, 3, 32)]),
+        (kgen.ops.conv2d, lambda h, w: [array("float16", 1, h, w, 128), array("float16", 3, 3, 128, 128)]),
+    ],
+    ids=["stencil", "sliding product", "product of windows"],
+)
+def test_most_photographs_of_new_sizes_are_not_planned(op, arrays):
+    random = Random(0)
+    calls = (arrays(random.randrange(600, 2000), random.randrange(600, 2000)) for _ in range(100))
+    assert planned_among(op, calls) < 25
 
 
 SHIFTED = formula(

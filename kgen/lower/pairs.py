@@ -120,6 +120,12 @@ def _swept(nest: Nest) -> list[Node]:
     return [child for fold in nest.stages[0] for child in fold.children]
 
 
+def _sides(loops: Sequence[str], seed: str, reads: Sequence[Read]) -> tuple[Loops, Loops]:
+    first = _apart(loops, [seed], reads)
+    rows, columns = sorted((first, _apart(loops, first, reads)), key=lambda side: loops.index(side[-1]))
+    return rows, columns
+
+
 def _matrices(nest: Nest) -> Iterator[Pairs]:
     """The nest's row is the depth. The columns are the side along which results are stored."""
     if nest.sorted:
@@ -131,9 +137,11 @@ def _matrices(nest: Nest) -> Iterator[Pairs]:
     for reads in (every, list(filter(nest.along_row, every))):
         seeds = [pair for pair in permutations(loops, 2) if _apart(pair[1:], pair[:1], reads)]
         if seeds:
-            first = _apart(loops, max(seeds, key=lambda seed: estimate(nest.points(seed)))[:1], reads)
-            sides = sorted((first, _apart(loops, first, reads)), key=lambda side: loops.index(side[-1]))
-            yield Pairs(nest, sides[0], sides[1], _in_order(nest, nest.row))
+            found = {seed: _sides(loops, seed[0], reads) for seed in seeds}
+            # An image's sides give the same matrix, and comparing them would tie a replay to the longer.
+            if len({*found.values()}) > 1:
+                seeds.sort(key=lambda seed: -estimate(nest.points(seed)))
+            yield Pairs(nest, *found[seeds[0]], _in_order(nest, nest.row))
             return
 
 

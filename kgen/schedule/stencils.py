@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice, permutations
 from operator import itemgetter
 
-from kgen.formulas import estimate, gcd, surely_equal
+from kgen.formulas import gcd, surely_equal
 from kgen.ir.nodes import constant, walk
 from kgen.ir.stencils import FILL, Staged, is_tap
 from kgen.lower.loops import label_of
@@ -22,6 +22,7 @@ from kgen.tile.kernel import Needs, Sides, Tiling
 from kgen.tile.packing import WORD
 from kgen.tile.patches import Step, frame_of, steps_for
 from kgen.tile.stages import Siblings, Stages, with_results_staged
+from kgen.tile.typical import Typical
 from kgen.tile.walks import WARP, Walk
 
 # A multiprocessor's cycles for starting a thread, copying a piece, fetching or padding one element by itself,
@@ -97,7 +98,7 @@ class _Planner:
     def __init__(self, stages: Stages) -> None:
         self.job, self.extents, self.stages = stages.job, stages.extents, stages
         # Any tile is right for any lengths.
-        self.estimates = {loop: estimate(extent) for loop, extent in self.extents.items()}
+        self.typical = Typical(self.job, self.job.nest.parallel)
         self.phases = Phases(self.stages)
         self.patchings = self.phases.patchings
         self.registers = max(patching.registers for patching in self.patchings.values())
@@ -105,7 +106,6 @@ class _Planner:
         self.units = {side.axis: length for side, length in sides if side.along}
         self._boxes: dict[tuple[int, ...], Boxes] = {}
         self._held_weights = min(sum(map(self._weights, self.patchings)), self.job.target.patch_registers)
-        self._traffic = sum(map(self.job.nest.footprint, self.job.major))
 
     def boxes(self, tile: Mapping[str, int]) -> Boxes:
         if (key := tuple(tile.values())) not in self._boxes:
@@ -118,7 +118,7 @@ class _Planner:
         size, each = boxes.shared_bytes, (_START + _WEIGHT * self._held_weights) * threads
         if size > max(target.stencil_bytes, target.block_shared_bytes // 2):
             return math.inf
-        counts = {loop: ceil_div(self.estimates[loop], length) for loop, length in tile.items()}
+        counts = {loop: self.typical.tiles(loop, length) for loop, length in tile.items()}
         blocks = math.prod(counts.values())
         for siblings, patching in self.patchings.items():
             patches = _points(boxes.of[siblings[0]] if siblings else boxes.results) // math.prod(
@@ -128,9 +128,7 @@ class _Planner:
             busy = (
                 patches
                 if siblings
-                else estimate(self.job.nest.points(self.job.nest.parallel))
-                / blocks
-                / math.prod(patching.lengths)
+                else self.typical.points(self.job.nest.parallel) / blocks / math.prod(patching.lengths)
             )
             lanes, warps = ceil_div(patches, WARP) * WARP, ceil_div(patches, threads) * threads
             each += (busy + _IDLE_LANE * (lanes - busy) + _IDLE_WARP * (warps - lanes)) * patching.cycles
@@ -159,7 +157,7 @@ class _Planner:
         )
         # The last blocks have a multiprocessor to themselves.
         total = each * (blocks / target.multiprocessors + 1.5)
-        total += _MEMORY * self._traffic / (target.memory_rate * target.multiprocessors)
+        total += _MEMORY * self.typical.traffic / (target.memory_rate * target.multiprocessors)
         return total * stalling(resident * threads / WARP) * (1 + 0.2 / resident**2)
 
     def _overhang(self, stage: Staged, box: Box, tile: Mapping[str, int]) -> float:
@@ -167,18 +165,20 @@ class _Planner:
         cells = 0.0
         for side, (low, length) in zip(self.stages.layouts[stage].sides, box, strict=True):
             if side.along and not _needs_only_zeros(stage):
-                count = ceil_div(self.estimates[side.along], tile[side.along])
+                count = self.typical.tiles(side.along, tile[side.along])
                 end = (count - 1) * tile[side.along] * side.scale + low + length
-                cells += (
-                    (max(-low, 0) + max(end - self.estimates[side.axis], 0)) / count * _points(box) / length
-                )
+                past = end - self.typical.length_beside(side.axis, side.along, side.scale)
+                cells += (max(-low, 0) + max(past, 0)) / count * _points(box) / length
         return cells
 
     def tile(self, doublings: Mapping[str, int]) -> dict[str, int]:
         """With each side so many times doubled from the patch's."""
         tile = {}
         for loop, unit in self.units.items():
-            length, extent = unit << doublings[loop], self.estimates[loop]
+            length = tile[loop] = unit << doublings[loop]
+            if self.typical.is_rounded(loop):
+                continue
+            extent = self.typical.length(loop)
             # A fitted line still starts at a whole piece, if the array's lines do.
             step = (
                 max(unit, gcd(extent, PACK_BYTES // min(d.size for d in self.stages.dtypes.values())))
@@ -190,7 +190,7 @@ class _Planner:
         return tile
 
     def _neighbours(self, doublings: Mapping[str, int]) -> Iterator[dict[str, int]]:
-        longer = [loop for loop, n in doublings.items() if self.units[loop] << n < self.estimates[loop]]
+        longer = [loop for loop, n in doublings.items() if self.units[loop] << n < self.typical.length(loop)]
         # Of the loops that tiles gain nothing along, the last is enough to fill a block.
         plain = [loop for loop in longer if loop not in self.stages.reused and loop != self.stages.lane]
         longer = [loop for loop in reversed(longer) if loop not in plain[:-1]]

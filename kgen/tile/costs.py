@@ -10,10 +10,11 @@ from kgen.lower.products import Product
 from kgen.target import PACK_BYTES, SECTOR_BYTES
 from kgen.tile.engines import WARPGROUP_ROWS, Option
 from kgen.tile.factors import Source
-from kgen.tile.job import Job, ceil_div
+from kgen.tile.job import Job
 from kgen.tile.methods import Method
 from kgen.tile.operands import PIECE
 from kgen.tile.packing import WORD
+from kgen.tile.typical import Typical
 from kgen.tile.walks import WARP, WARPGROUP
 
 
@@ -118,7 +119,7 @@ def _multiplying(option: Option, costs: Costs) -> float:
 def least_cycles(job: Job, product: Product, method: Method, costs: Costs = Costs()) -> float:
     """No tiling of this method is estimated to take fewer."""
     share = estimate(product.mask.share) if product.mask else 1
-    work = estimate(job.nest.points(product.loops)) * len(product.totals) * share
+    work = Typical.of_product(job, product).points(product.loops) * len(product.totals) * share
     return work / _peak_rate(method, costs) / job.target.multiprocessors
 
 
@@ -174,9 +175,10 @@ def cycles(option: Option, costs: Costs = Costs()) -> float:
     waits = any(source.loading == "registers" for source in option.sources) and not option.by_warpgroups
     slowest_step = step * idle + (costs.latency if waits else costs.step)
     alone = steps * slowest_step + finish * max(8 * WARP / option.multipliers, 1) ** 0.5 + costs.tile
-    each = ceil_div(estimate(option.tiles), job.target.multiprocessors)
-    busy = run * max(each * (steps * step + finish), ceil_div(each, option.resident) * alone)
-    time = together(busy, _moving(job, sum(map(job.nest.footprint, job.major)), costs))
+    typical = option.typical
+    each = typical.turns(option.typical_tiles, job.target.multiprocessors)
+    busy = run * max(each * (steps * step + finish), typical.turns(each, option.resident) * alone)
+    time = together(busy, _moving(job, typical.traffic, costs))
     time = max(time, run * each * steps * _gathering(option, costs))
     if option.splits > 1:
         partials = option.lengths[2] * option.splits * option.method.sums.size * len(option.product.totals)
@@ -187,7 +189,7 @@ def cycles(option: Option, costs: Costs = Costs()) -> float:
     return with_passes(job, time, [math.prod(option.lengths[:2]) * partials], costs)
 
 
-def _moving(job: Job, size: int, costs: Costs) -> float:
+def _moving(job: Job, size: float, costs: Costs) -> float:
     return estimate(size) / (costs.memory_rate * job.target.multiprocessors)
 
 

@@ -27,6 +27,7 @@ from kgen.tile.shared import (
     swizzled_tiles,
     total_bytes,
 )
+from kgen.tile.typical import Typical
 from kgen.tile.walks import WARP, WARPGROUP
 
 WARPGROUP_ROWS = 64
@@ -42,7 +43,7 @@ _WIDEST_SLICE = 192
 _LEAST_SHARED_RUN = 8
 _MOST_LOAD_REGISTERS = 40
 _BAND = 8
-_LEAST_BUSY = 0.95
+_LEAST_BUSY_PERCENT = 95
 _REGISTERS = 65536
 # The driver keeps this much shared memory for each block.
 RESERVED_BYTES = 1024
@@ -58,6 +59,7 @@ class Option:
     # The factors along the rows, and then those along the columns.
     sources: tuple[Source, ...]
     outlet: Outlet
+    typical: Typical
     tile: tuple[int, int]
     # Blocks that share the depth of one tile.
     splits: int = 1
@@ -328,7 +330,7 @@ class Option:
         rows, target = ceil_div(estimate(self.lengths[1]), self.tile[0]), self.job.target
         shares = any(source.straddles(self.depth) for source in self.sources)
         worth = estimate(self.steps) >= target.clustered_steps and (
-            rows % 2 == 0 or rows >= target.clustered_rows
+            rows >= target.clustered_rows or rows % 2 == 0
         )
         return 2 if shares and worth and min(target.max_cluster, target.multiprocessors) > 1 else 1
 
@@ -348,8 +350,9 @@ class Option:
         target, work = self.job.target, self.tiles // self.cluster
         most = least(work, min(target.multiprocessors, target.max_blocks) // self.cluster)
         even = ceil_div(work, ceil_div(work, most))
-        is_busy = estimate(even) >= _LEAST_BUSY * estimate(most)
-        return (even if is_busy and not self.draws else most) * self.cluster
+        # It is 0 unless too many would be idle. A comparison would tie a replay to the last wave's size.
+        shortfall = (_LEAST_BUSY_PERCENT * most - 1) // (100 * even)
+        return (most if self.draws else least(even + shortfall * most, most)) * self.cluster
 
     @property
     def column_runs(self) -> int:
@@ -358,10 +361,17 @@ class Option:
     @cached_property
     def tiles(self) -> int:
         """A run counts as one."""
-        down = ceil_div(self.lengths[1], self.tile[0] * self.cluster) * self.cluster
+        return self._tiles(*self.lengths[:3])
+
+    @cached_property
+    def typical_tiles(self) -> int:
+        return estimate(self._tiles(*map(self.typical.points, (self.product.batch, *self.product.sides))))
+
+    def _tiles(self, batch: int, rows: int, columns: int) -> int:
+        down = ceil_div(rows, self.tile[0] * self.cluster) * self.cluster
         if self.in_groups:
-            down = least(down + self.job.nest.points(self.product.sections) // 2, self.lengths[1])
-        return self.lengths[0] * down * self.column_runs * self.splits
+            down = least(down + self.job.nest.points(self.product.sections) // 2, rows)
+        return batch * down * ceil_div(columns, self.tile[1] * self.run) * self.splits
 
     @property
     def has_no_empty_part(self) -> bool:
@@ -419,6 +429,7 @@ def options(job: Job, product: Product, method: Method) -> Iterator[Option]:
     only = None if method.stored[0].size == 2 else method.swizzled
     maps = method.engine == "warpgroups"
     tiles = _WARP_TILES if not maps else _PART_TILES if method.adds_outside else _WARPGROUP_TILES
+    typical = Typical.of_product(job, product)
     for _ in range(1 if product.reduced else 2):
         outlet = Outlet(job, product)
         sources = tuple(
@@ -428,7 +439,7 @@ def options(job: Job, product: Product, method: Method) -> Iterator[Option]:
         )
         has_windows = any(source.windows for source in sources)
         for tile in tiles + (_WINDOW_TILES if has_windows else _filling_tiles(job, product, method)):
-            whole = Option(job, product, method, sources, outlet, tile)
+            whole = Option(job, product, method, sources, outlet, typical, tile)
             if whole.has_registers:
                 found = _runs(whole) if product.reduced else _splits(whole)
                 yield from (option for option in found if option.is_legal)
@@ -448,7 +459,7 @@ def _splits(whole: Option) -> list[Option]:
     """As few as the sums' range allows, and enough to fill the GPU."""
     (units, each), room = map(estimate, whole.units), whole.job.target.multiprocessors
     fewest = math.ceil(units / max(min(whole.method.deepest / (whole.depth * each), units) // 1, 1))
-    filling = (min(blocks // estimate(whole.tiles), units) for blocks in (room, room * whole.resident))
+    filling = (min(blocks // whole.typical_tiles, units) for blocks in (room, room * whole.resident))
     counts = {ceil_div(units, ceil_div(units, max(count, fewest))) for count in (1, *filling)}
     return [replace(whole, splits=count) if count > 1 else whole for count in counts]
 

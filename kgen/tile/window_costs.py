@@ -118,7 +118,7 @@ def _partial_sectors(tiles: WindowTiles) -> tuple[float, float]:
         if length < extents[loop]:
             break
         del strides[loop]
-    aligned = gcd(SECTOR_BYTES, run, *(stride for stride in strides.values() if stride > run))
+    aligned = int(gcd(SECTOR_BYTES, run, *(stride for stride in strides.values() if stride > run)))
     piece = (
         2 * SECTOR_BYTES
         if form.turned
@@ -138,13 +138,13 @@ def _waits(tiles: WindowTiles, side: int) -> int:
 
 def cycles(tiles: WindowTiles, costs: Costs = Costs()) -> float:
     target, staging, task = tiles.form.job.target, _staging(tiles, costs), _task(tiles, costs)
-    count, teams, members = map(estimate, (math.prod(tiles.tile_counts), tiles.teams, tiles.members))
+    typical, count, teams = tiles.form.typical, tiles.typical_count, estimate(tiles.teams)
+    members = min(estimate(tiles.most_members), math.ceil(count))
     tasks, warps = tiles.row_parts * tiles.columns.tasks, tiles.threads // WARP
-    memory_bytes = estimate(tiles.form.memory_bytes)
     multiplying = costs.mma * _mmas(tiles.form) * tiles.columns.across
-    memory = memory_bytes / (count * teams) / target.memory_rate
+    memory = typical.traffic / (count * teams) / target.memory_rate
     near, far = _partial_sectors(tiles)
-    memory += near * costs.near_part + far * costs.far_part * (memory_bytes > 2 * target.cached_bytes)
+    memory += near * costs.near_part + far * costs.far_part * (typical.traffic > 2 * target.cached_bytes)
     busy = _together(
         costs.overlap,
         tasks * multiplying,
@@ -172,12 +172,13 @@ def cycles(tiles: WindowTiles, costs: Costs = Costs()) -> float:
     )
     each = _together(costs.waiting, blocks * busy, waves * alone)
     each *= 1 + costs.turn * (ceil_div(tasks, warps) - 1)
-    return costs.launch + starting + ceil_div(count, members) * each
+    return costs.launch + starting + typical.turns(count, members) * each
 
 
 def _least_cycles(form: WindowForm, costs: Costs = Costs()) -> float:
     """No tiling of this form is estimated to take fewer."""
-    fragments = math.prod(form.places) / (WARP_RUNS * RUN) * form.groups * ceil_div(form.columns, CHUNK)
+    places = form.typical.points(slide.place for slide in form.slides)
+    fragments = places / (WARP_RUNS * RUN) * form.groups * ceil_div(form.columns, CHUNK)
     return costs.mma * _mmas(form) * estimate(fragments) / form.job.target.multiprocessors
 
 

@@ -20,6 +20,7 @@ from kgen.tile.job import Job, ceil_div
 from kgen.tile.methods import Method, methods
 from kgen.tile.outlet import Outlet
 from kgen.tile.packing import Packing
+from kgen.tile.typical import Typical
 
 CHUNK = 8
 # A lane has two runs of this many neighbouring places, which share what their windows have in common.
@@ -170,8 +171,8 @@ class WindowForm:
         return {loop: abs(stride) * store.buffer.dtype.size for loop, stride in where_of(store).strides}
 
     @cached_property
-    def memory_bytes(self) -> int:
-        return sum(map(self.job.nest.footprint, self.job.major))
+    def typical(self) -> Typical:
+        return Typical.of_product(self.job, self.product)
 
 
 def window_forms(job: Job, product: Product) -> Iterator[WindowForm]:

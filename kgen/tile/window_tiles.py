@@ -146,11 +146,26 @@ class WindowTiles:
         return ceil_div(form.groups, columns.groups) * ceil_div(form.columns, columns.count)
 
     @cached_property
-    def members(self) -> int:
+    def typical_count(self) -> float:
+        """Of tiles."""
+        sides = zip(self.form.slides, self.lengths, strict=True)
+        return math.prod(self.form.typical.tiles(slide.place, length) for slide, length in sides)
+
+    @cached_property
+    def most_members(self) -> int:
         """The blocks of a team. If many would be idle in one wave, there are several."""
-        room, tiles = self.resident * self.form.job.target.multiprocessors, math.prod(self.tile_counts)
-        choices = [least(greatest(waves * room // self.teams, 1), tiles) for waves in (1, 2, 4)]
-        return min(choices, key=lambda n: estimate(ceil_div(n * self.teams, room) * (ceil_div(tiles, n) + 1)))
+        room, teams = self.resident * self.form.job.target.multiprocessors, self.teams
+
+        def steps(most: int) -> float:
+            members = min(estimate(most), math.ceil(self.typical_count))
+            turns = self.form.typical.turns(self.typical_count, members)
+            return ceil_div(members * estimate(teams), room) * (turns + 1)
+
+        return min((greatest(waves * room // teams, 1) for waves in (1, 2, 4)), key=steps)
+
+    @property
+    def members(self) -> int:
+        return least(self.most_members, math.prod(self.tile_counts))
 
     @cached_property
     def shares(self) -> tuple[Share, Share]:

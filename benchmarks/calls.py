@@ -12,6 +12,7 @@ import cupy
 import torch
 
 import kgen
+from benchmarks.exports import EDGES
 from benchmarks.timing import as_cupy, side_by_side
 from kgen import ops
 from kgen.emit.render import render
@@ -93,6 +94,10 @@ def _new_calls():
         ),
     }
     yield from ((title, [*map(make, _NUMBERS)]) for title, make in makers.items())
+    edges, pixels, taps = kgen.load(EDGES), zeros(2000**2, dtype=torch.uint8), zeros(5, dtype=torch.float32)
+    sides = torch.randint(260, 2000, (len(_NUMBERS), 2), generator=torch.manual_seed(0)).tolist()
+    images = (pixels[: height * width].view(1, height, width) for height, width in sides)
+    yield "Both sides of an edge detector's image", [partial(edges, image, taps) for image in images]
     caches = (keys[:, :, : n + 1] for n in range(_LONGEST))
     yield "The keys of `attention` with one query", [partial(ops.attention, query, k, k) for k in caches]
 

@@ -16,9 +16,9 @@ import kgen
 from benchmarks.formulas import relative_error
 from kgen.tools.clock import median_microseconds
 
-_EDGES = Path(__file__).parent.parent / "examples" / "edges.toml"
+EDGES = Path(__file__).parent.parent / "examples" / "edges.toml"
 _EXPORTS = {
-    "edges": [_EDGES, "image=uint8[1,h,w]", "taps=float32[5]"],
+    "edges": [EDGES, "image=uint8[1,h,w]", "taps=float32[5]"],
     "decoding": ["attention", "query=bfloat16[8,32,1,128]", "key=bfloat16[8,8,n,128]", "value=bfloat16[8,8,n,128]"],
     "prefill": ["attention", "query=bfloat16[32,n,128]", "key=bfloat16[8,n,128]", "value=bfloat16[8,n,128]", "causal=true"],
 }  # fmt: skip
@@ -48,7 +48,7 @@ def _pitched(height, width, dtype):
 
 def _calls(values):
     """Each line for the program, with Python's call for it."""
-    random, edges = Random(0), kgen.load(_EDGES)
+    random, edges = Random(0), kgen.load(EDGES)
     taps = torch.tensor([1, 4, 6, 4, 1], device="cuda") / 16
     for _ in range(_IMAGES):
         height, width = (int(200 * 30 ** random.random()) for _ in range(2))

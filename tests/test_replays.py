@@ -26,7 +26,7 @@ from kgen.verify.choices import Choices
 from kgen.verify.drawing import Drawer
 from kgen.verify.judge import Judge
 from kgen.verify.views import View
-from tests.helpers import ROOT, array, assert_equal, formula
+from tests.helpers import ROOT, array, assert_equal, formula, whole_numbers
 from tests.ragged_specs import ragged_specs
 from tests.random_axes import axes_specs
 from tests.random_masks import masked_product_specs
@@ -227,13 +227,32 @@ def test_most_new_shapes_are_not_planned(name, shapes, keywords):
         ),
         (kgen.ops.conv2d, lambda h, w: [array("float16", 1, h, w, 3), array("float16", 3, 3, 3, 32)]),
         (kgen.ops.conv2d, lambda h, w: [array("float16", 1, h, w, 128), array("float16", 3, 3, 128, 128)]),
+        (
+            kgen.ops.conv2d,
+            lambda h, w: {
+                "x": array("float16", 1, h, w, 64),
+                "filter": array("float16", 3, 3, 1, 64),
+                "groups": 64,
+            },
+        ),
     ],
-    ids=["stencil", "sliding product", "product of windows"],
+    ids=["stencil", "sliding product", "product of windows", "depthwise"],
 )
 def test_most_photographs_of_new_sizes_are_not_planned(op, arrays):
     random = Random(0)
     calls = (arrays(random.randrange(600, 2000), random.randrange(600, 2000)) for _ in range(100))
     assert planned_among(op, calls) < 25
+
+
+@pytest.mark.parametrize(("channels", "groups", "columns"), [(3, 1, 8), (8, 8, 8)])
+def test_an_image_that_is_planned_by_its_rough_size_is_right(call, channels, groups, columns):
+    x, taps = (
+        whole_numbers("float16", 1, 259, 301, channels),
+        whole_numbers("float16", 3, 3, channels // groups, columns),
+    )
+    assert_equal(
+        call(kgen.ops.conv2d, x, taps, groups=groups), kgen.ops.conv2d.reference(x, taps, groups=groups)
+    )
 
 
 SHIFTED = formula(

@@ -98,7 +98,8 @@ class _Planner:
     def __init__(self, stages: Stages) -> None:
         self.job, self.extents, self.stages = stages.job, stages.extents, stages
         # Any tile is right for any lengths.
-        self.typical = Typical(self.job, self.job.nest.parallel)
+        channels = {stages.lane} - stages.reused
+        self.typical = Typical(self.job, (loop for loop in self.job.nest.parallel if loop not in channels))
         self.phases = Phases(self.stages)
         self.patchings = self.phases.patchings
         self.registers = max(patching.registers for patching in self.patchings.values())

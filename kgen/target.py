@@ -9,6 +9,8 @@ Engine = Literal["lanes", "warps", "warpgroups"]
 PACK_BYTES, SECTOR_BYTES, LINE_BYTES = 16, 32, 128
 # Those of a multiprocessor.
 REGISTERS = 2**16
+# The shared memory that the driver takes for each block.
+RESERVED_BYTES = 1024
 # Tensor cores keep few bits of a sum of float8 products, so it is moved to float32 after this many terms.
 FLOAT8_TERMS = 128
 # They take no fewer terms at once, so a scale must stay the same for this many.

@@ -14,7 +14,7 @@ from kgen.lower.loops import label_of
 from kgen.lower.nest import Read
 from kgen.lower.stencils import with_exact_floats
 from kgen.schedule.phases import Phases, stalling
-from kgen.target import LINE_BYTES, PACK_BYTES, REGISTERS
+from kgen.target import LINE_BYTES, PACK_BYTES, REGISTERS, RESERVED_BYTES
 from kgen.tile.boxes import Box, Boxes
 from kgen.tile.halos import Copy, Extent, Layout, SharedTile
 from kgen.tile.job import Job, Launch, ceil_div, in_position_order
@@ -150,7 +150,7 @@ class _Planner:
                 )
         resident = (
             min(
-                target.block_shared_bytes // (size + 1024),
+                target.block_shared_bytes // (size + RESERVED_BYTES),
                 REGISTERS // (threads * self.registers),
                 target.threads_per_multiprocessor // threads,
             )
@@ -274,7 +274,7 @@ class _Planner:
             unrolled=job.fixed_loops,
             resident=min(
                 int(REGISTERS // (threads * limit)),
-                job.target.block_shared_bytes // (boxes.shared_bytes + 1024),
+                job.target.block_shared_bytes // (boxes.shared_bytes + RESERVED_BYTES),
                 job.target.threads_per_multiprocessor // max(threads, 128),
             ),
         )

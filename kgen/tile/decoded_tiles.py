@@ -10,7 +10,7 @@ from kgen.ir.nodes import walk
 from kgen.lower.decoding import PackedProduct, pitch_of
 from kgen.lower.indices import Packs
 from kgen.lower.nest import Read, Store, where_of
-from kgen.target import LINE_BYTES, PACK_BYTES, REGISTERS, SECTOR_BYTES
+from kgen.target import LINE_BYTES, PACK_BYTES, REGISTERS, RESERVED_BYTES, SECTOR_BYTES
 from kgen.tile.costs import with_passes
 from kgen.tile.job import Job, ceil_div, power_below
 from kgen.tile.packing import WORD
@@ -22,7 +22,7 @@ TILE_COLUMNS, TILE_ROWS, QUAD = 16, 8, 4
 TABLE_BYTES = 256 * LINE_BYTES
 # With wgmma: the warps that multiply, and the terms of a line of the rows' tile.
 GROUP_WARPS, PANEL = 8, 64
-_MOST_REGISTERS, _MOST_STAGES, _SPARE_BYTES = 255, 8, 1024
+_MOST_REGISTERS, _MOST_STAGES = 255, 8
 
 
 @dataclass(frozen=True)
@@ -187,7 +187,7 @@ class Streaming:
         target = self.decoder.job.target
         fitting = min(
             REGISTERS // (self.threads * self.registers),
-            target.block_shared_bytes // (self._bytes(2) + _SPARE_BYTES),
+            target.block_shared_bytes // (self._bytes(2) + RESERVED_BYTES),
             max(16 // self.warps, 1),
         )
         return next((n for n in (1, 2) if n < fitting and self.blocks <= n * target.multiprocessors), fitting)
@@ -198,7 +198,7 @@ class Streaming:
         each = self.resident * self.warps * TILE_COLUMNS * self.step
         # More in flight only holds up a single wave's first steps.
         wanted = 1 + ceil_div(target.streamed_bytes * (1 + self.has_waves), each)
-        room = target.block_shared_bytes // self.resident - _SPARE_BYTES
+        room = target.block_shared_bytes // self.resident - RESERVED_BYTES
         return max(
             n for n in range(2, _MOST_STAGES + 1) if n == 2 or (n <= wanted and self._bytes(n) <= room)
         )
@@ -219,8 +219,8 @@ class Streaming:
     @property
     def shared_bytes(self) -> int:
         """Too much for one block more, so that blocks which start early spread evenly."""
-        least = self.decoder.job.target.block_shared_bytes // (self.resident + 1) + _SPARE_BYTES
-        return max(self._bytes(self.stages), least - least % _SPARE_BYTES)
+        least = self.decoder.job.target.block_shared_bytes // (self.resident + 1) + RESERVED_BYTES
+        return max(self._bytes(self.stages), least - least % RESERVED_BYTES)
 
     def _bytes(self, stages: int) -> int:
         sums = (
@@ -323,12 +323,12 @@ class Grouping:
     @property
     def stages(self) -> int:
         target = self.decoder.job.target
-        room = target.block_shared_bytes - self.decoder.tables * TABLE_BYTES - _SPARE_BYTES
+        room = target.block_shared_bytes - self.decoder.tables * TABLE_BYTES - RESERVED_BYTES
         return min(room // self.stage_bytes, target.ring_stages)
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes + self.decoder.tables * TABLE_BYTES + _SPARE_BYTES
+        return self.stages * self.stage_bytes + self.decoder.tables * TABLE_BYTES + RESERVED_BYTES
 
     @property
     def registers(self) -> int:

@@ -9,7 +9,7 @@ from kgen.formulas import estimate, gcd, isqrt, least, surely_at_most
 from kgen.ir.nodes import Node
 from kgen.lower.products import Product
 from kgen.lower.scales import scattered_reads, steady_run
-from kgen.target import LINE_BYTES, SECTOR_BYTES
+from kgen.target import LINE_BYTES, REGISTERS, RESERVED_BYTES, SECTOR_BYTES
 from kgen.tile.factors import Source
 from kgen.tile.job import Job, ceil_div, power_above, power_below
 from kgen.tile.methods import Method
@@ -44,9 +44,6 @@ _LEAST_SHARED_RUN = 8
 _MOST_LOAD_REGISTERS = 40
 _BAND = 8
 _LEAST_BUSY_PERCENT = 95
-_REGISTERS = 65536
-# The driver keeps this much shared memory for each block.
-RESERVED_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -393,7 +390,7 @@ class Option:
         loading = sum(source.registers_each * self.tile[source.side] for source in self.sources)
         own = math.ceil(loading * self.depth / self.loaders) + 4 * sum(source.work for source in self.sources)
         registers = self.sum_registers + 64 + own * (self.threads < 2 * WARPGROUP)
-        by_registers = _REGISTERS // (self.threads * min(registers, 255))
+        by_registers = REGISTERS // (self.threads * min(registers, 255))
         return max(min(self.job.target.block_shared_bytes // shared_bytes, by_registers), 1)
 
     @property

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
+from kgen.target import REGISTERS
 from kgen.tile.job import ceil_div, power_above, power_below
 from kgen.tile.packing import WORD
 from kgen.tile.pair_work import GLOBAL_ACCESS, Work
 from kgen.tile.walks import WARP
 
 # A multiprocessor's registers, and the threads that keep it busy.
-_REGISTERS, _BUSY_THREADS = 2**16, 512
+_BUSY_THREADS = 512
 # What a thread needs for indices, addresses and loads on their way.
 _SPARE_REGISTERS = 40
 # In instructions: a word from shared memory, a turn of a loop, the wait at a barrier, a shuffle, and the
@@ -89,7 +90,7 @@ class RegisterTile:
     def resident(self) -> int:
         """The blocks that must fit on a multiprocessor together."""
         most = min(_BUSY_THREADS, self.work.job.target.threads_per_multiprocessor)
-        return max(min(_REGISTERS // self.registers, most) // self.block_threads, 1)
+        return max(min(REGISTERS // self.registers, most) // self.block_threads, 1)
 
     @property
     def _body(self) -> int:
@@ -137,7 +138,7 @@ class RegisterTile:
     def cycles(self) -> float:
         work, target = self.work, self.work.job.target
         threads = ceil_div(self.blocks, target.multiprocessors) * self.block_threads
-        warps = min(threads, _REGISTERS // self.registers) / target.lane_rate
+        warps = min(threads, REGISTERS // self.registers) / target.lane_rate
         idle = (_IDLE_RANKING if work.pairs.nest.sorted else _IDLE) / warps
         idle += _IDLE_STAGING / min(threads // self.block_threads, self.resident)
         own = self._thread_instructions * threads / target.lane_rate * (1 + idle)

@@ -11,9 +11,9 @@ from kgen.lower.nest import Field, Read
 from kgen.lower.products import Factor, Product, factor_of
 from kgen.lower.sweeps import Chained
 from kgen.lower.weighing import lines_in, matrices_in, weighing_of
-from kgen.target import REGISTERS, SECTOR_BYTES, Engine
+from kgen.target import REGISTERS, RESERVED_BYTES, SECTOR_BYTES, Engine
 from kgen.tile.draws import drawn_tests
-from kgen.tile.engines import RESERVED_BYTES, WARPGROUP_ROWS
+from kgen.tile.engines import WARPGROUP_ROWS
 from kgen.tile.factors import Source, work_of
 from kgen.tile.job import Job, ceil_div
 from kgen.tile.methods import Method, methods

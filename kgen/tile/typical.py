@@ -6,7 +6,7 @@ from functools import cached_property
 
 from kgen.formulas import estimate
 from kgen.lower.products import Product
-from kgen.tile.job import Job, ceil_div, power_above
+from kgen.tile.job import Job, ceil_div, power_above, power_below
 
 # Up to this length, it matters just where a side's last tile ends.
 _LONGEST_EXACT = 256
@@ -69,7 +69,7 @@ def _expected_ceiling(count: float, step: int) -> float:
     return max((count + (step - 1) / 2) / step, 1)
 
 
-def _nearest(number: float) -> float:
+def _nearest(size: float) -> float:
     """A plain number, even for a Formula."""
-    scale = _TRAFFIC_STEPS * 2.0 ** (11 - math.floor(1024 * number).bit_length())
-    return float(round(number * scale)) / scale
+    step = power_below(round(size)) / _TRAFFIC_STEPS
+    return float(round(size / step)) * step

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from kgen.formulas import estimate, greatest, least, surely_at_most
 from kgen.lower.slides import Slide
-from kgen.target import PACK_BYTES, REGISTERS
+from kgen.target import PACK_BYTES, REGISTERS, RESERVED_BYTES
 from kgen.tile.job import ceil_div
 from kgen.tile.packing import WORD
 from kgen.tile.shared import Member, Named, total_bytes
@@ -21,7 +21,6 @@ WARP_RUNS, _MOST_ACROSS = 16, 4
 _REGISTERS = (64, 80, 128, 128), (128, 128, 256, 256)
 # The most items that a thread loads at once, and the registers that they may fill.
 _MOST_BATCH, _MOST_LOADED = 8, 48
-_RESERVED_BYTES = 1024
 _LONGEST_FITTED = 64
 
 
@@ -131,7 +130,7 @@ class WindowTiles:
     def resident(self) -> int:
         """The blocks that one multiprocessor runs at once."""
         target = self.form.job.target
-        room = (target.block_shared_bytes + _RESERVED_BYTES) // (total_bytes(self.shared) + _RESERVED_BYTES)
+        room = (target.block_shared_bytes + RESERVED_BYTES) // (total_bytes(self.shared) + RESERVED_BYTES)
         threads = REGISTERS // _REGISTERS[self.form.method.products > 1][self.columns.across - 1]
         return min(room, min(threads, max(target.threads_per_multiprocessor, self.threads)) // self.threads)
 

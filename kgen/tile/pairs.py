@@ -12,7 +12,7 @@ from kgen.tile.packing import WORD
 from kgen.tile.pair_work import GLOBAL_ACCESS, Work
 from kgen.tile.walks import WARP
 
-# A multiprocessor's registers, and the threads that keep it busy.
+# The threads that keep a multiprocessor busy.
 _BUSY_THREADS = 512
 # What a thread needs for indices, addresses and loads on their way.
 _SPARE_REGISTERS = 40

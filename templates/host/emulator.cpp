@@ -69,6 +69,12 @@ char* dynamic_chunk(Block& block, size_t offset, bool write, void* code) {
   return block.dynamic_begin() + offset;
 }
 
+// No earlier region has this address. With many arrays, a search from the first would take most of the time.
+int first_candidate(uintptr_t address) {
+  const auto found = run.first_at_end.upper_bound(address);
+  return found == run.first_at_end.end() ? run.region_count : found->second;
+}
+
 void access(const void* pointer, int size, bool write, void* code) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(pointer);
   const auto inside = [&](const char* begin, size_t bytes) {
@@ -80,7 +86,7 @@ void access(const void* pointer, int size, bool write, void* code) {
   }
   if (const ptrdiff_t shared = shared_byte(pointer, size); shared >= 0) return access_shared(*run.block, shared, size, write, code);
   const char* const byte = static_cast<const char*>(pointer);
-  for (int r = 0; r < run.region_count; ++r) {
+  for (int r = first_candidate(address); r < run.region_count; ++r) {
     const Region& region = run.regions[r];
     if (!region.contains(address, size) || (write && region.role == Region::INPUT)) continue;
     if (kgen_trace.records && kgen_trace.count++ < kgen_trace.capacity) {
@@ -183,8 +189,12 @@ void check_outputs_written() {
 
 void run_launches(const Launch* launches, int launch_count, unsigned seed) {
   run.writes.assign(run.region_count, {});
+  run.first_at_end.clear();
   for (int r = 0; r < run.region_count; ++r) {
     const Region& region = run.regions[r];
+    const auto meets = [&](const Region& other) { return other.begin < region.end && region.begin < other.end; };
+    const int first = std::find_if(run.regions, &region, meets) - run.regions;
+    if (region.begin < region.end) run.first_at_end.emplace(region.end, first);
     if (region.role != Region::INPUT) run.writes[r].resize((region.end - region.begin) / region.item_size);
   }
   static std::vector<uint32_t> order;  // Static, since a fault jumps out past any destructor.

@@ -76,6 +76,8 @@ struct {
   const Launch* launch;
   const Region* regions;
   int region_count;
+  // By where each region ends, the first that overlaps it.
+  std::map<uintptr_t, int> first_at_end;
   Fault* fault;
   std::vector<std::vector<Stamp>> writes;
   std::vector<Ordering> orderings;

@@ -7,6 +7,7 @@ import kgen
 from kgen.dtypes import DTYPES, GROUPS, convert
 from kgen.errors import Error
 from kgen.verify.devices import find_device
+from kgen.verify.judge import Judge
 from tests.helpers import assert_equal, formula, python
 
 E4M3, E5M2 = FLOAT8S = GROUPS["float8s"]
@@ -186,3 +187,23 @@ def test_the_commands_take_them():
 
     assert "GB/s" in output("bench")
     assert "Tried" in output("tune --seconds 1")
+
+
+WINDOW = "x.at(i=i + r - 2, k=k + s - 2, outside='edge')"
+
+
+@each_type
+@pytest.mark.parametrize(
+    ("expression", "result"),
+    [
+        ("sum({0}(x) * float32(w), over=k)", "float32[i, j]"),
+        ("sum({0}(x) * {0}(w), over=k)", "float32[i, j]"),
+        (f"{{0}}(max({WINDOW}, over=(r, s)))", "uint8[i, k]"),
+        (f"max(uint8({{0}}({WINDOW})), over=(r, s))", "uint8[i, k]"),
+    ],
+)
+def test_a_cast_rounds_bytes(run, dtype, expression, result):
+    random = np.random.default_rng(0)
+    x, w = random.integers(0, 200, (600, 600), np.uint8), random.integers(-128, 128, (8, 600), np.int8)
+    op = formula(expression.format(dtype), result, x="uint8[i, k]", w="int8[j, k]", sizes={"r": 5, "s": 5})
+    assert Judge.of(op.resolve(x, w)).fault_in([run(op, x, w)]) is None

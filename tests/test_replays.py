@@ -177,7 +177,7 @@ def hold_loose_replay(op, seed, tries=12):
             call = op.resolve(**other)
             judge = Judge.of(replace(call, arrays={name: x.copy() for name, x in call.arrays.items()}))
             results = emulate(executable, [*call.arrays.values()], call.destinations, seed)
-            assert judge.fault_in(results) is None
+            assert (fault := judge.fault_in(results)) is None, fault
             served += 1
     return served
 

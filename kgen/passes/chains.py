@@ -127,7 +127,9 @@ def _sum(costs: Costs, operands: Sequence[Node], over: tuple[str, ...], where: N
     dtype = operands[0].dtype
     if len(operands) == 1:
         return Reduce(dtype, "sum", tuple(operands), over, where)
-    integers = tuple(x.value for x in operands if isinstance(x, Cast) and x.value.dtype is INT64)
+    # A cast to float8 rounds a byte.
+    casts = (x for x in operands if isinstance(x, Cast) and not x.to.is_float8)
+    integers = tuple(x.value for x in casts if x.value.dtype is INT64)
     if len(integers) == 2 and dtype.is_float and all(costs.widths.holders(x)[0].size == 1 for x in integers):
         # Bytes that only a moved factor had made floats are multiplied exactly, and faster, as they are.
         return cast(Reduce(INT64, "dot", integers, over, where), dtype)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from functools import cached_property
+from typing import cast
 
 from kgen.formulas import estimate
 from kgen.lower.products import Product
@@ -52,7 +53,7 @@ class Typical:
 
     def turns(self, work: float, at_once: int) -> float:
         """For work that grows with the image."""
-        return _expected_ceiling(work, at_once) if self._rounded else -(-work // at_once)
+        return _expected_ceiling(work, at_once) if self._rounded else ceil_div(cast(int, work), at_once)
 
     @cached_property
     def traffic(self) -> float:

@@ -139,7 +139,7 @@ def _waits(tiles: WindowTiles, side: int) -> int:
 def cycles(tiles: WindowTiles, costs: Costs = Costs()) -> float:
     target, staging, task = tiles.form.job.target, _staging(tiles, costs), _task(tiles, costs)
     typical, count, teams = tiles.form.typical, tiles.typical_count, estimate(tiles.teams)
-    members = min(estimate(tiles.most_members), math.ceil(count))
+    members = tiles.typical_members(tiles.most_members)
     tasks, warps = tiles.row_parts * tiles.columns.tasks, tiles.threads // WARP
     multiplying = costs.mma * _mmas(tiles.form) * tiles.columns.across
     memory = typical.traffic / (count * teams) / target.memory_rate

@@ -150,13 +150,16 @@ class WindowTiles:
         sides = zip(self.form.slides, self.lengths, strict=True)
         return math.prod(self.form.typical.tiles(slide.place, length) for slide, length in sides)
 
+    def typical_members(self, most: int) -> int:
+        return min(estimate(most), math.ceil(self.typical_count))
+
     @cached_property
     def most_members(self) -> int:
         """The blocks of a team. If many would be idle in one wave, there are several."""
         room, teams = self.resident * self.form.job.target.multiprocessors, self.teams
 
         def steps(most: int) -> float:
-            members = min(estimate(most), math.ceil(self.typical_count))
+            members = self.typical_members(most)
             turns = self.form.typical.turns(self.typical_count, members)
             return ceil_div(members * estimate(teams), room) * (turns + 1)
 

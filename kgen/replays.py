@@ -22,7 +22,7 @@ from kgen.schedule.planner import Plan
 from kgen.target import PACK_BYTES, Target
 
 _T = TypeVar("_T")
-_MOST_REPLAYS = 64
+_MOST_REPLAYS = 256
 # A family is first traced at this many planned calls.
 _FIRST_TRACE = 3
 # In plans: what a trace costs, the most that a family has to spend, and what it gains for a planned call.

@@ -15,11 +15,13 @@ from kgen import ops
 from kgen.cli.named import signature_of
 from kgen.emit.render import render, template_of
 from kgen.formulas.replaying import replay_of
+from kgen.planning import plan_call
 from kgen.runtime.arrays import aligned_empty
 from kgen.runtime.emulator import emulate
 from kgen.runtime.libraries import load_cupy
 from kgen.target import Target
 from kgen.tools import covering
+from kgen.tools.effort import Rates, load_of
 from kgen.tools.export import export, export_sized, written
 from kgen.verify.devices import Mirror
 from kgen.verify.judge import Judge
@@ -154,6 +156,9 @@ def test_the_dispatcher_launches_what_some_plans_replay_gives(name, tmp_path, ca
         assert scratch >= offers.get(launches, 0)
     for length in (0, -1, 2**31, 2**63 - 1):
         assert launched([length, *draw.numbers[1:]]) == (1, "")
+    for lopsided in (own for own in sized.ladders(2**28) if own.size > 2**24):
+        grids = launched(lopsided.numbers)[1].split(";")[:-1]
+        assert max(int(grid.split()[0]) for grid in grids) >= 16, f"{lopsided} leaves the GPU idle"
     too_close = [*draw.numbers[: len(sized.names)], 0, *draw.numbers[len(sized.names) + 1 :]]
     assert launched(too_close) == (1, "")
 
@@ -196,6 +201,20 @@ def test_a_large_call_of_any_alignment_has_a_plan_for_large_calls(name, kind):
     draws = [d for d in signature(name).draws(300, 2**28, varied=True) if min(d.measures) >= 256]
     assert len(draws) > 20
     assert [draw for draw in draws if not any(plan.serves(*draw.numbers) for plan in large)] == []
+
+
+@pytest.mark.parametrize("name", ["matmul", "softmax"])
+def test_a_lopsided_call_has_a_plan_about_as_wide_as_pythons(name):
+    sized, rates = signature(name), Rates(Target().multiprocessors)
+    draws = [draw for draw in sized.ladders(2**28) if draw.size > 2**22 and draw.numbers[1] > 8]
+    assert len(draws) > 20
+    for draw in draws:
+        own = rates.effort(map(load_of, plan_call(sized.call(draw.numbers), Target()).launches))
+        assert min(plan.effort(draw, rates) for plan in covered(name)[0]) < 5 * own, draw
+
+
+def test_the_best_of_rows_of_any_length_are_served():
+    assert covering.cover(signature_of(ops.top_k, ["x=float32[rows,n]", "count=4"]), Target())[1] == 1
 
 
 def test_the_header_names_every_argument():

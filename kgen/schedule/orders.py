@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from kgen.dtypes import UINT8
-from kgen.formulas import estimate, gcd, surely_equal
+from kgen.formulas import estimate, gcd, greatest, is_loose, least, surely_equal
 from kgen.ir.nodes import Node, walk
 from kgen.lower.bounds import span_of_order
 from kgen.lower.nest import Buffer, Pick, Read
@@ -100,6 +100,8 @@ def plan_in_registers(planner: "Ordering") -> Step | None:
 
 def golden_hop(count: int) -> int:
     """A step that visits all of `count` places in a circle. Those of the golden ratio spread most evenly."""
+    if is_loose(count):
+        return ANY_HOP % count
     return next(n for n in range(max(int(count * 0.618), 1), 2 * count + 1) if gcd(n, count) == 1)
 
 
@@ -207,9 +209,8 @@ class Ordering:
         count, source, end = self.length, 0, 0
         while True:
             chunks = ceil_div(count, WARP * unroll)
-            parts = max(
-                min(target.resident_threads // (2 * WARP) // self.rows, chunks // _CHUNKS_FOR_EACH_PART), 1
-            )
+            filling = target.resident_threads // (2 * WARP) // self.rows
+            parts = greatest(least(filling, chunks // _CHUNKS_FOR_EACH_PART), 1)
             bounds = () if launches else self.bounds
             hop = ANY_HOP if bounds else golden_hop(chunks)
             job.values.update(zip(args, (count, chunks, hop, parts, source, end), strict=True))

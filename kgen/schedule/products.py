@@ -26,11 +26,12 @@ from kgen.schedule.stored_factors import unless_stored
 from kgen.schedule.window_products import plan_window_product
 from kgen.target import LINE_BYTES
 from kgen.tile.costs import cycles, least_cycles, with_passes
-from kgen.tile.engines import Option, in_turns, options
+from kgen.tile.engines import Option
 from kgen.tile.factors import Source
 from kgen.tile.job import Job, Step
 from kgen.tile.methods import Method, methods, promoting_methods
 from kgen.tile.results import waits_for_results
+from kgen.tile.tilings import in_turns, options
 from kgen.tile.window_costs import best_window_tiles
 
 # Results that are stored along the rows cross shared memory one by one, and cannot be held.

@@ -32,7 +32,7 @@ def widest_packing(
         return scalar
     size = lead.buffer.dtype.size
     most = min(most, PACK_BYTES // size, job.schedule.vector or most)
-    packing = replace(scalar, vector=gcd(nest.extents[lane], power_below(most)))
+    packing = replace(scalar, vector=alignment(nest.extents[lane], power_below(most)))
     patch = next((patch for patch in packing.patches if patch.access is lead and patch.run), None)
     if patch is None or patch.length != packing.vector:
         return scalar

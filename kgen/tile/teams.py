@@ -103,7 +103,7 @@ class _Chooser:
     def _within_warp(self, unroll: int) -> Teams:
         members = max(power_above(ceil_div(self.steps, unroll)), 2 * self.job.is_small)
         # Lanes that are far apart scatter their stores, and at a round distance share memory banks.
-        row_bytes = self.job.nest.points(self.job.nest.row) * self.rows.element_bytes
+        row_bytes = estimate(self.job.nest.points(self.job.nest.row)) * self.rows.element_bytes
         if self.rows.stores_rows or (row_bytes % SECTOR_BYTES == 0 and self.pack_bytes < PACK_BYTES):
             sector = ceil_div(SECTOR_BYTES, self.pack_bytes * self.job.nest.points(self.packing.unrolled))
             members = max(members, power_below(min(sector, 8, self.steps // 2)))
@@ -192,7 +192,7 @@ class _Chooser:
             for p in self.loads
             for loop in self.rows.row
         )
-        return any(step % SECTOR_BYTES for step in steps)
+        return any(estimate(step) % SECTOR_BYTES for step in steps)
 
     def streamed_across(self) -> Teams:
         threads, unroll, target = self.job.threads, self.batch, self.target

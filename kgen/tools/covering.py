@@ -2,10 +2,12 @@
 
 A plan is traced loosely at one set of lengths, which gives the conditions under which it is right at others.
 Calls are drawn to decide which plans to keep: first those that the most calls would be given, or would do as
-well with, and then as many more as it takes to serve every call that is drawn.
+well with, then as many more as it takes to serve every call that is drawn, and last those that rescue calls
+from a plan that would be far too slow for them.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -22,11 +24,12 @@ from kgen.runtime.executable import Executable
 from kgen.runtime.libraries import packed
 from kgen.schedule.planner import Plan
 from kgen.target import Target
+from kgen.tools.effort import Load, Rates, load_of
 from kgen.tools.signatures import LONGEST, Draw, Signature
 
 # The calls that are planned for speed, the most plans kept for it, and the share of calls that one must gain.
 _TUNED_CALLS, _MOST_TUNED, _LEAST_GAIN = 160, 12, 0.015
-_CHECKED_CALLS, _MOST_PLANS = 2000, 40
+_CHECKED_CALLS, _MOST_PLANS = 2000, 64
 # A call's speed depends on its plan from the first of these sizes. It is tuned for up to the second.
 _LARGE_BYTES, _MOST_TUNED_BYTES, _MOST_BYTES = 2**18, 2**29, 2**33
 _SMALL_POINTS = 4 * Target.small_points
@@ -36,6 +39,10 @@ _LONG = 1000
 _TRIED, _SAMPLED = 2, 32
 # A plan does as well as another of its skeletons for lengths within these factors of its own: each, and all.
 _NEAR, _NEAR_IN_ALL = 4, 2
+# A plan rescues a call that took so many times its effort. It must save these doublings in all.
+_FAR_SLOWER, _LEAST_SAVED = 3, 6
+# The most such plans, and the slow draws that are traced for each.
+_MOST_RESCUING, _SAMPLED_SLOW = 10, 4
 
 
 @dataclass
@@ -50,6 +57,7 @@ class Covering:
     zeroed_bytes: int
     scratch_bytes: int
     executable: Executable
+    loads: tuple[Load, ...]
     # The least and the most of each measure, among the calls that it was kept for.
     tuned: list[tuple[int, int]] = field(default_factory=list)
 
@@ -60,11 +68,17 @@ class Covering:
         buffers = {**executable.zeroed, **executable.scratch}
         offsets, total = packed(buffers.values())
         zeroed = packed(executable.zeroed.values())[1]
-        return cls(call, plan, trace, dict(zip(buffers, offsets, strict=True)), zeroed, total, executable)
+        starts, loads = dict(zip(buffers, offsets, strict=True)), tuple(map(load_of, plan.launches))
+        return cls(call, plan, trace, starts, zeroed, total, executable, loads)
 
     @cached_property
     def serves(self) -> Callable[..., Any]:
-        return replay_of(self.trace, True)
+        """If it is right for these numbers, True and then its loads."""
+        return replay_of(self.trace, (True, *self.loads))
+
+    def effort(self, draw: Draw, rates: Rates) -> float:
+        found = self.serves(*draw.numbers)
+        return rates.effort(found[1:]) if found else math.inf
 
     def tuned_for(self, draws: Collection[Draw]) -> "Covering":
         """A plan for small calls may serve large ones, but is not tuned for them."""
@@ -77,11 +91,17 @@ class Covering:
         return self
 
 
+# Traces a plan at a draw's numbers.
+_Way = Callable[[Draw], Covering | None]
+
+
 def cover(signature: Signature, target: Target) -> tuple[list[Covering], float]:
     """The plans, and the share of drawn calls that they serve."""
     target = replace(target, fixed_lists=False)
     # Small calls' kernels suit any layout, and with wide indices any size too. Plain ones ask for even less.
     scalar = replace(target, small_points=2**62, index_limit=0, unrolled_points=target.short_loop)
+    # Only warps select the best of a row of any length.
+    scalar = replace(scalar, select_length=0, block_select_points=0)
     tuned, general, plain = (
         _Search(signature, own) for own in (target, scalar, replace(scalar, tuned=False))
     )
@@ -89,10 +109,7 @@ def cover(signature: Signature, target: Target) -> tuple[list[Covering], float]:
     unpacked = replace(tuned, vector=1)
     found = [*tuned.quickest(signature.draws(_TUNED_CALLS, _MOST_TUNED_BYTES, varied=False))]
     draws = signature.draws(_CHECKED_CALLS, _MOST_BYTES, varied=True)
-    # A plan for odd lengths often serves even ones too, and one for long lengths the shorter.
-    draws.sort(
-        key=lambda draw: (-min(*draw.measures, _LONG, _LONG), -sum(n % 2 for n in draw.measures), -draw.size)
-    )
+    draws.sort(key=_widest_first)
     often = _LEAST_GAIN * len(draws)
 
     def left() -> list[Draw]:
@@ -104,15 +121,54 @@ def cover(signature: Signature, target: Target) -> tuple[list[Covering], float]:
         sample = filter(None, map(way, large[:: len(large) // _SAMPLED + 1]))
         found += _widest([way], large, least, _MOST_TUNED, [*sample])
     found += _widest([general.traced_generally, tuned.traced_generally], left(), often, _MOST_TUNED)
+    draws = sorted(dict.fromkeys([*draws, *signature.ladders(_MOST_BYTES)]), key=_widest_first)
     ways = [own.traced_generally for own in (tuned, general, plain)]
     # Short calls first, as they are the commoner, and the long ones may use up all the plans.
     for longest in (_LONG, LONGEST):
         own = [draw for draw in left() if max(draw.measures[: len(signature.lengths)], default=0) <= longest]
         found += _widest([*ways, tuned.traced, plain.traced], own, 1, _MOST_PLANS - len(found))
+    ways = [*ways, unpacked.traced_generally]
+    usual = [draw for draw in draws if draw.size <= _MOST_TUNED_BYTES]
+    found += _rescuing(ways, usual, found, Rates(target.multiprocessors))
     return found, 1 - len(left()) / max(len(draws), 1)
 
 
-def _unless_small(way: Callable[[Draw], Covering | None], draw: Draw) -> Covering | None:
+def _widest_first(draw: Draw) -> tuple[int, ...]:
+    """A plan for odd lengths often serves even ones too, and one for long lengths the shorter."""
+    return -min(*draw.measures, _LONG, _LONG), -sum(n % 2 for n in draw.measures), -draw.size
+
+
+def _rescuing(
+    ways: Sequence[_Way], draws: Sequence[Draw], found: Sequence[Covering], rates: Rates
+) -> Iterator[Covering]:
+    """Greedily, the plans that save the most doublings of effort."""
+    efforts = {draw: min((own.effort(draw, rates) for own in found), default=math.inf) for draw in draws}
+
+    def slowness(draw: Draw) -> float:
+        return efforts[draw] / rates.least_effort(draw.size)
+
+    def savings(offer: tuple[Covering, Mapping[Draw, float]]) -> dict[Draw, float]:
+        return {
+            x: math.log2(efforts[x] / own) for x, own in offer[1].items() if _FAR_SLOWER * own < efforts[x]
+        }
+
+    slow = untried = [draw for draw in draws if _FAR_SLOWER < slowness(draw) < math.inf]
+    offers: list[tuple[Covering, Mapping[Draw, float]]] = []
+    for _ in range(_MOST_RESCUING):
+        untried = sorted(
+            (draw for draw in untried if slowness(draw) > _FAR_SLOWER), key=slowness, reverse=True
+        )
+        sample = untried[:: len(untried) // _SAMPLED_SLOW + 1]
+        untried = [draw for draw in untried if draw not in sample]
+        traced = (offer for draw in sample for way in ways if (offer := way(draw)))
+        offers += ((offer, {draw: offer.effort(draw, rates) for draw in slow}) for offer in traced)
+        best = max(offers, key=lambda offer: sum(savings(offer).values()), default=None)
+        if best and sum((saved := savings(best)).values()) >= _LEAST_SAVED:
+            efforts |= {draw: best[1][draw] for draw in saved}
+            yield best[0].tuned_for(saved)
+
+
+def _unless_small(way: _Way, draw: Draw) -> Covering | None:
     """A plan for small calls would serve all the large ones too, but slowly."""
     covering = way(draw)
     return covering if covering and not _is_small(covering.plan) else None
@@ -123,7 +179,7 @@ def _is_small(plan: Plan) -> bool:
 
 
 def _widest(
-    ways: Sequence[Callable[[Draw], Covering | None]],
+    ways: Sequence[_Way],
     left: Sequence[Draw],
     least: float,
     most: int,

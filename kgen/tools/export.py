@@ -21,18 +21,20 @@ from kgen.runtime.nvrtc import arch_name
 from kgen.target import Target
 from kgen.tile.kernel import Kernel
 from kgen.tools.covering import Covering, cover
+from kgen.tools.effort import Rates
 from kgen.tools.host_code import HostCode
 from kgen.tools.signatures import Signature
 
 _LOCALS = """
     scratch stream status config early map encode address bytes uintptr_t lengths strides steps box lower
     upper int8_t int16_t int32_t int64_t uint8_t uint16_t uint32_t uint64_t size_t call misfit best needed
-    start least greatest gcd isqrt divisor narrowed saturated distance launch scratch_bytes
+    start least greatest gcd isqrt divisor narrowed saturated distance effort launch scratch_bytes
     clear clear_scratch
 """
-_PLAN_MEMBERS = ("takes", "serves", "launch")
-# A plan that asks for one bit less of alignment counts as tuned for lengths this many doublings further off.
-_GENERALITY = 0.25
+_PLAN_MEMBERS = ("takes", "serves", "effort", "launch")
+# A plan counts as tuned for lengths so many doublings further off if it asks for one bit less of alignment,
+# and if it takes twice the effort.
+_GENERALITY, _EFFORT = 1, 4
 
 
 @dataclass(frozen=True)
@@ -149,6 +151,8 @@ class _Writer:
             "source": self.source,
             "name": self.pointer,
             "plans": plans,
+            "rates": Rates(self.target.multiprocessors),
+            "effort_weight": _EFFORT,
             "is_wide": any(code.is_wide for code in self.codes),
             "uses": identifiers(re.sub(r"\W+", " ", repr(plans))),
         }
@@ -177,7 +181,7 @@ class _Writer:
             return str(length)
         return HostCode(length.trace, [x.name for x in self.named]).number(length).text
 
-    def _plan(self, covering: Covering, code: HostCode, handicap: float) -> dict[str, Any]:
+    def _plan(self, covering: Covering, code: HostCode, handicap: int) -> dict[str, Any]:
         def spelt(number: Any) -> str:
             return code.number(number).text
 
@@ -211,6 +215,7 @@ class _Writer:
             "zeroed_bytes": spelt(covering.zeroed_bytes),
             "scratch_bytes": spelt(covering.scratch_bytes),
             "tuned": covering.tuned,
+            "loads": [[*map(spelt, load)] for load in covering.loads],
             "handicap": handicap,
         }
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, product
 from random import Random
 from typing import Any
 
@@ -23,6 +23,8 @@ LONGEST = 2**31 - 1
 # The ranges that all the lengths of a drawn call may be in.
 _USUAL = [*[(128, 2**13)] * 5, (1, 2**14), (8, 2**20)]
 _ANY = [*[(1, 2**14)] * 3, (1, 2**20), (1, 2**28)]
+# Each length climbs by this factor while the others stay at each of these, such as a batch of one.
+_RUNG, _BESIDE = 1.7, (1, 2, 3, 8, 130)
 # A last dimension this short holds channels, and belongs to the row.
 _MOST_CHANNELS = 4
 # How a drawn call lies in memory: what its lengths are multiples of, and what its pitches are, in bytes.
@@ -148,10 +150,28 @@ class Signature:
         drawn = (self._draw(random, most_bytes, varied) for _ in range(_TRIES + 10 * count))
         return [*dict.fromkeys(islice(filter(None, drawn), count))]
 
+    def ladders(self, most_bytes: int) -> list[Draw]:
+        """Lopsided calls, which chance would seldom draw, at even steps that leave no wide gap."""
+        random, rungs = Random(0), sorted({int(_RUNG**n) for n in range(int(math.log(LONGEST, _RUNG)))})
+        calls = (
+            self.typical | dict.fromkeys(self.lengths, other) | {name: length}
+            for name, other, length in product(self.lengths, _BESIDE, rungs)
+        )
+        distinct = {tuple(values.values()): values for values in calls}.values()
+        drawn = (
+            self._laid_out(own, random.randrange(len(_LAYOUTS)), random, most_bytes, True) for own in distinct
+        )
+        return [*filter(None, drawn)]
+
     def _draw(self, random: Random, most_bytes: int, varied: bool) -> Draw | None:
         layout = random.randrange(len(_LAYOUTS))
         multiple = random.choice([1, 1, 1, 2, 4, 8, 16, 128]) if varied else _LAYOUTS[layout][0]
         values = self._names(random, multiple, _ANY if varied or len(self.lengths) < 2 else _USUAL)
+        return self._laid_out(values, layout, random, most_bytes, varied)
+
+    def _laid_out(
+        self, values: Values, layout: int, random: Random, most_bytes: int, varied: bool
+    ) -> Draw | None:
         try:
             call = resolve(self.spec, (), self.arguments(values))
         except CallError:

@@ -89,6 +89,11 @@ class DType:
         return -largest, largest
 
     @property
+    def exact_integers(self) -> tuple[int, int]:
+        """It has every integer from one of these to the other."""
+        return (-(2**self.precision), 2**self.precision) if self.is_float else self.limits
+
+    @property
     def _exponent_limit(self) -> int:
         """The last exponent stands for 2 to this power."""
         return 1 << 8 * self.size - self.precision - 1

@@ -206,7 +206,7 @@ class _Solver:
         if not is_exact:
             if not (holds and isinstance(a, Cast) and a.value.dtype is INT64) or self.moves(b):
                 raise _Unsolved
-            _require(within(self.ranges(a.value), (-(2**a.to.precision), 2**a.to.precision)))
+            _require(within(self.ranges(a.value), a.to.exact_integers))
             rounded = apply("ceil" if name in ("less", "greater_equal") else "floor", b.dtype, b)
             a, b = a.value, cast(rounded, INT64)
         assumed: list[Node] = []

@@ -85,9 +85,7 @@ class Widths:
                 return _at_least(node.to) | self._floats[node.value]
             case Cast():
                 span = self._ranges[node.value]
-                return _at_least(node.to) | {
-                    f for f in _COMMON_FLOATS if within(span, (-(2**f.precision), 2**f.precision))
-                }
+                return _at_least(node.to) | {f for f in _COMMON_FLOATS if within(span, f.exact_integers)}
             case _ if node.uniform:
                 return _at_least(node.dtype)
         if made := [dtype for dtype in _NARROW_FLOATS if made_of_bits(node, dtype)]:

@@ -64,7 +64,6 @@ def _check_row(name: str, node: RowOp, scalars: Scalars) -> None:
 def _check_index_outputs(program: BoundSpec, scalars: Scalars) -> None:
     for name, output in program.outputs.items():
         dtype = output.dtype
-        limits = (-(2**dtype.precision), 2**dtype.precision) if dtype.is_float else dtype.limits
         choices = walk([output.value], lambda node: not is_call(node, "where"))
         branches = (arg for node in choices if is_call(node, "where") for arg in node.children[1:])
         for node in (output.value, *branches):
@@ -77,7 +76,7 @@ def _check_index_outputs(program: BoundSpec, scalars: Scalars) -> None:
                 if node.empty is not None and node.empty.uniform and (node.where or node.into or not count):
                     needed.append(scalars.integer(node.empty))
             for index in needed:
-                if not within((index, index), limits):
+                if not within((index, index), dtype.exact_integers):
                     raise CallError(
                         f"{program.spec.name}: `{name}` is {dtype}, which cannot hold the index {index}."
                     )

@@ -116,7 +116,7 @@ class _Exactness:
 
     def holds(self, half: DType, node: Node) -> bool:
         if not node.dtype.is_float:
-            return within(self.ranges(node), (-(2**half.precision), 2**half.precision))
+            return within(self.ranges(node), half.exact_integers)
         exact: dict[Node, Node] = {n: constant(0, FLOAT32) for n, own in self.listed.items() if half in own}
         return node.dtype is FLOAT32 and half in exact_halves(substitute(node, exact), self.ranges)
 

@@ -42,7 +42,7 @@ def exact_halves(value: Node, ranges: Ranges) -> set[DType]:
         case Cast() if value.to in halves:
             return {value.to}
         case Cast() if not value.value.dtype.is_float:
-            return {h for h in halves if within(ranges(value.value), (-(2**h.precision), 2**h.precision))}
+            return {h for h in halves if within(ranges(value.value), h.exact_integers)}
         case Apply() if is_call(value, "where", "minimum", "maximum", "abs", "negative"):
             return halves.intersection(
                 *(exact_halves(arg, ranges) for arg in value.args if arg.dtype is not BOOL)

@@ -65,7 +65,7 @@ def with_exact_floats(nest: Nest, ranges: Ranges) -> Nest:
 
     @cache
     def exact(node: Node) -> Node | None:
-        if not within(ranges(node), (-(2**FLOAT32.precision), 2**FLOAT32.precision)):
+        if not within(ranges(node), FLOAT32.exact_integers):
             return None
         if isinstance(node, Tap | Const):
             return cast(node, FLOAT32)

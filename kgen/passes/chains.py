@@ -12,6 +12,7 @@ from kgen.dtypes import BOOL, FLOAT32, INT64
 from kgen.ir.nodes import Cast, Node, Reduce, apply, cast, constant, is_call
 from kgen.ir.products import axes_of, is_indicator
 from kgen.ir.program import Program
+from kgen.ir.ranges import within
 from kgen.passes.canonical import in_order
 from kgen.passes.costs import Costs
 from kgen.passes.factor_masks import kept_share
@@ -127,9 +128,8 @@ def _sum(costs: Costs, operands: Sequence[Node], over: tuple[str, ...], where: N
     dtype = operands[0].dtype
     if len(operands) == 1:
         return Reduce(dtype, "sum", tuple(operands), over, where)
-    # A cast to float8 rounds a byte.
-    casts = (x for x in operands if isinstance(x, Cast) and not x.to.is_float8)
-    integers = tuple(x.value for x in casts if x.value.dtype is INT64)
+    casts = (x for x in operands if isinstance(x, Cast) and x.value.dtype is INT64)
+    integers = tuple(x.value for x in casts if within(costs.widths.range(x.value), x.to.exact_integers))
     if len(integers) == 2 and dtype.is_float and all(costs.widths.holders(x)[0].size == 1 for x in integers):
         # Bytes that only a moved factor had made floats are multiplied exactly, and faster, as they are.
         return cast(Reduce(INT64, "dot", integers, over, where), dtype)

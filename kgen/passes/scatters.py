@@ -213,9 +213,7 @@ def _isolated(costs: Costs, side: Node, other: Node) -> Iterator[tuple[str, Node
     if isinstance(side, Index):
         yield side.axis, other
     elif isinstance(side, Cast) and side.value.dtype is INT64:
-        to = side.to
-        exact = (-(2**to.precision), 2**to.precision) if to.is_float else to.limits
-        if within(costs.widths.range(side.value), exact):
+        if within(costs.widths.range(side.value), side.to.exact_integers):
             yield from _isolated(costs, side.value, cast(other, INT64))
     elif side.dtype is INT64 and is_call(side, "add", "subtract"):
         a, b = side.children

@@ -22,7 +22,7 @@ def are_extrema_of_bytes(job: Job, roots: Sequence[Node]) -> bool:
             reducer = node.reducer
             return bool(reducer.name in ("min", "max") and reducer.sweeps and not node.where)
         if isinstance(node, Cast) and node.to.is_float:
-            return not node.to.is_float8  # Every other float holds a byte.
+            return within(UINT8.limits, node.to.exact_integers)
         is_choice = (
             is_tap(node) or is_call(node, "minimum", "maximum") or isinstance(node, Field | Const | Cast)
         )

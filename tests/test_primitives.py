@@ -43,18 +43,20 @@ extern "C" __global__ void kernel(const float* x, float* y) {
   for (int i = threadIdx.x; i < 1024; i += 128) y[i] = quick_exp2(x[i]);
 }
 """
-TANH = """
+EVERY_FLOAT = """
 extern "C" __global__ void kernel(float* y) {
   float worst = 0;
   for (uint64 bits = blockIdx.x * 256 + threadIdx.x; bits >> 32 == 0; bits += 1024 * 256) {
-    const float x = __uint_as_float(bits), ours = quick_tanh(x);
-    const double exact = tanh(double(x)), ulp = ldexp(1.0, max(ilogb(exact), -126) - 23);
-    const bool is_alike = x != x ? ours != ours : ours == ours && signbit(ours) == signbit(x);
-    worst = is_alike ? fmaxf(worst, fabs(ours - exact) / ulp) : 1e9f;
+    const float x = __uint_as_float(bits), ours = %s(x);
+    const double exact = %s(double(x)), ulp = ldexp(1.0, max(ilogb(exact), -126) - 23);
+    const bool is_alike = exact != exact ? ours != ours : ours == ours && signbit(ours) == signbit(x);
+    worst = is_alike ? fmaxf(worst, %s) : 1e9f;
   }
   y[blockIdx.x * 256 + threadIdx.x] = worst;
 }
 """
+# Without what the manual allows it below zero, and near underflow.
+GELU_ERROR = "fabs(ours - exact) / (ulp + fabs(x) * 0x1p-149) - (x < 0) * 2.0 * x * x"
 
 
 def source_of(kernel, *forms):
@@ -99,8 +101,14 @@ def test_the_quick_exponential_is_as_rough_in_the_emulator_as_a_gpu_may_be():
 
 
 @pytest.mark.gpu
-def test_the_quick_tanh_is_within_two_ulps_of_every_float():
+@pytest.mark.parametrize(
+    ("ours", "exact", "error", "ulps"),
+    [("quick_tanh", "tanh", "fabs(ours - exact) / ulp", 2), ("gelu", "gelu", GELU_ERROR, 8)],
+    ids=["tanh", "gelu"],
+)
+def test_it_is_within_its_ulps_at_every_float(ours, exact, error, ulps):
+    source = source_of(EVERY_FLOAT % (ours, exact, error))
     step = Step("kernel", 1024, 256, 1, 0, False, ("y",), (), (), "")
-    executable = Executable(source_of(TANH), (step,), (), {"y": ((2**18,), np.dtype(np.float32))}, {}, {})
+    executable = Executable(source, (step,), (), {"y": ((2**18,), np.dtype(np.float32))}, {}, {})
     (worst,) = Launcher(executable, 0).run([])
-    assert 1 < float(worst.max()) <= 2
+    assert 1 < float(worst.max()) <= ulps

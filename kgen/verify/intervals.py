@@ -247,7 +247,7 @@ def _approximate(function: Function, truth: Interval, x: Interval, dtype: DType)
         # x multiplies the error of a factor that has become subnormal.
         floor = np.minimum(x.magnitude, 1e3) * ulps * dtype.tiniest
     if function.name == "gelu":
-        # In the negative tail, erfc magnifies the rounding of its argument.
+        # In the negative tail, the exponential magnifies the rounding of its argument.
         ulps = ulps + 2 * np.clip(x.low, -40, 0) ** 2 * (1 + (dtype is FLOAT64))
     below, above = (
         np.where((end == 0) & (dtype is FLOAT32), 0, ulps * ulp(end, dtype) + floor)

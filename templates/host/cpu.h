@@ -42,7 +42,7 @@ inline float small_exp2(float x) {
   return horner(x, {1.0f, 0.6931472f, 0.24022648f, 0.055503324f, 0.009618437f, 0.0013398874f, 0.00015353362f});
 }
 
-// libm's exp2, tanh and erfc cannot be vectorised either. For floats, these are off by about an ulp at most.
+// libm's exp2 and tanh cannot be vectorised either. For floats, these are off by about an ulp at most.
 inline float vector_exp2(float x) {
   constexpr float ROUNDER = 0x1.8p23f;
   const float clamped = x < -160 ? -160 : x > 160 ? 160 : x, shifted = clamped + ROUNDER, rest = clamped - (shifted - ROUNDER);
@@ -56,20 +56,11 @@ inline float vector_tanh(float x) {
   const float far = 1 - 2 / (vector_exp(2 * size) + 1);
   return __builtin_copysignf(size < 0.75f ? fmaf(series * square, size, size) : far, x);
 }
-inline float vector_erfc(float x) {
-  const double size = fabsf(x) > 11 ? 11 : fabsf(x), reciprocal = 1 / (size + 2);
-  const double smooth = horner(size * reciprocal, {1.999999952, -2.513507235, 0.9726577119, 0.4273490752, -0.2235718461,
-                                                   -0.09487382276, -0.2010091418, 0.2624918002, -0.04651746647, -0.01887776665});
-  const double tail = vector_exp(-size * size) * smooth * reciprocal;
-  return x < 0 ? 2 - tail : tail;
-}
-inline double vector_erfc(double x) { return erfc(x); }
 
 #define expf(x) vector_exp(x)
 #define exp(x) vector_exp(x)
 #define exp2f(x) ::vector_exp2(x)
 #define exp2(x) ::vector_exp2(x)
-#define erfc(x) ::vector_erfc(x)
 #define tanhf(x) ::vector_tanh(x)
 
 #define KGEN_EXPORT(kernel)                                                            \

@@ -82,8 +82,15 @@ __device__ inline T softplus(T x) {
 }
 
 //: gelu
-template <typename T>
-__device__ inline T gelu(T x) { return unfused_product(x / 2, erfc(x * T(-0.70710678118654752))); }
+__device__ inline double gelu(double x) { return unfused_product(x / 2, erfc(x * -0.70710678118654752)); }
+// The normal distribution's tail is exp(-x * x / 2) times a smooth function of x / (x + 3).
+__device__ inline float gelu(float x) {
+  const float size = minimum(fabsf(x), 15.0f), reciprocal = rough_reciprocal(size + 3);
+  const float smooth = polynomial(size * reciprocal, 1.5f, -2.0904803f, 1.0690144f, 0.20768745f, -0.26573107f,
+                                  -0.089912936f, -0.03878161f, 0.1830765f, -0.076041885f);
+  const float tail = unfused_product(smooth * reciprocal, exp2(size * size * -0.72134752f));
+  return unfused_product(x, x < 0 ? tail : 1 - tail);
+}
 
 //: gelu_tanh
 // x / (1 + 2 ** -(x * (A + B * x * x))). The tail would magnify the exponent's roundings, so they are carried along.

@@ -6,7 +6,9 @@ It is in bytes that the GPU could move meanwhile. `templates/export/launcher.cu.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kgen.formulas import estimate
+from kgen.formulas import estimate, least
+from kgen.schedule.maps import Plain
+from kgen.target import SECTOR_BYTES
 from kgen.tile.job import Launch
 
 # What each point costs a kernel for small calls, which neither packs its loads nor shares them.
@@ -17,10 +19,13 @@ Load = tuple[int, int, int]
 
 
 def load_of(launch: Launch) -> Load:
-    job = launch.job
-    sizes = {access: job.nest.points(access.axes) * access.buffer.dtype.size for access in job.major}
+    job, nest = launch.job, launch.job.nest
+    if isinstance(launch.kernel.tiling, Plain):
+        # Each thread walks along its own result's terms, a sector at a time.
+        return job.points * SECTOR_BYTES, launch.blocks, least(launch.threads, nest.points(nest.parallel))
+    sizes = {access: nest.points(access.axes) * access.buffer.dtype.size for access in nest.accesses}
     # Windows read each element many times, but from memory only once.
-    once = (size // max(estimate(size) // max(job.nest.footprint(x), 1), 1) for x, size in sizes.items())
+    once = (size // max(estimate(size) // max(nest.footprint(x), 1), 1) for x, size in sizes.items())
     return job.points * _POINT_BYTES if job.is_small else sum(once), launch.blocks, launch.threads
 
 
@@ -39,6 +44,6 @@ class Rates:
         return self._of_kernel(size, self.multiprocessors, self.busy_threads)
 
     def _of_kernel(self, size: int, blocks: int, threads: int) -> float:
-        busy = max(blocks, 1) * min(threads / self.busy_threads, 1)
+        busy = max(blocks, 1) * min(max(threads, 1) / self.busy_threads, 1)
         work = size + self.thread_bytes * blocks * threads
         return self.launch_bytes + work * max(self.multiprocessors / busy, 1)

@@ -27,14 +27,14 @@ from kgen.tools.signatures import Signature
 
 _LOCALS = """
     scratch stream status config early map encode address bytes uintptr_t lengths strides steps box lower
-    upper int8_t int16_t int32_t int64_t uint8_t uint16_t uint32_t uint64_t size_t call misfit best needed
+    upper int8_t int16_t int32_t int64_t uint8_t uint16_t uint32_t uint64_t size_t call misfit needed
     start least greatest gcd isqrt divisor narrowed saturated distance effort launch scratch_bytes
-    clear clear_scratch
+    clear clear_scratch efforts enough excess
 """
 _PLAN_MEMBERS = ("takes", "serves", "effort", "launch")
 # A plan counts as tuned for lengths so many doublings further off if it asks for one bit less of alignment,
-# and if it takes twice the effort.
-_GENERALITY, _EFFORT = 1, 4
+# and for each doubling of its effort. Efforts are only right to a factor of two, so the first is free.
+_GENERALITY, _EFFORT = 1, 8
 
 
 @dataclass(frozen=True)

@@ -60,11 +60,17 @@ def run(only, chosen_peers):
         f"{torch.cuda.get_device_name()}, copy {copy_bytes_per_microsecond() / 1e6:.2f} TB/s, "
         "in microseconds\n"
     )
-    print(
-        "| workload | kgen | floor | "
-        + " | ".join(chosen_peers)
-        + " | kgen / floor | best peer / kgen | target | met |"
-    )
+    columns = [
+        "workload",
+        "kgen",
+        "floor",
+        *chosen_peers,
+        "kgen / floor",
+        "best peer / kgen",
+        "target",
+        "met",
+    ]
+    print(f"| {' | '.join(columns)} |")
     print("| --- |" + " --: |" * (len(chosen_peers) + 5) + " --- |")
     for workload in (w for w in WORKLOADS if only in w.title):
         op, tensors = workload.load(), input_sets(workload)

@@ -1,5 +1,6 @@
 """How a call is timed, and how one array is shared between libraries."""
 
+import math
 import statistics
 from functools import cache, partial
 
@@ -47,7 +48,8 @@ def floor_microseconds(arrays):
 def verdict(time, target, bases):
     """Two cells of a table: the most time that a workload may take, and whether it took no more."""
     factor, base = target
-    most = factor * bases[base]
+    if math.isnan(most := factor * bases[base]):  # No peer was timed.
+        return " | "
     return f"{most:.1f} ({factor:.3g} x {base}) | {'yes' if time <= most else f'{time / most - 1:.1%} over'}"
 
 

@@ -45,6 +45,7 @@ SIGNATURES = {
     "matmul": (ops.matmul, "a=float16[m,k] b=float16[k,64]"),
     "softmax": (ops.softmax, "x=float16[rows,n]"),
     "transpose": (ops.transpose, "x=float32[rows,n]"),
+    "top": (ops.top_k, "x=float32[rows,n] count=4"),
 }
 
 # In place of CUDA. Each launch prints its grid and its numbers.
@@ -175,18 +176,22 @@ def filled(sized, numbers, seed):
     return replace(call, arrays={name: arrays[name] for name in call.arrays}), arrays
 
 
+def hold_to_numpy(sized, plan, draws):
+    source = render(plan.call.program, plan.plan.kernels)
+    replay = replay_of(plan.trace, (plan.executable, True))
+    for draw in draws:
+        (call, arrays), (found, _) = filled(sized, draw.numbers, 0), replay(*draw.numbers)
+        steps = tuple(replace(step, entry=source.entries[int(step.entry)]) for step in found.steps)
+        outs = [arrays[output] for output in call.program.outputs]
+        results = emulate(replace(found, source=source.text, steps=steps), [*call.arrays.values()], outs)
+        assert Judge.of(call).fault_in(results) is None
+
+
 @pytest.mark.parametrize("name", ["scaled", "decoding", "matmul", "softmax"])
 def test_each_plan_is_right_for_small_calls_that_it_serves(name):
     sized, draws = signature(name), signature(name).draws(100, 2**15, varied=True)
     for plan in covered(name)[0][:4]:
-        source = render(plan.call.program, plan.plan.kernels)
-        replay = replay_of(plan.trace, (plan.executable, True))
-        for draw in [draw for draw in draws if plan.serves(*draw.numbers)][:4]:
-            (call, arrays), (found, _) = filled(sized, draw.numbers, 0), replay(*draw.numbers)
-            steps = tuple(replace(step, entry=source.entries[int(step.entry)]) for step in found.steps)
-            outs = [arrays[output] for output in call.program.outputs]
-            results = emulate(replace(found, source=source.text, steps=steps), [*call.arrays.values()], outs)
-            assert Judge.of(call).fault_in(results) is None
+        hold_to_numpy(sized, plan, [draw for draw in draws if plan.serves(*draw.numbers)][:4])
 
 
 @pytest.mark.parametrize(
@@ -214,7 +219,12 @@ def test_a_lopsided_call_has_a_plan_about_as_wide_as_pythons(name):
 
 
 def test_the_best_of_rows_of_any_length_are_served():
-    assert covering.cover(signature_of(ops.top_k, ["x=float32[rows,n]", "count=4"]), Target())[1] == 1
+    sized, (plans, share) = signature("top"), covered("top")
+    assert share == 1
+    draws = [draw for draw in sized.ladders(2**13) if draw.numbers[0] == 3]
+    (plan, *_) = (plan for plan in plans if all(plan.serves(*draw.numbers) for draw in draws))
+    assert len(draws) > 5
+    hold_to_numpy(sized, plan, draws)
 
 
 def test_the_header_names_every_argument():

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 from kgen.call import Call
@@ -24,6 +25,7 @@ from kgen.runtime.executable import Executable
 from kgen.runtime.libraries import packed
 from kgen.schedule.planner import Plan
 from kgen.target import Target
+from kgen.tile.job import ceil_div
 from kgen.tools.effort import Load, Rates, load_of
 from kgen.tools.signatures import LONGEST, Draw, Signature
 
@@ -41,8 +43,8 @@ _TRIED, _SAMPLED = 2, 32
 _NEAR, _NEAR_IN_ALL = 4, 2
 # A plan rescues a call that took so many times its effort. It must save these doublings in all.
 _FAR_SLOWER, _LEAST_SAVED = 3, 6
-# The most such plans, and the slow draws that are traced for each.
-_MOST_RESCUING, _SAMPLED_SLOW = 10, 4
+# The most such plans. For each, so many slow draws are planned, and so many of those traced.
+_MOST_RESCUING, _PLANNED_SLOW, _TRACED_SLOW = 14, 10, 3
 
 
 @dataclass
@@ -127,9 +129,11 @@ def cover(signature: Signature, target: Target) -> tuple[list[Covering], float]:
     for longest in (_LONG, LONGEST):
         own = [draw for draw in left() if max(draw.measures[: len(signature.lengths)], default=0) <= longest]
         found += _widest([*ways, tuned.traced, plain.traced], own, 1, _MOST_PLANS - len(found))
-    ways = [*ways, unpacked.traced_generally]
+    # A plan for half the GPU splits a product's depth in fewer parts, which suit more depths.
+    halved = replace(unpacked, target=replace(target, multiprocessors=ceil_div(target.multiprocessors, 2)))
+    ways = [*ways, unpacked.traced_generally, halved.traced_generally]
     usual = [draw for draw in draws if draw.size <= _MOST_TUNED_BYTES]
-    found += _rescuing(ways, usual, found, Rates(target.multiprocessors))
+    found += _rescuing(ways, usual, found, tuned)
     return found, 1 - len(left()) / max(len(draws), 1)
 
 
@@ -139,30 +143,35 @@ def _widest_first(draw: Draw) -> tuple[int, ...]:
 
 
 def _rescuing(
-    ways: Sequence[_Way], draws: Sequence[Draw], found: Sequence[Covering], rates: Rates
+    ways: Sequence[_Way], draws: Sequence[Draw], found: Sequence[Covering], tuned: "_Search"
 ) -> Iterator[Covering]:
-    """Greedily, the plans that save the most doublings of effort."""
+    """Greedily, the plans that do the most for calls that their own plans would serve far quicker."""
+    rates = Rates(tuned.target.multiprocessors)
     efforts = {draw: min((own.effort(draw, rates) for own in found), default=math.inf) for draw in draws}
 
     def slowness(draw: Draw) -> float:
         return efforts[draw] / rates.least_effort(draw.size)
 
+    def can_gain(draw: Draw) -> bool:
+        own = plan_call(tuned.call(draw.numbers), tuned.target)
+        return _FAR_SLOWER * rates.effort(map(load_of, own.launches)) < efforts[draw]
+
     def savings(offer: tuple[Covering, Mapping[Draw, float]]) -> dict[Draw, float]:
-        return {
-            x: math.log2(efforts[x] / own) for x, own in offer[1].items() if _FAR_SLOWER * own < efforts[x]
-        }
+        """In doublings."""
+        ratios = {draw: efforts[draw] / own for draw, own in offer[1].items()}
+        return {draw: math.log2(ratio) for draw, ratio in ratios.items() if ratio > _FAR_SLOWER}
 
     slow = untried = [draw for draw in draws if _FAR_SLOWER < slowness(draw) < math.inf]
     offers: list[tuple[Covering, Mapping[Draw, float]]] = []
     for _ in range(_MOST_RESCUING):
-        untried = sorted(
-            (draw for draw in untried if slowness(draw) > _FAR_SLOWER), key=slowness, reverse=True
-        )
-        sample = untried[:: len(untried) // _SAMPLED_SLOW + 1]
+        untried = sorted((x for x in untried if slowness(x) > _FAR_SLOWER), key=slowness, reverse=True)
+        sample = untried[:: len(untried) // _PLANNED_SLOW + 1]
         untried = [draw for draw in untried if draw not in sample]
-        traced = (offer for draw in sample for way in ways if (offer := way(draw)))
+        gaining = islice(filter(can_gain, sample), _TRACED_SLOW)
+        traced = [offer for draw in gaining for way in ways if (offer := way(draw))]
         offers += ((offer, {draw: offer.effort(draw, rates) for draw in slow}) for offer in traced)
-        best = max(offers, key=lambda offer: sum(savings(offer).values()), default=None)
+        # One call that is a thousand times too slow matters more than several that are a little.
+        best = max(offers, key=lambda offer: math.hypot(*savings(offer).values()), default=None)
         if best and sum((saved := savings(best)).values()) >= _LEAST_SAVED:
             efforts |= {draw: best[1][draw] for draw in saved}
             yield best[0].tuned_for(saved)

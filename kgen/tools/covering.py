@@ -75,12 +75,16 @@ class Covering:
 
     @cached_property
     def serves(self) -> Callable[..., Any]:
-        """If it is right for these numbers, True and then its loads."""
-        return replay_of(self.trace, (True, *self.loads))
+        return replay_of(self.trace, True)
+
+    @cached_property
+    def _loads_at(self) -> Callable[..., Any]:
+        return replay_of(self.trace, self.loads)
 
     def effort(self, draw: Draw, rates: Rates) -> float:
-        found = self.serves(*draw.numbers)
-        return rates.effort(found[1:]) if found else math.inf
+        """Infinite for a call that it does not serve."""
+        loads = self._loads_at(*draw.numbers)
+        return math.inf if loads is None else rates.effort(loads)
 
     def tuned_for(self, draws: Collection[Draw]) -> "Covering":
         """A plan for small calls may serve large ones, but is not tuned for them."""

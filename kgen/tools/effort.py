@@ -23,10 +23,12 @@ def load_of(launch: Launch) -> Load:
     if isinstance(launch.kernel.tiling, Plain):
         # Each thread walks along its own result's terms, a sector at a time.
         return job.points * SECTOR_BYTES, launch.blocks, least(launch.threads, nest.points(nest.parallel))
+    if job.is_small:
+        return job.points * _POINT_BYTES, launch.blocks, launch.threads
     sizes = {access: nest.points(access.axes) * access.buffer.dtype.size for access in nest.accesses}
     # Windows read each element many times, but from memory only once.
     once = (size // max(estimate(size) // max(nest.footprint(x), 1), 1) for x, size in sizes.items())
-    return job.points * _POINT_BYTES if job.is_small else sum(once), launch.blocks, launch.threads
+    return sum(once), launch.blocks, launch.threads
 
 
 @dataclass(frozen=True)
